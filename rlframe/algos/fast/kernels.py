@@ -1,0 +1,117 @@
+"""Float32 array operations, each sent to the library that is quickest at its size.
+
+The choice follows from shapes and the processor alone, never from timing, so that a run repeats bit for bit.
+"""
+
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+from torch import from_numpy, nn
+
+Array = np.ndarray
+
+# NumPy has the cheaper call. Above this many multiply-adds its BLAS would also start its own threads.
+NUMPY_MAX_PRODUCT = 64**3
+# From this many elements on, torch's element-wise loops repay their dearer call.
+TORCH_MIN_ELEMENTS = 16_384
+ONEDNN_MIN_SIDE = 96
+
+
+def _onednn_beats_mkl() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors, where oneDNN is then twice as fast on wide layers."""
+    if not th.backends.mkldnn.is_available() or th.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+
+
+USE_ONEDNN = _onednn_beats_mkl()
+
+
+def aligned_zeros(size: int) -> Array:
+    """MKL's rounding depends on its operands' alignment, which torch's allocator fixes and NumPy's does not."""
+    return th.zeros(size, dtype=th.float32).numpy()
+
+
+class Scratch:
+    """Aligned work arrays, reused by key: a fresh wide array costs more in page faults than to fill."""
+
+    def __init__(self) -> None:
+        self._memory: dict[Hashable, Array] = {}
+
+    def __call__(self, key: Hashable, rows: int, columns: int) -> Array:
+        size = rows * columns
+        memory = self._memory.get(key)
+        if memory is None or memory.size < size:
+            memory = self._memory[key] = aligned_zeros(size)
+        return memory[:size].reshape(rows, columns)
+
+
+def matmul(left: Array, right: Array, out: Array) -> Array:
+    rows, inner = left.shape
+    if inner == 1 and out.size >= TORCH_MIN_ELEMENTS:
+        th.mul(from_numpy(left), from_numpy(right), out=from_numpy(out))
+    elif inner * out.size <= NUMPY_MAX_PRODUCT:
+        np.dot(left, right, out=out)
+    elif USE_ONEDNN and min(rows, inner, right.shape[1]) >= ONEDNN_MIN_SIDE:
+        product = th.ops.mkldnn._linear_pointwise(from_numpy(left), from_numpy(right.T), None, "none", [], "")
+        np.copyto(out, product.numpy())
+    else:
+        th.mm(from_numpy(left), from_numpy(right), out=from_numpy(out))
+    return out
+
+
+def take(source: Array, indices: Array, axis: int, out: Array) -> Array:
+    if axis == 0:
+        # The default mode would copy through a temporary array.
+        return source.take(indices, axis=0, out=out, mode="clip")
+    th.index_select(from_numpy(source), 1, from_numpy(indices), out=from_numpy(out))
+    return out
+
+
+def tanh(values: Array) -> Array:
+    """In place. Torch's, because near saturation SAC's log-probability magnifies the last bit."""
+    from_numpy(values).tanh_()
+    return values
+
+
+def _relu(values: Array, bias: Array) -> None:
+    if values.size >= TORCH_MIN_ELEMENTS:
+        from_numpy(values).add_(from_numpy(bias)).relu_()
+    else:
+        values += bias
+        np.maximum(values, 0, out=values)
+
+
+def _relu_backward(gradient: Array, output: Array) -> None:
+    if gradient.size >= TORCH_MIN_ELEMENTS:
+        tensor = from_numpy(gradient)
+        th.ops.aten.threshold_backward.grad_input(tensor, from_numpy(output), 0, grad_input=tensor)
+    else:
+        gradient *= output > 0
+
+
+def _tanh(values: Array, bias: Array) -> None:
+    values += bias
+    tanh(values)
+
+
+def _tanh_backward(gradient: Array, output: Array) -> None:
+    gradient *= 1 - output * output
+
+
+class Activation(NamedTuple):
+    """In-place `forward(values, bias)` and `backward(gradient, output)`."""
+
+    forward: Callable[[Array, Array], None]
+    backward: Callable[[Array, Array], None]
+    zero_output_blocks_gradient: bool
+
+
+ACTIVATIONS: dict[type[nn.Module], Activation] = {
+    nn.ReLU: Activation(_relu, _relu_backward, zero_output_blocks_gradient=True),
+    nn.Tanh: Activation(_tanh, _tanh_backward, zero_output_blocks_gradient=False),
+}

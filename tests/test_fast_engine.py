@@ -17,7 +17,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common import distributions, policies, preprocessing, torch_layers
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
@@ -29,7 +29,8 @@ from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import Actor as Td3Actor
 from torch import nn
 
-from rlframe.algos.fast import accelerate, kernels, why_not_fast
+from rlframe.algos.fast import accelerate, kernels, sparse, why_not_fast
+from rlframe.algos.fast.adam import FLUSH_EVERY
 from rlframe.algos.fast.mlp import Mlp, parameters_of, stacks_of
 from rlframe.algos.fast.weights import FlatWeights
 
@@ -172,7 +173,6 @@ OPTIONS = [
         maximize={"optimizer_kwargs": {"maximize": True, "fused": True}},
         clipped={"max_grad_norm": 0.05, "tau": 1.0, "gamma": 0.5},
         integer_observations={"observations": spaces.Box(0, 9, (4,), np.int64)},
-        past_a_flush={"gradient_steps": 23},
     ),
     *cases(
         [SAC, TD3, DQN],
@@ -255,33 +255,52 @@ def test_sac_log_std_outside_its_bounds_gets_no_gradient():
     assert_same(outcomes[1], outcomes[0])
 
 
-@pytest.mark.parametrize("onednn", [False, True])
-@pytest.mark.parametrize("dead", [(0, 0, 0), (0.4, 0, 0.4), (0, 0.5, 0), (0.3, 0.3, 0.3), (0, 1, 0)])
-def test_leaving_out_dead_units_and_idle_samples_matches_autograd(dead, onednn, monkeypatch):
-    if onednn and not th.backends.mkldnn.is_available():
+@pytest.mark.parametrize("kernel", ["dense", "onednn", "sparse"])
+@pytest.mark.parametrize("busy_samples", [1, 0.6, 0])
+@pytest.mark.parametrize("biases", [(0, 0, 0), (-0.7, -0.1, -0.1), (0, -100, 0)])
+def test_every_kernel_matches_autograd(biases, busy_samples, kernel, monkeypatch):
+    """The processor selects among these, so each is forced in turn."""
+    if kernel == "onednn" and not th.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(kernels, "USE_ONEDNN", onednn)
+    monkeypatch.setattr(kernels, "USE_ONEDNN", kernel == "onednn")
+    monkeypatch.setattr(sparse, "USE_SPARSE", kernel == "sparse")
+    monkeypatch.setattr(sparse, "MAX_DENSITY", 1)
     th.manual_seed(0)
-    module = nn.Sequential(*torch_layers.create_mlp(6, 2, [200, 160, 180]))
+    module = nn.Sequential(*torch_layers.create_mlp(6, 2, [200, 300, 120]))
     stacks = stacks_of(module)
-    for (layer,), share in zip(stacks, dead, strict=False):
-        layer.bias.data[th.rand(layer.out_features) < share] = -100
+    for (layer,), bias in zip(stacks, biases, strict=False):
+        layer.bias.data += bias
     weights = FlatWeights(parameters_of(stacks))
     weights.gradients[:] = np.nan
     network = Mlp(stacks, nn.ReLU, weights)
     inputs = th.randn(192, 6, requires_grad=True)
-    gradient = th.randn(192, 2) * (th.rand(192, 1) < 0.6)
+    gradient = th.randn(192, 2) * (th.rand(192, 1) < busy_samples)
     outputs = module(inputs)
     outputs.backward(gradient)
 
-    actual = {"outputs": network(inputs.detach().numpy().T, for_backward=True).T}
+    actual = {"outputs": network(inputs.detach().numpy().T).T}
     actual["inputs"] = network.input_gradient(gradient.numpy().T, 4).T
     network.backward(gradient.numpy().T)
     actual |= dict(enumerate(weights.split(weights.gradients)))
     expected = {"outputs": outputs, "inputs": inputs.grad[:, 2:]}
     expected |= {index: parameter.grad for index, parameter in enumerate(weights.parameters)}
-    assert all(trace.active for trace, share in zip(network._traces[1:], dead, strict=True) if share)
     assert_same(leaves(actual), leaves(expected), tolerance=1e-5)
+
+
+def test_the_moments_of_idle_units_reach_zero_without_turning_denormal():
+    model = build_fast(DQN)
+    model.q_net.q_net[0].bias.data[0] = -100
+    state = learn(model).policy.optimizer.state[model.q_net.q_net[0].bias]
+    state["exp_avg"][0] = 1e-31
+    model.train(FLUSH_EVERY)
+    assert state["exp_avg"][0] == 0
+    assert state["exp_avg"][1:].any()
+
+
+@pytest.mark.parametrize("algo", [SAC, TD3, DQN])
+def test_train_has_sb3s_default_batch_size(algo):
+    default = inspect.signature(algo.train).parameters["batch_size"].default
+    assert build_fast(algo).train.__self__.default_batch_size == default
 
 
 def freeze_a_layer(model):
@@ -362,6 +381,13 @@ FALLBACKS = {
     "parameter groups are": lambda: edited(
         build(PPO), lambda m: m.policy.optimizer.add_param_group({"params": [th.zeros(1)]})
     ),
+    "parameters outside the optimiser are": lambda: edited(
+        build(PPO), lambda m: m.policy.optimizer.param_groups[0]["params"].pop()
+    ),
+    "hooks on the optimiser are": lambda: edited(
+        build(DQN), lambda m: m.policy.optimizer.register_step_pre_hook(print)
+    ),
+    "hooks on gradients are": lambda: edited(build(PPO), lambda m: m.policy.log_std.register_hook(print)),
     "the layer Dropout is": lambda: edited(build(DQN), lambda m: m.q_net.q_net.insert(1, nn.Dropout())),
     "hooks on the networks are": lambda: edited(build(DQN), lambda m: m.q_net.register_forward_hook(print)),
     "weights other than float32 are": lambda: edited(build(DQN), lambda m: m.policy.double()),
@@ -400,6 +426,18 @@ class CountingBuffer(ReplayBuffer):
 def test_a_users_replay_buffer_is_called():
     buffer = learn(build_fast(SAC, replay_buffer_class=CountingBuffer)).replay_buffer
     assert (buffer.added, buffer.sampled) == (18, 9)
+
+
+class CountingRollouts(RolloutBuffer):
+    epochs = 0
+
+    def get(self, batch_size=None):
+        self.epochs += 1
+        return super().get(batch_size)
+
+
+def test_a_users_rollout_buffer_is_called():
+    assert learn(build_fast(PPO, rollout_buffer_class=CountingRollouts), 24).rollout_buffer.epochs == 2
 
 
 class OnStep(BaseCallback):
@@ -496,12 +534,12 @@ def resume(model, snapshot):
 
 
 def build_wide(algo):
-    """Wide enough for MKL, and with enough dead units to leave out."""
-    options = {"n_steps": 40, "batch_size": 80} if algo is PPO else {"batch_size": 80}
+    """Wide enough for MKL, and with enough dead units for the sparse products."""
+    options = {"n_steps": 52, "batch_size": 104} if algo is PPO else {"batch_size": 104}
     model = build_fast(algo, net_arch=[150, 130], activation_fn=nn.ReLU, **options)
     for name, parameter in model.policy.named_parameters():
         if name.endswith("bias") and len(parameter) > 100:
-            parameter.data[::3] = -20
+            parameter.data[::2] = -20
     return model
 
 

@@ -21,14 +21,18 @@ def why_not_flat(optimizer: th.optim.Optimizer) -> str | None:
     for option in ("capturable", "differentiable"):
         if group[option]:
             return f"Adam's {option} option is not covered"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return "hooks on the optimiser are not covered"
     for parameter in group["params"]:
         if not parameter.requires_grad:
             return "frozen parameters are not covered"
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            return "hooks on gradients are not covered"
     return None
 
 
 class FlatAdam:
-    """The optimiser's state entries are views of this object's arrays, so its `state_dict` is always current."""
+    """The optimiser's state entries are views of these arrays, so its `state_dict` is always current."""
 
     def __init__(self, optimizer: th.optim.Optimizer, weights: FlatWeights) -> None:
         self.optimizer, self.weights = optimizer, weights
@@ -52,20 +56,20 @@ class FlatAdam:
         """Take over state that was loaded or cleared. False if one flat step cannot stand in for torch's."""
         if why_not_flat(self.optimizer) is not None:
             return False
-        states = [self.optimizer.state.get(parameter) for parameter in self.weights.parameters]
+        states = [self.optimizer.state.get(parameter, {}) for parameter in self.weights.parameters]
         if self._published and all(
             state is entry for state, entry in zip(states, self._entries, strict=True)
         ):
             return bool(self._steps.min() == self._steps.max())
-        if len({float(state["step"]) if state else 0.0 for state in states}) > 1:
+        counts = [float(state["step"]) if state else 0.0 for state in states]
+        if min(counts) != max(counts):
             return False
-        steps = float(states[0]["step"]) if states[0] else 0.0
         self._allocate()
-        self._steps[:] = steps
-        if steps:
+        self._steps[:] = counts
+        if counts[0]:
             for state, entry in zip(states, self._entries, strict=True):
                 for name in self._moments:
-                    entry[name].copy_(state[name])  # type: ignore[index]
+                    entry[name].copy_(state[name])
             self._publish()
         return True
 
@@ -81,7 +85,8 @@ class FlatAdam:
             self._publish()
         group = self.optimizer.param_groups[0]
         self._steps += 1
-        kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
+        is_decoupled = group.get("decoupled_weight_decay", type(self.optimizer) is th.optim.AdamW)
+        kernel = th._fused_adamw_ if is_decoupled else th._fused_adam_
         kernel(
             [self.weights.tensor],
             [self._gradient],

@@ -64,16 +64,19 @@ def _why_not_networks(policy: BasePolicy) -> str | None:
 
 
 def _why_not_optimisers(model: BaseAlgorithm) -> str | None:
+    untrained = {each for name, each in model.policy.named_parameters() if "_target." not in name}
     for owner in (model, *model.policy.modules()):
         for value in vars(owner).values():
-            if isinstance(value, th.optim.Optimizer) and (reason := why_not_flat(value)):
-                return reason
-    return None
+            if isinstance(value, th.optim.Optimizer):
+                if reason := why_not_flat(value):
+                    return reason
+                untrained -= set(value.param_groups[0]["params"])
+    return "parameters outside the optimiser are not covered" if untrained else None
 
 
 def _why_not_patched(model: BaseAlgorithm) -> str | None:
     """The engine would bypass these methods."""
-    replaced = [name for name in ("train", "predict", "_sample_action") if name in vars(model)]
+    replaced: list[str] = [name for name in ("train", "predict", "_sample_action") if name in vars(model)]
     if isinstance(model, PPO) and "collect_rollouts" in vars(model):
         replaced.append("collect_rollouts")
     if any("forward" in vars(module) for module in model.policy.modules()):

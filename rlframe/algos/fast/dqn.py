@@ -31,7 +31,7 @@ class DqnEngine(OffPolicyEngine):
         for _ in range(gradient_steps):
             batch = self.sample(batch_size)
             targets = batch.rewards + batch.bootstrap * self._target(batch.next_observations).max(axis=0)
-            values = self._network(batch.observations, for_backward=True)
+            values = self._network(batch.observations)
             taken = one_hot(batch.actions, len(values))
             errors = (values * taken).sum(axis=0) - targets
             huber_slope = np.minimum(np.maximum(errors, -1), 1)

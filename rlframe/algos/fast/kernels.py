@@ -3,7 +3,7 @@
 The choice follows from shapes and the processor alone, never from timing, so that a run repeats bit for bit.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,22 +32,8 @@ USE_ONEDNN = _onednn_beats_mkl()
 
 
 def aligned_zeros(size: int) -> Array:
-    """MKL's rounding depends on its operands' alignment, which torch's allocator fixes and NumPy's does not."""
+    """MKL's rounding depends on alignment, which torch's allocator fixes and NumPy's does not."""
     return th.zeros(size, dtype=th.float32).numpy()
-
-
-class Scratch:
-    """Aligned work arrays, reused by key: a fresh wide array costs more in page faults than to fill."""
-
-    def __init__(self) -> None:
-        self._memory: dict[Hashable, Array] = {}
-
-    def __call__(self, key: Hashable, rows: int, columns: int) -> Array:
-        size = rows * columns
-        memory = self._memory.get(key)
-        if memory is None or memory.size < size:
-            memory = self._memory[key] = aligned_zeros(size)
-        return memory[:size].reshape(rows, columns)
 
 
 def matmul(left: Array, right: Array, out: Array) -> Array:
@@ -61,14 +47,6 @@ def matmul(left: Array, right: Array, out: Array) -> Array:
         np.copyto(out, product.numpy())
     else:
         th.mm(from_numpy(left), from_numpy(right), out=from_numpy(out))
-    return out
-
-
-def take(source: Array, indices: Array, axis: int, out: Array) -> Array:
-    if axis == 0:
-        # The default mode would copy through a temporary array.
-        return source.take(indices, axis=0, out=out, mode="clip")
-    th.index_select(from_numpy(source), 1, from_numpy(indices), out=from_numpy(out))
     return out
 
 
@@ -108,10 +86,9 @@ class Activation(NamedTuple):
 
     forward: Callable[[Array, Array], None]
     backward: Callable[[Array, Array], None]
-    zero_output_blocks_gradient: bool
 
 
 ACTIVATIONS: dict[type[nn.Module], Activation] = {
-    nn.ReLU: Activation(_relu, _relu_backward, zero_output_blocks_gradient=True),
-    nn.Tanh: Activation(_tanh, _tanh_backward, zero_output_blocks_gradient=False),
+    nn.ReLU: Activation(_relu, _relu_backward),
+    nn.Tanh: Activation(_tanh, _tanh_backward),
 }

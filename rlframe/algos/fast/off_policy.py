@@ -13,7 +13,7 @@ from rlframe.algos.fast.weights import FlatWeights
 
 
 class Batch(NamedTuple):
-    """Each field is (features, samples). `bootstrap` is the discount, or zero where the episode terminated."""
+    """Each field is (features, samples). `bootstrap` is the discount, or zero at a terminal state."""
 
     observations: Array
     actions: Array
@@ -24,6 +24,7 @@ class Batch(NamedTuple):
 
 class OffPolicyEngine(Engine, ABC):
     shadows = ("train", "_sample_action")
+    default_batch_size = 100
     acting_weights: FlatWeights
 
     @abstractmethod
@@ -34,8 +35,9 @@ class OffPolicyEngine(Engine, ABC):
     def explore(self, observations: Array, action_noise: ActionNoise | None) -> tuple[Array, Array]:
         """The actions for the env, and the same as the replay buffer stores them."""
 
-    def train(self, gradient_steps: int, batch_size: int) -> None:
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         model = self.model
+        batch_size = batch_size or self.default_batch_size
         if not self.can_train():
             type(model).train(model, gradient_steps, batch_size)
             return
@@ -90,7 +92,7 @@ class Critics:
         targets = batch.rewards + batch.bootstrap * next_values
         loss = 0.0
         for network in self.networks:
-            errors = network(batch.observations, batch.actions, for_backward=True) - targets
+            errors = network(batch.observations, batch.actions) - targets
             loss += loss_scale * mean(errors * errors)
             network.backward(errors * (2 * loss_scale / errors.size))
         self._adam.step()

@@ -106,14 +106,14 @@ class PpoEngine(Engine):
         features = self.features(batch.observations.numpy())
         samples = features.shape[1]
 
-        distribution = self._distribution(self._actor(features, for_backward=True))
+        distribution = self._distribution(self._actor(features))
         log_ratio = distribution.log_prob(batch.actions.numpy().T) - batch.old_log_prob.numpy()
         ratio = np.exp(log_ratio)
         advantages = self._advantages(batch.advantages.numpy())
         gain = advantages * ratio
         pessimistic_gain = np.minimum(gain, advantages * _clip(ratio, 1 - clip_range, 1 + clip_range))
 
-        values = self._critic(features, for_backward=True)[0]
+        values = self._critic(features)[0]
         errors, live_errors = _value_errors(values, batch, clip_range_vf)
 
         policy_loss, value_loss = -mean(pessimistic_gain), mean(errors * errors)

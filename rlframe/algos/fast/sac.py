@@ -1,7 +1,7 @@
 """SAC's update."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from stable_baselines3 import SAC
@@ -10,7 +10,7 @@ from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 
 from rlframe.algos.fast.engine import HALF_LOG_TWO_PI, mean, require_numbers, standard_normal
 from rlframe.algos.fast.kernels import Array, tanh
-from rlframe.algos.fast.mlp import Mlp, parameters_of, stacks_of
+from rlframe.algos.fast.mlp import Mlp, Stack, parameters_of, stacks_of
 from rlframe.algos.fast.off_policy import Batch, Critics, OffPolicyEngine
 
 SQUASH_EPSILON = 1e-6
@@ -45,10 +45,13 @@ class SquashedSample(NamedTuple):
 
 
 class SacEngine(OffPolicyEngine):
+    default_batch_size = 64
+
     def __init__(self, model: SAC) -> None:
         super().__init__(model)
         actor = model.actor
-        stacks = [*stacks_of(actor.latent_pi), [*stacks_of(actor.mu)[0], *stacks_of(actor.log_std)[0]]]
+        heads = cast(Stack, [actor.mu, actor.log_std])  # both are Linear without gSDE
+        stacks = [*stacks_of(actor.latent_pi), heads]
         self._actor_adam = self.optimise(parameters_of(stacks), "actor.optimizer")
         self.acting_weights = self._actor_adam.weights
         self._actor = Mlp(stacks, actor.activation_fn, self.acting_weights)
@@ -103,9 +106,9 @@ class SacEngine(OffPolicyEngine):
 
     def _improve_actor(self, batch: Batch, noise: Array, ent_coef: float) -> tuple[float, float]:
         """One step. Returns the mean log-probability and the mean value of the actions drawn."""
-        sample = SquashedSample.of(self._actor(batch.observations, for_backward=True), noise)
+        sample = SquashedSample.of(self._actor(batch.observations), noise)
         critics = self._critics.networks
-        values = np.concatenate([q(batch.observations, sample.actions, for_backward=True) for q in critics])
+        values = np.concatenate([q(batch.observations, sample.actions) for q in critics])
         lowest, samples = values.argmin(axis=0)[None], values.shape[1]
         action_gradient = np.zeros_like(sample.actions)
         for index, critic in enumerate(critics):

@@ -48,8 +48,8 @@ class Td3Engine(OffPolicyEngine):
 
     def _improve_actor(self, batch: Batch) -> float:
         critic = self._critics.networks[0]
-        actions = np.tanh(self._actor(batch.observations, for_backward=True))
-        values = critic(batch.observations, actions, for_backward=True)
+        actions = np.tanh(self._actor(batch.observations))
+        values = critic(batch.observations, actions)
         action_gradient = critic.input_gradient(np.full_like(values, -1 / values.size), len(actions))
         self._actor.backward(action_gradient * (1 - actions * actions))
         self._actor_adam.step()

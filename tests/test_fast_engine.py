@@ -161,6 +161,9 @@ OPTIONS = [
         linear={"net_arch": []},
         normalized_schedule={"normalize": True, "learning_rate": LinearSchedule(2e-3, 1e-4, 1)},
         one_hot_one_env={"observations": spaces.Discrete(4), "n_envs": 1},
+    ),
+    *cases(
+        [SAC, PPO],
         float64_matrix={"observations": spaces.Box(-2, 2, (2, 3), np.float64)},
         adam={"optimizer_kwargs": {"betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.1, "amsgrad": True}},
     ),
@@ -171,6 +174,10 @@ OPTIONS = [
             "optimizer_kwargs": {"weight_decay": 0.5, "decoupled_weight_decay": True, "foreach": True}
         },
         maximize={"optimizer_kwargs": {"maximize": True, "fused": True}},
+        memory_saving={
+            "optimize_memory_usage": True,
+            "replay_buffer_kwargs": {"handle_timeout_termination": False},
+        },
         clipped={"max_grad_norm": 0.05, "tau": 1.0, "gamma": 0.5},
         integer_observations={"observations": spaces.Box(0, 9, (4,), np.int64)},
     ),
@@ -178,10 +185,6 @@ OPTIONS = [
         [SAC, TD3, DQN],
         n_step={"n_steps": 3},
         wide={"net_arch": [160, 144], "batch_size": 96, "optimizer_kwargs": {"eps": 1e-4}},
-        memory_saving={
-            "optimize_memory_usage": True,
-            "replay_buffer_kwargs": {"handle_timeout_termination": False},
-        },
     ),
     *cases(
         [SAC, TD3],
@@ -329,9 +332,17 @@ def change_settings(model):
     trained_network(model).optimizer.param_groups[0]["betas"] = (0.5, 0.9)
 
 
-@pytest.mark.parametrize("algo", [SAC, PPO])
 @pytest.mark.parametrize(
-    "change", [freeze_a_layer, repoint_parameters, clear_optimiser, swap_optimiser, change_settings]
+    ("algo", "change"),
+    [
+        (SAC, freeze_a_layer),
+        (PPO, freeze_a_layer),
+        (TD3, repoint_parameters),
+        (PPO, repoint_parameters),
+        (DQN, clear_optimiser),
+        (TD3, swap_optimiser),
+        (DQN, change_settings),
+    ],
 )
 def test_changes_from_outside_take_effect_as_in_sb3(algo, change):
     outcomes = []
@@ -553,7 +564,8 @@ def test_a_restored_model_continues_bit_for_bit(algo):
 
 
 OTHER_PROCESS = """
-import pickle, sys
+import gc, os, pickle, sys
+gc.disable()  # speeds up importing torch
 from pathlib import Path
 import numpy as np, stable_baselines3 as sb3, torch as th
 folder, tests = Path(sys.argv[1]), Path(sys.argv[2])
@@ -576,6 +588,7 @@ clutter = [np.empty(size, np.uint8) for size in range(1, 9000, 37)]  # shifts Nu
 snapshots = pickle.loads((folder / "snapshots").read_bytes())
 results = [here.resume(here.build_wide(algo), each) for algo, each in zip(here.ALGORITHMS, snapshots)]
 (folder / "results").write_bytes(pickle.dumps(results))
+os._exit(0)  # unloading torch takes a second
 """
 
 

@@ -1,0 +1,26 @@
+# Precedence: SB3's defaults < preset < experiment < command line.
+# ${tuned:KEY,DEFAULT} is the preset's value for this algorithm and env id, or else DEFAULT.
+defaults:
+  - base/hydra
+  - _self_
+  - algo: sac
+  - env: pendulum
+  - buffer: total
+  - callbacks: [checkpoint, eval, best_model]
+  - experiment: null
+
+name: null  # free text: a second run of the same settings
+seed: 0
+total_timesteps: ${tuned:total_timesteps,100_000}
+preset: auto  # auto | none
+engine: fast  # fast | sb3
+
+# The keys below are outside the run's identity: a change applies on resume.
+output_dir: outputs
+device: auto
+threads: auto
+log_every: auto  # transitions between rows of progress.csv and points in TensorBoard
+restart: false  # move the existing run aside and start again
+
+hydra:
+  searchpath: ${user_config_dirs:}  # ./conf, if there is one

@@ -1,0 +1,1 @@
+"""From overrides to validated settings. Nothing here imports torch."""

@@ -1,0 +1,102 @@
+"""From a composed Hydra config to the settings of one run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from rlframe.config.nested import flatten, select
+from rlframe.config.presets import is_atari
+from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
+from rlframe.errors import UsageError
+
+# Each of SB3's per-vector-step arguments, and the per-transition key that it replaces.
+_REPLACES = {"gradient_steps": "replay_ratio", "train_freq": "train_every", "n_steps": "rollout_size"}
+_BUFFER_ALIASES = {"buffer_size": "size", "replay_buffer_class": "_target_", "replay_buffer_kwargs": "kwargs"}
+_NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]
+_UNTOUCHED_BUFFER = {"buffer.policy": "total", "buffer.her": False}
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    overrides: Sequence[str] = ()
+    notes: list[str] = field(default_factory=list)
+    """What the user set that this run has no use for."""
+
+
+def make_job(config: DictConfig, overrides: Sequence[str] = ()) -> Job:
+    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    if "experiment" in values:
+        raise UsageError(
+            "experiment: the file must start with the line `# @package _global_`, "
+            "with nothing before it, not even a byte order mark."
+        )
+    # A key that still reads ${tuned:...} was left to the preset.
+    chosen = {
+        key: value
+        for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(config))).items()
+        if value is not None and not str(value).startswith("${tuned:")
+    }
+    notes: list[str] = []
+    algo, env = values.get("algo"), values.get("env")
+    if isinstance(algo, dict) and isinstance(env, dict):  # otherwise the schema says what is wrong
+        _settle_pacing(algo, chosen)
+        _settle_env(env, chosen, notes)
+        values["buffer"] = _settle_buffer(algo, values.get("buffer") or {}, chosen, notes)
+    return Job(Settings.from_dict(values), overrides, notes)
+
+
+def _settle_pacing(algo: dict[str, Any], chosen: dict[str, Any]) -> None:
+    for theirs, ours in _REPLACES.items():
+        if algo.get(theirs) is None or ours not in algo:
+            continue
+        if f"algo.{ours}" in chosen:
+            raise UsageError(
+                f"algo.{ours} and algo.{theirs} set the same thing. Keep algo.{ours}, which means the same "
+                f"at any env.n, and set algo.{theirs}=null; or the other way round."
+            )
+        algo[ours] = None
+
+
+def _settle_env(env: dict[str, Any], chosen: dict[str, Any], notes: list[str]) -> None:
+    if env.get("atari", "auto") == "auto":
+        env["atari"] = is_atari(str(env.get("id"))) and select(env, "kwargs.obs_type") != "ram"
+    if env.get("frame_stack") is None:
+        env["frame_stack"] = 4 if env["atari"] is True else 1
+    if env.get("normalize", False) is False:
+        for key in _NORMALIZE_OPTIONS:
+            default = EnvSettings.model_fields[key].get_default(call_default_factory=True)
+            if env.pop(key, default) != default and f"env.{key}" in chosen:
+                notes.append(f"env.{key} has no effect without env.normalize=true.")
+
+
+def _settle_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], notes: list[str]) -> Any:
+    if not isinstance(buffer, dict):
+        return buffer
+    aliased = {theirs: value for theirs in _BUFFER_ALIASES if (value := algo.pop(theirs, None)) is not None}
+    touched = {
+        key
+        for key, value in chosen.items()
+        if key.startswith("buffer.") and _UNTOUCHED_BUFFER.get(key) != value
+    }
+    if algo.get("on_policy"):
+        if touched or aliased:
+            notes.append(f"{algo.get('name')} keeps no replay buffer, so the buffer settings have no effect.")
+        return None
+
+    for theirs, value in aliased.items():
+        ours = _BUFFER_ALIASES[theirs]
+        rivals = (f"buffer.{ours}", "buffer.policy") if ours == "size" else (f"buffer.{ours}",)
+        if any(key.startswith(rivals) for key in touched):
+            raise UsageError(f"algo.{theirs} and the buffer settings set the same thing. Use buffer.{ours}.")
+        buffer[ours] = value
+    if str(buffer.get("_target_")).removeprefix("stable_baselines3.") == "HerReplayBuffer":
+        buffer |= {"_target_": None, "her": True}
+
+    amount = BUFFER_AMOUNT.get(str(buffer.get("policy")))
+    for key in sorted(set(BUFFER_AMOUNT.values()) - {amount}):
+        if amount and buffer.pop(key, None) is not None:
+            notes.append(f"buffer.{key} has no effect with buffer={buffer['policy']}.")
+    return buffer

@@ -1,0 +1,190 @@
+"""The validated settings of one run.
+
+A stored config.yaml is read through these classes too, so a new key needs a default that
+leaves older runs as they were, and an entry in `runs.identity.NEUTRAL` unless that default is empty.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, ValidationError, model_validator
+
+from rlframe.config.algo import AlgoSettings
+from rlframe.config.values import (
+    AbsolutePath,
+    Auto,
+    Bytes,
+    Count,
+    CountOrZero,
+    Kwargs,
+    OneOrMore,
+    Positive,
+    Section,
+    Share,
+    Target,
+    Text,
+    expecting,
+)
+from rlframe.errors import UsageError
+
+MAX_ENVS = 16_384
+
+
+class EnvSettings(Section):
+    id: Text
+    n: Annotated[Count, Field(le=MAX_ENVS)] = 1
+    workers: Annotated[
+        Annotated[CountOrZero, Field(le=1024)] | Auto, expecting("auto, or 0 to 1024 processes")
+    ] = "auto"
+    kwargs: Kwargs = Field(default_factory=dict)
+    eval_kwargs: Kwargs = Field(default_factory=dict)
+    atari: bool = False
+    wrappers: OneOrMore[Target] = Field(default_factory=list)
+    vec_wrappers: OneOrMore[Target] = Field(default_factory=list)
+    frame_stack: Annotated[Count, Field(le=1024)] = 1
+    normalize: bool = False
+    norm_obs: bool = True
+    norm_reward: bool = True
+    norm_obs_keys: OneOrMore[str] = Field(default_factory=list)
+    norm_gamma: Share | None = None
+    clip_obs: Positive = 10.0
+    clip_reward: Positive = 10.0
+
+    @model_validator(mode="after")
+    def _no_idle_workers(self) -> Self:
+        if self.workers != "auto" and self.workers > self.n:
+            raise UsageError(
+                f"env.workers={self.workers} is more than env.n={self.n}. Each worker needs an env: "
+                f"raise env.n, or set env.workers={self.n}."
+            )
+        return self
+
+
+# The key that gives each policy its amount.
+BUFFER_AMOUNT = {"total": "size", "per_env": "size", "fraction": "fraction", "memory": "limit"}
+
+
+class BufferSettings(Section):
+    policy: Literal["total", "per_env", "fraction", "memory"] = "total"
+    size: Count | None = None
+    fraction: Annotated[Share, Field(gt=0)] | None = None
+    limit: Bytes | None = None
+    her: bool = False
+    target: Text | None = Field(None, alias="_target_")
+    kwargs: Kwargs = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if getattr(self, BUFFER_AMOUNT[self.policy]) is None:
+            raise UsageError(f"buffer={self.policy} needs buffer.{BUFFER_AMOUNT[self.policy]}.")
+        if self.her and self.target:
+            raise UsageError("buffer.her and buffer._target_ both choose the buffer class. Set one of them.")
+        return self
+
+
+class CheckpointSettings(Section):
+    every: Count | None = 10_000
+    every_minutes: Positive | None = 10
+    keep: Annotated[Count | Literal["all"], expecting("a number from 1 up, or all")] = 2
+    save_replay_buffer: bool = True
+    save_vecnormalize: bool = True
+
+
+class EvalSettings(Section):
+    every: Count = 10_000
+    episodes: Annotated[Count, Field(le=100_000)] = 10
+    deterministic: bool = True
+    max_steps: Count = 30_000
+
+
+class BestModelSettings(Section):
+    source: Literal["eval", "train"] = "eval"
+    window: Count = 20
+    every: Count = 1_000
+
+
+class CallbackSettings(Section):
+    """The built-in callbacks, and the user's own under any other name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    checkpoint: CheckpointSettings | None = None
+    eval: EvalSettings | None = None
+    best_model: BestModelSettings | None = None
+
+    @property
+    def own(self) -> dict[str, dict[str, Any]]:
+        return {name: spec for name, spec in (self.model_extra or {}).items() if spec is not None}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.best_model and self.best_model.source == "eval" and not self.eval:
+            raise UsageError(
+                "callbacks: best_model ranks models by evaluation, and eval is not in the list. "
+                "Add it, as in 'callbacks=[eval,best_model]', or set callbacks.best_model.source=train."
+            )
+        for name, spec in self.own.items():
+            if not isinstance(spec, dict) or "_target_" not in spec:
+                raise UsageError(
+                    f"callbacks.{name}: a callback of your own sits under a name and has a _target_, "
+                    "as in +callbacks.mine._target_=my_module.MyCallback."
+                )
+        return self
+
+
+class Settings(Section):
+    name: Text | None = None
+    seed: Annotated[CountOrZero, Field(lt=2**32)] = 0
+    total_timesteps: Count
+    preset: Literal["auto", "none"] = "auto"
+    engine: Literal["fast", "sb3"] = "fast"
+
+    output_dir: AbsolutePath = "outputs"
+    device: Annotated[
+        str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), expecting("auto, cpu, cuda, cuda:N or mps")
+    ] = "auto"
+    threads: Annotated[Annotated[Count, Field(le=1024)] | Auto, expecting("auto, or 1 to 1024")] = "auto"
+    log_every: Annotated[Count | Auto, expecting("auto, or a number of transitions")] = "auto"
+    restart: bool = False
+
+    algo: AlgoSettings
+    env: EnvSettings
+    buffer: BufferSettings | None = None
+    callbacks: CallbackSettings = Field(default_factory=CallbackSettings)
+
+    @classmethod
+    def from_dict(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UsageError("\n".join(map(_describe, error.errors()))) from None
+
+    def to_dict(self) -> dict[str, Any]:
+        values = self.model_dump(mode="python")
+        # The schema lists the arguments of every algorithm; keep this one's.
+        values["algo"] = self.algo.model_dump(exclude_none=True)
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        n, buffer = self.env.n, self.buffer
+        if buffer and buffer.policy == "total" and buffer.size and buffer.size < n:
+            raise UsageError(
+                f"buffer.size={buffer.size} is less than one transition for each of env.n={n} envs. "
+                f"It counts transitions over all envs: raise it, or use buffer=per_env."
+            )
+        if isinstance(self.algo.train_freq, tuple) and self.algo.train_freq[1] == "episode" and n > 1:
+            raise UsageError(
+                f"algo.train_freq counts episodes, which SB3 allows only with env.n=1, not {n}. "
+                "Use algo.train_every, which counts transitions."
+            )
+        return self
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"])) or "the config"
+    if problem["type"] == "extra_forbidden":
+        return f"{key} is not a setting. Remove it; `--cfg job` lists the keys."
+    if problem["type"] == "missing":
+        return f"{key} is missing. Give it a value."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    return f"{key}={problem['input']!r:.80}: {reason}."

@@ -1,0 +1,79 @@
+"""provenance.json: the command, code and machine behind a run, at its first start and at each resume."""
+
+import json
+import os
+import platform
+import shlex
+import socket
+import subprocess
+import sys
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from rlframe.runs.machine import usable_cpus, usable_memory
+from rlframe.runs.store import write_json
+
+_PACKAGES = ("rlframe", "stable-baselines3", "sb3-contrib", "torch", "numpy", "gymnasium")
+_SIMULATORS = {"mujoco": "mujoco", "ale_py": "ale-py", "Box2D": "box2d"}
+
+
+def versions() -> dict[str, str]:
+    """Of everything whose arithmetic the run depends on."""
+    found = {"python": platform.python_version()}
+    for package in [*_PACKAGES, *(name for module, name in _SIMULATORS.items() if module in sys.modules)]:
+        if distribution := next(iter(metadata.distributions(name=package)), None):
+            found[package] = distribution.version
+    return found
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def read_provenance(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged: it describes the run, and resuming does not need it."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def record_start(path: Path, **facts: Any) -> None:
+    start = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": shlex.join(sys.orig_argv),
+        "directory": str(Path.cwd()),
+        "versions": versions(),
+        "git": _git(),
+        "hardware": {
+            "host": socket.gethostname(),
+            "system": platform.platform(),
+            "processor": processor(),
+            "cpus": usable_cpus(),
+            "memory": usable_memory()[0],
+        },
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        **facts,
+    }
+    first = read_provenance(path)
+    write_json(path, first | {"resumes": [*first.get("resumes", []), start]} if first else start)
+
+
+def latest_start(path: Path) -> dict[str, Any]:
+    first = read_provenance(path)
+    return dict([first, *first.get("resumes", [])][-1])
+
+
+def _git() -> dict[str, Any] | None:
+    """Of the working directory, where the user's code is."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        described = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return {"commit": described[:40], "dirty": "-dirty" in described}

@@ -1,0 +1,56 @@
+"""status.json: where a run stands."""
+
+import json
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rlframe.runs.store import FORMAT, DamagedError, refuse_newer_format, write_json
+
+State = Literal["queued", "running", "interrupted", "finished", "failed"]
+
+
+class Status(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    format: int = FORMAT
+    id: str
+    state: State
+    step: int = 0
+    total_timesteps: int
+    n_updates: int = 0
+    buffer_capacity: int | None = None
+    buffer_rows: int | None = None
+    """Transitions held, over all envs."""
+    best_return: float | None = None
+    train_return: float | None = None
+    eval_return: float | None = None
+    seconds: float = 0.0
+    """Time spent on the steps that count, over all resumes."""
+    resumes: int = 0
+    exact: bool = True
+    inexact_reasons: list[str] = Field(default_factory=list)
+    stopped_early: str | None = None
+    error: str | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            values = json.loads(path.read_bytes())
+            refuse_newer_format(values["format"], path.parent)
+            return cls.model_validate(values)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise DamagedError(f"{path} is missing or damaged") from None
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump(mode="json"))
+
+    def returns_text(self) -> str:
+        returns = {"train": self.train_return, "eval": self.eval_return, "best": self.best_return}
+        return "  ".join(f"{name} {value:,.1f}" for name, value in returns.items() if value is not None)
+
+    def progress_line(self) -> str:
+        share = min(1.0, self.step / self.total_timesteps)
+        speed = f"{self.step / self.seconds:,.0f} steps/s" if self.seconds else ""
+        return f"step {self.step:,} ({share:.0%})  {speed}  {self.returns_text()}".rstrip()

@@ -1,0 +1,1 @@
+"""Building a model: SB3's arguments, the env.n arithmetic and the fast engine."""

@@ -1,0 +1,103 @@
+"""From settings as data to the objects that SB3's constructors take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from rlframe.config.algo import AlgoSettings
+from rlframe.config.targets import check_arguments, instantiate_within, locate
+from rlframe.envs.stack import parts_of
+from rlframe.errors import UsageError, did_you_mean
+
+_ACTIVATIONS = {name: getattr(torch.nn, name) for name in torch.nn.modules.activation.__all__}
+_OPTIMIZERS = {name: value for name, value in vars(torch.optim).items() if isinstance(value, type)}
+_NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
+
+
+def constructor_arguments(algo: AlgoSettings, algorithm: type[BaseAlgorithm], env: VecEnv) -> dict[str, Any]:
+    arguments = algo.class_arguments()
+    check_arguments(algorithm, arguments, "algo")
+    arguments = instantiate_within(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, dict) and value.get("schedule") == "linear":
+            # SB3's own class, so that the saved model loads without rlframe.
+            arguments[name] = LinearSchedule(
+                value["start"], value.get("end", 0.0), value.get("end_fraction", 1.0)
+            )
+    if "action_noise" in arguments:
+        arguments["action_noise"] = _action_noise(arguments["action_noise"], env.action_space)
+    if "rollout_buffer_class" in arguments:
+        arguments["rollout_buffer_class"] = locate(
+            arguments["rollout_buffer_class"], "algo.rollout_buffer_class"
+        )
+    policy = _policy(algo.policy, algorithm, env)
+    policy_kwargs = _policy_kwargs(arguments["policy_kwargs"], env)
+    check_arguments(algorithm.policy_aliases.get(policy, policy), policy_kwargs, "algo.policy_kwargs")
+    return arguments | {"policy": policy, "policy_kwargs": policy_kwargs}
+
+
+def _policy(name: str, algorithm: type[BaseAlgorithm], env: VecEnv) -> Any:
+    aliases = algorithm.policy_aliases
+    if name != "auto":
+        return name if name in aliases else _named(name, aliases, "algo.policy")
+    space = _before_normalisation(env).observation_space
+    kind = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
+    for alias in (f"{kind}Policy", f"{kind}LstmPolicy"):
+        if alias in aliases:
+            return alias
+    raise UsageError(
+        f"algo: {algorithm.__name__} has no {kind}Policy for observations of {space}. Choose another algo, "
+        "or flatten them with 'env.wrappers=[gymnasium.wrappers.FlattenObservation]' algo.policy=MlpPolicy."
+    )
+
+
+def _policy_kwargs(given: dict[str, Any], env: VecEnv) -> dict[str, Any]:
+    kwargs = dict(given)
+    known: dict[str, Mapping[str, Any]] = {
+        "activation_fn": _ACTIVATIONS,
+        "optimizer_class": _OPTIMIZERS | {"RMSpropTFLike": RMSpropTFLike},
+        "features_extractor_class": {},
+    }
+    for key, classes in known.items():
+        if isinstance(kwargs.get(key), str):
+            kwargs[key] = _named(kwargs[key], classes, f"algo.policy_kwargs.{key}")
+    if "optimizer_class" in kwargs:
+        check_arguments(
+            kwargs["optimizer_class"],
+            kwargs.get("optimizer_kwargs", {}),
+            "algo.policy_kwargs.optimizer_kwargs",
+        )
+    raw, seen = parts_of(_before_normalisation(env).observation_space), parts_of(env.observation_space)
+    if any(is_image_space(raw[key]) and not is_image_space(seen[key]) for key in raw):
+        kwargs.setdefault("normalize_images", False)  # VecNormalize has, and they are no longer bytes
+    return kwargs
+
+
+def _before_normalisation(env: VecEnv) -> VecEnv:
+    return env.venv if isinstance(env, VecNormalize) else env
+
+
+def _named(name: str, known: Mapping[str, Any], key: str) -> Any:
+    """A short name in any case (relu, nn.ReLU, leaky_relu), or an import path."""
+    short = name.removeprefix("nn.").replace("_", "").lower()
+    for candidate, value in known.items():
+        if candidate.lower() == short:
+            return value
+    if known and "." not in name and ":" not in name:
+        raise UsageError(f"{key}={name} is not a known name or an import path.{did_you_mean(name, known)}")
+    return locate(name, key)
+
+
+def _action_noise(noise: dict[str, Any], space: spaces.Space) -> ActionNoise:
+    if not isinstance(space, spaces.Box):
+        raise UsageError(f"algo.action_noise needs continuous actions, not {space}. Remove it.")
+    return _NOISES[noise["type"]](np.zeros(space.shape), np.full(space.shape, noise["sigma"]))

@@ -1,0 +1,156 @@
+"""Building a model from the settings."""
+
+import math
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from rlframe.algos.arguments import constructor_arguments
+from rlframe.algos.checks import check_algorithm, check_buffer, check_device
+from rlframe.algos.fast import accelerate, why_not_fast
+from rlframe.algos.hooks import keep_hooks_out_of_saves
+from rlframe.algos.pace import Pace, off_policy_pace, on_policy_pace
+from rlframe.algos.updates import hold_pace
+from rlframe.buffers.sizing import BufferPlan, plan_buffer, refuse_if_too_large, transition_bytes
+from rlframe.config.schema import BufferSettings, Settings
+from rlframe.config.targets import check_arguments, instantiate_within, locate
+from rlframe.errors import UsageError
+
+_LIBRARIES = ("stable_baselines3", "sb3_contrib", "torch", "numpy", "gymnasium", "rlframe")
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    model: BaseAlgorithm
+    pace: Pace
+    buffer: BufferPlan | None
+    why_not_fast: str | None
+    notes: list[str]
+
+
+def algorithm_class(settings: Settings) -> type[BaseAlgorithm]:
+    algorithm = locate(settings.algo.target, "algo._target_")
+    if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
+        raise UsageError(f"algo._target_: {settings.algo.target} is not a subclass of an SB3 algorithm.")
+    return algorithm
+
+
+def build_model(settings: Settings, env: VecEnv, max_episode_steps: int | None) -> BuiltModel:
+    algorithm = algorithm_class(settings)
+    pace = _pace(algorithm, settings)
+    check_device(settings.device)
+    check_algorithm(algorithm, settings, env, pace)
+    arguments = constructor_arguments(settings.algo, algorithm, env) | pace.arguments
+    notes = [pace.note] if pace.note else []
+
+    plan = None
+    if issubclass(algorithm, OffPolicyAlgorithm):
+        if settings.buffer is None:
+            raise UsageError(
+                f"algo: {algorithm.__name__} needs a replay buffer. Start from algo=sac or algo=dqn."
+            )
+        plan = _plan_buffer(settings.buffer, settings, env, pace)
+        arguments |= _buffer_arguments(settings.buffer, plan)
+        if settings.buffer.her and max_episode_steps:
+            notes += _check_her_episodes(settings, plan, max_episode_steps)
+    elif settings.buffer is not None:
+        notes.append(
+            f"{algorithm.__name__} keeps no replay buffer. Say so with `on_policy: true` in its config."
+        )
+
+    with _refusals_as_usage_errors(algorithm), warnings.catch_warnings():
+        # Both are about arithmetic that the pace has taken over.
+        warnings.filterwarnings(
+            "ignore", "You have specified a mini-batch size|The number of environments used"
+        )
+        model = algorithm(env=env, seed=settings.seed, device=settings.device, **arguments)
+
+    slow_because = "engine=sb3" if settings.engine == "sb3" else why_not_fast(model)
+    if slow_because is None:
+        accelerate(model)
+    if isinstance(model, OffPolicyAlgorithm):
+        hold_pace(model, pace, settings.algo.train_every or settings.env.n)
+    keep_hooks_out_of_saves(model)
+    return BuiltModel(model, pace, plan, slow_because, notes)
+
+
+def _pace(algorithm: type[BaseAlgorithm], settings: Settings) -> Pace:
+    algo = settings.algo
+    off_policy, on_policy = (
+        issubclass(algorithm, OffPolicyAlgorithm),
+        issubclass(algorithm, OnPolicyAlgorithm),
+    )
+    for key, applies in {
+        "replay_ratio": off_policy,
+        "train_every": off_policy,
+        "rollout_size": on_policy,
+    }.items():
+        if getattr(algo, key) is not None and not applies:
+            raise UsageError(f"algo.{key} does not apply to {algorithm.__name__}. Remove it.")
+    if off_policy:
+        return off_policy_pace(algo, settings.env.n)
+    return on_policy_pace(algo, settings.env.n) if on_policy else Pace({})
+
+
+def _plan_buffer(buffer: BufferSettings, settings: Settings, env: VecEnv, pace: Pace) -> BufferPlan:
+    check_buffer(buffer, settings, env)
+    interval = pace.interval or 1
+    run_length = (
+        math.ceil(settings.total_timesteps / interval) * interval
+    )  # the last collection runs to its end
+    stores_next = not settings.algo.optimize_memory_usage
+    size = transition_bytes(env.observation_space, env.action_space, stores_next=stores_next, her=buffer.her)
+    plan = plan_buffer(buffer, env.num_envs, run_length, size)
+    refuse_if_too_large(plan, buffer)
+    return plan
+
+
+def _buffer_arguments(buffer: BufferSettings, plan: BufferPlan) -> dict[str, Any]:
+    own = locate(buffer.target, "buffer._target_") if buffer.target else None
+    if own is not None and not (isinstance(own, type) and issubclass(own, ReplayBuffer)):
+        raise UsageError(f"buffer._target_: {buffer.target} is not a subclass of SB3's ReplayBuffer.")
+    chosen = HerReplayBuffer if buffer.her else own
+    check_arguments(chosen or ReplayBuffer, buffer.kwargs, "buffer.kwargs")
+    optional = {
+        "replay_buffer_class": chosen,
+        "replay_buffer_kwargs": instantiate_within(dict(buffer.kwargs)),
+    }
+    return {"buffer_size": plan.capacity} | {key: value for key, value in optional.items() if value}
+
+
+def _check_her_episodes(settings: Settings, plan: BufferPlan, episode_steps: int) -> list[str]:
+    needed = episode_steps * plan.n_envs
+    if plan.rows_per_env <= episode_steps:
+        raise UsageError(
+            f"buffer: HER needs whole episodes, of up to {episode_steps} steps, and each env has only "
+            f"{plan.rows_per_env} rows. Set buffer=total buffer.size={2 * needed} or more."
+        )
+    if (settings.algo.learning_starts or 0) >= needed:
+        return []
+    return [
+        f"HER samples whole episodes, so updates wait past algo.learning_starts for the first one to end: "
+        f"up to {needed:,} transitions ({episode_steps} steps x {plan.n_envs} envs)."
+    ]
+
+
+@contextmanager
+def _refusals_as_usage_errors(algorithm: type) -> Iterator[None]:
+    """An error that never passed through the user's code is SB3 rejecting a setting."""
+    try:
+        yield
+    except (AssertionError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not all(module.partition(".")[0] in (*_LIBRARIES, "contextlib") for module in modules):
+            raise
+        reason = f"{error} is not an option" if isinstance(error, KeyError) else str(error).strip()
+        raise UsageError(f"algo: {algorithm.__name__} rejects these settings: {reason}") from None

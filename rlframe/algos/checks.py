@@ -1,0 +1,79 @@
+"""Combinations that SB3 would reject deep inside, or accept and ignore, explained by key."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib import ARS, QRDQN, TQC, CrossQ, MaskablePPO
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from rlframe.algos.pace import Pace
+from rlframe.config.schema import BufferSettings, Settings
+from rlframe.errors import UsageError
+
+_GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
+
+
+def check_device(device: str) -> None:
+    """SB3 would fall back to the CPU without a word."""
+    kind, _, index = device.partition(":")
+    if kind in ("cuda", "mps") and getattr(torch, kind).device_count() <= int(index or 0):
+        raise UsageError(f"device={device}: torch {torch.__version__} sees no such device. Set device=cpu.")
+
+
+def check_algorithm(algorithm: type[BaseAlgorithm], settings: Settings, env: VecEnv, pace: Pace) -> None:
+    algo, actions = settings.algo, env.action_space
+    pair = f"algo={algo.name} with env.id={settings.env.id}"
+    continuous = isinstance(actions, spaces.Box)
+    if issubclass(algorithm, DQN | QRDQN) and not isinstance(actions, spaces.Discrete):
+        others = "sac, td3 or ppo" if continuous else "ppo"
+        raise UsageError(f"{pair}: it needs discrete actions, and these are {actions}. Try algo={others}.")
+    if issubclass(algorithm, SAC | TD3 | TQC | CrossQ) and not continuous:
+        others = "dqn or ppo" if isinstance(actions, spaces.Discrete) else "ppo"
+        raise UsageError(f"{pair}: it needs continuous actions, and these are {actions}. Try algo={others}.")
+    if isinstance(actions, spaces.Box) and not np.isfinite([actions.low, actions.high]).all():
+        raise UsageError(f"{pair}: SB3 needs finite bounds on actions, not {actions}. Bound them in the env.")
+    if algo.use_sde and not continuous:
+        raise UsageError(f"algo.use_sde needs continuous actions, not {actions}. Set algo.use_sde=false.")
+    if issubclass(algorithm, MaskablePPO) and (continuous or not env.has_attr("action_masks")):
+        raise UsageError(f"{pair}: it needs discrete actions and an action_masks() method. Try algo=ppo.")
+    if issubclass(algorithm, ARS) and env.num_envs > 1:
+        raise UsageError(f"env.n={env.num_envs}: ARS plays its candidates in turn in one env. Set env.n=1.")
+    if issubclass(algorithm, OnPolicyAlgorithm):
+        if isinstance(algo.ent_coef, str):
+            raise UsageError(f"algo.ent_coef={algo.ent_coef}: {algo.name} cannot tune it. Give a number.")
+        if algo.normalize_advantage and 1 in (algo.batch_size, pace.interval):
+            raise UsageError(
+                "algo.normalize_advantage needs at least 2 transitions. Raise algo.batch_size and "
+                "algo.rollout_size, or set algo.normalize_advantage=false."
+            )
+
+
+def check_buffer(buffer: BufferSettings, settings: Settings, env: VecEnv) -> None:
+    algo, space = settings.algo, env.observation_space
+    is_dict, n_step = isinstance(space, spaces.Dict), (algo.n_steps or 1) > 1
+    if buffer.her:
+        if not (
+            isinstance(space, spaces.Dict) and space.keys() >= _GOAL_KEYS and env.has_attr("compute_reward")
+        ):
+            raise UsageError(
+                f"buffer.her needs a goal env, with compute_reward() and Dict observations of "
+                f"{', '.join(sorted(_GOAL_KEYS))}; {settings.env.id} is not one. Set buffer.her=false."
+            )
+        if settings.env.frame_stack > 1:
+            raise UsageError("buffer.her cannot relabel stacked goals. Set env.frame_stack=1.")
+    if n_step and (is_dict or buffer.target):
+        obstacle = "buffer._target_" if buffer.target else "Dict observations"
+        raise UsageError(
+            f"algo.n_steps={algo.n_steps}: SB3 has no n-step returns with {obstacle}. Set it to 1."
+        )
+    if algo.optimize_memory_usage and (is_dict or n_step):
+        obstacle = "Dict observations" if is_dict else "algo.n_steps above 1"
+        raise UsageError(f"algo.optimize_memory_usage does not work with {obstacle}. Set it to false.")
+    if algo.optimize_memory_usage and buffer.kwargs.get("handle_timeout_termination", True):
+        raise UsageError(
+            "algo.optimize_memory_usage cannot tell a time limit from a terminal state. "
+            "To accept that, add buffer.kwargs.handle_timeout_termination=false."
+        )

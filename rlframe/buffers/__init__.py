@@ -1,0 +1,1 @@
+"""Replay buffers: how large they are and what they hold."""

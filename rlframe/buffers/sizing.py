@@ -1,0 +1,91 @@
+"""How many transitions a buffer holds under each policy, and whether that fits in memory."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_action_dim
+
+from rlframe.config.schema import BUFFER_AMOUNT, BufferSettings
+from rlframe.config.values import format_bytes
+from rlframe.envs.stack import parts_of
+from rlframe.errors import UsageError
+from rlframe.runs.machine import usable_memory
+
+_REWARD_DONE_TIMEOUT_BYTES = 3 * 4
+_HER_BYTES = 2 * 8 + 72  # an episode's start and length, and an empty info dict
+
+
+@dataclass(frozen=True)
+class BufferPlan:
+    rows_per_env: int
+    n_envs: int
+    bytes_per_transition: int
+
+    @property
+    def capacity(self) -> int:
+        return self.rows_per_env * self.n_envs
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity * self.bytes_per_transition
+
+
+def transition_bytes(
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    *,
+    stores_next: bool = True,
+    her: bool = False,
+) -> int:
+    observation = sum(
+        math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize
+        for part in parts_of(observation_space).values()
+    )
+    action_dtype = np.dtype(np.float32 if action_space.dtype == np.float64 else action_space.dtype)
+    action = get_action_dim(action_space) * action_dtype.itemsize
+    return observation * (1 + stores_next) + action + _REWARD_DONE_TIMEOUT_BYTES + her * _HER_BYTES
+
+
+def plan_buffer(
+    buffer: BufferSettings, n_envs: int, run_length: int, bytes_per_transition: int
+) -> BufferPlan:
+    """`run_length` is every transition that the run will add."""
+    amount = getattr(buffer, BUFFER_AMOUNT[buffer.policy])
+    match buffer.policy:
+        case "total":
+            rows = amount // n_envs
+        case "per_env":
+            rows = amount
+        case "fraction":
+            rows = math.ceil(Fraction(str(amount)) * run_length / n_envs)
+        case "memory":
+            rows = amount // (bytes_per_transition * n_envs)
+    if rows < 1:
+        raise UsageError(
+            f"buffer.limit={format_bytes(amount)} is less than one transition for each of {n_envs} envs, "
+            f"which takes {format_bytes(bytes_per_transition * n_envs)}. Give it a unit, as in 8GB."
+        )
+    return BufferPlan(rows, n_envs, bytes_per_transition)
+
+
+def refuse_if_too_large(plan: BufferPlan, buffer: BufferSettings) -> None:
+    """NumPy would allocate it lazily, and the run would be killed hours later, as it filled."""
+    limit, limiter = usable_memory()
+    this = psutil.Process()
+    free = max(0, limit - sum(process.memory_info().rss for process in [this, *this.children()]))
+    if plan.nbytes > free:
+        fits = _round_down(int(0.9 * free) // plan.bytes_per_transition)  # the rest is for training
+        raise UsageError(
+            f"buffer.{BUFFER_AMOUNT[buffer.policy]}: {plan.capacity:,} transitions need "
+            f"{format_bytes(plan.nbytes)}, and {limiter} leaves {format_bytes(free)} of memory.\n"
+            f"This would fit: buffer=total buffer.size={fits}"
+        )
+
+
+def _round_down(number: int) -> int:
+    unit = 10 ** max(0, len(str(number)) - 2)
+    return number // unit * unit

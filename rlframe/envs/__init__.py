@@ -1,0 +1,1 @@
+"""Envs: how they are made, wrapped, hosted and brought back mid-episode."""

@@ -1,0 +1,96 @@
+"""From the env settings to a recipe that any process can make an env from."""
+
+import copy
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from rlframe.config.presets import is_atari
+from rlframe.config.schema import EnvSettings
+from rlframe.config.targets import check_arguments, factory, import_module, instantiate_within, locate
+from rlframe.errors import UsageError, did_you_mean
+
+_TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
+_EXTRAS = {"mujoco": ["mujoco"], "box2d": ["Box2D"], "atari": ["ale_py", "cv2"]}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Holds the spec rather than the id: an env registered in this process is unknown to a worker."""
+
+    spec: EnvSpec
+    kwargs: dict[str, Any]
+    wrappers: list[Callable[[gym.Env], gym.Env]]
+
+    def make(self) -> gym.Env:
+        return gym.make(self.spec, **copy.deepcopy(self.kwargs))
+
+    def wrap(self, env: gym.Env) -> gym.Env:
+        for wrapper in copy.deepcopy(self.wrappers):
+            env = wrapper(env)
+        return env
+
+    @property
+    def max_episode_steps(self) -> int | None:
+        limit = self.kwargs.get("max_episode_steps") or self.spec.max_episode_steps
+        return limit if limit and limit > 0 else None
+
+
+def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
+    spec = _find_spec(settings.id)
+    creator = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
+    kwargs: dict[str, Any] = {}
+    for key in ("kwargs", "eval_kwargs") if for_eval else ("kwargs",):
+        given = getattr(settings, key)
+        check_arguments(creator, given.keys() - _TAKEN_BY_MAKE, f"env.{key}")
+        kwargs |= instantiate_within(given)
+    if isinstance(limit := kwargs.get("max_episode_steps"), float) and limit.is_integer():
+        kwargs["max_episode_steps"] = int(limit)
+    wrappers = [factory(wrapper, "env.wrappers", positional=1) for wrapper in settings.wrappers]
+    if settings.atari:
+        _require_extra("atari", settings.id)
+        from stable_baselines3.common.atari_wrappers import AtariWrapper
+
+        kwargs.setdefault("frameskip", 1)  # the wrapper skips frames, and must see each one
+        wrappers.insert(0, AtariWrapper)
+    return Recipe(spec, kwargs, wrappers)
+
+
+def _find_spec(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if is_atari(name):
+        _require_extra("atari", env_id, modules=["ale_py"])
+        import_module("ale_py", "env.id")
+    imported = import_module(module, "env.id") if module else None
+    if name in gym.registry:
+        spec = gym.registry[name]
+        for extra in ("mujoco", "box2d"):
+            if str(spec.entry_point).startswith(f"gymnasium.envs.{extra}"):
+                _require_extra(extra, env_id)
+        if getattr(spec.entry_point, "__module__", None) == "gymnasium.envs":  # a stub that only raises
+            newest = max(key for key, other in gym.registry.items() if other.name == spec.name)
+            raise UsageError(f"env.id: Gymnasium no longer ships {name}. Use {newest}.")
+        return spec
+    if hasattr(imported, name) or (not module and "." in name and name.replace(".", "_").isidentifier()):
+        creator = locate(env_id, "env.id")
+        if not callable(creator):
+            raise UsageError(f"env.id: {env_id} is not an env class, or a function that returns an env.")
+        return EnvSpec(name, entry_point=creator)
+    raise UsageError(
+        f"env.id: there is no env {name}.{did_you_mean(name, gym.registry)}\n"
+        "Your own env is written module:Id-v0 if that module registers it, or module.Class."
+    )
+
+
+def _require_extra(extra: str, env_id: str, modules: list[str] | None = None) -> None:
+    if not all(map(find_spec, modules or _EXTRAS[extra])):
+        raise UsageError(
+            f"env.id={env_id} needs the {extra} extra. Install it with:\n"
+            f"  {shlex.quote(sys.executable)} -m pip install 'rlframe[{extra}]'"
+        )

@@ -1,0 +1,108 @@
+"""The vector wrappers, in the one order that works for every algorithm.
+
+Innermost first: env.vec_wrappers, frame stacking, channels first, normalisation. Normalisation is
+outermost because off-policy algorithms store what it received and normalise that when they sample.
+"""
+
+import copy
+from collections.abc import Iterator
+
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
+
+from rlframe.config.schema import EnvSettings, Settings
+from rlframe.config.targets import factory
+from rlframe.errors import UsageError
+
+_SB3_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    """A Dict's spaces by key, or any other space under the key None."""
+    return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}  # type: ignore[dict-item]
+
+
+def vec_wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
+    while isinstance(env, VecEnvWrapper):
+        yield env
+        env = env.venv
+
+
+def wrap_for_training(env: VecEnv, settings: Settings) -> VecEnv:
+    env = _shape_observations(env, settings.env)
+    return _normalize(env, settings) if settings.env.normalize else env
+
+
+def wrap_frozen(env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None) -> VecEnv:
+    """The policy sees what it saw in training; the statistics stand still and the rewards are raw."""
+    env = _shape_observations(env, settings)
+    if statistics is None:
+        return env
+    frozen = copy.deepcopy(statistics)  # which leaves its env behind
+    frozen.training, frozen.norm_reward = False, False
+    frozen.set_venv(env)
+    return frozen
+
+
+def _shape_observations(env: VecEnv, settings: EnvSettings) -> VecEnv:
+    for wrapper in settings.vec_wrappers:
+        env = factory(wrapper, "env.vec_wrappers", positional=1)(env)
+    parts = parts_of(env.observation_space).values()
+    if not all(isinstance(part, _SB3_SPACES) for part in parts):
+        raise UsageError(
+            f"env.id={settings.id}: SB3 cannot read observations of {env.observation_space}. "
+            "Flatten them with 'env.wrappers=[gymnasium.wrappers.FlattenObservation]'."
+        )
+    if settings.frame_stack > 1:
+        if not all(isinstance(part, spaces.Box) for part in parts):
+            raise UsageError(
+                f"env.frame_stack={settings.frame_stack} needs Box observations, not "
+                f"{env.observation_space}.\n"
+                "Set env.frame_stack=1, or add 'env.wrappers=[gymnasium.wrappers.FlattenObservation]'."
+            )
+        env = VecFrameStack(env, settings.frame_stack)
+    if any(map(_is_channels_last_image, parts_of(env.observation_space).values())):
+        env = VecTransposeImage(env)
+    return env
+
+
+def _is_channels_last_image(space: spaces.Space) -> bool:
+    return (
+        isinstance(space, spaces.Box) and is_image_space(space) and not is_image_space_channels_first(space)
+    )
+
+
+def _normalize(env: VecEnv, settings: Settings) -> VecNormalize:
+    options, parts = settings.env, parts_of(env.observation_space)
+    boxes = [key for key, part in parts.items() if isinstance(part, spaces.Box)]
+    if unusable := [key for key in options.norm_obs_keys if key not in boxes]:
+        raise UsageError(
+            f"env.norm_obs_keys: {unusable[0]} is not a Box in a Dict observation. "
+            f"The observations are {env.observation_space}."
+        )
+    keys = options.norm_obs_keys or [key for key in boxes if key and not is_image_space(parts[key])]
+    if options.norm_obs and not keys and boxes != [None]:
+        raise UsageError(
+            f"env.normalize=true finds nothing to normalise in {env.observation_space}. "
+            "To normalise rewards alone, add env.norm_obs=false."
+        )
+    gammas = (options.norm_gamma, settings.algo.gamma, 0.99)
+    raw_space = copy.deepcopy(env.observation_space)
+    normalized = VecNormalize(
+        env,
+        norm_obs=options.norm_obs,
+        norm_reward=options.norm_reward,
+        norm_obs_keys=keys or None,
+        clip_obs=options.clip_obs,
+        clip_reward=options.clip_reward,
+        gamma=next(gamma for gamma in gammas if gamma is not None),
+    )
+    env.observation_space = raw_space  # VecNormalize edits the image spaces of a Dict in place
+    return normalized

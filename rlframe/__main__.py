@@ -1,0 +1,28 @@
+"""A first word without `=` or a leading `-` is a verb. Everything else is Hydra's."""
+
+import importlib
+import sys
+
+from rlframe.cli.terminal import reporting_errors
+from rlframe.errors import UsageError, did_you_mean
+
+# Each is a module of rlframe.cli with a main(arguments).
+VERBS: tuple[str, ...] = ()
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    verb = "train"
+    with reporting_errors():
+        if arguments and "=" not in arguments[0] and not arguments[0].startswith(("-", "~")):
+            verb = arguments.pop(0)
+            if verb not in VERBS:
+                raise UsageError(
+                    f"{verb} is not a command.{did_you_mean(verb, VERBS)} "
+                    "A setting is written key=value, as in algo=sac; --help has examples."
+                )
+        importlib.import_module(f"rlframe.cli.{verb.replace('-', '_')}").main(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""A row of scalars every so many transitions. SB3 counts episodes or rollouts, which env.n changes."""
+
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from rlframe.algos.pace import multiples_between
+from rlframe.state.model import refuse_if_diverged
+from rlframe.state.snapshot import LiveRun
+
+
+class Scalars:
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        every, total = run.settings.log_every, run.settings.total_timesteps
+        self._every = min(max(total // 200, 100), 10_000) if every == "auto" else every
+
+    def at_boundary(self, step: int, is_last: bool) -> None:
+        model, history = self._run.model, self._run.history
+        just_evaluated = history.evaluations and history.evaluations[-1]["step"] == step
+        due = is_last or just_evaluated or multiples_between(self._every, history.logged_step, step)
+        if not due or step == history.logged_step:
+            return
+        refuse_if_diverged(model)
+        if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
+            model.logger.record("buffer/fill", buffer.size() / buffer.buffer_size)
+            model.logger.record("buffer/transitions", buffer.size() * buffer.n_envs)
+            model.logger.record("buffer/oldest_age", min(step, buffer.size() * buffer.n_envs))
+        if isinstance(model, OnPolicyAlgorithm):
+            model.dump_logs(iteration=step // (model.n_steps * model.n_envs))
+        else:
+            model.dump_logs()
+        history.mark_logged(step)

@@ -1,0 +1,94 @@
+"""What the user sees: messages, errors and the progress bar."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rlframe.errors import Interrupted, RlframeError
+
+if TYPE_CHECKING:
+    from rlframe.runs.status import Status
+
+
+class _Printer(logging.Handler):
+    """Looks the streams up at each message, since the progress bar replaces them while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"Warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+@contextmanager
+def printing_messages() -> Iterator[logging.Handler]:
+    logger = logging.getLogger("rlframe")
+    outer = [handler for handler in logger.handlers if isinstance(handler, _Printer)]
+    if outer:
+        yield outer[0]
+        return
+    printer, propagated = _Printer(logging.INFO), logger.propagate
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(printer)
+    logger.propagate = False
+    try:
+        yield printer
+    finally:
+        logger.removeHandler(printer)
+        logger.propagate = propagated
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Exits with a message for the errors that need no traceback."""
+    try:
+        with printing_messages():
+            yield
+    except RlframeError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except Interrupted as interruption:
+        sys.exit(interruption.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[["Status"], None]]:
+    """A bar on a terminal, and elsewhere the log's plain lines."""
+    with printing_messages() as printer:
+        if not sys.stdout.isatty():
+            yield lambda status: None
+            return
+        from rich import progress
+
+        bar = progress.Progress(
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.description}", markup=False),
+            "ETA",
+            progress.TimeRemainingColumn(),
+            transient=True,
+            auto_refresh=False,
+        )
+
+        def show(status: "Status") -> None:
+            if not bar.tasks:
+                bar.start()
+                bar.add_task("", total=status.total_timesteps, completed=status.step)
+            bar.update(
+                bar.task_ids[0], completed=status.step, description=status.progress_line(), refresh=True
+            )
+
+        def is_not_progress(record: logging.LogRecord) -> bool:
+            return not hasattr(record, "is_progress")
+
+        bar.console.soft_wrap = True  # a wrapped path cannot be copied
+        printer.addFilter(is_not_progress)
+        try:
+            yield show
+        finally:
+            printer.removeFilter(is_not_progress)
+            bar.stop()

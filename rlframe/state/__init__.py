@@ -1,0 +1,1 @@
+"""What a snapshot holds, and how each part is saved and restored."""

@@ -1,0 +1,59 @@
+"""What a run's arithmetic depends on besides its settings. A resume is exact only if these hold still."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from gymnasium import spaces
+
+from rlframe.algos.build import BuiltModel
+from rlframe.config.schema import Settings
+from rlframe.envs.pool import EnvPool
+from rlframe.envs.stack import parts_of
+from rlframe.runs import provenance, user_code
+from rlframe.runs.machine import usable_cpus
+
+_MAX_DEFAULT_THREADS = 8
+
+
+def default_threads(observation_space: spaces.Space) -> int:
+    """Convolutions gain from more threads. Small MLPs gain little, and lose badly on a shared machine."""
+    has_images = any(len(part.shape or ()) == 3 for part in parts_of(observation_space).values())
+    return min(usable_cpus(), _MAX_DEFAULT_THREADS) if has_images else 1
+
+
+def current_conditions(
+    settings: Settings, built: BuiltModel, pool: EnvPool, new_modules: Iterable[str]
+) -> dict[str, Any]:
+    device, creator = built.model.device, pool.recipe.spec.entry_point
+    env_module = creator.partition(":")[0] if isinstance(creator, str) else getattr(creator, "__module__", "")
+    named = [env_module, *_modules_named_in(settings.to_dict())]
+    return {
+        "versions": provenance.versions(),
+        "processor": provenance.processor(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+        "engine": "sb3" if built.why_not_fast else "fast",
+        "workers": pool.workers,
+        "code": user_code.digest_modules([*named, *new_modules]),
+    }
+
+
+def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The worker count is left to the envs, since it matters only to some."""
+    keys = ("processor", "device", "threads", "engine")
+    before, after = ({key: each[key] for key in keys} | each["versions"] for each in (earlier, now))
+    found = [
+        f"{key} changed from {before[key]} to {after[key]}"
+        for key in before
+        if after.get(key, before[key]) != before[key]
+    ]
+    return found + [f"the module {name} has changed" for name in user_code.changed_modules(earlier["code"])]
+
+
+def _modules_named_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _modules_named_in(item)
+    elif isinstance(value, str):
+        yield value.rpartition(":" if ":" in value else ".")[0]

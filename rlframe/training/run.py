@@ -1,0 +1,146 @@
+"""The life of a run folder: claim it, train in it, and leave its status true.
+
+torch is imported only once there is training to do.
+"""
+
+import errno
+import logging
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rlframe.config.job import Job
+from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
+from rlframe.runs import provenance, user_code
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.identity import run_id
+from rlframe.runs.status import Status
+from rlframe.runs.store import DamagedError
+from rlframe.training.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+OnProgress = Callable[[Status], None]
+
+_NOTHING_KEPT = "Without the checkpoint callback nothing was kept, so the same command starts from step 0"
+
+
+def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status: None) -> Status:
+    """Trains, resumes, or finds the run finished."""
+    _import_from_working_directory()
+    if job.settings.restart:
+        _set_aside(folder)
+    status = _read_status(folder)
+    if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only
+        with StopRequest() as stop, folder.claimed():
+            status = _read_status(folder)
+            if status is None or status.state != "finished":
+                return _train(job, folder, status, stop, on_progress)
+    _report_finished(job, folder, status)
+    return status
+
+
+def _train(
+    job: Job, folder: RunFolder, found: Status | None, stop: StopRequest, on_progress: OnProgress
+) -> Status:
+    settings = job.settings
+    status = found or Status(id=run_id(settings), state="queued", total_timesteps=settings.total_timesteps)
+    with _logging_to(folder.log_file), _recording_the_end(folder, status, job):
+        folder.clean_up()
+        from rlframe.training.trainer import Trainer
+
+        Trainer(job, folder, status, stop, on_progress).train()
+        log.info(_closing_summary(folder, status, "Finished"))
+    return status
+
+
+@contextmanager
+def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[None]:
+    was = status.state
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, UsageError) and status.state == was and was != "queued":
+            raise  # bad input such as a missing device: the run is as it was
+        steps = folder.checkpoint_steps()
+        if isinstance(error, Interrupted):
+            status.state = "interrupted"
+            kept = f"The same command resumes from step {steps[-1]:,}" if steps else _NOTHING_KEPT
+            log.info(f"Interrupted by {error.signal.name}. {kept}.")
+        else:
+            plain = isinstance(error, RlframeError)
+            status.state, status.error = "failed", str(error) if plain else f"{type(error).__name__}: {error}"
+            log.debug(status.error if plain else traceback.format_exc())
+        with suppress(OSError):  # a full disk may be the cause
+            if not folder.config_file.exists():
+                folder.write_settings(job.settings)
+            status.write(folder.status_file)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunError(
+                f"Cannot write to {folder}: {error.strerror}. "
+                "Free some space and repeat the command, which resumes from the last checkpoint."
+            ) from None
+        raise
+
+
+def _read_status(folder: RunFolder) -> Status | None:
+    try:
+        return folder.read_status()
+    except DamagedError as error:
+        log.warning(f"{error}. It will be rebuilt from the checkpoints.")
+        return None
+
+
+def _set_aside(folder: RunFolder) -> None:
+    if int(os.environ.get("SLURM_RESTART_COUNT") or 0):
+        log.info("restart=true applied when this job first started. After a requeue the run resumes.")
+    elif folder.path.exists():
+        log.info(f"Moved the existing run to {RunFolder(folder.set_aside())}")
+
+
+def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
+    for note in job.notes:
+        log.info(f"Note: {note}")
+    if changed := user_code.changed_modules(provenance.latest_start(folder.provenance_file).get("code", {})):
+        log.warning(f"{', '.join(changed)} changed after this run. Its results are the old code's.")
+    log.info(_closing_summary(folder, status, "Already finished"))
+    log.info("For another run of these settings add name=<any text>; restart=true moves this one aside.")
+
+
+def _closing_summary(folder: RunFolder, status: Status, headline: str) -> str:
+    path = shlex.quote(str(folder))
+    early = f", stopped early: {status.stopped_early}" if status.stopped_early else ""
+    lines = [
+        f"{headline}: {status.step:,} steps and {status.n_updates:,} updates in {status.seconds:,.0f} s{early}",
+        f"  returns  {status.returns_text() or 'no episode has ended'}",
+        *(f"  inexact  {reason}" for reason in status.inexact_reasons),
+        f"  curves   tensorboard --logdir {path}",
+        f"  policy   rlframe.load({str(folder)!r})",
+    ]
+    return "\n".join(lines)
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported once
+    logger = logging.getLogger("rlframe")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+def _import_from_working_directory() -> None:
+    """`python -m rlframe` finds the user's modules there, and so must the console script and the API."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))

@@ -1,0 +1,68 @@
+"""The opening summary: what this run is about to do."""
+
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from rlframe.algos.build import BuiltModel
+from rlframe.buffers.sizing import BufferPlan
+from rlframe.config.presets import find_preset
+from rlframe.config.schema import Settings
+from rlframe.config.values import format_bytes
+from rlframe.runs.folder import RunFolder
+from rlframe.training.assembly import Parts
+
+
+def opening_summary(settings: Settings, folder: RunFolder, parts: Parts) -> str:
+    built, env, conditions = parts.built, settings.env, parts.conditions
+    tuned = settings.preset == "auto" and find_preset(settings.algo.name, env.id)
+    hosts = f"in {_count(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
+    best = settings.callbacks.best_model
+    rows = {
+        "folder": str(folder),
+        "envs": f"{env.n} {hosts}" + (", normalised" if env.normalize else ""),
+        "device": f"{conditions['device']}, {_count(conditions['threads'], 'thread')}",
+        "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
+        "preset": f"tuned for {settings.algo.name} on {env.id}" if tuned else "none: SB3's defaults",
+        "updates": _updates(built),
+        "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps),
+        "best": best and best.source == "train" and "by the rolling training return, a proxy for evaluation",
+    }
+    title = (
+        f"{type(built.model).__name__} on {env.id}, seed {settings.seed}, {settings.total_timesteps:,} steps"
+    )
+    return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows.items() if text)])
+
+
+def _updates(built: BuiltModel) -> str | None:
+    model, pace = built.model, built.pace
+    if isinstance(model, OnPolicyAlgorithm):
+        return (
+            f"after each rollout of {model.n_steps * model.n_envs:,} transitions ({model.n_steps:,} per env)"
+        )
+    if not isinstance(model, OffPolicyAlgorithm):
+        return None
+    warm_up = f"after a warm-up of {model.learning_starts:,}"
+    if pace.interval is None:
+        amount = (
+            f"{float(pace.ratio):g} per transition"
+            if pace.ratio
+            else f"gradient_steps={model.gradient_steps}"
+        )
+        return f"{amount}, between episodes, {warm_up}"
+    updates = pace.ratio * pace.interval if pace.ratio else model.gradient_steps
+    updates = pace.interval if updates == -1 else updates
+    return (
+        f"{float(updates / pace.interval):g} per transition "
+        f"({float(updates):g} every {_count(pace.interval, 'transition')}), {warm_up}"
+    )
+
+
+def _buffer(plan: BufferPlan, total_timesteps: int) -> str:
+    full = f"full at step {plan.capacity:,}" if plan.capacity <= total_timesteps else "never full in this run"
+    return (
+        f"{plan.capacity:,} transitions ({plan.rows_per_env:,} per env), {format_bytes(plan.nbytes)}, {full}"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

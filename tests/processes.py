@@ -1,0 +1,87 @@
+"""Running rlframe in real processes that can be killed."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(TESTS)}
+
+# Forking from a server that has imported torch saves seconds on each start.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["rlframe.training.trainer", "rlframe.cli.train", "torch._dynamo"])
+
+
+def cli(*arguments, cwd, env=None, **options):
+    """`python -m rlframe` in a new interpreter, as a user runs it."""
+    command = [sys.executable, "-m", "rlframe", *map(str, arguments)]
+    environment = ENVIRONMENT | (env or {})
+    return subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, **options
+    )
+
+
+class Command:
+    """The command line in a forked process, which leads a process group of its own."""
+
+    def __init__(self, arguments, output, kill_at=None):
+        """`kill_at` is ("step", n) or ("fsync", n): SIGKILL at that step, or before the nth fsync."""
+        self._output = Path(output)
+        self._process = _context.Process(
+            target=_main, args=(list(map(str, arguments)), self._output, kill_at)
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    def wait(self, seconds=300):
+        """The exit code, or None if it is still running."""
+        self._process.join(seconds)
+        return self._process.exitcode
+
+    def kill(self):
+        self._process.kill()
+        return self.wait()
+
+    @property
+    def output(self):
+        return self._output.read_text() if self._output.exists() else ""
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def _main(arguments, output, kill_at):
+    from rlframe.__main__ import main
+
+    os.setsid()
+    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    if kill_at:
+        _arm(*kill_at)
+    sys.argv = ["rlframe", *arguments]
+    main()
+
+
+def _arm(kind, number):
+    from stable_baselines3.common.callbacks import CallbackList
+
+    owner, name = (CallbackList, "_on_step") if kind == "step" else (os, "fsync")
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def perhaps_die(first):
+        if (first.num_timesteps if kind == "step" else next(calls)) >= number:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(first)
+
+    setattr(owner, name, perhaps_die)

@@ -1,0 +1,193 @@
+"""Envs and wrappers of the kinds that users write. Workers import this, so it leaves torch out."""
+
+import os
+import random
+import threading
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Walk(gym.Env):
+    """A noisy walk whose goal moves with the number of episodes, which no reset clears."""
+
+    def __init__(self, length=17, discrete=False, size=2, delay=0.0):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self.action_space = spaces.Discrete(3) if discrete else spaces.Box(-2, 2, (1,), np.float32)
+        self.length, self.size, self.delay, self.episodes = length, size, delay, 0
+
+    def noise(self):
+        return self.np_random.normal(size=self.size)
+
+    def observe(self):
+        return self.position.astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episodes += 1
+        self.position, self.steps = self.noise(), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        if self.delay:
+            time.sleep(self.delay)
+        push = float(action) - 1 if isinstance(self.action_space, spaces.Discrete) else float(action[0])
+        self.position += 0.2 * push + 0.1 * self.noise()
+        self.steps += 1
+        distance = float(abs(self.position[0] - 0.01 * self.episodes))
+        terminated = distance > 3 and self.length is not None
+        return self.observe(), -distance, terminated, self.steps == self.length, {"is_success": distance < 1}
+
+
+class GlobalWalk(Walk):
+    def noise(self):
+        return np.random.normal(size=self.size) + random.random()
+
+
+class Simulator:
+    """Cannot be pickled, like a handle to native code."""
+
+    def __init__(self):
+        self.lock, self.momentum = threading.Lock(), 0.0
+
+
+class OpaqueWalk(Walk):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.simulator = Simulator()
+
+    def reset(self, **kwargs):
+        self.simulator.momentum = 0.0
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        self.simulator.momentum += 0.01 * float(np.sum(action))
+        self.position += self.simulator.momentum
+        return super().step(action)
+
+
+class OpaqueGlobalWalk(OpaqueWalk, GlobalWalk):
+    pass
+
+
+class StatefulWalk(OpaqueWalk):
+    """Its simulator outlives resets, so only its own state_dict can restore it."""
+
+    reset = Walk.reset
+
+    def state_dict(self):
+        return {"walk": (self.position, self.steps, self.episodes), "momentum": self.simulator.momentum}
+
+    def load_state_dict(self, state):
+        self.position, self.steps, self.episodes = state["walk"]
+        self.simulator.momentum = state["momentum"]
+
+
+class UnrepeatableWalk(Walk):
+    def noise(self):
+        return np.random.default_rng().normal(size=self.size)
+
+
+class OpaqueUnrepeatableWalk(OpaqueWalk, UnrepeatableWalk):
+    pass
+
+
+class MaskedWalk(Walk):
+    def __init__(self):
+        super().__init__(discrete=True)
+
+    def action_masks(self):
+        return np.arange(3) != self.steps % 3
+
+    def step(self, action):
+        assert self.action_masks()[action], "a masked action"
+        return super().step(action)
+
+
+class PictureWalk(Walk):
+    def __init__(self, with_vector=False, **kwargs):
+        super().__init__(**kwargs)
+        picture = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+        parts = {"picture": picture, "position": self.observation_space}
+        self.observation_space = spaces.Dict(parts) if with_vector else picture
+
+    def observe(self):
+        picture = np.full((36, 36, 1), np.clip(128 + 40 * self.position[0], 0, 255), np.uint8)
+        if isinstance(self.observation_space, spaces.Dict):
+            return {"picture": picture, "position": super().observe()}
+        return picture
+
+
+class GoalWalk(Walk):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        keys = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = spaces.Dict(dict.fromkeys(keys, self.observation_space))
+
+    def observe(self):
+        position = super().observe()
+        return {"observation": position, "achieved_goal": position, "desired_goal": np.ones(2, np.float32)}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.linalg.norm(achieved_goal - desired_goal, axis=-1)
+
+
+class FaultyWalk(Walk):
+    """Goes wrong after so many steps in all, unless the file `cured` exists."""
+
+    def __init__(self, fault, after, cured="/nonexistent"):
+        super().__init__()
+        self.fault, self.left, self.cured = fault, after, cured
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.left -= 1
+        if self.left < 0 and not Path(self.cured).exists():
+            if self.fault == "raise":
+                raise ZeroDivisionError("a bug in the user's env")
+            if self.fault == "die":
+                os._exit(3)
+            if self.fault == "hang":
+                time.sleep(600)
+            observation = observation * np.nan if self.fault == "nan_observation" else observation
+            reward = np.nan if self.fault == "nan_reward" else reward
+        return observation, reward, *rest
+
+
+class LonelyWalk(Walk):
+    """A simulator that allows no second instance."""
+
+    alive = 0
+
+    def __init__(self):
+        assert LonelyWalk.alive == 0, "a second instance"
+        LonelyWalk.alive += 1
+        super().__init__()
+
+    def close(self):
+        LonelyWalk.alive -= 1
+
+
+class VisitBonus(gym.Wrapper):
+    def __init__(self, env, scale=1.0):
+        super().__init__(env)
+        self.scale, self.visits = scale, defaultdict(lambda: 0)
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        cell = round(float(observation[0]))
+        self.visits[cell] += 1
+        return observation, reward + self.scale / self.visits[cell], *rest
+
+
+def noisy_rewards(env):
+    generator = np.random.default_rng(0)
+    return gym.wrappers.TransformReward(env, lambda reward: reward + generator.normal())
+
+
+gym.register("Walk-v0", entry_point=Walk)
+gym.register("GoalWalk-v0", entry_point=GoalWalk, kwargs={"length": None}, max_episode_steps=11)

@@ -152,6 +152,7 @@ class FaultyWalk(Walk):
             if self.fault == "die":
                 os._exit(3)
             if self.fault == "hang":
+                Path("hanging").touch()
                 time.sleep(600)
             observation = observation * np.nan if self.fault == "nan_observation" else observation
             reward = np.nan if self.fault == "nan_reward" else reward

@@ -20,12 +20,21 @@ from rlframe.errors import UsageError, did_you_mean
 
 _ACTIVATIONS = {name: getattr(torch.nn, name) for name in torch.nn.modules.activation.__all__}
 _OPTIMIZERS = {name: value for name, value in vars(torch.optim).items() if isinstance(value, type)}
+_SET_ELSEWHERE = {
+    "seed": "Set seed.",
+    "device": "Set device.",
+    "env": "Set env.id.",
+    "tensorboard_log": "Every run logs to its own tb/ folder; set output_dir.",
+    "verbose": "Every run logs to progress.csv; set log_every.",
+}
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
 
 def constructor_arguments(algo: AlgoSettings, algorithm: type[BaseAlgorithm], env: VecEnv) -> dict[str, Any]:
     arguments = algo.class_arguments()
     check_arguments(algorithm, arguments, "algo")
+    for name in arguments.keys() & _SET_ELSEWHERE.keys():
+        raise UsageError(f"algo.{name} is not set here. {_SET_ELSEWHERE[name]}")
     arguments = instantiate_within(arguments)
     for name, value in arguments.items():
         if isinstance(value, dict) and value.get("schedule") == "linear":

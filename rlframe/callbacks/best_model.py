@@ -16,7 +16,7 @@ from rlframe.algos.pace import multiples_between
 from rlframe.callbacks.scoring import Scorer, Scores
 from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.runs import store
-from rlframe.state.model import recent_returns, refuse_if_diverged
+from rlframe.state.model import refuse_if_diverged
 from rlframe.state.policy_files import read_policy, write_policy
 from rlframe.state.rng import preserving_generators
 from rlframe.state.snapshot import LiveRun
@@ -40,7 +40,7 @@ class BestModel:
         ):
             return
         self._looked_at = step
-        returns = recent_returns(self._run.model)[-settings.window :]
+        returns = self._run.history.recent_returns
         # Until the window is full, one lucky episode would set a mark that no later mean could pass.
         if len(returns) == settings.window or (is_last and returns):
             refuse_if_diverged(self._run.model)

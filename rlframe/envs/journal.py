@@ -9,6 +9,7 @@ import numpy as np
 
 from rlframe.envs.fields import Fields
 from rlframe.envs.seeding import global_states, set_global_states
+from rlframe.envs.tally import HiddenWrapper
 
 MAX_STEPS = 110_000  # Atari games are cut at 108,000 frames
 _MAX_STEPS_ON_GLOBAL_GENERATORS = 5_000  # each such step keeps up to 25 kB of generator state
@@ -35,7 +36,7 @@ def is_from_library(env: gym.Env) -> bool:
     return type(env).__module__.startswith(("gymnasium.", "ale_py."))
 
 
-class Journal(gym.Wrapper):
+class Journal(HiddenWrapper):
     """Sits directly on the bare env and notes all that its current episode depends on.
 
     Wrappers draw from the env's generator between steps, so each step notes that generator's state.

@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 
 from rlframe.envs.fields import Fields, offers_state
 from rlframe.envs.journal import Journal, RestoreError, digest, is_from_library
 from rlframe.envs.recipe import Recipe
 from rlframe.envs.seeding import global_states, preserving_globals
+from rlframe.envs.tally import Tally
 from rlframe.errors import RunError
 
 # An env whose attributes pickle to more than this is journaled instead. A MuJoCo model is megabytes
@@ -21,24 +23,6 @@ _MAX_LIBRARY_BYTES = 1 << 16
 _MAX_USER_BYTES = 1 << 24
 _BUILT_WITH_THE_ENV = ("env", "spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs")
 _PROBE_STEPS = 3
-
-
-class Tally(gym.Wrapper):
-    """Sums rewards beneath the wrappers that clip them or end an episode at a lost life."""
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        self.score, self.length, self.resets = 0.0, 0, 0
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        self.score, self.length, self.resets = 0.0, 0, self.resets + 1
-        return self.env.reset(seed=seed, options=options)
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        result = self.env.step(action)
-        self.score += float(result[1])
-        self.length += 1
-        return result
 
 
 class Slot:
@@ -75,6 +59,10 @@ class Slot:
         """As in SB3's vector envs; the last item is the info of the reset, if there was one."""
         observation, reward, terminated, truncated, info = self.env.step(action)
         if not math.isfinite(reward):
+            if not np.isfinite(action).all():
+                raise RunError(
+                    f"Training diverged: the policy chose {action}. Try a lower algo.learning_rate."
+                )
             raise RunError(f"{self._recipe.spec.id} returned the reward {reward} for the action {action}.")
         info = {**info, "TimeLimit.truncated": truncated and not terminated}
         if not (terminated or truncated):

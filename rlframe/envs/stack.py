@@ -45,8 +45,8 @@ def wrap_frozen(env: VecEnv, settings: EnvSettings, statistics: VecNormalize | N
     env = _shape_observations(env, settings)
     if statistics is None:
         return env
-    frozen = copy.deepcopy(statistics)  # which leaves its env behind
-    frozen.training, frozen.norm_reward = False, False
+    frozen = VecNormalize.__new__(VecNormalize)  # `copy` recurses for ever on one that has no env
+    vars(frozen).update(vars(statistics), venv=None, training=False, norm_reward=False)
     frozen.set_venv(env)
     return frozen
 

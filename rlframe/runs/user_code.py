@@ -1,7 +1,6 @@
 """Digests of the user's own modules, so that an edit does not pass unnoticed."""
 
 import hashlib
-import site
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -13,12 +12,14 @@ Digests = dict[str, dict[str, str]]
 
 def digest_modules(names: Iterable[str]) -> Digests:
     """Of those loaded modules that are neither installed packages nor rlframe."""
-    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    digests = {}
+    digests, stdlib = {}, sysconfig.get_path("stdlib")
     for name in sorted(set(names)):
         file = str(vars(sys.modules[name]).get("__file__")) if name in sys.modules else ""
         ours = name.partition(".")[0] == "rlframe"
-        if file.endswith(".py") and not ours and not file.startswith(installed) and Path(file).is_file():
+        installed = "-packages/" in file or file.startswith(
+            stdlib
+        )  # site-packages, or Debian's dist-packages
+        if file.endswith(".py") and not ours and not installed and Path(file).is_file():
             digests[name] = {"path": file, "sha256": _sha256(Path(file))}
     return digests
 

@@ -2,6 +2,7 @@
 
 import textwrap
 import time
+from collections import deque
 from typing import Any
 
 from stable_baselines3.common.logger import Logger
@@ -23,6 +24,8 @@ class History:
         self._origin = time.monotonic() - saved.get("seconds", 0.0)
         self.logged_step: int = saved.get("logged_step", 0)
         self.evaluations: list[dict[str, Any]] = saved.get("evaluations", [])
+        best_model = settings.callbacks.best_model
+        self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
         write_evaluations(self._evaluations_file, self.evaluations)
         self._progress = ProgressCsv(folder.path / "progress.csv", saved.get("progress"))
         self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
@@ -39,6 +42,7 @@ class History:
     def add_episode(self, episode: dict[str, Any]) -> None:
         episode["t"] = round(self.seconds, 6)
         self._monitor.write(episode)
+        self.recent_returns.append(episode["r"])
 
     def add_evaluation(
         self, step: int, returns: list[float], lengths: list[int], successes: list[bool]
@@ -64,6 +68,7 @@ class History:
             "seconds": self.seconds,
             "logged_step": self.logged_step,
             "evaluations": self.evaluations,
+            "recent_returns": list(self.recent_returns),
             "progress": self._progress.position(),
             "monitor": self._monitor.position(),
             "events": self._events.position(),

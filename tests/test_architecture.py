@@ -1,0 +1,57 @@
+import ast
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from cases import PPO, TINY, WALK
+from processes import cli
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["cli", "sweeps", "training", "callbacks", "state", "algos", "buffers", "envs", "runs", "config"]
+SOURCES = {
+    path: ast.parse(path.read_text()) for layer in LAYERS for path in (ROOT / "rlframe" / layer).rglob("*.py")
+}
+
+
+def layer_of(path):
+    return path.relative_to(ROOT / "rlframe").parts[0]
+
+
+def test_imports_point_down_only():
+    for path, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and (found := re.match(r"rlframe\.(\w+)", node.module or "")):
+                assert found[1] not in LAYERS[: LAYERS.index(layer_of(path))], f"{path}: {node.module}"
+
+
+def test_private_attributes_of_sb3_are_reached_only_from_state_and_algos():
+    for path, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                of_sb3 = ast.unparse(node.value).endswith(("model", "buffer", "policy"))
+                assert not of_sb3 or layer_of(path) in ("state", "algos"), f"{path}: {ast.unparse(node)}"
+
+
+def test_every_package_is_listed_for_the_wheel():
+    setuptools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    folders = {
+        ROOT / setuptools["package-dir"].get(name, name.replace(".", "/")) for name in setuptools["packages"]
+    }
+    assert {path.parent for path in (ROOT / "rlframe").rglob("__init__.py")} <= folders
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["--help"], "algo=sac env.n=20"),
+        (["algo.gama=1"], "algo.gamma"),
+        ([*TINY, *PPO, *WALK], "Already finished"),
+    ],
+)
+def test_quick_answers_do_not_import_torch(arguments, says, train, tmp_path):
+    if len(arguments) > 1:
+        train(*PPO, *WALK)
+    result = cli(*arguments, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert says in result.stdout + result.stderr
+    assert "| hydra" in result.stderr.replace("  ", "") and " torch" not in result.stderr

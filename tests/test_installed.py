@@ -1,0 +1,138 @@
+"""rlframe as others meet it: installed elsewhere, read by stock SB3, shown by TensorBoard."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import urllib.parse
+import urllib.request
+import venv
+from pathlib import Path
+
+import pytest
+from cases import CASES, PPO, SAC, TINY, WALK
+from comparing import differences, only_run, progress
+from processes import Command, wait_until
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def bare_python(tmp_path):
+    """An interpreter with the dependencies and no rlframe, whose editable install needs its own .pth file."""
+    venv.create(tmp_path / "venv")
+    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
+    return tmp_path / "venv/bin/python"
+
+
+def test_the_wheel_trains_anywhere_with_the_users_own_files(bare_python, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info", "tests")
+    )
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    run(bare_python, "-m", "pip", "install", "--no-deps", "--ignore-installed", *tmp_path.glob("*.whl"))
+    shutil.rmtree(source)
+
+    project = tmp_path / "my project"
+    files = {
+        "my_envs.py": (ROOT / "tests/toys.py").read_text(),
+        "my_callbacks.py": (ROOT / "tests/toy_learners.py").read_text(),
+        "conf/env/walk.yaml": "defaults: [base/common, _self_]\nid: my_envs:Walk-v0\n",
+        "conf/callbacks/shrink.yaml": "shrink: {_target_: my_callbacks.ShrinkGamma}\n",
+        "conf/algo/mine.yaml": "defaults: [sac, _self_]\n_target_: my_callbacks.AnnealedSAC\nname: mine\n",
+    }
+    for name, text in files.items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+    choices = ["algo=mine", "env=walk", "callbacks=[checkpoint,eval,shrink]", "env.workers=1"]
+    run(bare_python.with_name("rlframe"), *TINY, *SAC[1:], *choices, cwd=project)
+
+    folder = only_run(project / "outputs")
+    assert folder.parent == project / "outputs/my_envs_Walk-v0/mine"
+    assert int(progress(folder)[-1]["mine/episodes"]) > 0
+    assert set(json.loads((folder / "provenance.json").read_text())["code"]) == {"my_envs", "my_callbacks"}
+
+
+def test_stock_sb3_loads_the_best_model_and_trains_on(bare_python, train):
+    options = ["env.id=Pendulum-v1", "env.frame_stack=1"]
+    runs = [train(*CASES[case], *options) for case in ("sac", "ppo", "td3")]
+    script = """if True:
+        import importlib.util, os, sys
+        import stable_baselines3 as sb3
+        from stable_baselines3.common.env_util import make_vec_env
+        from stable_baselines3.common.vec_env import VecNormalize
+        assert importlib.util.find_spec("rlframe") is None
+        for algorithm, run in zip((sb3.SAC, sb3.PPO, sb3.TD3), sys.argv[1:]):
+            env = make_vec_env("Pendulum-v1", 3)
+            if algorithm is not sb3.TD3:
+                env = VecNormalize.load(f"{run}/best/vecnormalize.pkl", env)
+            model = algorithm.load(f"{run}/best/model.zip", env)
+            before = model._n_updates
+            print(model.learn(90)._n_updates > before)
+    """
+    assert run(bare_python, "-c", script, *runs).split() == ["True"] * 3
+
+
+def test_a_stored_config_runs_again(train, tmp_path):
+    first = train(*PPO, *WALK)
+    again = Command(["--config-path", first, f"output_dir={tmp_path / 'again'}"], tmp_path / "output.txt")
+    assert again.wait() == 0, again.output
+    assert differences(only_run(tmp_path / "again"), first) == []
+
+
+def test_a_tensorboard_server_shows_one_curve_and_the_hparams_table(start, train, tmp_path):
+    assert start(*SAC, *WALK, kill_at=("step", 280)).wait() < 0
+    runs = [train(*SAC, *WALK), train(*PPO, *WALK)]
+    command = [
+        sys.executable,
+        "-m",
+        "tensorboard.main",
+        "--logdir",
+        tmp_path / "outputs",
+        "--host",
+        "127.0.0.1",
+    ]
+    with (tmp_path / "server.txt").open("w") as output:
+        server = subprocess.Popen([*command, "--port", "0"], stderr=output, start_new_session=True)
+    try:
+        address = wait_until(lambda: re.search(r"http://\S+/", (tmp_path / "server.txt").read_text()))[0]
+
+        def get(path, **query):
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            return json.load(opener.open(f"{address}data/plugin/{path}?{urllib.parse.urlencode(query)}"))
+
+        def curve():
+            name = str((runs[0] / "tb").relative_to(tmp_path / "outputs"))
+            known = "eval/mean_reward" in get("scalars/tags").get(name, {})
+            return (
+                [point[1] for point in get("scalars/scalars", run=name, tag="eval/mean_reward")]
+                if known
+                else []
+            )
+
+        wait_until(lambda: len(get("scalars/tags")) == 2 and 420 in curve())
+        assert curve() == [132, 264, 393, 420]
+        columns = {column["name"] for column in get("hparams/experiment", request="{}")["hparamInfos"]}
+        assert {"algo.replay_ratio", "algo.rollout_size", "env.n"} <= columns
+        request = json.dumps({"sliceSize": 10, "allowedStatuses": ["STATUS_UNKNOWN"]})
+        groups = get("hparams/session_groups", request=request)["sessionGroups"]
+        assert sorted(group["hparams"]["algo.name"] for group in groups) == ["ppo", "sac"]
+        assert all(
+            "eval/mean_reward" in [m["name"]["tag"] for m in group["metricValues"]] for group in groups
+        )
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()

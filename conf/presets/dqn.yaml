@@ -12,3 +12,17 @@ CartPole-v1:
   exploration_final_eps: 0.04
   policy_kwargs: {net_arch: [256, 256]}
   callbacks: {eval: {every: 2_000, episodes: 20}}
+
+Acrobot-v1:
+  total_timesteps: 100_000
+  buffer: {size: 50_000}
+  replay_ratio: 1
+  train_every: 4
+  learning_starts: 0
+  batch_size: 128
+  learning_rate: 6.3e-4
+  target_update_interval: 250
+  exploration_fraction: 0.12
+  exploration_final_eps: 0.1
+  policy_kwargs: {net_arch: [256, 256]}
+  callbacks: {eval: {every: 5_000}}

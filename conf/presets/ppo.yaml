@@ -18,3 +18,13 @@ CartPole-v1:
   clip_range: lin_0.2
   gamma: 0.98
   gae_lambda: 0.8
+
+LunarLander-v3:
+  total_timesteps: 1_000_000
+  env: {n: 16}
+  rollout_size: 16_384
+  n_epochs: 4
+  gamma: 0.999
+  gae_lambda: 0.98
+  ent_coef: 0.01
+  callbacks: {eval: {every: 50_000}, checkpoint: {every: 100_000}}

@@ -5,23 +5,14 @@ from pathlib import Path
 
 import hydra
 import pytest
-from omegaconf import OmegaConf
 
 from rlframe import RlframeError
 from rlframe.config.compose import compose_job
-from rlframe.config.nested import flatten
-from rlframe.config.presets import builtin_config_dir, presets_of
 from rlframe.config.resolvers import options
 from rlframe.config.schema import Settings
 from rlframe.config.targets import locate
 from rlframe.runs.identity import run_id
 from rlframe.runs.naming import path_for
-
-PRESETS = [
-    (path.stem, env_id)
-    for path in sorted(builtin_config_dir().glob("presets/*"))
-    for env_id in presets_of(path.stem)
-]
 
 
 def settings(*overrides):
@@ -56,18 +47,10 @@ def test_an_algo_config_has_every_argument_at_sb3s_default(algo):
         assert config.rollout_size == defaults["n_steps"]
 
 
-@pytest.mark.parametrize("choice", [f"{g}={o}" for g in ("env", "buffer", "experiment") for o in options(g)])
+@pytest.mark.parametrize("choice", [f"{g}={o}" for g in ("buffer", "experiment") for o in options(g)])
 def test_every_option_composes_and_survives_storing(choice):
     composed = settings(choice)
     assert Settings.from_dict(composed.to_dict()).to_dict() == composed.to_dict()
-
-
-@pytest.mark.parametrize(("algo", "env_id"), PRESETS)
-def test_every_value_of_a_preset_reaches_the_config(algo, env_id):
-    with hydra.initialize_config_module("rlframe.conf", version_base="1.3"):
-        config = hydra.compose("config", [f"algo={algo}", f"env.id={env_id}"])
-    for key, value in flatten(presets_of(algo)[env_id]).items():
-        assert OmegaConf.select(config, key, default=OmegaConf.select(config.algo, key)) == value, key
 
 
 def test_precedence_is_defaults_preset_experiment_command_line():

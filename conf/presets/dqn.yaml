@@ -13,7 +13,7 @@ CartPole-v1:
   policy_kwargs: {net_arch: [256, 256]}
   callbacks: {eval: {every: 2_000, episodes: 20}}
 
-Acrobot-v1:
+Acrobot-v1: &acrobot
   total_timesteps: 100_000
   buffer: {size: 50_000}
   replay_ratio: 1
@@ -26,3 +26,28 @@ Acrobot-v1:
   exploration_final_eps: 0.1
   policy_kwargs: {net_arch: [256, 256]}
   callbacks: {eval: {every: 5_000}}
+
+LunarLander-v3: *acrobot
+
+MountainCar-v0:
+  total_timesteps: 120_000
+  buffer: {size: 10_000}
+  replay_ratio: 0.5
+  train_every: 16
+  learning_starts: 1_000
+  batch_size: 128
+  learning_rate: 4e-3
+  gamma: 0.98
+  target_update_interval: 600
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.07
+  policy_kwargs: {net_arch: [256, 256]}
+  callbacks: {eval: {every: 5_000}}
+
+atari:
+  total_timesteps: 10_000_000
+  buffer: {size: 100_000}  # 5.6 GB
+  learning_starts: 100_000
+  target_update_interval: 1_000
+  exploration_final_eps: 0.01
+  callbacks: {eval: {every: 250_000, episodes: 5}, checkpoint: {every: 250_000}}

@@ -1,4 +1,4 @@
-# From RL Zoo's tuned hyperparameters, with rollout_size = n_steps x n_envs.
+# From RL Zoo's tuned hyperparameters, with rollout_size = n_steps x n_envs and MuJoCo's v2 and v4 as v5.
 Pendulum-v1:
   total_timesteps: 100_000
   env: {n: 4}
@@ -19,7 +19,7 @@ CartPole-v1:
   gamma: 0.98
   gae_lambda: 0.8
 
-LunarLander-v3:
+LunarLander-v3: &lander
   total_timesteps: 1_000_000
   env: {n: 16}
   rollout_size: 16_384
@@ -27,4 +27,195 @@ LunarLander-v3:
   gamma: 0.999
   gae_lambda: 0.98
   ent_coef: 0.01
-  callbacks: {eval: {every: 50_000}, checkpoint: {every: 100_000}}
+  callbacks: &long {eval: {every: 50_000}, checkpoint: {every: 100_000}}
+
+LunarLanderContinuous-v3: *lander
+
+Acrobot-v1: &acrobot
+  total_timesteps: 1_000_000
+  env: {n: 16, normalize: true}
+  rollout_size: 4096
+  n_epochs: 4
+  gae_lambda: 0.94
+  callbacks: *long
+
+MountainCar-v0: {<<: *acrobot, rollout_size: 256, gae_lambda: 0.98}
+
+MountainCarContinuous-v0:
+  total_timesteps: 20_000
+  env: {normalize: true}
+  rollout_size: 8
+  batch_size: 256
+  learning_rate: 7.77e-5
+  clip_range: 0.1
+  gamma: 0.9999
+  gae_lambda: 0.9
+  ent_coef: 0.00429
+  vf_coef: 0.19
+  max_grad_norm: 5
+  use_sde: true
+  policy_kwargs: {log_std_init: -3.29, ortho_init: false}
+  callbacks: {eval: {every: 5_000}}
+
+BipedalWalker-v3:
+  total_timesteps: 5_000_000
+  env: {n: 32, normalize: true}
+  rollout_size: 65_536
+  clip_range: 0.18
+  gamma: 0.999
+  callbacks: &longer {eval: {every: 250_000}, checkpoint: {every: 500_000}}
+
+BipedalWalkerHardcore-v3:
+  total_timesteps: 100_000_000
+  env: {n: 16, normalize: true}
+  rollout_size: 32_768
+  learning_rate: lin_2.5e-4
+  clip_range: lin_0.2
+  ent_coef: 0.001
+  callbacks: {eval: {every: 1_000_000}, checkpoint: {every: 1_000_000}}
+
+CarRacing-v3:
+  total_timesteps: 4_000_000
+  env:
+    n: 8
+    wrappers:  # SB3's, in place of Zoo's own for skipping, greying and resizing
+      - {_target_: stable_baselines3.common.atari_wrappers.MaxAndSkipEnv, skip: 2}
+      - {_target_: stable_baselines3.common.atari_wrappers.WarpFrame, width: 64, height: 64}
+    frame_stack: 2
+    normalize: true
+    norm_obs: false
+  rollout_size: 4096
+  batch_size: 128
+  learning_rate: lin_1e-4
+  use_sde: true
+  sde_sample_freq: 4
+  policy_kwargs: {net_arch: {pi: [256], vf: [256]}, activation_fn: gelu, log_std_init: -2, ortho_init: false}
+  callbacks: &pixels {eval: {every: 250_000, episodes: 5}, checkpoint: {every: 250_000}}
+
+Ant-v5: &mujoco
+  total_timesteps: 1_000_000
+  env: {normalize: true}
+  callbacks: *long
+
+HalfCheetah-v5:
+  <<: *mujoco
+  rollout_size: 512
+  n_epochs: 20
+  learning_rate: 2.0633e-5
+  clip_range: 0.1
+  gamma: 0.98
+  gae_lambda: 0.92
+  ent_coef: 4.01762e-4
+  vf_coef: 0.58096
+  max_grad_norm: 0.8
+  policy_kwargs: &wide
+    net_arch: {pi: [256, 256], vf: [256, 256]}
+    activation_fn: relu
+    log_std_init: -2
+    ortho_init: false
+
+Hopper-v5:
+  <<: *mujoco
+  rollout_size: 512
+  batch_size: 32
+  n_epochs: 5
+  learning_rate: 9.80828e-5
+  gamma: 0.999
+  gae_lambda: 0.99
+  ent_coef: 2.29519e-3
+  vf_coef: 0.835671
+  max_grad_norm: 0.7
+  policy_kwargs: *wide
+
+Walker2d-v5:
+  <<: *mujoco
+  rollout_size: 512
+  batch_size: 32
+  n_epochs: 20
+  learning_rate: 5.05041e-5
+  clip_range: 0.1
+  ent_coef: 5.85045e-4
+  vf_coef: 0.871923
+  max_grad_norm: 1
+
+Swimmer-v5:
+  <<: *mujoco
+  env: {n: 4, normalize: true}
+  rollout_size: 4096
+  batch_size: 256
+  learning_rate: 6e-4
+  gamma: 0.9999
+  gae_lambda: 0.98
+
+Humanoid-v5: &humanoid
+  <<: *mujoco
+  total_timesteps: 10_000_000
+  rollout_size: 512
+  batch_size: 256
+  n_epochs: 5
+  learning_rate: 3.56987e-5
+  clip_range: 0.3
+  gamma: 0.95
+  gae_lambda: 0.9
+  ent_coef: 2.38306e-3
+  vf_coef: 0.431892
+  max_grad_norm: 2
+  policy_kwargs: *wide
+  callbacks: *longer
+
+HumanoidStandup-v5:
+  <<: *humanoid
+  batch_size: 32
+  n_epochs: 20
+  learning_rate: 2.55673e-5
+  gamma: 0.99
+  ent_coef: 3.62109e-6
+  vf_coef: 0.430793
+  max_grad_norm: 0.7
+
+InvertedPendulum-v5:
+  <<: *mujoco
+  rollout_size: 32
+  n_epochs: 5
+  learning_rate: 2.22425e-4
+  clip_range: 0.4
+  gamma: 0.999
+  gae_lambda: 0.9
+  ent_coef: 1.37976e-7
+  vf_coef: 0.19816
+  max_grad_norm: 0.3
+
+InvertedDoublePendulum-v5:
+  <<: *mujoco
+  rollout_size: 128
+  batch_size: 512
+  learning_rate: 1.55454e-4
+  clip_range: 0.4
+  gamma: 0.98
+  gae_lambda: 0.8
+  ent_coef: 1.05057e-6
+  vf_coef: 0.695929
+
+Reacher-v5:
+  <<: *mujoco
+  rollout_size: 512
+  batch_size: 32
+  n_epochs: 5
+  learning_rate: 1.04019e-4
+  clip_range: 0.3
+  gamma: 0.9
+  gae_lambda: 1.0
+  ent_coef: 7.52585e-8
+  vf_coef: 0.950368
+  max_grad_norm: 0.9
+
+atari:
+  total_timesteps: 10_000_000
+  env: {n: 8}
+  rollout_size: 1024
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: lin_2.5e-4
+  clip_range: lin_0.1
+  ent_coef: 0.01
+  callbacks: *pixels

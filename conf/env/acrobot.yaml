@@ -1,0 +1,3 @@
+defaults: [base/common, _self_]
+
+id: Acrobot-v1

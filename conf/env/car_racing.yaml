@@ -1,0 +1,3 @@
+defaults: [base/common, _self_]
+
+id: CarRacing-v3

@@ -1,0 +1,53 @@
+# From RL Zoo's tuned hyperparameters, with rollout_size = n_steps x n_envs and MuJoCo's v4 as v5.
+CartPole-v1:
+  total_timesteps: 100_000
+  env: {n: 2}
+  rollout_size: 1024
+  batch_size: 512
+  gae_lambda: 0.98
+  cg_damping: 1e-3
+  n_critic_updates: 20
+
+Pendulum-v1:
+  total_timesteps: 100_000
+  env: {n: 2}
+  gamma: 0.9
+  n_critic_updates: 15
+  use_sde: true
+  sde_sample_freq: 4
+
+Acrobot-v1: &normalized
+  total_timesteps: 100_000
+  env: {n: 2, normalize: true}
+
+MountainCar-v0: &car {<<: *normalized, n_critic_updates: 20}
+
+MountainCarContinuous-v0:
+  <<: *normalized
+  total_timesteps: 50_000
+  rollout_size: 4096
+  use_sde: true
+  sde_sample_freq: 4
+
+LunarLander-v3:
+  total_timesteps: 200_000
+  env: {n: 2}
+  rollout_size: 1024
+  gae_lambda: 0.98
+  cg_damping: 0.01
+  n_critic_updates: 15
+
+LunarLanderContinuous-v3: *car
+
+Ant-v5: &mujoco
+  <<: *car
+  total_timesteps: 1_000_000
+  cg_max_steps: 25
+  callbacks: {eval: {every: 50_000}, checkpoint: {every: 100_000}}
+
+HalfCheetah-v5: {<<: *mujoco, target_kl: 0.04}
+Hopper-v5: *mujoco
+Walker2d-v5: *mujoco
+Swimmer-v5: {<<: *mujoco, gamma: 0.9999}
+Humanoid-v5: {<<: *mujoco, total_timesteps: 2_000_000}
+BipedalWalker-v3: *mujoco

@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - override /hydra/help: rlframe
+  - override /hydra/sweeper: grid
   - override /hydra/job_logging: none
   - override /hydra/hydra_logging: none
 
@@ -12,3 +13,5 @@ hydra:
   output_subdir: null
   run:
     dir: .
+  sweep:
+    dir: auto  # for the launcher's own files: <output_dir>/.sweeps

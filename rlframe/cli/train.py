@@ -1,41 +1,50 @@
-"""The command without a verb: Hydra composes a config, and the run that it names is trained."""
+"""The command without a verb: Hydra composes a config, and the run or the sweep that it names is trained."""
 
+import logging
 import os
+import signal
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import hydra
+from hydra._internal.callbacks import Callbacks
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from rlframe.cli.terminal import showing_progress
 from rlframe.config.compose import checked_job, explaining_config_errors
 from rlframe.config.job import Job
 from rlframe.config.overrides import normalize_override
+from rlframe.errors import Interrupted, UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.naming import path_for
+from rlframe.sweeps.overrides import first_job, is_for_hydra, key_of
+from rlframe.training.requeue import NO_CHECKPOINTS, requeue_if_due
 from rlframe.training.run import run_job
+from rlframe.training.signals import StopRequest, raising_on_signals
+
+log = logging.getLogger(__name__)
 
 # What conf/config.yaml tells Hydra, for when the primary config is a run's stored one.
-_NO_HYDRA_FILES = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
+_NO_HYDRA_FILES = [
+    "hydra.run.dir=.",
+    "hydra.sweep.dir=auto",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+]
+_MULTIRUN = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 
 
 def main(arguments: list[str]) -> None:
-    flags, overrides = _split(arguments)
-    if any(flag.startswith(("-cp", "--config-path")) for flag in flags):
-        overrides += _NO_HYDRA_FILES
-    composed = []
-
-    @hydra.main("pkg://rlframe.conf", "config", version_base="1.3")
-    def collect(config: DictConfig) -> None:
-        composed.append((config, HydraConfig.get()))
-
-    sys.argv[1:] = [*flags, *overrides]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors rather than print them
-    with explaining_config_errors(overrides):
-        collect()
-        jobs = [checked_job(config, hydra_config) for config, hydra_config in composed]
-    for job in jobs:
-        train_on_terminal(job)
+    with requeueing() as jobs:
+        if job := _compose_and_sweep(arguments):
+            jobs.append(job)
+            train_on_terminal(job)
 
 
 def train_on_terminal(job: Job) -> RunFolder:
@@ -43,6 +52,75 @@ def train_on_terminal(job: Job) -> RunFolder:
     with showing_progress() as show:
         run_job(job, folder, show)
     return folder
+
+
+@contextmanager
+def requeueing() -> Iterator[list[Job]]:
+    """For a command inside the user's own SLURM job. The list takes the jobs, once they are known."""
+    jobs: list[Job] = []
+    try:
+        with raising_on_signals():
+            yield jobs
+    except Interrupted as interruption:
+        is_futile = interruption.signal == signal.SIGUSR2 and any(
+            job.settings.callbacks.checkpoint is None for job in jobs
+        )
+        with StopRequest():  # SLURM answers a requeue with another signal
+            if is_futile:
+                requeue_if_due(interruption, lambda job: log.warning(NO_CHECKPOINTS))
+            else:
+                requeue_if_due(interruption)
+        raise
+
+
+def _compose_and_sweep(arguments: list[str]) -> Job | None:
+    """Carries out a sweep or one of Hydra's own flags, or returns the job of a single run."""
+    flags, overrides = _split([word for word in arguments if word not in _MULTIRUN])
+    if any(flag.startswith(("-cp", "--config-path")) for flag in flags):
+        overrides = _NO_HYDRA_FILES + overrides
+    with explaining_config_errors(overrides):
+        first = first_job(overrides)
+        if (composed := _ask_hydra(flags, first)) is None:
+            return None
+        config, hydra_config, loader = composed
+        name, asked = hydra_config.job.config_name, not _MULTIRUN.isdisjoint(arguments)
+        choices = hydra_config.runtime.choices
+        is_plain = choices.get("hydra/launcher") == "basic" and choices.get("hydra/sweeper") == "grid"
+        if asked or first != overrides or not is_plain or hydra_config.sweeper.params:
+            master = loader.load_configuration(name, first, RunMode.RUN)
+            if asked or master.hydra.mode == RunMode.MULTIRUN:
+                _sweep(loader, master, [each for each in overrides if not is_for_hydra(each)])
+                return None
+            loader.load_configuration(name, overrides, RunMode.RUN)  # which refuses a list of values
+        for override in overrides:
+            if key_of(override).replace("/", ".").startswith(("hydra.launcher", "hydra.sweeper")):
+                raise UsageError(f"{override} applies only to a sweep. Add -m, also for one run.")
+        return checked_job(config, hydra_config)
+
+
+def _ask_hydra(flags: list[str], overrides: list[str]) -> tuple[DictConfig, DictConfig, ConfigLoader] | None:
+    """Always as a single run: Hydra's sweepers would write files and start jobs before all are checked."""
+    composed: list[tuple] = []
+
+    @hydra.main("pkg://rlframe.conf", "config", version_base="1.3")
+    def collect(config: DictConfig) -> None:
+        composed.append((config, HydraConfig.get(), GlobalHydra.instance().config_loader()))
+
+    sys.argv[1:] = [*flags, *overrides, "hydra.mode=RUN"]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors rather than print them
+    collect()
+    return composed[0] if composed else None
+
+
+def _sweep(loader: ConfigLoader, master: DictConfig, overrides: Sequence[str]) -> None:
+    from rlframe.sweeps.composer import Composer
+    from rlframe.sweeps.sweep import sweep_grid
+    from rlframe.sweeps.tuning import tune
+
+    callbacks, name = Callbacks(master), master.hydra.job.config_name
+    callbacks.on_multirun_start(config=master, config_name=name)
+    (tune if "n_trials" in master.hydra.sweeper else sweep_grid)(Composer(loader, master), overrides)
+    callbacks.on_multirun_end(config=master, config_name=name)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -6,15 +6,18 @@ from pathlib import Path
 
 import psutil
 
+CPU_SHARE = "RLFRAME_CPUS"  # set by a sweep whose jobs share one machine
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
-    """The least of the CPU affinity, the cgroup's quota and SLURM's allocation."""
+    """The least of the CPU affinity, the cgroup's quota, SLURM's allocation and a sweep's share."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    if allocated := _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE"):
+    if allocated := _number_in("SLURM_CPUS_PER_TASK") or _number_in("SLURM_CPUS_ON_NODE"):
         limits.append(allocated)
+    if share := _number_in(CPU_SHARE):
+        limits.append(share)
     for quota, period in map(str.split, _cgroup_values("", "cpu.max")):
         if quota.isdecimal():
             limits.append(max(1, int(quota) // int(period)))
@@ -27,13 +30,13 @@ def usable_memory() -> tuple[int, str]:
     for value in [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]:
         if value.isdecimal():
             limits.append((int(value), "the cgroup"))
-    cpus = _slurm("SLURM_CPUS_ON_NODE") or _slurm("SLURM_CPUS_PER_TASK") or 1
-    if mebibytes := _slurm("SLURM_MEM_PER_NODE") or _slurm("SLURM_MEM_PER_CPU") * cpus:
+    cpus = _number_in("SLURM_CPUS_ON_NODE") or _number_in("SLURM_CPUS_PER_TASK") or 1
+    if mebibytes := _number_in("SLURM_MEM_PER_NODE") or _number_in("SLURM_MEM_PER_CPU") * cpus:
         limits.append((mebibytes << 20, "the SLURM allocation"))
     return min(limits)
 
 
-def _slurm(variable: str) -> int:
+def _number_in(variable: str) -> int:
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else 0
 

@@ -26,12 +26,15 @@ class Status(BaseModel):
     best_return: float | None = None
     train_return: float | None = None
     eval_return: float | None = None
+    eval_step: int | None = None
     seconds: float = 0.0
     """Time spent on the steps that count, over all resumes."""
     resumes: int = 0
     exact: bool = True
     inexact_reasons: list[str] = Field(default_factory=list)
     stopped_early: str | None = None
+    pruned: str | None = None
+    """Why a tuning study gave this run up."""
     error: str | None = None
 
     @classmethod

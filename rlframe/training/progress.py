@@ -25,7 +25,9 @@ class Progress:
         self._done_at = dict.fromkeys(_SECONDS_BETWEEN, time.monotonic())
 
     def at_boundary(self, step: int, is_last: bool) -> None:
-        if not self._is_due("refresh"):
+        evaluations = self._run.history.evaluations
+        has_new_score = bool(evaluations) and evaluations[-1]["step"] != self._status.eval_step
+        if not (self._is_due("refresh") or has_new_score):  # a tuning study judges each score
             return
         self.refresh()
         if self._is_due("status"):
@@ -40,6 +42,7 @@ class Progress:
         status.seconds = round(run.history.seconds, 2)
         status.train_return = float(np.mean(returns)) if returns else None
         status.eval_return = float(np.mean(evaluations[-1]["results"])) if evaluations else None
+        status.eval_step = evaluations[-1]["step"] if evaluations else None
         if self._best and self._best.record:
             status.best_return = self._best.record["mean_return"]
         if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:

@@ -20,7 +20,7 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.status import Status
 from rlframe.runs.store import DamagedError
-from rlframe.training.signals import StopRequest
+from rlframe.training.signals import Pruned, StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ _NOTHING_KEPT = "Without the checkpoint callback nothing was kept, so the same c
 
 def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status: None) -> Status:
     """Trains, resumes, or finds the run finished."""
-    _import_from_working_directory()
+    import_from_working_directory()
     if job.settings.restart:
-        _set_aside(folder)
+        start_over(folder)
     status = _read_status(folder)
     if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only
         with StopRequest() as stop, folder.claimed():
@@ -50,10 +50,12 @@ def _train(
     settings = job.settings
     status = found or Status(id=run_id(settings), state="queued", total_timesteps=settings.total_timesteps)
     with _logging_to(folder.log_file), _recording_the_end(folder, status, job):
+        status.pruned = None
         folder.clean_up()
         from rlframe.training.trainer import Trainer
 
         Trainer(job, folder, status, stop, on_progress).train()
+        folder.ticket_file.unlink(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status
 
@@ -67,7 +69,10 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
         if isinstance(error, UsageError) and status.state == was and was != "queued":
             raise  # bad input such as a missing device: the run is as it was
         steps = folder.checkpoint_steps()
-        if isinstance(error, Interrupted):
+        if isinstance(error, Pruned):
+            status.state, status.pruned = "interrupted", error.reason
+            log.info(f"Pruned: {error.reason}.")
+        elif isinstance(error, Interrupted):
             status.state = "interrupted"
             kept = f"The same command resumes from step {steps[-1]:,}" if steps else _NOTHING_KEPT
             log.info(f"Interrupted by {error.signal.name}. {kept}.")
@@ -95,7 +100,7 @@ def _read_status(folder: RunFolder) -> Status | None:
         return None
 
 
-def _set_aside(folder: RunFolder) -> None:
+def start_over(folder: RunFolder) -> None:
     if int(os.environ.get("SLURM_RESTART_COUNT") or 0):
         log.info("restart=true applied when this job first started. After a requeue the run resumes.")
     elif folder.path.exists():
@@ -114,8 +119,9 @@ def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
 def _closing_summary(folder: RunFolder, status: Status, headline: str) -> str:
     path = shlex.quote(str(folder))
     early = f", stopped early: {status.stopped_early}" if status.stopped_early else ""
+    work = f"{status.step:,} steps and {status.n_updates:,} updates in {status.seconds:,.0f} s"
     lines = [
-        f"{headline}: {status.step:,} steps and {status.n_updates:,} updates in {status.seconds:,.0f} s{early}",
+        f"{headline}: {work}{early}",
         f"  returns  {status.returns_text() or 'no episode has ended'}",
         *(f"  inexact  {reason}" for reason in status.inexact_reasons),
         f"  curves   tensorboard --logdir {path}",
@@ -140,7 +146,7 @@ def _logging_to(path: Path) -> Iterator[None]:
             handler.close()
 
 
-def _import_from_working_directory() -> None:
+def import_from_working_directory() -> None:
     """`python -m rlframe` finds the user's modules there, and so must the console script and the API."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -4,8 +4,10 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 from rlframe.errors import Interrupted
 
@@ -13,36 +15,81 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 _ECHO_SECONDS = 0.02  # `timeout` and some launchers send one Ctrl-C both to the process and to its group
 
 
+class Pruned(Interrupted):
+    """A tuning study has no more use for the run. It stops as for a signal, and stays resumable."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(signal.SIGTERM)
+        self.reason = reason
+
+
 class StopRequest:
-    """Within `with`, the stop signals only set a flag, which `check` acts on."""
+    """Within `with`, the stop signals only set a flag, which `check` acts on.
 
-    def __init__(self) -> None:
-        self._signum: int | None = None
+    An inner `with` gives the outer request, so that a signal at the very end of a run still stops its sweep.
+    """
+
+    _active: "StopRequest | None" = None
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self.interruption: Interrupted | None = None
+        self.on_signal: Callable[[], None] = lambda: None
+        """Called inside the handler, and not in forked children."""
+        self.replaced_handlers: dict[int, Any] = {}
+        self._quiet, self._process = quiet, os.getpid()
         self._first_ctrl_c: float | None = None
-        self._previous: dict[int, Any] = {}
 
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # no other may set handlers
-            self._previous = {signum: signal.signal(signum, self._note) for signum in STOP_SIGNALS}
-        return self
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is not threading.main_thread():  # no other may set handlers
+            return self
+        if StopRequest._active is None:
+            self.replaced_handlers = {signum: signal.signal(signum, self._note) for signum in STOP_SIGNALS}
+            StopRequest._active = self
+        return StopRequest._active
 
     def __exit__(self, *exception: object) -> None:
-        for signum, handler in self._previous.items():
+        if StopRequest._active is self:
+            StopRequest._active = None
+        for signum, handler in self.replaced_handlers.items():
             signal.signal(signum, handler)
 
+    def request(self, interruption: Interrupted) -> None:
+        if self.interruption is None:
+            self.interruption = interruption
+
     def check(self) -> None:
-        if self._signum is not None:
-            raise Interrupted(self._signum)
+        if self.interruption is not None:
+            raise self.interruption
 
     def _note(self, signum: int, frame: FrameType | None) -> None:
-        self._signum = self._signum or signum
+        self.request(Interrupted(signum))
+        if os.getpid() == self._process:
+            self.on_signal()
         if signum != signal.SIGINT:
             return
-        # os.write, since the signal may have arrived inside a print.
         if self._first_ctrl_c is None:
             self._first_ctrl_c = time.monotonic()
-            os.write(2, b"\nStopping at the next safe point. Ctrl-C again leaves at once.\n")
+            self._say(b"\nStopping at the next safe point. Ctrl-C again leaves at once.\n")
         elif time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
             show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
-            os.write(2, show_cursor + b"\nLeft at once. The same command resumes from the last checkpoint.\n")
+            self._say(show_cursor + b"\nLeft at once. The same command resumes from the last checkpoint.\n")
             os._exit(128 + signal.SIGINT)  # as safe as any kill
+
+    def _say(self, message: bytes) -> None:
+        if not self._quiet and os.getpid() == self._process:
+            os.write(2, message)  # the signal may have arrived inside a print
+
+
+@contextmanager
+def raising_on_signals() -> Iterator[None]:
+    """For the time before a run starts. A job that SLURM's signal simply killed would not be requeued."""
+
+    def interrupt(signum: int, frame: FrameType | None) -> None:
+        raise Interrupted(signum)
+
+    replaced = {signum: signal.signal(signum, interrupt) for signum in (signal.SIGTERM, signal.SIGUSR2)}
+    try:
+        yield
+    finally:
+        for signum, handler in replaced.items():
+            signal.signal(signum, handler)

@@ -14,6 +14,18 @@ template: |
     python -m rlframe name=again                           a second run of the same settings
     python -m rlframe restart=true                         move the run aside and start again
 
+  Sweep
+    python -m rlframe -m algo=sac,td3 seed=0,1,2           one after another; finished runs are skipped
+    python -m rlframe -m seed=0,1,2 hydra/launcher=local   in parallel, sharing the cores
+    python -m rlframe -m seed=0,1,2 hydra/launcher=slurm hydra.launcher.partition=short
+    python -m rlframe -m algo=sac hydra/sweeper=optuna hydra.sweeper.n_trials=50
+
+  Manage (each takes --help)
+    python -m rlframe status [DIR] [--json]                every run under DIR
+    python -m rlframe resume DIR                           the unfinished ones, from their stored configs
+    python -m rlframe prune DIR [--yes]                    free the disk that finished runs hold
+    python -m rlframe export RUN --out FILE                a run's replay buffer
+
   Look
     python -m rlframe algo=td3 --cfg job --resolve         every key, with the value that it would get
     tensorboard --logdir outputs

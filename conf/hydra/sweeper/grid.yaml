@@ -1,0 +1,4 @@
+# Every combination of the values. The default for -m.
+params: null  # key: values, as on the command line
+wait: true  # false submits to SLURM and returns
+preflight: true  # build each job in miniature before any starts

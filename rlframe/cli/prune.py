@@ -1,0 +1,64 @@
+"""`prune`: free the disk that finished runs hold."""
+
+import argparse
+import logging
+
+from rlframe.config.values import format_bytes
+from rlframe.errors import RlframeError, RunError, UsageError
+from rlframe.runs.pruning import prunable_bytes, prune
+from rlframe.runs.search import find_runs
+from rlframe.runs.standing import survey
+from rlframe.runs.table import plural, printable
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m rlframe prune",
+        description="Deletes the replay buffers and all but the last checkpoint of the finished runs under "
+        "DIR. best/, final/, the logs and unfinished runs stay as they are.",
+    )
+    parser.add_argument("dir", metavar="DIR")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    options = parser.parse_args(arguments)
+
+    standings = survey(find_runs(options.dir))
+    finished = [each.folder for each in standings if each.state == "finished" and not each.folder.holder()]
+    sizes = {folder: size for folder in finished if (size := prunable_bytes(folder))}
+    if others := len(standings) - len(finished):
+        print(f"Leaving {plural(others, 'run')} alone: not finished.")
+    if not sizes:
+        print("Nothing to free.")
+        return
+    for folder, size in sizes.items():
+        print(printable(f"{format_bytes(size):>10}  {folder}"))
+    total = format_bytes(sum(sizes.values()))
+    print(
+        f"Deleting the replay buffers and old checkpoints of {plural(len(sizes), 'run')} would free {total}."
+    )
+    if not (options.yes or _confirmed()):
+        print("Nothing was deleted.")
+        return
+
+    freed, skipped = 0, 0
+    for folder, size in sizes.items():
+        try:
+            prune(folder)
+            freed += size
+        except (RlframeError, OSError) as error:
+            skipped += 1
+            log.warning(printable(f"Skipped {folder}: {error}"))
+    print(f"Freed {format_bytes(freed)}.")
+    if skipped:
+        raise RunError(f"{plural(skipped, 'run')} could not be pruned.")
+
+
+def _confirmed() -> bool:
+    try:
+        return input("Delete them? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        raise UsageError(
+            "There was no answer, so nothing was deleted. --yes deletes without asking."
+        ) from None

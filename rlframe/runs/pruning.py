@@ -1,0 +1,39 @@
+"""Freeing what a finished run needed only in order to resume."""
+
+import shutil
+from pathlib import Path
+
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.retention import drop_checkpoints
+
+_BUFFER_FILES = "buffer.*"
+
+
+def prunable_bytes(folder: RunFolder) -> int:
+    """Of the buffer, and of every checkpoint but the last."""
+    *old, last = [folder.checkpoint(step) for step in folder.checkpoint_steps()] or [None]
+    files = [file for parent in (folder.buffer, *old) if parent for file in parent.glob("*")]
+    return sum(file.stat().st_size for file in [*files, *(last.glob(_BUFFER_FILES) if last else [])])
+
+
+def prune(folder: RunFolder) -> None:
+    with folder.claimed():
+        folder.clean_up()
+        store.verify(folder.final)  # otherwise a checkpoint may be the only good model
+        steps = folder.checkpoint_steps()
+        if steps and any(folder.checkpoint(steps[-1]).glob(_BUFFER_FILES)):
+            _recommit_without_buffer(folder.checkpoint(steps[-1]))
+        drop_checkpoints(folder, steps[:-1])
+        if folder.buffer.is_symlink():
+            folder.buffer.unlink()
+        store.discard(folder.buffer)
+
+
+def _recommit_without_buffer(checkpoint: Path) -> None:
+    """It is then what save_replay_buffer=false writes, rather than a damaged checkpoint."""
+    manifest = store.verify(checkpoint)
+    facts = {key: value for key, value in manifest.items() if key != "files"}
+    with store.committing(checkpoint, **facts) as staging:
+        ignored = shutil.ignore_patterns(_BUFFER_FILES, store.MANIFEST)
+        shutil.copytree(checkpoint, staging, ignore=ignored, dirs_exist_ok=True)

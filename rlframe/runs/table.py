@@ -1,0 +1,125 @@
+"""Runs as a plain-text table, grouped by env and algorithm."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from rlframe.config.nested import is_under
+from rlframe.runs.identity import OUTSIDE
+from rlframe.runs.skim import skim_settings
+from rlframe.runs.standing import Standing
+
+_HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
+_RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
+_LABEL_LENGTH = 16
+
+Row = tuple[Standing, dict[str, Any] | None]
+
+
+def runs_table(standings: Sequence[Standing]) -> str:
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for standing in standings:
+        groups[str(standing.folder).rpartition("/")[0] or "."].append(
+            (standing, skim_settings(standing.folder))
+        )
+    lines = []
+    for parent, rows in sorted(groups.items()):
+        lines += [f"{parent}/", *_group(rows), ""]
+    return "\n".join(map(printable, [*lines, count_states(standings)]))
+
+
+def count_states(standings: Sequence[Standing]) -> str:
+    counts = Counter("pruned" if standing.is_pruned else standing.state for standing in standings)
+    listed = ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
+    return f"{plural(len(standings), 'run')}: {listed}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """A name or an error must not move the cursor or start a row of its own."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _group(rows: list[Row]) -> Iterator[str]:
+    keys = _differing_keys([settings for _, settings in rows if settings])
+    cells = [_cells(standing, settings, keys) for standing, settings in rows]
+    header = _HEADER if keys else (*_HEADER[:-1], "")
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+
+    def aligned(row: Sequence[str]) -> str:
+        columns = zip(row, widths, _HEADER, strict=True)
+        padded = (c.rjust(width) if name in _RIGHT_ALIGNED else c.ljust(width) for c, width, name in columns)
+        return f"  {'  '.join(padded)}".rstrip()
+
+    yield aligned(header)
+    for row, (standing, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _order(pair[0])):
+        yield aligned(row)
+        yield from (f"      {remark}" for remark in _remarks(standing, settings))
+
+
+def _order(row: Sequence[str]) -> list[str | int]:
+    """By settings, with seed=10 after seed=9."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", f"{row[-1]} {row[0]}")]
+
+
+def _cells(standing: Standing, settings: dict[str, Any] | None, keys: list[str]) -> tuple[str, ...]:
+    name, status = _shortened(standing.folder.path.name), standing.status
+    state = "pruned" if standing.is_pruned else standing.state
+    shown = " ".join(f"{key}={_text(settings[key])}" for key in keys if key in settings) if settings else ""
+    if status is None:
+        return name, state, "", "", "", "", "", shown
+    share = 100 * min(status.step, status.total_timesteps) // max(1, status.total_timesteps)
+    best = "" if status.best_return is None else f"{status.best_return:,.1f}"
+    exact = "yes" if status.exact else "no"
+    return name, state, f"{status.step:,}", f"{share}%", best, str(status.resumes), exact, shown
+
+
+def _shortened(name: str) -> str:
+    """To a pattern that a shell expands to the folder."""
+    label, _, identity = name.rpartition("-")
+    return f"{label[:_LABEL_LENGTH]}*-{identity}" if len(label) > _LABEL_LENGTH + 1 else name
+
+
+def _remarks(standing: Standing, settings: dict[str, Any] | None) -> Iterator[str]:
+    status, ticket = standing.status, standing.ticket
+    if standing.folder.is_set_aside:
+        yield "set aside by restart=true"
+    if standing.is_live and ticket and ticket.slurm_job:
+        yield f"SLURM job {ticket.slurm_job}"
+    if standing.error:
+        yield from standing.error.splitlines()
+    if standing.state == "failed":
+        yield from (f"log: {path}" for path in standing.logs)
+    if settings is None and not standing.is_live:
+        yield "config.yaml is missing or damaged"
+    if status:
+        yield from (f"not exact: {reason}" for reason in status.inexact_reasons)
+
+
+def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
+    differing: dict[str, None] = {}
+    for settings in all_settings[1:]:
+        first = all_settings[0]
+        differing |= {key: None for key, value in settings.items() if first.get(key) != value}
+        differing |= {key: None for key in sorted(first.keys() - settings.keys()) if first[key] is not None}
+    return sorted(filter(_affects_learning, differing), key=lambda key: (key == "seed", key))
+
+
+@cache
+def _affects_learning(key: str) -> bool:
+    return not is_under(key, *OUTSIDE)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_text, value))}]"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return (
+        {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else str(value)
+    )

@@ -1,0 +1,107 @@
+"""A search space, from Hydra's override grammar."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import Trial
+
+from rlframe.config.nested import is_under
+from rlframe.errors import UsageError
+from rlframe.runs.identity import OUTSIDE
+from rlframe.sweeps.composer import Composer
+from rlframe.sweeps.options import TuningOptions, as_overrides
+from rlframe.sweeps.overrides import choices_of, key_of, parse
+
+Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
+
+# A default space leaves a key alone when the user has set SB3's own counterpart of it.
+_RIVALS = {"algo.rollout_size": "algo.n_steps"}
+
+
+@dataclass(frozen=True)
+class Space:
+    fixed: list[str]
+    searched: dict[str, Distribution]
+    """Choices are kept as the text of an override's value, so that lists and dicts can be choices."""
+    seeds: list[list[str]]
+    """The overrides that make each run of one trial."""
+
+    def suggest(self, trial: Trial) -> dict[str, Any]:
+        """A trial that has its values already gives the same again."""
+        for key, each in self.searched.items():
+            if isinstance(each, CategoricalDistribution):
+                trial.suggest_categorical(key, each.choices)
+            elif isinstance(each, IntDistribution):
+                trial.suggest_int(key, each.low, each.high, step=each.step, log=each.log)
+            else:
+                trial.suggest_float(key, each.low, each.high, step=each.step, log=each.log)
+        return trial.params
+
+    def overrides(self, params: dict[str, Any], seed_index: int = 0) -> list[str]:
+        return [*self.fixed, *(f"{key}={params[key]}" for key in self.searched), *self.seeds[seed_index]]
+
+    def extremes(self) -> list[list[str]]:
+        """A few points that between them take every choice, both ends of every range, and every seed."""
+        values = {
+            key: each.choices if isinstance(each, CategoricalDistribution) else (each.low, each.high)
+            for key, each in self.searched.items()
+        }
+        return [
+            self.overrides({key: each[n % len(each)] for key, each in values.items()}, n % len(self.seeds))
+            for n in range(max(len(self.seeds), *map(len, values.values())))
+        ]
+
+
+def make_space(composer: Composer, overrides: Sequence[str], options: TuningOptions) -> Space:
+    fixed: list[str] = []
+    searched: dict[str, Distribution] = {}
+    seeds: list[list[str]] = [[]]
+    for override in parse(options.with_params(overrides), composer.loader):
+        key = override.get_key_element()
+        searched.pop(key, None)  # the last word on a key counts
+        if not override.is_sweep_override():
+            fixed.append(str(override.input_line))
+        elif key == "seed":
+            seeds = [[choice] for choice in dict.fromkeys(choices_of(override))]
+        elif is_under(override.key_or_group, *set(OUTSIDE) - {"preset"}):
+            raise UsageError(f"{override.input_line}: this does not affect learning. Give it one value.")
+        else:
+            searched[key] = _distribution(override)
+    searched = searched or _default_space(composer, fixed, options)
+    return Space(fixed, dict(sorted(searched.items())), seeds)
+
+
+def _default_space(composer: Composer, fixed: list[str], options: TuningOptions) -> dict[str, Distribution]:
+    algo, given = composer.job(fixed).settings.algo.name, set(map(key_of, fixed))
+    defaults = [
+        text
+        for text in as_overrides(options.default_spaces.get(algo, {}))
+        if not is_under(key_of(text), *given - {"algo"}) and _RIVALS.get(key_of(text)) not in given
+    ]
+    if not defaults:
+        raise UsageError(
+            f"There is nothing to search for algo={algo}. Name a range, as in "
+            "'algo.learning_rate=tag(log,interval(1e-4,1e-2))'."
+        )
+    return {override.get_key_element(): _distribution(override) for override in parse(defaults)}
+
+
+def _distribution(override: Override) -> Distribution:
+    sweep: Any = override.value()
+    tags = getattr(sweep, "tags", set())
+    if tags - {"log"} or (tags and not isinstance(sweep, IntervalSweep)):
+        raise UsageError(f"{override.input_line}: the one tag is log, as in tag(log,interval(1e-4,1e-2)).")
+    try:
+        if isinstance(sweep, IntervalSweep):
+            if isinstance(sweep.start, int) and isinstance(sweep.end, int):
+                return IntDistribution(sweep.start, sweep.end, log=bool(tags))
+            return FloatDistribution(sweep.start, sweep.end, log=bool(tags))
+        if isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range) and steps:
+            ends = sorted((steps[0], steps[-1]))
+            return IntDistribution(ends[0], ends[1], step=abs(steps.step))
+    except ValueError as error:
+        raise UsageError(f"{override.input_line}: {error}") from None
+    return CategoricalDistribution([choice.partition("=")[2] for choice in choices_of(override)])

@@ -14,6 +14,8 @@ seed: 0
 total_timesteps: ${tuned:total_timesteps,100_000}
 preset: auto  # auto | none
 engine: fast  # fast | sb3
+continue_from: null  # a run or one of its checkpoints: carry on from its whole state under these settings
+init_from: null  # any SB3 model's .zip: start from its weights
 
 # The keys below are outside the run's identity: a change applies on resume.
 output_dir: outputs

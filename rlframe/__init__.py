@@ -3,7 +3,21 @@
 Only the names in `__all__` are public. Importing this package does not import torch.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from rlframe.api import load, train
 from rlframe.errors import Interrupted, RlframeError
 
-__all__ = ["Interrupted", "RlframeError", "load", "train"]
+if TYPE_CHECKING:
+    from rlframe.buffers.transitions import Transitions
+
+__all__ = ["Interrupted", "RlframeError", "Transitions", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """`Transitions` is imported on first use, since most commands never need NumPy."""
+    if name == "Transitions":
+        from rlframe.buffers.transitions import Transitions
+
+        return Transitions
+    raise AttributeError(f"module 'rlframe' has no attribute {name!r}")

@@ -21,7 +21,7 @@ from rlframe.algos.fast import accelerate, why_not_fast
 from rlframe.algos.hooks import keep_hooks_out_of_saves
 from rlframe.algos.pace import Pace, off_policy_pace, on_policy_pace
 from rlframe.algos.updates import hold_pace
-from rlframe.buffers.sizing import BufferPlan, plan_buffer, refuse_if_too_large, transition_bytes
+from rlframe.buffers.sizing import BufferPlan, HeadStart, plan_buffer, refuse_if_too_large, transition_bytes
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
 from rlframe.errors import UsageError
@@ -45,7 +45,10 @@ def algorithm_class(settings: Settings) -> type[BaseAlgorithm]:
     return algorithm
 
 
-def build_model(settings: Settings, env: VecEnv, max_episode_steps: int | None) -> BuiltModel:
+def build_model(
+    settings: Settings, env: VecEnv, max_episode_steps: int | None, head_start: HeadStart | None = None
+) -> BuiltModel:
+    head_start = head_start or HeadStart()
     algorithm = algorithm_class(settings)
     pace = _pace(algorithm, settings)
     check_device(settings.device)
@@ -59,7 +62,8 @@ def build_model(settings: Settings, env: VecEnv, max_episode_steps: int | None) 
             raise UsageError(
                 f"algo: {algorithm.__name__} needs a replay buffer. Start from algo=sac or algo=dqn."
             )
-        plan = _plan_buffer(settings.buffer, settings, env, pace)
+        length = _run_length(settings, pace, max_episode_steps, head_start.step)
+        plan = _plan_buffer(settings.buffer, settings, env, length, head_start.room)
         arguments |= _buffer_arguments(settings.buffer, plan)
         if settings.buffer.her and max_episode_steps:
             notes += _check_her_episodes(settings, plan, max_episode_steps)
@@ -102,15 +106,21 @@ def _pace(algorithm: type[BaseAlgorithm], settings: Settings) -> Pace:
     return on_policy_pace(algo, settings.env.n) if on_policy else Pace({})
 
 
-def _plan_buffer(buffer: BufferSettings, settings: Settings, env: VecEnv, pace: Pace) -> BufferPlan:
+def _run_length(settings: Settings, pace: Pace, max_episode_steps: int | None, first_step: int) -> int:
+    """The step that the run ends at, at the latest: the last collection runs to its end."""
+    if pace.interval is None:
+        episodes, _ = pace.arguments["train_freq"]
+        return settings.total_timesteps + episodes * (max_episode_steps or 0)
+    return first_step + math.ceil((settings.total_timesteps - first_step) / pace.interval) * pace.interval
+
+
+def _plan_buffer(
+    buffer: BufferSettings, settings: Settings, env: VecEnv, run_length: int, room: int
+) -> BufferPlan:
     check_buffer(buffer, settings, env)
-    interval = pace.interval or 1
-    run_length = (
-        math.ceil(settings.total_timesteps / interval) * interval
-    )  # the last collection runs to its end
     stores_next = not settings.algo.optimize_memory_usage
     size = transition_bytes(env.observation_space, env.action_space, stores_next=stores_next, her=buffer.her)
-    plan = plan_buffer(buffer, env.num_envs, run_length, size)
+    plan = plan_buffer(buffer, env.num_envs, run_length, size, room)
     refuse_if_too_large(plan, buffer)
     return plan
 
@@ -130,12 +140,14 @@ def _buffer_arguments(buffer: BufferSettings, plan: BufferPlan) -> dict[str, Any
 
 def _check_her_episodes(settings: Settings, plan: BufferPlan, episode_steps: int) -> list[str]:
     needed = episode_steps * plan.n_envs
-    if plan.rows_per_env <= episode_steps:
+    # HER drops an episode once its first row is overwritten, and the next must have ended by then.
+    if plan.rows_per_env < 2 * episode_steps:
         raise UsageError(
-            f"buffer: HER needs whole episodes, of up to {episode_steps} steps, and each env has only "
+            f"buffer: HER needs room for two episodes of {episode_steps} steps an env, and each has only "
             f"{plan.rows_per_env} rows. Set buffer=total buffer.size={2 * needed} or more."
         )
-    if (settings.algo.learning_starts or 0) >= needed:
+    has_episodes = settings.continue_from or (settings.buffer and settings.buffer.prefill)
+    if has_episodes or (settings.algo.learning_starts or 0) >= needed:
         return []
     return [
         f"HER samples whole episodes, so updates wait past algo.learning_starts for the first one to end: "

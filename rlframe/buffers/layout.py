@@ -1,7 +1,11 @@
 """The arrays of an SB3 replay buffer. Each is shaped (rows, env.n, ...), and a column is one env."""
 
 import numpy as np
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+
+# A subclass may keep more than these do, or rewrite old rows, as prioritised replay does.
+STOCK_CLASSES = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
 
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "ep_start")
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-import psutil
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim
 
+from rlframe.buffers.memory import free_memory
 from rlframe.config.schema import BUFFER_AMOUNT, BufferSettings
 from rlframe.config.values import format_bytes
 from rlframe.envs.stack import parts_of
 from rlframe.errors import UsageError
-from rlframe.runs.machine import usable_memory
 
 _REWARD_DONE_TIMEOUT_BYTES = 3 * 4
 _HER_BYTES = 2 * 8 + 72  # an episode's start and length, and an empty info dict
@@ -34,6 +33,19 @@ class BufferPlan:
         return self.capacity * self.bytes_per_transition
 
 
+@dataclass(frozen=True)
+class HeadStart:
+    """What a run began with. Checkpoints record it, since the sources may be gone by the time it resumes."""
+
+    step: int = 0
+    prefilled: int = 0
+    """Transitions that no env step of this run, or of those that it continues, collected."""
+    held: int = 0
+    """Transitions in the buffer at the start."""
+    room: int = 0
+    """Transitions that buffer=fraction adds to its share of the steps."""
+
+
 def transition_bytes(
     observation_space: spaces.Space,
     action_space: spaces.Space,
@@ -51,7 +63,7 @@ def transition_bytes(
 
 
 def plan_buffer(
-    buffer: BufferSettings, n_envs: int, run_length: int, bytes_per_transition: int
+    buffer: BufferSettings, n_envs: int, run_length: int, bytes_per_transition: int, room: int = 0
 ) -> BufferPlan:
     """`run_length` is every transition that the run will add."""
     amount = getattr(buffer, BUFFER_AMOUNT[buffer.policy])
@@ -61,7 +73,7 @@ def plan_buffer(
         case "per_env":
             rows = amount
         case "fraction":
-            rows = math.ceil(Fraction(str(amount)) * run_length / n_envs)
+            rows = math.ceil(Fraction(str(amount)) * run_length / n_envs) + math.ceil(room / n_envs)
         case "memory":
             rows = amount // (bytes_per_transition * n_envs)
     if rows < 1:
@@ -74,9 +86,7 @@ def plan_buffer(
 
 def refuse_if_too_large(plan: BufferPlan, buffer: BufferSettings) -> None:
     """NumPy would allocate it lazily, and the run would be killed hours later, as it filled."""
-    limit, limiter = usable_memory()
-    this = psutil.Process()
-    free = max(0, limit - sum(process.memory_info().rss for process in [this, *this.children()]))
+    free, limiter = free_memory()
     if plan.nbytes > free:
         fits = _round_down(int(0.9 * free) // plan.bytes_per_transition)  # the rest is for training
         raise UsageError(

@@ -24,6 +24,7 @@ class Scalars:
         if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
             model.logger.record("buffer/fill", buffer.size() / buffer.buffer_size)
             model.logger.record("buffer/transitions", buffer.size() * buffer.n_envs)
+            # In env steps. Prefilled rows are as old as the run, however many of them there are.
             model.logger.record("buffer/oldest_age", min(step, buffer.size() * buffer.n_envs))
         if isinstance(model, OnPolicyAlgorithm):
             model.dump_logs(iteration=step // (model.n_steps * model.n_envs))

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from rlframe.config.nested import flatten, select
 from rlframe.config.presets import is_atari
 from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
+from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
 
 # Each of SB3's per-vector-step arguments, and the per-transition key that it replaces.
@@ -45,7 +46,16 @@ def make_job(config: DictConfig, overrides: Sequence[str] = ()) -> Job:
         _settle_pacing(algo, chosen)
         _settle_env(env, chosen, notes)
         values["buffer"] = _settle_buffer(algo, values.get("buffer") or {}, chosen, notes)
+        _pin_sources(values, normalized=env.get("normalize") is True)
     return Job(Settings.from_dict(values), overrides, notes)
+
+
+def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
+    values["continue_from"] = pin_run(values.get("continue_from"))
+    values["init_from"] = pin_weights(values.get("init_from"), with_statistics=normalized)
+    if (prefill := select(values, "buffer.prefill")) is not None:
+        sources = prefill if isinstance(prefill, list) else [prefill]
+        values["buffer"]["prefill"] = [pin_transitions(source) for source in sources]
 
 
 def _settle_pacing(algo: dict[str, Any], chosen: dict[str, Any]) -> None:

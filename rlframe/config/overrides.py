@@ -1,5 +1,7 @@
 """Overrides as users type them, rewritten into Hydra's grammar."""
 
+import os
+
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -17,6 +19,7 @@ _OPEN_SECTIONS = (
     "buffer.kwargs",
 )
 _TEXT_KEYS = ("name", "output_dir", "env.id")
+_SOURCE_KEYS = ("buffer.prefill", "continue_from", "init_from")
 
 
 def quote(text: str) -> str:
@@ -34,7 +37,21 @@ def normalize_override(override: str) -> str:
         return f"++{key.lstrip('+')}={value}"
     if key in _TEXT_KEYS and not _hydra_reads_as_typed(override, value):
         return f"{key}={quote(value)}"
+    if key.lstrip("+") in _SOURCE_KEYS:
+        return f"{key}={_source_paths(override, value)}"
     return override
+
+
+def _source_paths(override: str, value: str) -> str:
+    """One path, a [list] of them, or a sweep's a,b."""
+    if value != "null" and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111  (never raise)
+        return quote(value)
+    if _hydra_reads_as_typed(override, value):
+        return value
+    is_list = value.startswith("[") and value.endswith("]")
+    paths = [path.strip().strip("'\"") for path in (value[1:-1] if is_list else value).split(",")]
+    quoted = ",".join(path if path == "null" else quote(path) for path in paths)
+    return f"[{quoted}]" if is_list else quoted
 
 
 def _hydra_reads_as_typed(override: str, value: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from rlframe.config.algo import AlgoSettings
+from rlframe.config.sources import Source
 from rlframe.config.values import (
     AbsolutePath,
     Auto,
@@ -71,6 +72,7 @@ class BufferSettings(Section):
     her: bool = False
     target: Text | None = Field(None, alias="_target_")
     kwargs: Kwargs = Field(default_factory=dict)
+    prefill: OneOrMore[Source] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -137,6 +139,8 @@ class Settings(Section):
     total_timesteps: Count
     preset: Literal["auto", "none"] = "auto"
     engine: Literal["fast", "sb3"] = "fast"
+    continue_from: Source | None = None
+    init_from: Source | None = None
 
     output_dir: AbsolutePath = "outputs"
     device: Annotated[
@@ -179,11 +183,25 @@ class Settings(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _has_somewhere_to_go(self) -> Self:
+        source = self.continue_from
+        if source and self.init_from:
+            raise UsageError("continue_from and init_from both give the first weights. Set one of them.")
+        if source and self.total_timesteps <= (step := source.step or 0):
+            raise UsageError(
+                f"total_timesteps={self.total_timesteps} counts from step 0, and continue_from is at step "
+                f"{step:,} already. For as many again, set total_timesteps={2 * step}."
+            )
+        return self
+
 
 def _describe(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"])) or "the config"
     if problem["type"] == "extra_forbidden":
         return f"{key} is not a setting. Remove it; `--cfg job` lists the keys."
+    if problem["type"] == "model_type" and problem["ctx"]["class_name"] == Source.__name__:
+        return f"{key}={problem['input']!r:.80}: expected a path."
     if problem["type"] == "missing":
         return f"{key} is missing. Give it a value."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")

@@ -36,7 +36,7 @@ def learning_settings(settings: Settings) -> dict[str, Any]:
     """The settings inside the identity, by dotted key, with numbers normalised."""
     return {
         key: _normalized(value)
-        for key, value in sorted(flatten(settings.to_dict()).items())
+        for key, value in sorted(flatten(_with_sources_as_digests(settings)).items())
         if not is_under(key, *OUTSIDE) and not _is_neutral(key, value)
     }
 
@@ -44,6 +44,15 @@ def learning_settings(settings: Settings) -> dict[str, Any]:
 def run_id(settings: Settings) -> str:
     text = json.dumps(learning_settings(settings), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _with_sources_as_digests(settings: Settings) -> dict[str, Any]:
+    values = settings.to_dict()
+    for key in ("continue_from", "init_from"):
+        values[key] = values[key] and values[key]["digest"]
+    if settings.buffer:
+        values["buffer"]["prefill"] = [source.digest for source in settings.buffer.prefill]
+    return values
 
 
 def _is_neutral(key: str, value: Any) -> bool:

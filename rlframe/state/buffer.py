@@ -7,25 +7,16 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlframe.buffers.layout import row_arrays
+from rlframe.buffers.layout import STOCK_CLASSES, row_arrays
 from rlframe.buffers.segments import RowIndex, Segment, is_intact, read_rows, write_rows
 from rlframe.runs.retention import BUFFER_INDEX
 from rlframe.state.attributes import Attributes
+from rlframe.state.saved_buffers import EXTRAS, WHOLE, read_index
 
-EXTRAS, WHOLE = "buffer.npz", "buffer.pkl"
-
-# A subclass may rewrite old rows, as prioritised replay does.
-_INCREMENTAL = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
 _REBUILT = ("env", "device", "observation_space", "action_space")
 _SAMPLED_ROWS = 64
-
-
-def read_index(checkpoint: Path) -> RowIndex | None:
-    file = checkpoint / BUFFER_INDEX
-    return RowIndex.from_json(json.loads(file.read_bytes())) if file.exists() else None
 
 
 def damaged_segments(checkpoint: Path, rows_folder: Path) -> list[Segment]:
@@ -42,7 +33,7 @@ class BufferState:
 
     def save(self, checkpoint: Path) -> None:
         buffer = self._buffer
-        if type(buffer) not in _INCREMENTAL:
+        if type(buffer) not in STOCK_CLASSES:
             (checkpoint / WHOLE).write_bytes(self._attributes().save())
             return
         # `pos` cannot show a full lap, so the steps say how many rows are new.

@@ -1,8 +1,10 @@
 """The model's state: weights and optimisers in SB3's own zip, and its other attributes beside it."""
 
+import inspect
 import time
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,10 @@ from rlframe.state.attributes import Attributes
 _REBUILT = {"observation_space", "action_space", "policy_class", "policy_kwargs", "start_time"}
 _REBUILT |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_stats_window_size"}
 
+# These follow settings outside `algo`, or where the run began.
+_OF_THIS_RUN = {"seed", "buffer_size", "learning_starts", "_total_timesteps", "_num_timesteps_at_start"}
+_OF_OPEN_EPISODES = {"_last_obs", "_last_original_obs", "_last_episode_starts", "_last_lstm_states"}
+
 
 def save_attributes(model: BaseAlgorithm) -> bytes:
     """All of them rather than a list, which covers a subclass's counters and a callback's edits."""
@@ -25,6 +31,30 @@ def load_attributes(model: BaseAlgorithm, saved: bytes) -> None:
     _attributes(model).load(saved)
     for name in ("ep_info_buffer", "ep_success_buffer"):
         setattr(model, name, deque(getattr(model, name), maxlen=model._stats_window_size))
+
+
+def carry_attributes(
+    model: BaseAlgorithm, saved: bytes, *, hyperparameters: bool, episodes: bool, noise: bool
+) -> None:
+    """From another run. Its counters always come along; the flags say what else is still valid."""
+    arguments = {name for cls in type(model).__mro__ for name in inspect.signature(cls.__init__).parameters}  # type: ignore[misc]
+
+    def carries(name: str) -> bool:
+        if name in _OF_OPEN_EPISODES or name == "action_noise":
+            return noise if name == "action_noise" else episodes
+        is_counter = name not in arguments and _is_blank(vars(model).get(name, 0))
+        return name not in _OF_THIS_RUN and (hyperparameters or is_counter)
+
+    attributes = _attributes(model)
+    entries = {name: entry for name, entry in attributes.loads(saved)["model"].items() if carries(name)}
+    load_attributes(model, attributes.dumps({"model": entries}))
+    model._num_timesteps_at_start = model.num_timesteps
+    model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+
+
+def _is_blank(value: Any) -> bool:
+    """What a constructor sets to zero or empty is a count or a record, and not derived from a setting."""
+    return type(value) in (int, float, list, dict, set, deque) and not value
 
 
 def load_parameters(model: BaseAlgorithm, zip_file: Path) -> None:

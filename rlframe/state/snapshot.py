@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.buffers.segments import Segment
+from rlframe.buffers.sizing import HeadStart
 from rlframe.config.schema import Settings
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.seeding import Stream, first_seed
@@ -25,6 +26,7 @@ from rlframe.state.envs import load_envs, save_envs
 from rlframe.state.history import History
 from rlframe.state.policy_files import MODEL, STATISTICS, write_policy
 from rlframe.state.rng import generator_states, preserving_generators, set_generator_states
+from rlframe.state.statistics import estimate_from_buffer
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,10 @@ class Checkpoint:
     @cached_property
     def state(self) -> dict[str, Any]:
         return dict(pickle.loads((self.path / STATE).read_bytes()))
+
+
+def head_start_of(manifest: dict[str, Any]) -> HeadStart:
+    return HeadStart(**manifest.get("head_start", {}))
 
 
 def newest_good_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -86,6 +92,7 @@ class LiveRun:
     """What the arithmetic depends on besides the settings: versions, hardware, threads, the user's code."""
     inexact_reasons: list[str] = field(default_factory=list)
     stopped_early: str | None = None
+    head_start: HeadStart = field(default_factory=HeadStart)
 
     def __post_init__(self) -> None:
         model = self.model
@@ -95,7 +102,11 @@ class LiveRun:
 
     def save(self, *, with_buffer: bool, with_statistics: bool) -> None:
         model, step = self.model, self.model.num_timesteps
-        facts = {"conditions": self.conditions, "inexact_reasons": self.inexact_reasons}
+        facts = {
+            "conditions": self.conditions,
+            "inexact_reasons": self.inexact_reasons,
+            "head_start": asdict(self.head_start),
+        }
         with store.committing(self.folder.checkpoint(step), step=step, **facts) as staging:
             with preserving_generators(model):
                 write_policy(staging, model, with_statistics=with_statistics)
@@ -125,10 +136,7 @@ class LiveRun:
         mid_episode, env_problem = load_envs(model, self.pool, state["envs"])
         statistics_problem = None
         if self.settings.env.normalize and not (checkpoint.path / STATISTICS).exists():
-            mid_episode, statistics_problem = (
-                False,
-                "the normalisation statistics were not saved, and start again",
-            )
+            mid_episode, statistics_problem = False, self._estimate_statistics()
         set_generator_states(model, state["generators"])  # last, since restoring the rest draws from them
         if not mid_episode:
             if self.buffer:
@@ -137,6 +145,13 @@ class LiveRun:
                 model, first_seed(self.settings.seed, Stream.RESTART, checkpoint.step)
             )
         return [problem for problem in (buffer_problem, env_problem, statistics_problem) if problem]
+
+    def _estimate_statistics(self) -> str:
+        normalizer, buffer = self.model.get_vec_normalize_env(), getattr(self.model, "replay_buffer", None)
+        if normalizer is None or buffer is None or not buffer.size():
+            return "the normalisation statistics were not saved, and start again"
+        estimate_from_buffer(normalizer, buffer)
+        return "the normalisation statistics were not saved, and are estimated from the replay buffer"
 
     def _restore_buffer(self, checkpoint: Checkpoint) -> str | None:
         model = self.model

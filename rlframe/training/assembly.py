@@ -10,6 +10,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.algos.build import BuiltModel, build_model
+from rlframe.buffers.sizing import HeadStart
 from rlframe.callbacks.scoring import Scorer
 from rlframe.config.schema import Settings
 from rlframe.config.targets import factory
@@ -32,7 +33,9 @@ class Parts:
 
 
 @contextmanager
-def assembled(settings: Settings, earlier: dict[str, Any]) -> Iterator[Parts]:
+def assembled(
+    settings: Settings, earlier: dict[str, Any], head_start: HeadStart | None = None
+) -> Iterator[Parts]:
     """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over."""
     modules_before = set(sys.modules)
     recipe = make_recipe(settings.env)
@@ -58,7 +61,7 @@ def assembled(settings: Settings, earlier: dict[str, Any]) -> Iterator[Parts]:
         torch.set_num_threads(threads)
 
         env.observation_space.seed(settings.seed)  # SB3 passes a sample through a new CNN
-        built = build_model(settings, env, recipe.max_episode_steps)
+        built = build_model(settings, env, recipe.max_episode_steps, head_start)
         env.seed(env_seed)  # SB3 has just set `seed + i`
         callbacks = {name: _own_callback(name, spec) for name, spec in settings.callbacks.own.items()}
         new_modules = set(sys.modules) - modules_before

@@ -4,7 +4,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe.algos.build import BuiltModel
-from rlframe.buffers.sizing import BufferPlan
+from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.config.presets import find_preset
 from rlframe.config.schema import Settings
 from rlframe.config.values import format_bytes
@@ -12,7 +12,7 @@ from rlframe.runs.folder import RunFolder
 from rlframe.training.assembly import Parts
 
 
-def opening_summary(settings: Settings, folder: RunFolder, parts: Parts) -> str:
+def opening_summary(settings: Settings, folder: RunFolder, parts: Parts, head_start: HeadStart) -> str:
     built, env, conditions = parts.built, settings.env, parts.conditions
     tuned = settings.preset == "auto" and find_preset(settings.algo.name, env.id)
     hosts = f"in {_count(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
@@ -23,8 +23,8 @@ def opening_summary(settings: Settings, folder: RunFolder, parts: Parts) -> str:
         "device": f"{conditions['device']}, {_count(conditions['threads'], 'thread')}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
         "preset": f"tuned for {settings.algo.name} on {env.id}" if tuned else "none: SB3's defaults",
-        "updates": _updates(built),
-        "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps),
+        "updates": _updates(built, head_start),
+        "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, head_start),
         "best": best and best.source == "train" and "by the rolling training return, a proxy for evaluation",
     }
     title = (
@@ -33,7 +33,7 @@ def opening_summary(settings: Settings, folder: RunFolder, parts: Parts) -> str:
     return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows.items() if text)])
 
 
-def _updates(built: BuiltModel) -> str | None:
+def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:
     model, pace = built.model, built.pace
     if isinstance(model, OnPolicyAlgorithm):
         return (
@@ -42,6 +42,8 @@ def _updates(built: BuiltModel) -> str | None:
     if not isinstance(model, OffPolicyAlgorithm):
         return None
     warm_up = f"after a warm-up of {model.learning_starts:,}"
+    if head_start.prefilled:
+        warm_up += f" (the prefill covers {min(head_start.prefilled, model.learning_starts):,})"
     if pace.interval is None:
         amount = (
             f"{float(pace.ratio):g} per transition"
@@ -57,8 +59,9 @@ def _updates(built: BuiltModel) -> str | None:
     )
 
 
-def _buffer(plan: BufferPlan, total_timesteps: int) -> str:
-    full = f"full at step {plan.capacity:,}" if plan.capacity <= total_timesteps else "never full in this run"
+def _buffer(plan: BufferPlan, total_timesteps: int, head_start: HeadStart) -> str:
+    full_at = head_start.step + plan.capacity - head_start.held
+    full = f"full at step {full_at:,}" if full_at <= total_timesteps else "never full in this run"
     return (
         f"{plan.capacity:,} transitions ({plan.rows_per_env:,} per env), {format_bytes(plan.nbytes)}, {full}"
     )

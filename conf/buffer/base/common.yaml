@@ -2,3 +2,4 @@
 her: ${tuned:buffer.her,false}  # hindsight experience replay
 _target_: null  # your own replay buffer class
 kwargs: {}  # for that class, or for HER
+prefill: null  # transitions to start with: an .npz, a Minari dataset, an SB3 .pkl, a run, or a list of them

@@ -1,0 +1,127 @@
+"""Transitions as flat columns, one row each, with every episode's rows together and in order."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlframe.errors import UsageError
+
+OBSERVATIONS = ("observations", "next_observations")
+_CHUNK_BYTES = 4 << 20
+
+
+@dataclass
+class Table:
+    columns: dict[str, np.ndarray]
+    """observations, next_observations, actions, rewards, terminations, truncations, and HER's infos.
+    A Dict observation's are named observations/<key>."""
+    breaks: np.ndarray
+    """True where the next row does not carry on from this one, whether or not the episode had ended."""
+    scaled_from: tuple[np.ndarray, np.ndarray] | None = None
+    """The env's bounds, if the actions are scaled to [-1, 1] as SB3 stores them."""
+    ends_are_ambiguous: bool = False
+    """The source had one flag for both ends of an episode, which is in `terminations` for now."""
+    spellings: dict[str, str] = field(default_factory=dict)
+    """The source's own names for the columns, for messages."""
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.breaks)
+
+    def part(self, field: str) -> dict[str | None, np.ndarray]:
+        """An observation's columns by key. One that is not a Dict is under None."""
+        return {
+            name.partition("/")[2] or None: column
+            for name, column in self.columns.items()
+            if name.partition("/")[0] == field
+        }
+
+    def episodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first row and the length of each."""
+        return episodes_of(self.breaks)
+
+    def env_actions(self) -> np.ndarray:
+        actions = self.columns["actions"]
+        if self.scaled_from is None:
+            return actions
+        low, high = (bound.ravel() for bound in self.scaled_from)
+        unscaled = np.clip(low + 0.5 * (actions.reshape(len(self), -1) + 1.0) * (high - low), low, high)
+        return unscaled.reshape(len(self), *self.scaled_from[0].shape)
+
+    def in_env_units(self) -> dict[str, np.ndarray]:
+        """The columns of the .npz format. An episode that breaks off is truncated."""
+        columns = {name: column for name, column in self.columns.items() if name != "infos"}
+        cut_short = self.breaks & ~columns["terminations"]
+        return columns | {"actions": self.env_actions(), "truncations": columns["truncations"] | cut_short}
+
+    def break_at_jumps(self) -> None:
+        """Shuffled or joined data has no flag between unrelated rows, and n-step returns would span them."""
+        jumps = np.zeros(len(self) - 1, bool)
+        for key, observations in self.part("observations").items():
+            following = self.part("next_observations")[key]
+            for rows in chunks(len(jumps), observations):
+                differs = observations[1:][rows] != following[:-1][rows]
+                jumps[rows] |= differs.reshape(len(differs), -1).any(axis=1)
+        if (unflagged := np.flatnonzero(jumps & ~self.breaks[:-1])).size:
+            self.breaks[unflagged] = True
+            self.notes.append(
+                f"in {unflagged.size:,} places, first at row {unflagged[0]:,}, the next row does not "
+                "start from this row's next observation. Each is taken as a truncation."
+            )
+
+
+def column_name(field: str, key: str | None) -> str:
+    return field if key is None else f"{field}/{key}"
+
+
+def as_columns(field: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return {column_name(field, key): part for key, part in value.items()}
+    return {field: value}
+
+
+def episodes_of(breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    ends = np.flatnonzero(breaks) + 1
+    lengths = np.diff(ends, prepend=0)
+    return ends - lengths, lengths
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray, stride: int = 1) -> np.ndarray:
+    """The ranges that begin at `starts`, end to end."""
+    indices = np.repeat(starts - stride * (np.cumsum(lengths) - lengths), lengths)
+    indices += np.arange(0, stride * len(indices), stride)
+    return indices
+
+
+def chunks(rows: int, like: np.ndarray) -> Iterator[slice]:
+    """Small enough that the temporaries of an operation on them add nothing to peak memory."""
+    size = max(1, _CHUNK_BYTES // max(1, like[:1].nbytes))
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def joined(tables: list[Table]) -> Table:
+    """Empties the tables column by column, so that there are never two whole copies."""
+    if len(tables) == 1:
+        return tables[0]
+    names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
+    columns = {name: np.concatenate([table.columns.pop(name) for table in tables]) for name in names}
+    return Table(columns, np.concatenate([table.breaks for table in tables]), tables[0].scaled_from)
+
+
+def refuse_rows(bad: np.ndarray, name: str, values: np.ndarray, problem: str, offset: int = 0) -> None:
+    """`bad` has the shape of `values`, whose first row is row `offset` of the source."""
+    if bad.any():
+        first = np.unravel_index(bad.argmax(), bad.shape)
+        raise UsageError(f"{name}: row {offset + first[0]} holds {values[first]:g}, {problem}")
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Says which source an error inside is about."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{subject}: {error}") from None

@@ -1,0 +1,125 @@
+"""`rlframe.Transitions`: transitions recorded with no model and no thought of `env.n`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from rlframe.buffers.npz import read_npz, write_npz
+from rlframe.buffers.replacing import replacing
+from rlframe.buffers.table import about, as_columns, refuse_rows
+from rlframe.errors import UsageError
+
+_ONE_PER_ROW = {"rewards": np.float64, "terminations": bool, "truncations": bool}
+
+
+class Transitions:
+    """Transitions in the env's own units, for `buffer.prefill`. What is added is copied."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[np.ndarray]] = {}
+        self._rows = 0
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __repr__(self) -> str:
+        return f"<Transitions: {self._rows:,}>"
+
+    def add(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminated: Any,
+        truncated: Any,
+    ) -> None:
+        """One step of one env. The last two are those that `env.step` returned."""
+        step = as_columns("observations", observation) | as_columns("next_observations", next_observation)
+        step |= {"actions": action, "rewards": reward, "terminations": terminated, "truncations": truncated}
+        self._append({name: [value] for name, value in step.items()})
+
+    def add_episode(self, observations: Any, actions: Any, rewards: Any, *, terminated: bool) -> None:
+        """`observations` starts with that of `reset`, so it is one longer than the others.
+
+        `terminated` is False for an episode that a time limit, or anything else, cut short.
+        """
+        steps = len(rewards)
+        if (
+            not isinstance(observations, Mapping)
+            and len(observations)
+            and isinstance(observations[0], Mapping)
+        ):
+            observations = {key: [each[key] for each in observations] for key in observations[0]}
+        columns = {"actions": actions, "rewards": rewards}
+        for name, values in as_columns("observations", observations).items():
+            if not steps or (len(values), len(actions)) != (steps + 1, steps):
+                raise UsageError(
+                    "An episode has at least one step, and one more observation than actions and rewards. "
+                    f"This one has {len(values)} {name}, {len(actions)} actions and {steps} rewards."
+                )
+            columns |= {name: values[:-1], f"next_{name}": values[1:]}
+        is_last = np.arange(steps) == steps - 1
+        flags = {"terminations": is_last & bool(terminated), "truncations": is_last & (not terminated)}
+        self._append(columns | flags)
+        if self._rows > steps:  # steps added one by one may have left an episode open
+            self._pieces["truncations"][-2][-1] |= ~self._pieces["terminations"][-2][-1]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """A copy of the columns, by their names in the .npz."""
+        return {name: np.concatenate(pieces) for name, pieces in self._pieces.items()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if not self._rows:
+            raise UsageError("There are no transitions to save. Add some first.")
+        with replacing(Path(path).expanduser()) as temporary:
+            write_npz(temporary, self.arrays())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Any .npz that `buffer.prefill` takes and that tells terminations from truncations."""
+        transitions = cls()
+        with about(path):
+            table = read_npz(Path(path).expanduser())
+            if table.ends_are_ambiguous and table.columns["terminations"].any():
+                raise UsageError(
+                    "dones alone cannot tell a time limit from a terminal state. Add timeouts to the file, "
+                    "or give it to buffer.prefill, which knows the env's time limit."
+                )
+            transitions._append(table.columns)
+        return transitions
+
+    def _append(self, columns: Mapping[str, Any]) -> None:
+        """Checks every column before it keeps any."""
+        if self._pieces and columns.keys() != self._pieces.keys():
+            odd = sorted(columns.keys() ^ self._pieces.keys())[0]
+            raise UsageError(f"{odd}: row {self._rows} and the rows before it do not have the same keys.")
+        rows = len(columns["rewards"])
+        checked = {name: self._checked(name, values, rows) for name, values in columns.items()}
+        for name, piece in checked.items():
+            self._pieces.setdefault(name, []).append(piece)
+        self._rows += rows
+
+    def _checked(self, name: str, values: Any, rows: int) -> np.ndarray:
+        try:
+            piece = np.array(values)
+        except ValueError:
+            piece = np.array(None)
+        if piece.dtype.kind not in "biuf":
+            raise UsageError(
+                f"{name}: row {self._rows} is not an array of numbers of one shape. "
+                "Mind that env.reset() returns a pair, (observation, info)."
+            )
+        refuse_rows(~np.isfinite(piece), name, piece, "which is not a finite number.", self._rows)
+        if name in _ONE_PER_ROW:
+            if piece.size != rows:
+                raise UsageError(f"{name}: row {self._rows} is not one number. Add each env's steps in turn.")
+            return piece.reshape(rows).astype(_ONE_PER_ROW[name])
+        if self._pieces and piece.shape[1:] != (shape := self._pieces[name][0].shape[1:]):
+            raise UsageError(
+                f"{name}: row {self._rows} has shape {piece.shape[1:]}, and earlier rows {shape}."
+            )
+        return piece

@@ -1,0 +1,158 @@
+"""`export`: a run's replay buffer as an .npz, a Minari dataset or a .pkl for stock SB3."""
+
+import argparse
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from rlframe.buffers.minari_datasets import require_minari, write_minari
+from rlframe.buffers.npz import write_npz
+from rlframe.buffers.replacing import replacing
+from rlframe.buffers.table import OBSERVATIONS, Table, about, column_name
+from rlframe.config.schema import EnvSettings
+from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
+from rlframe.errors import UsageError
+from rlframe.state.model_zip import read_spaces
+from rlframe.state.saved_buffers import read_run_buffer, saved_shape
+from rlframe.state.source_run import SourceRun
+
+_FORMAT_OF_SUFFIX = {".npz": "npz", ".pkl": "pkl", "": "minari"}
+
+
+def main(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    out, kind = _destination(options)
+    sys.path.append(str(Path.cwd()))  # a buffer that was saved whole may refer to the user's modules
+    source = Source(**pin_run(options.run, "export"))
+    with about(options.run):
+        run = SourceRun(source, may_be_live=True)
+        table = read_run_buffer(
+            run, newest=options.size and options.size - options.size % _envs(options, run)
+        )
+    if table.ends_are_ambiguous:
+        table.notes.append("the run had handle_timeout_termination=false, so every end is terminal.")
+    with replacing(out) as temporary:
+        if kind == "pkl":
+            _write_pickle(temporary, table, run, options)
+        else:
+            env_spaces = _shape_as_spaces(table, run)
+            if kind == "npz":
+                write_npz(temporary, table.in_env_units())
+            else:
+                name = options.out.removeprefix(MINARI_PREFIX) if _is_id(options.out) else out.name
+                facts = {
+                    "algorithm_name": run.settings.algo.name,
+                    "description": f"The buffer of rlframe run {source.digest} in {run.settings.env.id}.",
+                }
+                write_minari(temporary, name, table, env_spaces, _plain_spec(run.settings.env), facts)
+    print(f"Wrote {len(table):,} transitions in {table.breaks.sum():,} episodes (step {run.step:,}) to {out}")
+    for note in table.notes:
+        print(f"Note: {note}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rlframe export", description="Write a run's replay buffer to a file."
+    )
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints/<step>")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help="NAME.npz, NAME.pkl, or for a Minari dataset a new folder or minari:ID",
+    )
+    parser.add_argument("--format", choices=_FORMAT_OF_SUFFIX.values(), help="by default it follows --out")
+    parser.add_argument("--n-envs", type=_count, help="for a .pkl: the envs of the model that will load it")
+    parser.add_argument("--size", type=_count, help="keep only the newest so many; also a .pkl's capacity")
+    parser.add_argument("--force", action="store_true", help="replace an existing file")
+    return parser
+
+
+def _count(text: str) -> int:
+    try:
+        if float(text).is_integer() and float(text) >= 1:
+            return int(float(text))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text}")
+
+
+def _is_id(out: str) -> bool:
+    return out.startswith(MINARI_PREFIX)
+
+
+def _destination(options: argparse.Namespace) -> tuple[Path, str]:
+    out = minari_folder(options.out) if _is_id(options.out) else Path(options.out).expanduser()
+    kind = options.format or ("minari" if _is_id(options.out) else _FORMAT_OF_SUFFIX.get(out.suffix.lower()))
+    if kind is None:
+        raise UsageError(f"--out {out}: end it in .npz or .pkl, name a folder for Minari, or add --format.")
+    if options.n_envs and kind != "pkl":
+        raise UsageError("--n-envs applies only to a .pkl: the other formats do not depend on the env count.")
+    if out.is_dir() and (kind != "minari" or any(out.iterdir())):
+        raise UsageError(f"--out {out} is a folder that exists already. Choose another name, or delete it.")
+    if os.path.lexists(out) and not out.is_dir() and not options.force:
+        raise UsageError(f"--out {out} exists already. Choose another name, or add --force.")
+    if kind == "minari":
+        require_minari()
+    options.format = kind
+    return out, kind
+
+
+def _envs(options: argparse.Namespace, run: SourceRun) -> int:
+    envs = (options.n_envs or run.settings.env.n) if options.format == "pkl" else 1
+    if options.size and options.size < envs:
+        raise UsageError(f"--size {options.size} is less than one transition for each of {envs} envs.")
+    return envs
+
+
+def _write_pickle(path: Path, table: Table, run: SourceRun, options: argparse.Namespace) -> None:
+    from rlframe.state.sb3_pickle import write_sb3_pickle  # the other formats need no torch
+
+    envs = _envs(options, run)
+    rows = options.size // envs if options.size else -(-saved_shape(run)[1] * run.settings.env.n // envs)
+    with about(f"A .pkl with room for {rows * envs:,} transitions (--size)"):
+        packing = write_sb3_pickle(
+            path, table, run.settings, read_spaces(run.checkpoint / "model.zip"), envs, rows
+        )
+    table.notes.append(
+        f"it has room for {rows * envs:,}, and suits a model with n_envs={envs} (--size, --n-envs)."
+    )
+    if packing.cuts or packing.repeats:
+        table.notes.append(
+            f"levelling its columns took {packing.cuts:,} cuts and {packing.repeats:,} repeats."
+        )
+
+
+def _shape_as_spaces(table: Table, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
+    """Undoes what the buffer did to the columns, and returns the spaces that they are in."""
+    observations, actions = read_spaces(run.checkpoint / "model.zip")
+    parts, raw = _parts(observations), _parts(pickle.loads((run.checkpoint / "spaces.pkl").read_bytes())[0])
+    for key, space in parts.items():
+        # VecNormalize declares an image as clipped floats, and the buffer holds its bytes in that type.
+        is_image = key in raw and raw[key].dtype == np.uint8 and space.dtype == np.float32
+        if is_image and run.settings.env.normalize:
+            parts[key] = spaces.Box(0, 255, space.shape, np.uint8)
+        for name in (column_name(field, key) for field in OBSERVATIONS):
+            column = table.columns[name].reshape(len(table), *space.shape)
+            table.columns[name] = (
+                column if parts[key] is space else column.round().clip(0, 255).astype(np.uint8)
+            )
+    table.columns["actions"] = table.columns["actions"].reshape(len(table), *actions.shape or ())
+    return parts[None] if None in parts else spaces.Dict(parts), actions
+
+
+def _parts(space: spaces.Space) -> dict[Any, Any]:
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+
+
+def _plain_spec(env: EnvSettings) -> EnvSpec | None:
+    """For Minari's `recover_environment`, where the registered env is all that there is to it."""
+    is_plain = not (env.kwargs or env.wrappers or env.vec_wrappers or env.atari or env.frame_stack > 1)
+    return gym.registry.get(env.id) if is_plain else None

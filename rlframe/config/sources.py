@@ -1,0 +1,157 @@
+"""What a run starts from, pinned by content: the digest is in the run's identity, and the path is not."""
+
+import hashlib
+import json
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from rlframe.config.values import AbsolutePath, Section, Text
+from rlframe.errors import UsageError
+
+MINARI_PREFIX = "minari:"
+_DIGEST_LENGTH = 16
+
+
+class Source(Section):
+    path: AbsolutePath
+    digest: Text
+    """Of the content. A run's is <its id>@<the step used>."""
+
+    @property
+    def step(self) -> int | None:
+        _, is_run, step = self.digest.partition("@")
+        return int(step) if is_run and step.isdecimal() else None
+
+
+def pin_transitions(given: Any, key: str = "buffer.prefill") -> Any:
+    if not _is_path(given):
+        return given  # pinned already, or left for the schema to refuse
+    text = str(given)
+    path = Path(text).expanduser()
+    if text.startswith(MINARI_PREFIX) or (not os.path.lexists(path) and re.search(r"-v\d+$", text)):
+        path = minari_folder(text)
+        if not path.is_dir():
+            name = text.removeprefix(MINARI_PREFIX)
+            raise UsageError(
+                f"{key}: there is no Minari dataset {name} in {minari_folder('')}. "
+                f"`minari download {name}` fetches a published one; a folder's path works too."
+            )
+    path = _existing(path, key, ".npz", ".pkl")
+    if path.is_dir() and not minari_data(path):
+        return pin_run(path, key)
+    return _pinned(path, digest_of(path, "transitions", key))
+
+
+def pin_weights(given: Any, with_statistics: bool, key: str = "init_from") -> Any:
+    if not _is_path(given):
+        return given
+    path = _existing(Path(str(given)).expanduser(), key, ".zip")
+    if path.is_dir():
+        models = [path / "model.zip", path / "final" / "model.zip"]
+        if not any(model.is_file() for model in models):
+            raise UsageError(f"{key}: {path} holds no model.zip and no final/model.zip. Name the .zip file.")
+        path = next(model for model in models if model.is_file())
+    return _pinned(path, digest_of(path, "normalised weights" if with_statistics else "weights", key))
+
+
+def pin_run(given: Any, key: str = "continue_from") -> Any:
+    """A run's folder stands for its end if it has finished, and otherwise for its newest checkpoint."""
+    if not _is_path(given):
+        return given
+    path = _existing(Path(str(given)).expanduser(), key)
+    run = run_folder_of(path)
+    try:
+        status = json.loads((run / "status.json").read_bytes())
+        identity, finished_at = status["id"], status["step"] if status["state"] == "finished" else None
+    except (OSError, ValueError, KeyError, TypeError):
+        hint = " A model's .zip goes in init_from." if path.suffix == ".zip" else ""
+        inside = next(path.glob("**/status.json"), None) if path.is_dir() else None
+        hint += f" Did you mean {inside.parent}?" if inside and inside.parent != path else ""
+        raise UsageError(
+            f"{key}: {path} is not a run folder or a checkpoint: it has no readable status.json.{hint}"
+        ) from None
+    steps = [int(entry.name) for entry in run.glob("checkpoints/*") if entry.name.isdecimal()]
+    step = int(path.name) if path != run else finished_at or max(steps, default=None)
+    if step is None:
+        raise UsageError(f"{key}: {path} has not saved a checkpoint yet. Let it train for longer.")
+    return _pinned(path, f"{identity}@{step}")
+
+
+def run_folder_of(path: Path) -> Path:
+    return path.parents[1] if path.name.isdecimal() and path.parent.name == "checkpoints" else path
+
+
+def minari_folder(dataset_id: str) -> Path:
+    """Where Minari keeps a dataset. Found without importing it, which is slow and may not be installed."""
+    root = os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets"
+    return Path(root) / dataset_id.removeprefix(MINARI_PREFIX)
+
+
+def minari_data(path: Path) -> Path | None:
+    return next((data for data in (path / "data", path) if (data / "metadata.json").is_file()), None)
+
+
+def statistics_beside(model: Path) -> Path | None:
+    file = model.with_name("vecnormalize.pkl")
+    return file if file.is_file() else None
+
+
+Content = Literal["transitions", "weights", "normalised weights"]
+
+
+def digest_of(path: Path, content: Content, key: str) -> str:
+    files = [path]
+    if content == "transitions" and (data := minari_data(path)):
+        # Not the metadata, which holds the dataset's name.
+        files = sorted(file for file in data.rglob("*") if file.is_file() and file != data / "metadata.json")
+    elif content == "normalised weights" and (statistics := statistics_beside(path)):
+        files.append(statistics)
+    digest = hashlib.sha256()
+    try:
+        for file in files:
+            if not file.is_file():
+                raise UsageError(f"{key}: {file} is not a file. If it has moved, give its new path.")
+            stat = file.stat()
+            digest.update(_file_digest(file, (stat.st_ino, stat.st_size, stat.st_ctime_ns)))
+    except OSError as error:
+        raise UsageError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
+    return digest.hexdigest()[:_DIGEST_LENGTH]
+
+
+def verify(source: Source, content: Content, key: str) -> Path:
+    """A queued run may start long after its settings were made."""
+    if digest_of(Path(source.path), content, key) != source.digest:
+        raise UsageError(
+            f"{key}: {source.path} has changed since this run was defined. "
+            "Put the old content back, or repeat the command, which makes a new run of the new content."
+        )
+    return Path(source.path)
+
+
+@cache
+def _file_digest(file: Path, version: tuple[int, ...]) -> bytes:
+    """Cached, since every job of a sweep asks."""
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").digest()
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | int | Path) and not isinstance(given, bool) and given != ""
+
+
+def _existing(path: Path, key: str, *suffixes: str) -> Path:
+    """SB3 and NumPy add the suffix when they save, so users may never have typed it."""
+    for suffix in ("", *suffixes):
+        if os.path.exists(candidate := f"{path}{suffix}"):  # noqa: PTH110  (Path's raises on a long name)
+            return Path(candidate).resolve()
+    raise UsageError(
+        f"{key}: {path} does not exist. Check the path. "
+        "A run that has taken it in no longer needs it: `rlframe resume DIR` uses the stored config."
+    )
+
+
+def _pinned(path: Path, digest: str) -> dict[str, str]:
+    return {"path": str(path), "digest": digest}

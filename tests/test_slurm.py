@@ -19,6 +19,8 @@ from processes import ENVIRONMENT
 from sweeping import HELD, QUICK, states, stored, training, twin
 
 import rlframe
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.ticket import Ticket
 
 pytestmark = pytest.mark.slurm
 
@@ -215,6 +217,7 @@ def test_the_users_own_script_is_requeued(cluster, tmp_path):
 
     with resuming(outputs, 1, training_after=1):
         cluster.run("scancel", "--signal=USR2", job)
+        until(lambda: Ticket.read(RunFolder(only_run(outputs))) == Ticket(slurm_job=job))
     with resuming(outputs, 1, training_after=1):
         cluster.preempt(cpus=CPUS)
     hold.unlink()

@@ -58,7 +58,7 @@ def test_sweeps_and_single_runs_share_runs_however_the_values_are_written(start,
 def test_the_composer_gives_the_jobs_that_hydra_does():
     commands = [
         ["algo=ppo", "env=cartpole", "algo.n_epochs=3", "name=1.10"],
-        ["algo=ppo", "env=cartpole", "env.id=Pendulum-v1", "~algo.target_kl", "+algo.extra={a:[1]}"],
+        ["algo=ppo", "env=cartpole", "env.id=Pendulum-v1", "~algo.vf_coef", "+algo.extra={a:[1]}"],
         ["experiment=many_envs", "buffer.fraction=0.5", "callbacks=[eval]", "env.kwargs.g=3", "seed=4"],
         ["algo=ppo", "env=cartpole"],
     ]
@@ -158,10 +158,9 @@ def test_a_signal_to_the_submitter_stops_parallel_jobs_at_a_checkpoint(start, tr
     assert differences(twin(calm, outputs), calm) == []
 
 
-def test_the_local_launcher_counts_env_workers(start, tmp_path):
-    workers = usable_cpus()
-    sweep = ["-m", *PPO, "env.id=sweep_toys.ReportingWalk", f"env.n={workers}", f"env.workers={workers}"]
+def test_the_local_launcher_runs_one_at_a_time_jobs_that_each_need_every_core(start, tmp_path):
+    sweep = ["-m", *PPO, "env.id=sweep_toys.ReportingWalk", "env.workers=1", f"threads={usable_cpus()}"]
     output = finish(start(*sweep, "seed=0,1", "hydra/launcher=local"))
-    assert re.findall(r"^(started|finished) ", output, re.MULTILINE) == ["started", "finished"] * 2
+    assert re.findall(r"^(PPO on|Finished)", output, re.MULTILINE) == ["PPO on", "Finished"] * 2
     assert {path.read_text() for path in tmp_path.glob("threads*.txt")} <= {"1", ""}
-    assert sum(path.read_text() == "1" for path in tmp_path.glob("threads*.txt")) >= 2 * workers
+    assert sum(path.read_text() == "1" for path in tmp_path.glob("threads*.txt")) >= 2

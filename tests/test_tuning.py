@@ -114,7 +114,7 @@ def test_weak_trials_are_pruned_and_a_diverged_one_fails_alone(start, tmp_path):
     trials = load_study(outputs).trials
     assert {trial.state.name for trial in trials} == {"COMPLETE", "PRUNED", "FAIL"} and len(trials) == 7
     for trial in trials:
-        score, (first, second) = trial.params["++env.kwargs.score"], trial.user_attrs["runs"]
+        score, (first, second) = trial.params["env.kwargs.score"], trial.user_attrs["runs"]
         assert (trial.state.name == "FAIL") == (score < 0)
         assert (outputs / second).exists() == (trial.state.name == "COMPLETE")
         if trial.state.name == "COMPLETE":

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import hydra
 from hydra._internal.callbacks import Callbacks
@@ -20,8 +20,10 @@ from rlframe.config.compose import checked_job, explaining_config_errors
 from rlframe.config.job import Job
 from rlframe.config.overrides import normalize_override
 from rlframe.errors import Interrupted, UsageError
+from rlframe.runs import slurm
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.naming import path_for
+from rlframe.runs.ticket import Ticket
 from rlframe.sweeps.overrides import first_job, is_for_hydra, key_of
 from rlframe.training.requeue import NO_CHECKPOINTS, requeue_if_due
 from rlframe.training.run import run_job
@@ -68,8 +70,10 @@ def requeueing() -> Iterator[list[Job]]:
         with StopRequest():  # SLURM answers a requeue with another signal
             if is_futile:
                 requeue_if_due(interruption, lambda job: log.warning(NO_CHECKPOINTS))
-            else:
-                requeue_if_due(interruption)
+            elif requeue_if_due(interruption):
+                for job in jobs:  # so that, until the job is back or has ended, sweeps leave its run alone
+                    with suppress(OSError):
+                        Ticket(slurm_job=slurm.own_job()).write(RunFolder(path_for(job)))
         raise
 
 

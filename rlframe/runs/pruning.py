@@ -12,9 +12,10 @@ _BUFFER_FILES = "buffer.*"
 
 def prunable_bytes(folder: RunFolder) -> int:
     """Of the buffer, and of every checkpoint but the last."""
-    *old, last = [folder.checkpoint(step) for step in folder.checkpoint_steps()] or [None]
-    files = [file for parent in (folder.buffer, *old) if parent for file in parent.glob("*")]
-    return sum(file.stat().st_size for file in [*files, *(last.glob(_BUFFER_FILES) if last else [])])
+    steps, files = folder.checkpoint_steps(), list(folder.buffer.glob("*"))
+    for step in steps:
+        files += folder.checkpoint(step).glob(_BUFFER_FILES if step == steps[-1] else "*")
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def prune(folder: RunFolder) -> None:

@@ -29,7 +29,7 @@ def parse_amendments(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def amended(settings: Settings, changes: dict[str, Any]) -> Settings:
-    values = settings.to_dict() | {"restart": False}
+    values: dict[str, Any] = settings.to_dict() | {"restart": False}
     for key, value in changes.items():
         *parents, leaf = key.split(".")
         section = values

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -63,6 +63,8 @@ class Task:
     """Each job's share, where they run side by side on one machine."""
     through_submitit: bool = False
     in_pool: bool = False
+    import_path: list[str] = field(default_factory=lambda: list(sys.path))
+    """The submitter's, on which the user's modules were found when the job was checked."""
 
     def __call__(self, config: DictConfig) -> None:
         folder = RunFolder(unquote(config.run))
@@ -134,6 +136,7 @@ class Task:
         if self.cpus:
             # joblib sets these to the job's share, and each env worker would inherit that many threads.
             os.environ.update(dict.fromkeys(_THREAD_POOLS, "1") | {CPU_SHARE: str(self.cpus)})
+        sys.path += [entry for entry in self.import_path if entry not in sys.path]
         watch = partial(self.judge, folder, stop) if self.judge else lambda status: None
         try:
             run_job(Job(folder.read_settings()), folder, watch)

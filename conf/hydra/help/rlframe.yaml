@@ -25,6 +25,9 @@ template: |
     python -m rlframe resume DIR                           the unfinished ones, from their stored configs
     python -m rlframe prune DIR [--yes]                    free the disk that finished runs hold
     python -m rlframe export RUN --out FILE                a run's replay buffer
+    python -m rlframe eval RUN                             score, watch or film a saved policy
+    python -m rlframe report DIR --out FOLDER              curves and a table across seeds
+    python -m rlframe import-zoo FILE --out FOLDER         RL Zoo hyperparameters as experiment configs
 
   Look
     python -m rlframe algo=td3 --cfg job --resolve         every key, with the value that it would get

@@ -26,6 +26,8 @@ class Space:
     fixed: list[str]
     searched: dict[str, Distribution]
     """Choices are kept as the text of an override's value, so that lists and dicts can be choices."""
+    spellings: dict[str, str]
+    """Each searched key as its override has it, with any + in front."""
     seeds: list[list[str]]
     """The overrides that make each run of one trial."""
 
@@ -41,7 +43,8 @@ class Space:
         return trial.params
 
     def overrides(self, params: dict[str, Any], seed_index: int = 0) -> list[str]:
-        return [*self.fixed, *(f"{key}={params[key]}" for key in self.searched), *self.seeds[seed_index]]
+        chosen = (f"{self.spellings[key]}={params[key]}" for key in self.searched)
+        return [*self.fixed, *chosen, *self.seeds[seed_index]]
 
     def extremes(self) -> list[list[str]]:
         """A few points that between them take every choice, both ends of every range, and every seed."""
@@ -71,7 +74,8 @@ def make_space(composer: Composer, overrides: Sequence[str], options: TuningOpti
         else:
             searched[key] = _distribution(override)
     searched = searched or _default_space(composer, fixed, options)
-    return Space(fixed, dict(sorted(searched.items())), seeds)
+    spellings = {key_of(spelling): spelling for spelling in searched}
+    return Space(fixed, {key: searched[spellings[key]] for key in sorted(spellings)}, spellings, seeds)
 
 
 def _default_space(composer: Composer, fixed: list[str], options: TuningOptions) -> dict[str, Distribution]:
@@ -91,14 +95,14 @@ def _default_space(composer: Composer, fixed: list[str], options: TuningOptions)
 
 def _distribution(override: Override) -> Distribution:
     sweep: Any = override.value()
-    tags = getattr(sweep, "tags", set())
+    tags: set[str] = getattr(sweep, "tags", set())
     if tags - {"log"} or (tags and not isinstance(sweep, IntervalSweep)):
         raise UsageError(f"{override.input_line}: the one tag is log, as in tag(log,interval(1e-4,1e-2)).")
     try:
         if isinstance(sweep, IntervalSweep):
-            if isinstance(sweep.start, int) and isinstance(sweep.end, int):
-                return IntDistribution(sweep.start, sweep.end, log=bool(tags))
-            return FloatDistribution(sweep.start, sweep.end, log=bool(tags))
+            interval: Any = sweep
+            kind = IntDistribution if isinstance(interval.start, int) else FloatDistribution
+            return kind(interval.start, interval.end, log=bool(tags))
         if isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range) and steps:
             ends = sorted((steps[0], steps[-1]))
             return IntDistribution(ends[0], ends[1], step=abs(steps.step))

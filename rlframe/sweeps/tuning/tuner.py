@@ -101,7 +101,7 @@ class Tuner:
         ended = sum(trial.state.is_finished() for trial in study.trials)
         seeds = len(self._space.seeds)
         log.info(f"Study {RunFolder(self._folder)}: {ended} of {self._options.n_trials} trials done.")
-        log.info(f"  searching  {', '.join(key.lstrip('+') for key in self._space.searched)}")
+        log.info(f"  searching  {', '.join(self._space.searched)}")
         log.info(
             f"  objective  the {self._options.objective} evaluation's return, over {plural(seeds, 'seed')}"
         )
@@ -249,7 +249,7 @@ class Tuner:
 
 def _row(trial: FrozenTrial) -> str:
     values = (
-        f"{key.lstrip('+')}={format(value, '.4g' if isinstance(value, float) else '')}"
+        f"{key}={format(value, '.4g' if isinstance(value, float) else '')}"
         for key, value in trial.params.items()
     )
     score = f"{trial.value:,.1f}" if trial.state == TrialState.COMPLETE else ""

@@ -75,7 +75,8 @@ def test_a_sweep_over_algorithms_takes_keys_that_the_default_one_lacks(start, tm
     experiment = tmp_path / "conf/experiment/pair.yaml"
     experiment.parent.mkdir(parents=True)
     experiment.write_text("# @package _global_\nhydra: {mode: MULTIRUN, sweeper: {params: {seed: '7,8'}}}")
-    finish(start("experiment=pair", "algo=a2c,ppo", "algo.rollout_size=210", "seed=5", *WALK))
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"]
+    finish(start("experiment=pair", "algo=a2c,ppo", "algo.rollout_size=210", "seed=5", *WALK, *launcher))
     assert sorted((run.parent.name, run.name[:10]) for run in stored(tmp_path / "outputs")) == [
         ("a2c", "pair_seed5"),
         ("ppo", "pair_seed5"),

@@ -75,6 +75,7 @@ def test_the_printed_command_trains_what_zoo_would(run):
 @pytest.mark.parametrize(
     ("algo", "text", "expected"),
     [
+        ("her", "model_class: sac, policy: MlpPolicy", {"algo.policy": "MultiInputPolicy"}),
         ("sac", "n_envs: 4", {"algo.train_every": 4, "algo.replay_ratio": 0.25}),
         ("dqn", "n_envs: 2", {"algo.train_every": 8, "algo.replay_ratio": 0.125}),
         ("sac", "n_envs: 2, train_freq: [8, step], gradient_steps: -1", {"algo.replay_ratio": 1}),

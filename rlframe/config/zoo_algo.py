@@ -32,6 +32,9 @@ def buffer_section(entry: Entry, old_her: bool) -> dict[str, Any]:
         buffer["_target_"] = entry.import_path(chosen, "replay_buffer_class")
     buffer["kwargs"] = kwargs = as_data(entry.take_mapping("replay_buffer_kwargs"), "replay_buffer_kwargs")
     if old_her:
+        if entry.remaining.get("policy") == "MlpPolicy":
+            entry.remaining["policy"] = "MultiInputPolicy"
+            entry.notes.append("MlpPolicy becomes MultiInputPolicy, which SB3's HER now needs.")
         given = [key for key in (*_HER_ARGUMENTS, *_RETIRED_HER_ARGUMENTS) if key in entry.remaining]
         kwargs |= {key: as_data(entry.take(key), key) for key in given}
     for key, reason in _RETIRED_HER_ARGUMENTS.items():

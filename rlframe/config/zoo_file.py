@@ -51,7 +51,8 @@ def read_zoo_file(path: Path) -> ZooFile:
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three: !!float x
-        raise UsageError(f"{path} is not plain YAML: {error}") from None
+        problem = str(error).replace('in "<byte string>", ', "at ")
+        raise UsageError(f"{path} is not plain YAML: {problem}") from None
     if not isinstance(entries, dict) or not any(isinstance(entry, dict) for entry in entries.values()):
         raise UsageError(
             f"{path} has no entries. RL Zoo's files have an env id on a line of its own, "

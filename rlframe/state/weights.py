@@ -25,6 +25,7 @@ class SavedWeights:
 
     def __init__(self, zip_file: Path, model: BaseAlgorithm) -> None:
         self._model = model
+        self._parameters: dict[str, Any]
         description = read_description(zip_file)
         try:
             _, self._parameters, variables = load_from_zip_file(
@@ -53,7 +54,7 @@ class SavedWeights:
                 with torch.no_grad():
                     own.copy_(value)
         if isinstance(model, ARS):  # which keeps a flat copy
-            model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
+            vars(model)["weights"] = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
     def load_optimizers(self) -> list[str]:
         """Their moments and not their settings. Returns the names of those that have to start afresh."""

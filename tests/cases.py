@@ -88,6 +88,7 @@ ENVS = {
     "dict": [*SAC, "env.id=toys.PictureWalk", "env.kwargs.with_vector=true", NORMALIZED, "env.frame_stack=2"],
     "global-generators": [*SAC, "env.id=toys.GlobalWalk"],
     "global-generators-workers": [*SAC, "env.id=toys.GlobalWalk", "env.workers=2"],
+    "torch-generator": [*SAC, "env.id=toy_learners.TorchWalk"],
     "unpicklable": [*SAC, "env.id=toys.OpaqueWalk"],
     "unpicklable-global-generators": [*SAC, "env.id=toys.OpaqueGlobalWalk"],
     "state-dict": [*SAC, "env.id=toys.StatefulWalk"],

@@ -1,12 +1,19 @@
-"""Callbacks, algorithms and buffers of the kinds that users write."""
+"""Callbacks, algorithms, buffers and envs of the kinds that users write with torch."""
 
 import os
 import signal
 from pathlib import Path
 
+import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from toys import Walk
+
+
+class TorchWalk(Walk):
+    def noise(self):
+        return torch.randn(self.size).double().numpy()
 
 
 class ShrinkGamma(BaseCallback):

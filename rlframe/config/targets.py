@@ -2,8 +2,11 @@
 
 import importlib
 import inspect
+import shlex
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from rlframe.errors import UsageError, did_you_mean
@@ -21,6 +24,14 @@ def import_module(name: str, key: str) -> Any:
         raise UsageError(
             f"{key}: there is no module {error.name}. Install it, or run from the directory that holds it."
         ) from None
+
+
+def require_extra(extra: str, modules: Iterable[str], needed_by: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise UsageError(
+            f"{needed_by} needs the {extra} extra. Install it with:\n"
+            f"  {shlex.quote(sys.executable)} -m pip install 'rlframe[{extra}]'"
+        )
 
 
 def locate(path: str, key: str) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlframe.envs.journal import RestoreError
-from rlframe.envs.recipe import Recipe
+from rlframe.envs.recipe import Recipe, creator_of
 from rlframe.envs.seeding import global_states, preserving_globals, seed_globals, set_global_states
 from rlframe.envs.slot import Slot
 
@@ -21,6 +21,7 @@ class Host:
     def build(
         self, recipe: Recipe, count: int, seed: int, for_eval: bool
     ) -> tuple[spaces.Space, spaces.Space]:
+        creator_of(recipe.spec)  # imports its module, and torch if that does
         seed_globals(seed)  # a constructor may draw from them
         for _ in range(count):
             self._slots.append(Slot(recipe, for_eval=for_eval))

@@ -12,7 +12,7 @@ from rlframe.envs.seeding import global_states, set_global_states
 from rlframe.envs.tally import HiddenWrapper
 
 MAX_STEPS = 110_000  # Atari games are cut at 108,000 frames
-_MAX_STEPS_ON_GLOBAL_GENERATORS = 5_000  # each such step keeps up to 25 kB of generator state
+_MAX_STEPS_ON_GLOBAL_GENERATORS = 5_000  # each such step keeps some 30 kB of generator state
 _MAX_FIELD_BYTES = 16_384
 _SCALARS = (bool, int, float, str, type(None))
 _CONSTANT = {"spec", "metadata", "_ezpickle_args", "_ezpickle_kwargs", "_np_random"}

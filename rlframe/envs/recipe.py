@@ -1,11 +1,8 @@
 """From the env settings to a recipe that any process can make an env from."""
 
 import copy
-import shlex
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -13,11 +10,17 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rlframe.config.presets import is_atari
 from rlframe.config.schema import EnvSettings
-from rlframe.config.targets import check_arguments, factory, import_module, instantiate_within, locate
+from rlframe.config.targets import (
+    check_arguments,
+    factory,
+    import_module,
+    instantiate_within,
+    locate,
+    require_extra,
+)
 from rlframe.errors import UsageError, did_you_mean
 
 _TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
-_EXTRAS = {"mujoco": ["mujoco"], "box2d": ["Box2D"], "atari": ["ale_py", "cv2"]}
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,13 @@ class Recipe:
         return limit if limit and limit > 0 else None
 
 
+def creator_of(spec: EnvSpec) -> Callable[..., Any]:
+    return spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
+
+
 def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
     spec = _find_spec(settings.id)
-    creator = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
+    creator = creator_of(spec)
     kwargs: dict[str, Any] = {}
     for key in ("kwargs", "eval_kwargs") if for_eval else ("kwargs",):
         given = getattr(settings, key)
@@ -54,7 +61,7 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
         kwargs["max_episode_steps"] = int(limit)
     wrappers = [factory(wrapper, "env.wrappers", positional=1) for wrapper in settings.wrappers]
     if settings.atari:
-        _require_extra("atari", settings.id)
+        require_extra("atari", ["ale_py", "cv2"], "env.atari")
         from stable_baselines3.common.atari_wrappers import AtariWrapper
 
         kwargs.setdefault("frameskip", 1)  # the wrapper skips frames, and must see each one
@@ -65,14 +72,14 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
 def _find_spec(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     if is_atari(name):
-        _require_extra("atari", env_id, modules=["ale_py"])
+        require_extra("atari", ["ale_py"], f"env.id={env_id}")
         import_module("ale_py", "env.id")
     imported = import_module(module, "env.id") if module else None
     if name in gym.registry:
         spec = gym.registry[name]
-        for extra in ("mujoco", "box2d"):
+        for extra, simulator in {"mujoco": "mujoco", "box2d": "Box2D"}.items():
             if str(spec.entry_point).startswith(f"gymnasium.envs.{extra}"):
-                _require_extra(extra, env_id)
+                require_extra(extra, [simulator], f"env.id={env_id}")
         if getattr(spec.entry_point, "__module__", None) == "gymnasium.envs":  # a stub that only raises
             newest = max(key for key, other in gym.registry.items() if other.name == spec.name)
             raise UsageError(f"env.id: Gymnasium no longer ships {name}. Use {newest}.")
@@ -86,11 +93,3 @@ def _find_spec(env_id: str) -> EnvSpec:
         f"env.id: there is no env {name}.{did_you_mean(name, gym.registry)}\n"
         "Your own env is written module:Id-v0 if that module registers it, or module.Class."
     )
-
-
-def _require_extra(extra: str, env_id: str, modules: list[str] | None = None) -> None:
-    if not all(map(find_spec, modules or _EXTRAS[extra])):
-        raise UsageError(
-            f"env.id={env_id} needs the {extra} extra. Install it with:\n"
-            f"  {shlex.quote(sys.executable)} -m pip install 'rlframe[{extra}]'"
-        )

@@ -1,6 +1,7 @@
 """Seeds for env streams, and the global generators that some envs draw from."""
 
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -27,18 +28,28 @@ def first_seed(seed: int, stream: Stream, step: int = 0) -> int:
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
+    if torch := _torch():
+        torch.default_generator.manual_seed(seed)
 
 
 def global_states() -> tuple[Any, ...]:
-    """Python's and NumPy's, in a form that compares with ==."""
+    """Python's, NumPy's and torch's for the CPU, in a form that compares with ==."""
     name, keys, *rest = np.random.get_state()
-    return random.getstate(), (name, np.asarray(keys).tobytes(), *rest)
+    torch_state = torch.get_rng_state().numpy().tobytes() if (torch := _torch()) else None
+    return random.getstate(), (name, np.asarray(keys).tobytes(), *rest), torch_state
 
 
 def set_global_states(states: tuple[Any, ...]) -> None:
-    python, (name, keys, position, has_gauss, gauss) = states
+    python, (name, keys, position, has_gauss, gauss), torch_state = states
     random.setstate(python)
     np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
+    if torch_state and (torch := _torch()):
+        torch.set_rng_state(torch.frombuffer(bytearray(torch_state), dtype=torch.uint8))
+
+
+def _torch() -> Any:
+    """A worker has it only if the env has imported it."""
+    return sys.modules.get("torch")
 
 
 @contextmanager

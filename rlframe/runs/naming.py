@@ -8,7 +8,7 @@ from rlframe.config.nested import is_under
 from rlframe.runs.identity import learning_settings, run_id
 
 _LABEL_LENGTH = 70
-_SHOWN_ELSEWHERE = ("name", "seed", "env.id", "algo.name")
+_SHOWN_ELSEWHERE = ("name", "seed", "env", "env.id", "algo", "algo.name", "buffer", "callbacks")
 
 
 def path_for(job: Job) -> Path:
@@ -21,11 +21,11 @@ def path_for(job: Job) -> Path:
 
 def _label(job: Job) -> str:
     given = dict(override.lstrip("+").partition("=")[::2] for override in job.overrides)
-    dotted = [key for key in given if key not in ("algo", "env", "buffer", "callbacks")]
     words = [job.settings.name, given.get("experiment"), f"seed{job.settings.seed}"]
-    for key, value in learning_settings(job.settings).items():
-        if is_under(key, *dotted) and key not in _SHOWN_ELSEWHERE:
-            word = key.rpartition(".")[2].strip("_")
+    inside = learning_settings(job.settings)
+    for key in sorted(given.keys() - _SHOWN_ELSEWHERE):
+        if any(is_under(other, key) for other in inside):
+            word, value = key.rpartition(".")[2].strip("_"), inside.get(key, given[key])
             shown = "x".join(map(str, value)) if isinstance(value, list) else value
             words.append(word if value is True else f"{word}{shown}")
     return _folder_name("_".join(word for word in words if word))

@@ -88,6 +88,9 @@ class EventFiles(TensorBoardOutputFormat):
                 os.truncate(file, min((sizes or {})[file.name], file.stat().st_size))
             else:
                 file.unlink()
+        # Readers take the files in the order of their names, which start with the second they were opened in.
+        if any(f".{int(time.time())}." in name for name in sizes or ()):
+            time.sleep(1 - time.time() % 1)
         super().__init__(str(folder))
 
     def position(self) -> dict[str, int]:

@@ -14,7 +14,6 @@ def generator_states(model: BaseAlgorithm) -> dict[str, Any]:
     on_cuda = model.device.type == "cuda"
     return {
         "globals": global_states(),
-        "torch": torch.get_rng_state().numpy(),
         "cuda": torch.cuda.get_rng_state(model.device).numpy() if on_cuda else None,
         "actions": model.action_space.np_random.bit_generator.state,
     }
@@ -22,7 +21,6 @@ def generator_states(model: BaseAlgorithm) -> dict[str, Any]:
 
 def set_generator_states(model: BaseAlgorithm, states: dict[str, Any]) -> None:
     set_global_states(states["globals"])
-    torch.set_rng_state(torch.tensor(states["torch"]))
     if states["cuda"] is not None and model.device.type == "cuda":
         torch.cuda.set_rng_state(torch.tensor(states["cuda"]), model.device)
     model.action_space.np_random.bit_generator.state = states["actions"]
@@ -30,7 +28,8 @@ def set_generator_states(model: BaseAlgorithm, states: dict[str, Any]) -> None:
 
 def seed_generators(model: BaseAlgorithm, seed: int) -> None:
     seed_globals(seed)
-    torch.manual_seed(seed)
+    if model.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
     model.action_space.seed(seed)
 
 

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from rlframe.algos.build import BuiltModel
 from rlframe.config.schema import Settings
 from rlframe.envs.pool import EnvPool
+from rlframe.envs.recipe import creator_of
 from rlframe.envs.stack import parts_of
 from rlframe.runs import provenance, user_code
 from rlframe.runs.machine import usable_cpus
@@ -25,8 +26,7 @@ def default_threads(observation_space: spaces.Space) -> int:
 def current_conditions(
     settings: Settings, built: BuiltModel, pool: EnvPool, new_modules: Iterable[str]
 ) -> dict[str, Any]:
-    device, creator = built.model.device, pool.recipe.spec.entry_point
-    env_module = creator.partition(":")[0] if isinstance(creator, str) else getattr(creator, "__module__", "")
+    device, env_module = built.model.device, getattr(creator_of(pool.recipe.spec), "__module__", "")
     named = [env_module, *_modules_named_in(settings.to_dict())]
     return {
         "versions": provenance.versions(),

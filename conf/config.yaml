@@ -23,6 +23,12 @@ device: auto
 threads: auto
 log_every: auto  # transitions between rows of progress.csv and points in TensorBoard
 restart: false  # move the existing run aside and start again
+wandb:
+  project: null  # set it to log to Weights & Biases too
+  entity: null
+  group: null
+  tags: []
+  mode: null  # online | offline
 
 hydra:
   searchpath: ${user_config_dirs:}  # ./conf, if there is one

@@ -8,7 +8,19 @@ from cases import PPO, TINY, WALK
 from processes import cli
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["cli", "sweeps", "training", "callbacks", "state", "algos", "buffers", "envs", "runs", "config"]
+LAYERS = [
+    "cli",
+    "results",
+    "sweeps",
+    "training",
+    "callbacks",
+    "state",
+    "algos",
+    "buffers",
+    "envs",
+    "runs",
+    "config",
+]
 SOURCES = {
     path: ast.parse(path.read_text()) for layer in LAYERS for path in (ROOT / "rlframe" / layer).rglob("*.py")
 }

@@ -3,7 +3,6 @@
 import pickle
 import shutil
 import signal
-import time
 
 import pytest
 from cases import CASES, DISCRETE, NORMALIZED, PPO, SAC, TINY, WALK
@@ -156,7 +155,6 @@ def test_killed_it_resumes_exactly_without_the_source(train, start, source, tmp_
     assert command.wait() == -signal.SIGKILL, command.output
     shutil.rmtree(moved)
     folder = RunFolder(only_run(tmp_path / "outputs"))
-    time.sleep(1)  # event files sort by the second in which they began
     resumed = run_job(Job(folder.read_settings()), folder)
 
     assert (resumed.resumes, resumed.exact, resumed.id) == (1, True, status(undisturbed)["id"])

@@ -3,7 +3,6 @@
 import pickle
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -258,7 +257,6 @@ def test_killed_before_its_first_step_is_stored_it_resumes_exactly_without_the_s
         assert command.wait() == -signal.SIGKILL, command.output
     Path("demos.npz").unlink()
     folder = RunFolder(only_run(tmp_path / "outputs"))
-    time.sleep(1)  # event files sort by the second in which they began
     resumed = run_job(Job(folder.read_settings()), folder)
 
     assert (resumed.resumes, resumed.exact) == (2, True)

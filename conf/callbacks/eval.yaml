@@ -1,5 +1,5 @@
 eval:
   every: ${tuned:callbacks.eval.every,10_000}  # transitions
   episodes: ${tuned:callbacks.eval.episodes,10}
-  deterministic: true
+  deterministic: ${tuned:callbacks.eval.deterministic,true}
   max_steps: 30_000  # an episode is cut here, so that an endless env cannot hang the run

@@ -72,4 +72,4 @@ atari:
   ent_coef: 0.01
   vf_coef: 0.25
   policy_kwargs: {optimizer_class: RMSpropTFLike, optimizer_kwargs: {eps: 1e-5}}
-  callbacks: {eval: {every: 250_000, episodes: 5}, checkpoint: {every: 250_000}}
+  callbacks: {eval: {every: 250_000, episodes: 5, deterministic: false}, checkpoint: {every: 250_000}}

@@ -50,4 +50,4 @@ atari:
   learning_starts: 100_000
   target_update_interval: 1_000
   exploration_final_eps: 0.01
-  callbacks: {eval: {every: 250_000, episodes: 5}, checkpoint: {every: 250_000}}
+  callbacks: {eval: {every: 250_000, episodes: 5, deterministic: false}, checkpoint: {every: 250_000}}

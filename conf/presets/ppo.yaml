@@ -90,7 +90,7 @@ CarRacing-v3:
   use_sde: true
   sde_sample_freq: 4
   policy_kwargs: {net_arch: {pi: [256], vf: [256]}, activation_fn: gelu, log_std_init: -2, ortho_init: false}
-  callbacks: &pixels {eval: {every: 250_000, episodes: 5}, checkpoint: {every: 250_000}}
+  callbacks: {eval: {every: 250_000, episodes: 5}, checkpoint: {every: 250_000}}
 
 Ant-v5: &mujoco
   total_timesteps: 1_000_000
@@ -218,4 +218,4 @@ atari:
   learning_rate: lin_2.5e-4
   clip_range: lin_0.1
   ent_coef: 0.01
-  callbacks: *pixels
+  callbacks: {eval: {every: 250_000, episodes: 5, deterministic: false}, checkpoint: {every: 250_000}}

@@ -56,4 +56,4 @@ atari:
   buffer: {size: 100_000}  # 5.6 GB; Zoo's million would take 56 GB
   learning_starts: 50_000
   exploration_fraction: 0.025
-  callbacks: {eval: {every: 250_000, episodes: 5}, checkpoint: {every: 250_000}}
+  callbacks: {eval: {every: 250_000, episodes: 5, deterministic: false}, checkpoint: {every: 250_000}}

@@ -72,11 +72,7 @@ def build_model(
             f"{algorithm.__name__} keeps no replay buffer. Say so with `on_policy: true` in its config."
         )
 
-    with _refusals_as_usage_errors(algorithm), warnings.catch_warnings():
-        # Both are about arithmetic that the pace has taken over.
-        warnings.filterwarnings(
-            "ignore", "You have specified a mini-batch size|The number of environments used"
-        )
+    with _refusals_as_usage_errors(algorithm), ignoring_pace_warnings():
         model = algorithm(env=env, seed=settings.seed, device=settings.device, **arguments)
 
     slow_because = "engine=sb3" if settings.engine == "sb3" else why_not_fast(model)
@@ -153,6 +149,14 @@ def _check_her_episodes(settings: Settings, plan: BufferPlan, episode_steps: int
         f"HER samples whole episodes, so updates wait past algo.learning_starts for the first one to end: "
         f"up to {needed:,} transitions ({episode_steps} steps x {plan.n_envs} envs)."
     ]
+
+
+@contextmanager
+def ignoring_pace_warnings() -> Iterator[None]:
+    """SB3's two warnings about arithmetic that the pace has taken over."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You have specified a mini-batch size|The number of environments")
+        yield
 
 
 @contextmanager

@@ -2,10 +2,7 @@
 
 import math
 import re
-import shlex
-import sys
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +13,12 @@ from gymnasium.envs.registration import EnvSpec
 from rlframe.buffers.memory import refuse_beyond_memory
 from rlframe.buffers.npz import table_of
 from rlframe.buffers.table import Table, as_columns
+from rlframe.config.targets import require_extra
 from rlframe.errors import UsageError
 
 
 def require_minari() -> None:
-    if not all(map(find_spec, ("minari", "h5py", "PIL"))):
-        raise UsageError(
-            "Minari datasets need the minari extra. Install it with:\n"
-            f"  {shlex.quote(sys.executable)} -m pip install 'rlframe[minari]'"
-        )
+    require_extra("minari", ["minari", "h5py", "PIL"], "A Minari dataset")
 
 
 def read_minari(data: Path) -> Table:

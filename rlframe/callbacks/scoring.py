@@ -42,11 +42,13 @@ class Scores:
 class Scorer:
     """Episode i starts from `seed + i`."""
 
-    def __init__(self, env: EnvSettings, settings: EvalSettings, seed: int, workers: int) -> None:
+    def __init__(
+        self, env: EnvSettings, settings: EvalSettings, seed: int, workers: int, max_envs: int | None = None
+    ) -> None:
         self._env, self._settings, self._seed = env, settings, seed
         self._warned_of_cut = False
         # Asking for a worker for each env says that the simulator needs a process to itself.
-        count = min(settings.episodes, workers if env.workers == env.n else _MAX_ENVS)
+        count = min(settings.episodes, max_envs or (workers if env.workers == env.n else _MAX_ENVS))
         with preserving_globals():
             self.pool = EnvPool(
                 make_recipe(env, for_eval=True), count, min(workers, count), seed, for_eval=True

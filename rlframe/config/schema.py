@@ -17,8 +17,10 @@ from rlframe.config.values import (
     Count,
     CountOrZero,
     Kwargs,
+    NonNegative,
     OneOrMore,
     Positive,
+    Real,
     Section,
     Share,
     Target,
@@ -100,8 +102,46 @@ class EvalSettings(Section):
 
 class BestModelSettings(Section):
     source: Literal["eval", "train"] = "eval"
+    metric: Literal["return", "success_rate"] = "return"
+    keep: Count = 1
     window: Count = 20
     every: Count = 1_000
+
+    @model_validator(mode="after")
+    def _has_a_source_for_its_metric(self) -> Self:
+        if (self.source, self.metric) == ("train", "success_rate"):
+            raise UsageError("callbacks.best_model.metric=success_rate needs source=eval. Set metric=return.")
+        return self
+
+
+class EarlyStopSettings(Section):
+    reward_threshold: Real | None = None
+    patience: Count | None = None
+    min_delta: NonNegative = 0.0
+    min_evaluations: CountOrZero = 0
+
+    @model_validator(mode="after")
+    def _has_a_rule(self) -> Self:
+        if self.reward_threshold is None and self.patience is None:
+            raise UsageError(
+                "early_stop needs a rule. "
+                "Set callbacks.early_stop.reward_threshold, callbacks.early_stop.patience, or both."
+            )
+        return self
+
+
+class WandbSettings(Section):
+    project: Text | None = None
+    entity: Text | None = None
+    group: Text | None = None
+    tags: OneOrMore[Text] = Field(default_factory=list)
+    mode: Literal["online", "offline"] | None = None
+
+    @model_validator(mode="after")
+    def _is_switched_on_if_set(self) -> Self:
+        if not self.project and any(self.model_dump().values()):
+            raise UsageError("The wandb settings have no effect without a project. Add wandb.project=NAME.")
+        return self
 
 
 class CallbackSettings(Section):
@@ -112,6 +152,7 @@ class CallbackSettings(Section):
     checkpoint: CheckpointSettings | None = None
     eval: EvalSettings | None = None
     best_model: BestModelSettings | None = None
+    early_stop: EarlyStopSettings | None = None
 
     @property
     def own(self) -> dict[str, dict[str, Any]]:
@@ -124,6 +165,8 @@ class CallbackSettings(Section):
                 "callbacks: best_model ranks models by evaluation, and eval is not in the list. "
                 "Add it, as in 'callbacks=[eval,best_model]', or set callbacks.best_model.source=train."
             )
+        if self.early_stop and not self.eval:
+            raise UsageError("callbacks: early_stop decides by evaluation. Add eval to the list.")
         for name, spec in self.own.items():
             if not isinstance(spec, dict) or "_target_" not in spec:
                 raise UsageError(
@@ -149,6 +192,7 @@ class Settings(Section):
     threads: Annotated[Annotated[Count, Field(le=1024)] | Auto, expecting("auto, or 1 to 1024")] = "auto"
     log_every: Annotated[Count | Auto, expecting("auto, or a number of transitions")] = "auto"
     restart: bool = False
+    wandb: WandbSettings = Field(default_factory=WandbSettings)
 
     algo: AlgoSettings
     env: EnvSettings

@@ -14,6 +14,7 @@ OUTSIDE = (
     "threads",
     "restart",
     "log_every",
+    "wandb",
     "preset",
     "algo.on_policy",
     "algo.stats_window_size",
@@ -34,10 +35,13 @@ _VERBATIM = ("env.kwargs", "buffer.kwargs", "callbacks")
 
 def learning_settings(settings: Settings) -> dict[str, Any]:
     """The settings inside the identity, by dotted key, with numbers normalised."""
+    # With early stopping, the evaluation decides where training ends.
+    decisive = ("callbacks.eval", "env.eval_kwargs") if settings.callbacks.early_stop else ()
+    outside = [key for key in OUTSIDE if key not in decisive]
     return {
         key: _normalized(value)
         for key, value in sorted(flatten(_with_sources_as_digests(settings)).items())
-        if not is_under(key, *OUTSIDE) and not _is_neutral(key, value)
+        if not is_under(key, *outside) and not _is_neutral(key, value)
     }
 
 

@@ -18,6 +18,8 @@ class Status(BaseModel):
     id: str
     state: State
     step: int = 0
+    first_step: int = 0
+    """Above 0 with continue_from."""
     total_timesteps: int
     n_updates: int = 0
     buffer_capacity: int | None = None
@@ -55,5 +57,5 @@ class Status(BaseModel):
 
     def progress_line(self) -> str:
         share = min(1.0, self.step / self.total_timesteps)
-        speed = f"{self.step / self.seconds:,.0f} steps/s" if self.seconds else ""
+        speed = f"{(self.step - self.first_step) / self.seconds:,.0f} steps/s" if self.seconds else ""
         return f"step {self.step:,} ({share:.0%})  {speed}  {self.returns_text()}".rstrip()

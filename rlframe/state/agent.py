@@ -15,7 +15,7 @@ from rlframe.envs.stack import parts_of, wrap_frozen
 from rlframe.errors import UsageError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.state.policy_files import read_policy, read_raw_spaces
+from rlframe.state.policy_files import TOP, read_policy, read_raw_spaces
 
 
 def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device: str) -> "Agent":
@@ -24,11 +24,18 @@ def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device:
     return Agent(find_policy(run, which), settings, device)
 
 
-def find_policy(run: RunFolder, which: str | int | None) -> Path:
-    """The verified folder of best, final or a checkpoint's step; by default the first that exists."""
+def saved_policies(run: RunFolder) -> dict[str, Path]:
+    """By name: best, final, and then steps, newest first."""
+    by_step = {int(path.name): path for path in run.path.glob(f"{TOP}/[0-9]*")}
+    by_step |= {step: run.checkpoint(step) for step in run.checkpoint_steps()}
     folders = {"best": run.best, "final": run.final}
-    folders |= {str(step): run.checkpoint(step) for step in reversed(run.checkpoint_steps())}
-    saved = {name: path for name, folder in folders.items() if (path := store.committed(folder))}
+    folders |= {str(step): by_step[step] for step in sorted(by_step, reverse=True)}
+    return {name: path for name, folder in folders.items() if (path := store.committed(folder))}
+
+
+def find_policy(run: RunFolder, which: str | int | None) -> Path:
+    """The verified folder of that name; by default the first that exists."""
+    saved = saved_policies(run)
     if not saved:
         raise UsageError(f"{run} has not saved a model yet.")
     name = next(iter(saved)) if which is None else str(which)

@@ -12,6 +12,7 @@ from rlframe.config.schema import Settings
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import learning_settings
 from rlframe.state.log_files import EventFiles, MonitorCsv, ProgressCsv, write_evaluations
+from rlframe.state.wandb_writer import WandbWriter
 
 _PENDING = ("name_to_value", "name_to_count", "name_to_excluded")
 
@@ -31,6 +32,8 @@ class History:
         self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
         self._events = EventFiles(folder.path / "tb", saved.get("events"))
         self.logger = Logger(str(folder.path), [self._progress, self._events])
+        if settings.wandb.project:
+            self.logger.output_formats.append(WandbWriter(folder, settings))
         if not saved:
             self._describe(folder, settings)
 

@@ -8,11 +8,12 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.algos.build import algorithm_class
+from rlframe.algos.build import algorithm_class, ignoring_pace_warnings
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 
 MODEL, STATISTICS, SPACES = "model.zip", "vecnormalize.pkl", "spaces.pkl"
+TOP = "top"  # the run's folder of its k best policies, by step
 
 # Without these, loading would allocate the whole buffer, ask for HER's env, and reseed the generators.
 _FOR_PREDICTION: dict[str, Any] = {
@@ -38,7 +39,8 @@ def read_policy(folder: Path, settings: Settings, device: str) -> tuple[BaseAlgo
             f"{folder} has no {STATISTICS}, without which its policy cannot read observations. "
             "It was saved with callbacks.checkpoint.save_vecnormalize=false; use best or final."
         )
-    model = algorithm_class(settings).load(folder / MODEL, device=device, custom_objects=_FOR_PREDICTION)
+    with ignoring_pace_warnings():
+        model = algorithm_class(settings).load(folder / MODEL, device=device, custom_objects=_FOR_PREDICTION)
     return model, pickle.loads((folder / STATISTICS).read_bytes()) if settings.env.normalize else None
 
 

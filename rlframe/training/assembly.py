@@ -13,7 +13,7 @@ from rlframe.algos.build import BuiltModel, build_model
 from rlframe.buffers.sizing import HeadStart
 from rlframe.callbacks.scoring import Scorer
 from rlframe.config.schema import Settings
-from rlframe.config.targets import factory
+from rlframe.config.targets import factory, require_extra
 from rlframe.envs.placement import choose_workers
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.recipe import make_recipe
@@ -37,6 +37,8 @@ def assembled(
     settings: Settings, earlier: dict[str, Any], head_start: HeadStart | None = None
 ) -> Iterator[Parts]:
     """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over."""
+    if settings.wandb.project:
+        require_extra("wandb", ["wandb"], "wandb.project")
     modules_before = set(sys.modules)
     recipe = make_recipe(settings.env)
     workers = settings.env.workers

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.checkpoint import Checkpointer
+from rlframe.callbacks.early_stop import EarlyStop
 from rlframe.callbacks.evaluation import Evaluation
 from rlframe.callbacks.observer import Observer
 from rlframe.callbacks.scalars import Scalars
@@ -30,10 +31,11 @@ class Observers:
         evaluation = (
             Evaluation(run, settings.eval.every, scorer, stop.check) if settings.eval and scorer else None
         )
+        early_stop = EarlyStop(run, settings.early_stop) if settings.early_stop else None
         self._checkpointer = Checkpointer(run, settings.checkpoint) if settings.checkpoint else None
         self._progress = Progress(run, status, best, on_progress)
         # The checkpoint comes after all that writes history, so that it covers this boundary's.
-        in_order = (best, evaluation, Scalars(run), self._checkpointer, self._progress)
+        in_order = (best, evaluation, early_stop, Scalars(run), self._checkpointer, self._progress)
         self._all: list[Observer] = [observer for observer in in_order if observer]
 
         if best and evaluation and scorer and settings.best_model and settings.best_model.source == "eval":

@@ -39,6 +39,7 @@ class Progress:
         run, status = self._run, self._status
         model, evaluations, returns = run.model, run.history.evaluations, recent_returns(run.model)
         status.step, status.n_updates = model.num_timesteps, update_count(model)
+        status.first_step = run.head_start.step
         status.seconds = round(run.history.seconds, 2)
         status.train_return = float(np.mean(returns)) if returns else None
         status.eval_return = float(np.mean(evaluations[-1]["results"])) if evaluations else None

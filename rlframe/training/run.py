@@ -125,6 +125,7 @@ def _closing_summary(folder: RunFolder, status: Status, headline: str) -> str:
         f"  returns  {status.returns_text() or 'no episode has ended'}",
         *(f"  inexact  {reason}" for reason in status.inexact_reasons),
         f"  curves   tensorboard --logdir {path}",
+        f"  score    python -m rlframe eval {path}",
         f"  policy   rlframe.load({str(folder)!r})",
     ]
     return "\n".join(lines)

@@ -1,0 +1,148 @@
+"""`eval`: score, watch or film a saved policy."""
+
+import argparse
+import json
+import sys
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from rlframe.errors import UsageError
+from rlframe.results.video import FORMATS, filming, prepare_rendering
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.search import find_runs
+from rlframe.runs.store import write_json
+from rlframe.training.run import import_from_working_directory
+
+_MAX_EPISODES = 100_000
+
+
+def main(arguments: list[str]) -> None:
+    options = _parse(arguments)
+    runs = find_runs(options.run)
+    if not runs:
+        raise UsageError(f"There is no run in {options.run}. `python -m rlframe status` lists the runs.")
+    if options.video or options.watch:
+        if len(runs) > 1:
+            raise UsageError(f"{options.run} holds {len(runs)} runs, and one can be shown. Name its folder.")
+        options.env_kwargs["render_mode"] = prepare_rendering(to_file=bool(options.video))
+    import_from_working_directory()
+
+    results = []
+    for run in runs:
+        with redirect_stdout(sys.stderr):  # envs and pygame print, and stdout may be JSON
+            results.append(_evaluate(run, options))
+        if not options.json:
+            print(_describe(run, results[-1]), flush=True)
+    if options.json:
+        is_one_run = runs[0].path == RunFolder(options.run).path
+        print(json.dumps(results[0] if is_one_run else results))
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m rlframe eval",
+        description="Scores a saved policy on start states that neither training nor model selection used.",
+    )
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run folder, or a folder of runs")
+    add("--model", help="best (default), final, a checkpoint's step, or all: the best of them, scored anew")
+    add("--promote", action="store_true", help="with --model all, make the winner the run's best/")
+    add("--episodes", type=_count, metavar="N", help="default: 100, or 1 with --video or --watch")
+    add("--stochastic", action="store_true", help="sample actions")
+    add("--seed", type=int, default=0, help="picks another set of fresh start states")
+    add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the env; may be repeated")
+    add("--envs", type=_count, metavar="N", help="the most envs at once")
+    add("--device", default="cpu")
+    add("--json", action="store_true", help="print JSON")
+    add(
+        "--save", action="store_true", help="keep the result in the run folder, for `report --score held-out`"
+    )
+    showing = parser.add_mutually_exclusive_group()
+    showing.add_argument("--video", type=Path, metavar="FILE", help="an .mp4 or a .gif; needs no display")
+    showing.add_argument("--watch", action="store_true", help="in a window")
+    options = parser.parse_args(arguments)
+
+    if options.promote and options.model != "all":
+        parser.error("--promote needs --model all")
+    if options.video and options.video.suffix.lower() not in FORMATS:
+        parser.error(f"--video takes a name that ends in {' or '.join(FORMATS)}")
+    if (options.video or options.watch) and (options.model == "all" or (options.envs or 1) > 1):
+        parser.error("--video and --watch show one model in one env")
+    if options.seed < 0:
+        parser.error("--seed cannot be negative")
+    options.env_kwargs = dict(map(_env_kwarg, options.env_kwarg))
+    return options
+
+
+def _count(text: str) -> int:
+    try:
+        if (number := float(text)).is_integer() and 1 <= number <= _MAX_EPISODES:
+            return int(number)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {_MAX_EPISODES:,}, not {text}")
+
+
+def _env_kwarg(text: str) -> tuple[str, Any]:
+    """Values read as they do in training's overrides."""
+    try:
+        override = OverridesParser.create().parse_override(text)
+        if not override.is_sweep_override():
+            return override.key_or_group, override.value()
+    except HydraException:
+        pass
+    raise UsageError(f"--env-kwarg {text}: write it as KEY=VALUE, as in g=9.81 or 'sizes=[1,2]'.")
+
+
+def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
+    from rlframe.algos.checks import check_device
+    from rlframe.results.groups import HELD_OUT
+    from rlframe.results.held_out import Trial, choose_policy, score_held_out
+    from rlframe.state.agent import find_policy
+
+    check_device(options.device)
+    showing = options.video or options.watch
+    episodes, max_envs = options.episodes or (1 if showing else 100), 1 if showing else options.envs
+    trial = Trial(
+        episodes, not options.stochastic, options.seed, options.env_kwargs, max_envs, options.device
+    )
+    extras: dict[str, Any] = {}
+    if options.model == "all":
+        policy, extras["candidates"] = choose_policy(run, trial, options.promote)
+    else:
+        policy = find_policy(run, options.model)
+    with ExitStack() as stack:
+        hooks = []
+        if options.video:
+            extras["video"] = str(video := options.video.expanduser())
+            hooks.append(stack.enter_context(filming(video, run.read_settings().env.atari)))
+        result = score_held_out(run, policy, trial, *hooks) | extras
+    if options.save:
+        write_json(run.path / HELD_OUT, result)
+    return result
+
+
+def _describe(run: RunFolder, result: dict[str, Any]) -> str:
+    interval = " (95% interval {:,.1f} to {:,.1f})".format(*result["interval"]) if result["interval"] else ""
+    actions = "deterministic" if result["deterministic"] else "stochastic"
+    rows = [
+        (f"step {each['step']:,}", f"{each['mean_return']:,.1f}") for each in result.get("candidates", [])
+    ]
+    rows += [
+        ("model", f"{result['model']}, from step {result['step']:,}"),
+        (
+            "episodes",
+            f"{result['episodes']:,} fresh, {actions}, {result['mean_length']:,.0f} steps on average",
+        ),
+        ("return", f"{result['mean_return']:,.1f}{interval}, s.d. {result['std_return']:,.1f}"),
+    ]
+    if result["success_rate"] is not None:
+        rows.append(("success", f"{result['success_rate']:.0%}"))
+    if "video" in result:
+        rows.append(("video", result["video"]))
+    width = max(len(name) for name, _ in rows)
+    return "\n".join([str(run), *(f"  {name:<{width}}  {text}" for name, text in rows)])

@@ -1,0 +1,117 @@
+"""Scoring saved policies on start states that had no part in training or in choosing them."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlframe.callbacks.ranking import Shelf, record_of
+from rlframe.callbacks.scoring import Scorer, Scores
+from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
+from rlframe.envs.pool import EnvPool
+from rlframe.envs.seeding import Stream, first_seed
+from rlframe.errors import UsageError
+from rlframe.results.intervals import bootstrap_interval
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.state.agent import find_policy, saved_policies
+from rlframe.state.policy_files import read_policy
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How to score."""
+
+    episodes: int = 100
+    deterministic: bool = True
+    seed: int = 0
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_envs: int | None = None
+    device: str = "cpu"
+
+
+def score_held_out(
+    run: RunFolder, policy: Path, trial: Trial, each_step: Callable[[EnvPool], None] = lambda pool: None
+) -> dict[str, Any]:
+    stored = run.read_settings()
+    settings = _with_trial(stored, trial)
+    seed = first_seed(settings.seed, Stream.HELD_OUT, trial.seed)
+    with closing(_scorer(stored, trial, seed)) as scorer:
+        scores = scorer.score(*read_policy(policy, settings, trial.device), lambda: each_step(scorer.pool))
+    return {
+        "run": str(run.path),
+        "model": str(policy.relative_to(run.path)),
+        "step": store.read_manifest(policy)["step"],
+        "deterministic": trial.deterministic,
+        "env_kwargs": settings.env.eval_kwargs,
+        "first_seed": seed,
+        **_summary(scores),
+    }
+
+
+def choose_policy(run: RunFolder, trial: Trial, promote: bool) -> tuple[Path, list[dict[str, Any]]]:
+    """The best of all the run's saved policies by the evaluation's own start states, and each one's score."""
+    stored = run.read_settings()
+    settings = _with_trial(stored, trial)
+    shelf = Shelf(run, settings.callbacks.best_model or BestModelSettings())
+    by_step = {}
+    for name in reversed(saved_policies(run)):
+        try:
+            policy = find_policy(run, name)
+            by_step[store.read_manifest(policy)["step"]] = policy
+        except store.DamagedError as error:
+            log.warning(f"{error}, and is left out.")
+    if not by_step:
+        raise UsageError(f"{run} has no usable model.")
+    with closing(_scorer(stored, trial, first_seed(settings.seed, Stream.EVAL))) as scorer:
+        records = [
+            record_of(step, scorer.score(*read_policy(policy, settings, trial.device)), settings)
+            for step, policy in sorted(by_step.items())
+        ]
+    winner = max(records, key=shelf.rank)
+    if not promote:
+        return by_step[winner["step"]], records
+    with run.claimed():
+        shelf.copy_in(by_step[winner["step"]], run.best, winner)
+        if status := run.read_status():
+            status.best_return = winner["mean_return"]
+            status.write(run.status_file)
+    return run.best, records
+
+
+def _with_trial(settings: Settings, trial: Trial) -> Settings:
+    """The run's settings, as if its evaluation had been this one."""
+    changes = {"episodes": trial.episodes, "deterministic": trial.deterministic}
+    evaluation = (settings.callbacks.eval or EvalSettings()).model_copy(update=changes)
+    env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | trial.env_kwargs})
+    return settings.model_copy(
+        update={"env": env, "callbacks": settings.callbacks.model_copy(update={"eval": evaluation})}
+    )
+
+
+def _scorer(stored: Settings, trial: Trial, seed: int) -> Scorer:
+    # A run that had no evaluation may have a simulator that allows no more instances than it trained on.
+    max_envs = trial.max_envs or (None if stored.callbacks.eval else stored.env.n)
+    workers = 0 if stored.env.workers == "auto" or max_envs == 1 else stored.env.workers
+    settings = _with_trial(stored, trial)
+    assert settings.callbacks.eval is not None
+    return Scorer(settings.env, settings.callbacks.eval, seed, workers, max_envs)
+
+
+def _summary(scores: Scores) -> dict[str, Any]:
+    interval = list(map(float, bootstrap_interval(scores.returns))) if len(scores.returns) > 1 else None
+    return {
+        "episodes": len(scores.returns),
+        "mean_return": scores.mean_return,
+        "interval": interval,
+        "std_return": float(np.std(scores.returns)),
+        "mean_length": float(np.mean(scores.lengths)),
+        "success_rate": scores.success_rate,
+        "returns": scores.returns,
+    }

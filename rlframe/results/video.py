@@ -1,0 +1,71 @@
+"""Showing a policy: in a window, or in a file that needs no display."""
+
+import ctypes.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlframe.config.targets import require_extra
+from rlframe.errors import UsageError
+
+if TYPE_CHECKING:
+    from rlframe.envs.pool import EnvPool
+
+FORMATS = (".mp4", ".gif")
+_ATARI_FRAMES_PER_SECOND = 15  # 60, less the frames that are skipped
+_MAX_GIF_FRAMES = 3_000  # they are all held in memory
+
+
+def prepare_rendering(to_file: bool) -> str:
+    """The render mode. Call before MuJoCo is imported, which is when it picks its backend."""
+    require_extra("video", ["imageio", "imageio_ffmpeg", "pygame"], "Rendering")
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        if not to_file:
+            raise UsageError("--watch needs a display, and there is none. Use --video FILE.mp4.")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    return "rgb_array" if to_file else "human"
+
+
+@contextmanager
+def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EnvPool"], None]]:
+    """Yields a function that adds the first env's frame. The file appears only once it is whole."""
+    import imageio.v2 as imageio
+
+    partial = path.with_name(f".{path.stem}.partial{path.suffix.lower()}").absolute()
+    is_gif, frames = partial.suffix == ".gif", 0
+    writer: Any = None
+
+    def add_frame(pool: "EnvPool") -> None:
+        nonlocal writer, frames
+        if (frame := pool.env_method("render", indices=0)[0]) is None:
+            raise UsageError(
+                f"{pool.recipe.spec.id} renders nothing in the mode rgb_array, so it cannot be filmed."
+            )
+        if writer is None:
+            fps: Any = _ATARI_FRAMES_PER_SECOND if is_atari else pool.metadata.get("render_fps", 30)
+            options = (
+                {"duration": max(20, 1000 / fps), "loop": 0}
+                if is_gif
+                else {"fps": fps, "macro_block_size": 2}
+            )
+            writer = stack.enter_context(imageio.get_writer(partial, **options))
+        if is_gif and (frames := frames + 1) > _MAX_GIF_FRAMES:
+            raise UsageError(f"A GIF holds up to {_MAX_GIF_FRAMES:,} frames. Use .mp4, or fewer --episodes.")
+        writer.append_data(frame)
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+    except OSError as error:
+        raise UsageError(f"--video: cannot write to {path}: {error.strerror}.") from None
+    try:
+        with ExitStack() as stack:
+            yield add_frame
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,88 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from cases import INTERRUPTIBLE, PPO, WALK
+from comparing import status
+from hypothesis import given
+from hypothesis import strategies as st
+from processes import cli
+
+from rlframe.cli import report
+from rlframe.results.intervals import bootstrap_interval, interquartile_mean
+from rlframe.results.plots import mean_curve
+
+CASE = [*PPO, *WALK, INTERRUPTIBLE]
+
+
+def table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def last_evaluation(run):
+    return np.load(run / "evaluations.npz")["results"][-1].mean()
+
+
+def test_a_report_groups_seeds_and_marks_what_is_not_like_the_rest(train, interrupt, tmp_path):
+    interrupt(200, *CASE, "seed=2", "threads=2")
+    runs = [train(*CASE, f"seed={seed}", "threads=1") for seed in range(3)]
+    shutil.copytree(interrupt(200, *CASE, "seed=3", out="other"), tmp_path / "outputs/unfinished")
+    shutil.copytree(runs[0], tmp_path / "outputs/copy")
+    other = train(*CASE, "algo.gamma=0.5", "name='=1+1 | $x^$ *'")
+    (shutil.copytree(other, tmp_path / "outputs/broken") / "evaluations.npz").write_text("torn")
+
+    result = cli("report", "outputs", "--out", "paper", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0 and " torch" not in result.stderr
+    tuned, usual = table(tmp_path / "paper/summary.csv")
+    assert (tuned["label"], usual["label"]) == ("ppo gamma=0.5 name==1+1 | $x^$ *", "ppo gamma=0.99")
+    assert [usual[key] for key in ("runs", "inexact", "unfinished", "left_out")] == ["3", "1", "1", "2"]
+    scores = list(map(last_evaluation, runs))
+    assert float(usual["mean"]) == pytest.approx(np.mean(scores))
+    assert min(scores) - 1e-9 <= float(usual["mean_low"]) < float(usual["mean_high"]) <= max(scores) + 1e-9
+    assert (float(tuned["iqm"]), tuned["iqm_low"]) == (pytest.approx(last_evaluation(other)), "")
+    markdown = (tmp_path / "paper/summary.md").read_text()
+    for mark in (
+        "left out (interrupted)",
+        "inexact, and counted",
+        "unreadable: outputs/broken",
+        r"\| \$x^\$ \*",
+    ):
+        assert mark in markdown
+    assert (tmp_path / "paper/curves.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "paper/curves.pdf").read_bytes().startswith(b"%PDF")
+
+    report.main(["outputs", "--out", "exact", "--exact-only"])
+    assert not status(runs[2])["exact"]
+    assert float(table(tmp_path / "exact/summary.csv")[1]["mean"]) == pytest.approx(np.mean(scores[:2]))
+
+    (runs[1] / "held_out.json").write_text(json.dumps({"mean_return": 7}))
+    report.main(["outputs", "--out", "fresh", "--score", "held-out"])
+    assert [row["mean"] for row in table(tmp_path / "fresh/summary.csv")] == ["", "7.0"]
+
+
+def test_without_evaluations_a_report_uses_the_training_return_and_says_so(train, tmp_path, capsys):
+    run = train(*CASE)
+    (run / "evaluations.npz").unlink()
+    report.main([str(run), "--out", "paper"])
+    assert "training return" in capsys.readouterr().out
+    assert float(table(tmp_path / "paper/summary.csv")[0]["mean"]) == pytest.approx(
+        status(run)["train_return"]
+    )
+
+
+@given(st.lists(st.floats(-1e6, 1e6), min_size=2, max_size=12))
+def test_an_interval_lies_within_the_scores(scores):
+    low, high = bootstrap_interval(scores)
+    assert min(scores) - 1e-6 <= low <= high <= max(scores) + 1e-6
+
+
+def test_the_interquartile_mean_ignores_outliers():
+    assert interquartile_mean([-1000, 1, 2, 3, 4, 5, 6, 1000]) == 3.5
+
+
+def test_a_mean_curve_starts_with_the_last_run_and_holds_one_that_stopped():
+    x, mean, _, _ = mean_curve([np.array([0, 2]), np.array([1, 4])], [np.array([0, 2]), np.array([10, 40])])
+    assert (x.tolist(), mean.tolist()) == ([1, 2, 4], [5.5, 11, 21])

@@ -1,0 +1,114 @@
+"""Timing training runs in short turns, so that a machine whose speed drifts treats them all alike.
+
+Each contender is a process that trains for a window of transitions when told to, and then waits.
+"""
+
+import io
+import multiprocessing
+import os
+import tempfile
+import time
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+_ENDLESS = 10**7
+_connection: Connection
+
+
+@dataclass(frozen=True)
+class Task:
+    algo: str
+    env_id: str
+    n_envs: int
+    window: int
+    """Transitions in a turn: a whole number of collections."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """SB3's own, which every contender takes."""
+    net_arch: list[int] | None = None
+
+
+class Contender:
+    """`name` is sb3, sbx, or rlframe with an engine: rlframe-fast, rlframe-sb3."""
+
+    def __init__(self, name: str, cpus: set[int]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(name, cpus, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def begin(self, task: Task) -> None:
+        """Builds the model, and takes an untimed turn for the warm-up and any compilation."""
+        self._connection.send(task)
+        self._connection.recv()
+
+    def turn(self) -> tuple[float, int]:
+        """Its seconds, and the process's resident bytes afterwards."""
+        self._connection.send(True)
+        return self._connection.recv()
+
+    def end(self) -> None:
+        self._connection.send(False)
+        self._connection.recv()
+
+
+def turn_taker(window: int) -> Any:
+    import psutil
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class TurnTaker(BaseCallback):
+        def _on_training_start(self) -> None:
+            self.start, self.until = time.perf_counter(), getattr(self.model, "learning_starts", 0) + window
+
+        def _on_step(self) -> bool:
+            if self.num_timesteps <= self.until:
+                return True
+            _connection.send((time.perf_counter() - self.start, psutil.Process().memory_info().rss))
+            go_on = _connection.recv()
+            self.start, self.until = time.perf_counter(), self.until + window
+            return go_on
+
+    return TurnTaker()
+
+
+def _serve(name: str, cpus: set[int], connection: Connection) -> None:
+    global _connection
+    _connection = connection
+    os.sched_setaffinity(0, cpus)  # before any library counts the cores
+    while True:
+        task = connection.recv()
+        if name.startswith("rlframe"):
+            _train_rlframe(task, name.removeprefix("rlframe-"), len(cpus))
+        else:
+            _train_bare(task, name, len(cpus))
+        connection.send(None)
+
+
+def _train_rlframe(task: Task, engine: str, threads: int) -> None:
+    import rlframe
+
+    overrides = [f"algo={task.algo}", f"env.id={task.env_id}", f"env.n={task.n_envs}", "preset=none"]
+    overrides += [f"algo.{key}={value}" for key, value in task.arguments.items()]
+    overrides += [f"algo.policy_kwargs.net_arch={task.net_arch or 'null'}", f"total_timesteps={_ENDLESS}"]
+    overrides += [f"engine={engine}", f"threads={threads}", "device=cpu", "callbacks=[checkpoint]"]
+    overrides += [f"+callbacks.turns={{_target_:lockstep.turn_taker,window:{task.window}}}"]
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        rlframe.train([*overrides, f"output_dir={folder}"])
+
+
+def _train_bare(task: Task, name: str, threads: int) -> None:
+    import importlib
+
+    import torch
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(threads)
+    algorithm = getattr(
+        importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[name]), task.algo.upper()
+    )
+    policy_kwargs = {"net_arch": task.net_arch} if task.net_arch else {}
+    env = make_vec_env(task.env_id, task.n_envs)
+    model = algorithm("MlpPolicy", env, seed=0, device="cpu", policy_kwargs=policy_kwargs, **task.arguments)
+    model.learn(_ENDLESS, turn_taker(task.window))

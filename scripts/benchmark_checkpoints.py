@@ -1,6 +1,6 @@
 """rlframe's checkpoints beside SB3's CheckpointCallback, in one SAC run on HalfCheetah with a full buffer.
 
-.venv/bin/python scripts/benchmark_checkpoints.py
+.venv/bin/python scripts/benchmark_checkpoints.py [ROWS ...]
 
 Needs Linux, the mujoco extra, and 4 GB each of memory and disk.
 """
@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import signal
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -136,5 +137,5 @@ def report(rows: int) -> None:
 
 if __name__ == "__main__":
     print(processor())
-    report(1_000_000)
-    report(10_000_000)
+    for rows in map(int, sys.argv[1:] or [1_000_000, 10_000_000]):
+        report(rows)

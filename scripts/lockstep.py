@@ -78,7 +78,10 @@ def _serve(name: str, cpus: set[int], connection: Connection) -> None:
     _connection = connection
     os.sched_setaffinity(0, cpus)  # before any library counts the cores
     while True:
-        task = connection.recv()
+        try:
+            task = connection.recv()
+        except EOFError:
+            return
         if name.startswith("rlframe"):
             _train_rlframe(task, name.removeprefix("rlframe-"), len(cpus))
         else:

@@ -100,7 +100,9 @@ def test_a_killed_study_resumes_its_trials_and_stops_at_the_total(start, train, 
     assert differences(half_done, train(*PPO, HELD, *resumed, out="calm")) == []
     assert "3 of 3 trials done" in finish(start(*study, "hydra.sweeper.n_trials=3"))
 
-    best = Command(re.search(r"python -m rlframe (--config-dir .*)", output)[1].split(), tmp_path / "best.txt")
+    best = Command(
+        re.search(r"python -m rlframe (--config-dir .*)", output)[1].split(), tmp_path / "best.txt"
+    )
     assert "Already finished" in finish(best)
     assert load_study(outputs).best_trial.user_attrs["runs"][0] in best.output
 

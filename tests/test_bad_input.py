@@ -1,7 +1,9 @@
 """Bad input names the key and the fix, and leaves nothing behind."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -164,3 +166,12 @@ def test_nan_fails_the_run_and_keeps_the_last_good_checkpoint(overrides, cause, 
     assert status(run)["state"] == "failed" and cause in status(run)["error"]
     assert all(weights.isfinite().all() for weights in rlframe.load(run, 99).model.policy.parameters())
     json.loads((run / "status.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "rlframe", "status", tmp_path]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -35,8 +35,8 @@ def main(arguments: list[str]) -> None:
     out = options.out.expanduser()
     try:
         out.mkdir(parents=True, exist_ok=True)
-        print(write_tables(groups, unreadable, options.score, out))
+        table = write_tables(groups, unreadable, options.score, out)
         write_curves(groups, out)
     except OSError as error:
         raise UsageError(f"--out: cannot write to {error.filename or out}: {error.strerror}.") from None
-    print(f"Wrote curves.png, curves.pdf, summary.md, summary.csv and runs.csv to {out}")
+    print(f"{table}\nWrote curves.png, curves.pdf, summary.md, summary.csv and runs.csv to {out}")

@@ -1,6 +1,8 @@
 """What the user sees: messages, errors and the progress bar."""
 
 import logging
+import os
+import select
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -47,6 +49,7 @@ def reporting_errors() -> Iterator[None]:
     try:
         with printing_messages():
             yield
+        sys.stdout.flush()
     except RlframeError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
@@ -54,6 +57,18 @@ def reporting_errors() -> Iterator[None]:
         sys.exit(interruption.exit_code)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        if _stdout_has_no_reader():  # as in `status | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+            sys.exit(128 + signal.SIGPIPE)
+        raise
+
+
+def _stdout_has_no_reader() -> bool:
+    """A pipe of the user's own simulator may break too, and that keeps its traceback."""
+    poller = select.poll()
+    poller.register(1, select.POLLERR)
+    return bool(poller.poll(0))
 
 
 @contextmanager

@@ -53,10 +53,8 @@ def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:
         return f"{amount}, between episodes, {warm_up}"
     updates = pace.ratio * pace.interval if pace.ratio else model.gradient_steps
     updates = pace.interval if updates == -1 else updates
-    return (
-        f"{float(updates / pace.interval):g} per transition "
-        f"({float(updates):g} every {_count(pace.interval, 'transition')}), {warm_up}"
-    )
+    bursts = f" ({float(updates):g} every {pace.interval:,} transitions)" if pace.interval > 1 else ""
+    return f"{float(updates / pace.interval):g} per transition{bursts}, {warm_up}"
 
 
 def _buffer(plan: BufferPlan, total_timesteps: int, head_start: HeadStart) -> str:

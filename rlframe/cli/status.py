@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import signal
 
 from rlframe.runs.search import find_runs
 from rlframe.runs.standing import survey
@@ -16,7 +15,6 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     standings = survey(find_runs(options.dir))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `status | head` ends without a traceback
     if options.json:
         print("[" + ",\n ".join(json.dumps(standing.to_dict()) for standing in standings) + "]")
     else:

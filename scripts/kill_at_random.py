@@ -1,6 +1,6 @@
 """SIGKILLs runs at random moments, resumes them, and compares each with a run that was left alone.
 
-.venv/bin/python scripts/kill_at_random.py [KILLS]
+.venv/bin/python scripts/kill_at_random.py [KILLS [SEED]]
 """
 
 import itertools
@@ -41,14 +41,15 @@ def torture(case: str, root: Path, chance: random.Random) -> tuple[int, int, boo
         if (code := command.kill()) != -signal.SIGKILL:
             break
         kills += 1
+        duration *= 1.1  # on a machine that has slowed down, no attempt would reach a checkpoint
         inside_writes += any(killed.rglob(".*.tmp"))
     run = only_run(killed / "outputs")
     same = code == 0 and status(run)["exact"] and not differences(run, only_run(calm / "outputs"))
     return kills, inside_writes, same
 
 
-def main(wanted: int = 200) -> None:
-    chance, results = random.Random(0), []
+def main(wanted: int = 200, seed: int = 0) -> None:
+    chance, results = random.Random(seed), []
     for case in itertools.cycle(chance.sample(sorted(CASES), len(CASES))):
         with tempfile.TemporaryDirectory() as root:
             results.append(torture(case, Path(root), chance))

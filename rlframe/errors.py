@@ -33,6 +33,12 @@ class Interrupted(BaseException):
         return f"interrupted by {self.signal.name}"
 
 
+def unwritable_output_dir(error: OSError) -> UsageError:
+    return UsageError(
+        f"output_dir: cannot write to {error.filename}: {error.strerror}. Choose another output_dir."
+    )
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no choice is close."""
     by_lowercase = {choice.lower(): choice for choice in choices}

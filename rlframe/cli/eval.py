@@ -2,22 +2,27 @@
 
 import argparse
 import json
+import logging
 import sys
 from contextlib import ExitStack, redirect_stdout
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from rlframe.errors import UsageError
+from rlframe.cli.arguments import count, user_path
+from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.results.video import FORMATS, filming, prepare_rendering
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.search import find_runs
 from rlframe.runs.store import write_json
+from rlframe.text import plural
 from rlframe.training.run import import_from_working_directory
 
-_MAX_EPISODES = 100_000
+log = logging.getLogger(__name__)
+
+_count = partial(count, most=100_000)
 
 
 def main(arguments: list[str]) -> None:
@@ -33,13 +38,21 @@ def main(arguments: list[str]) -> None:
 
     results = []
     for run in runs:
-        with redirect_stdout(sys.stderr):  # envs and pygame print, and stdout may be JSON
-            results.append(_evaluate(run, options))
+        try:
+            with redirect_stdout(sys.stderr):  # envs and pygame print, and stdout may be JSON
+                results.append(_evaluate(run, options))
+        except RlframeError as error:
+            if len(runs) == 1:
+                raise
+            log.warning(f"Skipped {run}: {error}")
+            continue
         if not options.json:
             print(_describe(run, results[-1]), flush=True)
     if options.json:
         is_one_run = runs[0].path == RunFolder(options.run).path
         print(json.dumps(results[0] if is_one_run else results))
+    if skipped := len(runs) - len(results):
+        raise RunError(f"{skipped:,} of {plural(len(runs), 'run')} could not be scored.")
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -62,7 +75,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "--save", action="store_true", help="keep the result in the run folder, for `report --score held-out`"
     )
     showing = parser.add_mutually_exclusive_group()
-    showing.add_argument("--video", type=Path, metavar="FILE", help="an .mp4 or a .gif; needs no display")
+    showing.add_argument(
+        "--video", type=user_path, metavar="FILE", help="an .mp4 or a .gif; needs no display"
+    )
     showing.add_argument("--watch", action="store_true", help="in a window")
     options = parser.parse_args(arguments)
 
@@ -76,15 +91,6 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("--seed cannot be negative")
     options.env_kwargs = dict(map(_env_kwarg, options.env_kwarg))
     return options
-
-
-def _count(text: str) -> int:
-    try:
-        if (number := float(text)).is_integer() and 1 <= number <= _MAX_EPISODES:
-            return int(number)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {_MAX_EPISODES:,}, not {text}")
 
 
 def _env_kwarg(text: str) -> tuple[str, Any]:
@@ -118,8 +124,8 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     with ExitStack() as stack:
         hooks = []
         if options.video:
-            extras["video"] = str(video := options.video.expanduser())
-            hooks.append(stack.enter_context(filming(video, run.read_settings().env.atari)))
+            extras["video"] = str(options.video)
+            hooks.append(stack.enter_context(filming(options.video, run.read_settings().env.atari)))
         result = score_held_out(run, policy, trial, *hooks) | extras
     if options.save:
         write_json(run.path / HELD_OUT, result)

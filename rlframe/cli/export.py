@@ -3,7 +3,6 @@
 import argparse
 import os
 import pickle
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,14 @@ from rlframe.buffers.minari_datasets import require_minari, write_minari
 from rlframe.buffers.npz import write_npz
 from rlframe.buffers.replacing import replacing
 from rlframe.buffers.table import OBSERVATIONS, Table, about, column_name
+from rlframe.cli.arguments import count
 from rlframe.config.schema import EnvSettings
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.errors import UsageError
 from rlframe.state.model_zip import read_spaces
 from rlframe.state.saved_buffers import read_run_buffer, saved_shape
 from rlframe.state.source_run import SourceRun
+from rlframe.training.run import import_from_working_directory
 
 _FORMAT_OF_SUFFIX = {".npz": "npz", ".pkl": "pkl", "": "minari"}
 
@@ -29,7 +30,7 @@ _FORMAT_OF_SUFFIX = {".npz": "npz", ".pkl": "pkl", "": "minari"}
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     out, kind = _destination(options)
-    sys.path.append(str(Path.cwd()))  # a buffer that was saved whole may refer to the user's modules
+    import_from_working_directory()  # a buffer that was saved whole may refer to the user's modules
     source = Source(**pin_run(options.run, "export"))
     with about(options.run):
         run = SourceRun(source, may_be_live=True)
@@ -59,7 +60,7 @@ def main(arguments: list[str]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="rlframe export", description="Write a run's replay buffer to a file."
+        "python -m rlframe export", description="Write a run's replay buffer to a file."
     )
     parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints/<step>")
     parser.add_argument(
@@ -69,19 +70,10 @@ def _parser() -> argparse.ArgumentParser:
         help="NAME.npz, NAME.pkl, or for a Minari dataset a new folder or minari:ID",
     )
     parser.add_argument("--format", choices=_FORMAT_OF_SUFFIX.values(), help="by default it follows --out")
-    parser.add_argument("--n-envs", type=_count, help="for a .pkl: the envs of the model that will load it")
-    parser.add_argument("--size", type=_count, help="keep only the newest so many; also a .pkl's capacity")
+    parser.add_argument("--n-envs", type=count, help="for a .pkl: the envs of the model that will load it")
+    parser.add_argument("--size", type=count, help="keep only the newest so many; also a .pkl's capacity")
     parser.add_argument("--force", action="store_true", help="replace an existing file")
     return parser
-
-
-def _count(text: str) -> int:
-    try:
-        if float(text).is_integer() and float(text) >= 1:
-            return int(float(text))
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text}")
 
 
 def _is_id(out: str) -> bool:

@@ -7,11 +7,12 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
+from rlframe.cli.arguments import user_path
 from rlframe.config.zoo_experiment import convert
 from rlframe.config.zoo_file import ALGORITHMS, algorithm_named_by, read_zoo_file
 from rlframe.errors import UsageError
 from rlframe.runs.store import write_atomically
-from rlframe.runs.table import printable
+from rlframe.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +64,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         description="Writes an experiment config for each entry of an RL Zoo hyperparameter file, and names "
         "whatever has no equivalent. Nothing in the file is run.",
     )
-    parser.add_argument("file", metavar="FILE", type=_path, help="a YAML file such as hyperparams/ppo.yml")
+    parser.add_argument(
+        "file", metavar="FILE", type=user_path, help="a YAML file such as hyperparams/ppo.yml"
+    )
     parser.add_argument(
         "--out",
         metavar="FOLDER",
-        type=_path,
+        type=user_path,
         default="conf",
         help="a config folder; the files go in its experiment/ (default: conf, which every command searches)",
     )
@@ -76,10 +79,6 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--force", action="store_true", help="overwrite files that differ")
     return parser.parse_args(arguments)
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _destination(out: Path) -> tuple[Path, Path]:

@@ -8,7 +8,7 @@ from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.pruning import prunable_bytes, prune
 from rlframe.runs.search import find_runs
 from rlframe.runs.standing import survey
-from rlframe.runs.table import plural, printable
+from rlframe.text import plural, printable
 
 log = logging.getLogger(__name__)
 

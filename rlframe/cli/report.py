@@ -1,8 +1,8 @@
 """`report`: learning curves and a table across seeds."""
 
 import argparse
-from pathlib import Path
 
+from rlframe.cli.arguments import user_path
 from rlframe.errors import UsageError
 from rlframe.runs.search import find_runs
 from rlframe.runs.standing import survey
@@ -13,7 +13,7 @@ def main(arguments: list[str]) -> None:
         "python -m rlframe report", description="Curves and tables of the runs under DIR, grouped over seeds."
     )
     parser.add_argument("dir", metavar="DIR", nargs="?", default="outputs", help="default: outputs")
-    parser.add_argument("--out", metavar="FOLDER", type=Path, required=True)
+    parser.add_argument("--out", metavar="FOLDER", type=user_path, required=True)
     parser.add_argument(
         "--score",
         choices=["last", "held-out"],
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     groups, unreadable = gather(survey(folders), options.score, options.exact_only)
     if not groups:
         raise UsageError(f"No run under {options.dir} can be read. {unreadable[0]}")
-    out = options.out.expanduser()
+    out = options.out
     try:
         out.mkdir(parents=True, exist_ok=True)
         table = write_tables(groups, unreadable, options.score, out)

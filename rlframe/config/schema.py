@@ -26,6 +26,7 @@ from rlframe.config.values import (
     Target,
     Text,
     expecting,
+    reason_of,
 )
 from rlframe.errors import UsageError
 
@@ -248,5 +249,4 @@ def _describe(problem: Any) -> str:
         return f"{key}={problem['input']!r:.80}: expected a path."
     if problem["type"] == "missing":
         return f"{key} is missing. Give it a value."
-    reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    return f"{key}={problem['input']!r:.80}: {reason}."
+    return f"{key}={problem['input']!r:.80}: {reason_of(problem)}."

@@ -95,5 +95,10 @@ Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is 
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 
 
+def reason_of(problem: Any) -> str:
+    """One of a ValidationError's `errors()`, in our own voice."""
+    return str(problem["msg"]).removeprefix("Value error, ").replace("Input should be", "expected")
+
+
 def format_bytes(size: float) -> str:
     return ByteSize(size).human_readable(decimal=True, separator=" ")

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from rlframe.config.values import reason_of
 from rlframe.config.zoo_expressions import ClassName, read_expression
 from rlframe.errors import UsageError
 
@@ -61,8 +62,7 @@ def checked(kind: Any, value: Any, key: str) -> Any:
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-        raise UsageError(f"{key}={value!r:.80}: {reason}.") from None
+        raise UsageError(f"{key}={value!r:.80}: {reason_of(error.errors()[0])}.") from None
 
 
 def as_mapping(value: Any, key: str) -> dict[str, Any]:

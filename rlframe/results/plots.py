@@ -15,6 +15,7 @@ from matplotlib.ticker import EngFormatter
 
 from rlframe.results.groups import Curve, Group
 from rlframe.results.intervals import bootstrap_interval
+from rlframe.text import plural
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -106,6 +107,6 @@ def _draw_group(axes: Axes, group: Group, x_of: Any, style: dict[str, Any]) -> N
 
 def _legend(group: Group, name_the_source: bool) -> str:
     count, inexact = len(group.counted), sum(not run.exact for run in group.counted)
-    notes = [f"{count} seed{'' if count == 1 else 's'}", *([f"{inexact} inexact"] if inexact else [])]
+    notes = [plural(count, "seed"), *([f"{inexact} inexact"] if inexact else [])]
     notes += [curve.source for curve in group.curves[:1] if name_the_source]
     return textwrap.fill(f"{group.label} ({', '.join(notes)})", 44)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from rlframe.results.groups import Group, Score
 from rlframe.results.intervals import bootstrap_interval, interquartile_mean
+from rlframe.text import spreadsheet_cell
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "iqm": interquartile_mean}
 _SCORES = {
@@ -28,7 +29,7 @@ def write_tables(groups: Sequence[Group], unreadable: Sequence[str], score: Scor
         for run in sorted(group.runs, key=lambda run: run.seed)
     )
     for name, table in {"summary": summary, "runs": runs}.items():
-        table.map(_as_text_in_a_spreadsheet).to_csv(folder / f"{name}.csv", index=False)
+        table.map(spreadsheet_cell).to_csv(folder / f"{name}.csv", index=False)
     markdown = _markdown(summary, groups, unreadable, score)
     (folder / "summary.md").write_text(markdown, encoding="utf-8")
     return markdown
@@ -94,7 +95,3 @@ def _estimate(value: float, low: float, high: float) -> str:
 def _escaped(text: str) -> str:
     """An underscore inside a word is not markup."""
     return re.sub(r"[\\`*|<\[$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-
-
-def _as_text_in_a_spreadsheet(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell

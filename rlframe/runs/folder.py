@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from rlframe.config.schema import Settings
-from rlframe.errors import UsageError
+from rlframe.errors import UsageError, unwritable_output_dir
 from rlframe.runs import lock, store
 from rlframe.runs.identity import run_id
 from rlframe.runs.status import Status
@@ -92,9 +92,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock_file.open("a").close()
         except OSError as error:
-            raise UsageError(
-                f"output_dir: cannot write to {error.filename}: {error.strerror}. Choose another output_dir."
-            ) from None
+            raise unwritable_output_dir(error) from None
         with lock.holding(self.lock_file):
             try:
                 yield

@@ -10,6 +10,7 @@ from rlframe.config.nested import is_under
 from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.skim import skim_settings
 from rlframe.runs.standing import Standing
+from rlframe.text import plural, printable
 
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
@@ -34,15 +35,6 @@ def count_states(standings: Sequence[Standing]) -> str:
     counts = Counter("pruned" if standing.is_pruned else standing.state for standing in standings)
     listed = ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
     return f"{plural(len(standings), 'run')}: {listed}"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """A name or an error must not move the cursor or start a row of its own."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _group(rows: list[Row]) -> Iterator[str]:

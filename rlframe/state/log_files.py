@@ -12,6 +12,7 @@ import numpy as np
 from stable_baselines3.common.logger import KVWriter, TensorBoardOutputFormat, filter_excluded_keys
 
 from rlframe.runs.store import fsync, write_atomically
+from rlframe.text import spreadsheet_cell
 
 
 class ProgressCsv(KVWriter):
@@ -127,7 +128,4 @@ def _is_0d(value: Any) -> bool:
 
 
 def _as_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str):
-        return f"'{value}" if value.startswith(("=", "+", "-", "@")) else value
-    return value if value is None or np.isscalar(value) else value.item()
+    return spreadsheet_cell(value if value is None or np.isscalar(value) else value.item())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlframe.config.job import Job
-from rlframe.errors import RlframeError, UsageError
+from rlframe.errors import RlframeError, unwritable_output_dir
 from rlframe.runs import lock, slurm
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
@@ -88,9 +88,7 @@ def _sweep_folder(launch: Launch, output_dir: Path) -> Iterator[Path]:
         sweep = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=parent))
         shutil.copymode(parent, sweep)  # a colleague's `status` looks at the lock
     except OSError as error:
-        raise UsageError(
-            f"output_dir: cannot write to {error.filename}: {error.strerror}. Choose another output_dir."
-        ) from None
+        raise unwritable_output_dir(error) from None
     try:
         with lock.holding(sweep / SUBMITTER_LOCK):
             yield sweep

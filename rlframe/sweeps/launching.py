@@ -25,9 +25,9 @@ from rlframe.errors import UsageError
 from rlframe.runs import slurm
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.machine import usable_cpus
-from rlframe.runs.table import plural
 from rlframe.runs.ticket import Ticket
 from rlframe.sweeps.task import STOP_FILE, Judge, StoredRuns, Task
+from rlframe.text import plural
 from rlframe.training.signals import StopRequest
 
 log = logging.getLogger(__name__)

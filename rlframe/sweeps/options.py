@@ -8,7 +8,18 @@ from pydantic import Field, ValidationError
 
 from rlframe.config.nested import flatten
 from rlframe.config.overrides import normalize_override
-from rlframe.config.values import Auto, Count, CountOrZero, Kwargs, Real, Section, Share, Text, expecting
+from rlframe.config.values import (
+    Auto,
+    Count,
+    CountOrZero,
+    Kwargs,
+    Real,
+    Section,
+    Share,
+    Text,
+    expecting,
+    reason_of,
+)
 from rlframe.errors import UsageError
 from rlframe.sweeps.overrides import key_of
 
@@ -30,8 +41,7 @@ class SweeperOptions(Section):
             return cls.model_validate(values)
         except ValidationError as error:
             problems = (
-                f"hydra.sweeper.{'.'.join(map(str, each['loc']))}={each['input']!r:.80}: "
-                f"{each['msg'].removeprefix('Value error, ').replace('Input should be', 'expected')}."
+                f"hydra.sweeper.{'.'.join(map(str, each['loc']))}={each['input']!r:.80}: {reason_of(each)}."
                 for each in error.errors()
             )
             raise UsageError("\n".join(problems)) from None

@@ -11,13 +11,14 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.naming import path_for
 from rlframe.runs.standing import Standing, survey
-from rlframe.runs.table import plural, runs_table
+from rlframe.runs.table import runs_table
 from rlframe.sweeps.composer import Composer
 from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
 from rlframe.sweeps.launching import Launch, choose_launch
 from rlframe.sweeps.options import GridOptions
 from rlframe.sweeps.overrides import grid
 from rlframe.sweeps.preflight import Problems, check_builds, refuse
+from rlframe.text import plural
 from rlframe.training.run import import_from_working_directory, start_over
 from rlframe.training.signals import StopRequest
 

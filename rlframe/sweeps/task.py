@@ -22,9 +22,9 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.machine import CPU_SHARE
 from rlframe.runs.status import State, Status
-from rlframe.runs.table import printable
 from rlframe.runs.ticket import Ticket
 from rlframe.sweeps.isolation import die_with, run_forked
+from rlframe.text import printable
 from rlframe.training.requeue import NO_CHECKPOINTS, requeue_if_due
 from rlframe.training.run import run_job
 from rlframe.training.signals import StopRequest

@@ -9,18 +9,19 @@ from rlframe.config.presets import find_preset
 from rlframe.config.schema import Settings
 from rlframe.config.values import format_bytes
 from rlframe.runs.folder import RunFolder
+from rlframe.text import plural
 from rlframe.training.assembly import Parts
 
 
 def opening_summary(settings: Settings, folder: RunFolder, parts: Parts, head_start: HeadStart) -> str:
     built, env, conditions = parts.built, settings.env, parts.conditions
     tuned = settings.preset == "auto" and find_preset(settings.algo.name, env.id)
-    hosts = f"in {_count(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
+    hosts = f"in {plural(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
     best = settings.callbacks.best_model
     rows = {
         "folder": str(folder),
         "envs": f"{env.n} {hosts}" + (", normalised" if env.normalize else ""),
-        "device": f"{conditions['device']}, {_count(conditions['threads'], 'thread')}",
+        "device": f"{conditions['device']}, {plural(conditions['threads'], 'thread')}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
         "preset": f"tuned for {settings.algo.name} on {env.id}" if tuned else "none: SB3's defaults",
         "updates": _updates(built, head_start),
@@ -63,7 +64,3 @@ def _buffer(plan: BufferPlan, total_timesteps: int, head_start: HeadStart) -> st
     return (
         f"{plan.capacity:,} transitions ({plan.rows_per_env:,} per env), {format_bytes(plan.nbytes)}, {full}"
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -9,7 +9,7 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import Trial, TrialState
 
-from rlframe.errors import RunError, UsageError
+from rlframe.errors import RunError, unwritable_output_dir
 from rlframe.runs import lock
 
 STUDY_NAME = "rlframe"
@@ -50,9 +50,7 @@ def opened(folder: Path) -> Iterator[Journal]:
                 "Wait for it or stop it; hydra.sweeper.n_jobs runs more trials at once."
             ) from None
         except OSError as error:
-            raise UsageError(
-                f"output_dir: cannot write to {error.filename}: {error.strerror}. Choose another output_dir."
-            ) from None
+            raise unwritable_output_dir(error) from None
         yield Journal(folder / "journal.log")
 
 

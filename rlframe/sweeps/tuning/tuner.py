@@ -23,7 +23,6 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.naming import path_for
 from rlframe.runs.standing import Standing, survey
-from rlframe.runs.table import plural, printable
 from rlframe.sweeps.composer import Composer
 from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
 from rlframe.sweeps.launching import choose_launch
@@ -34,6 +33,7 @@ from rlframe.sweeps.tuning.experiment import experiment_text
 from rlframe.sweeps.tuning.journal import Journal, opened
 from rlframe.sweeps.tuning.scores import Bar, make_bar, read_curve
 from rlframe.sweeps.tuning.space import make_space
+from rlframe.text import plural, printable
 from rlframe.training.run import import_from_working_directory
 from rlframe.training.signals import StopRequest
 

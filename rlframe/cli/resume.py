@@ -16,10 +16,9 @@ from rlframe.runs.standing import Standing, survey
 from rlframe.runs.table import count_states
 from rlframe.sweeps.amendments import amended, parse_amendments
 from rlframe.sweeps.dispatch import Planned
-from rlframe.sweeps.launching import choose_launch
 from rlframe.sweeps.options import GridOptions
 from rlframe.sweeps.overrides import is_for_hydra
-from rlframe.sweeps.sweep import complete
+from rlframe.sweeps.sweep import choose_launch, complete
 from rlframe.text import plural
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """status.json: where a run stands."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Self
 
@@ -59,3 +60,6 @@ class Status(BaseModel):
         share = min(1.0, self.step / self.total_timesteps)
         speed = f"{(self.step - self.first_step) / self.seconds:,.0f} steps/s" if self.seconds else ""
         return f"step {self.step:,} ({share:.0%})  {speed}  {self.returns_text()}".rstrip()
+
+
+OnProgress = Callable[[Status], None]

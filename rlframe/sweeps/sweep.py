@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from omegaconf import DictConfig
+
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import provenance, user_code
 from rlframe.runs.folder import RunFolder
@@ -14,10 +16,11 @@ from rlframe.runs.standing import Standing, survey
 from rlframe.runs.table import runs_table
 from rlframe.sweeps.composer import Composer
 from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
-from rlframe.sweeps.launching import Launch, choose_launch
+from rlframe.sweeps.launching import Launch, PoolLaunch
 from rlframe.sweeps.options import GridOptions
 from rlframe.sweeps.overrides import grid
 from rlframe.sweeps.preflight import Problems, check_builds, refuse
+from rlframe.sweeps.submitting import SlurmLaunch, SubmititLaunch
 from rlframe.text import plural
 from rlframe.training.run import import_from_working_directory, start_over
 from rlframe.training.signals import StopRequest
@@ -34,6 +37,11 @@ def sweep_grid(composer: Composer, overrides: Sequence[str]) -> None:
             f"Note: these {len(combinations):,} combinations are only {plural(len(plan), 'distinct run')}."
         )
     complete(plan, launch, options, Path(plan[0].job.settings.output_dir))
+
+
+def choose_launch(master: DictConfig) -> Launch:
+    kinds = {"JoblibLauncher": PoolLaunch, "LocalLauncher": SubmititLaunch, "SlurmLauncher": SlurmLaunch}
+    return kinds.get(str(master.hydra.launcher._target_).rpartition(".")[2], Launch)(master)
 
 
 def plan_runs(composer: Composer, combinations: Sequence[Sequence[str]]) -> list[Planned]:

@@ -1,7 +1,5 @@
 """What happens at a boundary, and in which order."""
 
-from collections.abc import Callable
-
 from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.checkpoint import Checkpointer
 from rlframe.callbacks.early_stop import EarlyStop
@@ -10,7 +8,7 @@ from rlframe.callbacks.observer import Observer
 from rlframe.callbacks.scalars import Scalars
 from rlframe.callbacks.scoring import Scorer
 from rlframe.errors import Interrupted
-from rlframe.runs.status import Status
+from rlframe.runs.status import OnProgress, Status
 from rlframe.state.snapshot import LiveRun
 from rlframe.training.progress import Progress
 from rlframe.training.signals import StopRequest
@@ -23,7 +21,7 @@ class Observers:
         scorer: Scorer | None,
         status: Status,
         stop: StopRequest,
-        on_progress: Callable[[Status], None],
+        on_progress: OnProgress,
     ) -> None:
         self._run, self._stop = run, stop
         settings = run.settings.callbacks

@@ -2,13 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable
 
 import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.callbacks.best_model import BestModel
-from rlframe.runs.status import Status
+from rlframe.runs.status import OnProgress, Status
 from rlframe.state.model import recent_returns, update_count
 from rlframe.state.snapshot import LiveRun
 
@@ -18,9 +17,7 @@ _SECONDS_BETWEEN = {"refresh": 0.2, "status": 1.0, "line": 10.0}
 
 
 class Progress:
-    def __init__(
-        self, run: LiveRun, status: Status, best: BestModel | None, on_progress: Callable[[Status], None]
-    ) -> None:
+    def __init__(self, run: LiveRun, status: Status, best: BestModel | None, on_progress: OnProgress) -> None:
         self._run, self._status, self._best, self._on_progress = run, status, best, on_progress
         self._done_at = dict.fromkeys(_SECONDS_BETWEEN, time.monotonic())
 

@@ -9,7 +9,7 @@ import os
 import shlex
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,13 +18,11 @@ from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance, user_code
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
-from rlframe.runs.status import Status
+from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
 from rlframe.training.signals import Pruned, StopRequest
 
 log = logging.getLogger(__name__)
-
-OnProgress = Callable[[Status], None]
 
 _NOTHING_KEPT = "Without the checkpoint callback nothing was kept, so the same command starts from step 0"
 
@@ -52,9 +50,9 @@ def _train(
     with _logging_to(folder.log_file), _recording_the_end(folder, status, job):
         status.pruned = None
         folder.clean_up()
-        from rlframe.training.trainer import Trainer
+        from rlframe.training.trainer import train
 
-        Trainer(job, folder, status, stop, on_progress).train()
+        train(job, folder, status, stop, on_progress)
         folder.ticket_file.unlink(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status

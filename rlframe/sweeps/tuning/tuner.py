@@ -5,9 +5,7 @@ import json
 import logging
 import math
 import re
-import shlex
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +13,7 @@ from pathlib import Path
 from optuna.distributions import distribution_to_json
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.study import Study
-from optuna.trial import FrozenTrial, Trial, TrialState
+from optuna.trial import Trial, TrialState
 
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
@@ -25,21 +23,19 @@ from rlframe.runs.naming import path_for
 from rlframe.runs.standing import Standing, survey
 from rlframe.sweeps.composer import Composer
 from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
-from rlframe.sweeps.launching import choose_launch
 from rlframe.sweeps.options import TuningOptions
 from rlframe.sweeps.preflight import check_builds
-from rlframe.sweeps.sweep import plan_runs, warn_of_edited_code
+from rlframe.sweeps.sweep import choose_launch, plan_runs, warn_of_edited_code
 from rlframe.sweeps.tuning.experiment import experiment_text
 from rlframe.sweeps.tuning.journal import Journal, opened
+from rlframe.sweeps.tuning.outcome import BEST_FILE, conclude, trial_row
 from rlframe.sweeps.tuning.scores import Bar, make_bar, read_curve
 from rlframe.sweeps.tuning.space import make_space
-from rlframe.text import plural, printable
+from rlframe.text import plural
 from rlframe.training.run import import_from_working_directory
 from rlframe.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
-
-_WORDS = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
 
 class Tuner:
@@ -73,7 +69,7 @@ class Tuner:
                     self._write_best(journal.study)
                     if stop.interruption:
                         log.info("Interrupted. The same command goes on from here.")
-                self._conclude(journal.study)
+                conclude(journal.study, self._folder)
 
     def _check_builds(self, stop: StopRequest) -> None:
         if self._unchecked:
@@ -215,7 +211,7 @@ class Tuner:
         remark: str | None = None,
     ) -> None:
         trial.set_user_attr("remark", remark)
-        log.info(_row(study.tell(trial, value, state)))
+        log.info(trial_row(study.tell(trial, value, state)))
 
     def _write_best(self, study: Study) -> None:
         if not study.get_trials(states=[TrialState.COMPLETE]):
@@ -223,36 +219,5 @@ class Tuner:
         best = study.best_trial
         comment = f"Trial {best.number} of the study {self._folder.name}, which scored {best.value:.6g}."
         text = experiment_text(self._composer, self._space.overrides(best.params), comment)
-        self._best_file.parent.mkdir(exist_ok=True)
-        store.write_atomically(self._best_file, text.encode())
-
-    @property
-    def _best_file(self) -> Path:
-        return self._folder / "experiment" / "best.yaml"
-
-    def _conclude(self, study: Study) -> None:
-        trials = [trial for trial in study.trials if trial.state in _WORDS]
-        counts = ", ".join(
-            f"{n} {word}" for word, n in Counter(_WORDS[each.state] for each in trials).items()
-        )
-        log.info("\n".join(["", *map(_row, trials), "", f"{plural(len(trials), 'trial')}: {counts}"]))
-        if not study.get_trials(states=[TrialState.COMPLETE]):
-            raise RunError(
-                "No trial completed. Once the cause is fixed, raise hydra.sweeper.n_trials for more."
-            )
-        best, folder = study.best_trial, str(RunFolder(self._folder))
-        log.info(
-            f"Best: trial {best.number}, with {best.value:,.1f}. Its settings: {RunFolder(self._best_file)}"
-        )
-        log.info(f"  python -m rlframe --config-dir {shlex.quote(folder)} experiment=best")
-
-
-def _row(trial: FrozenTrial) -> str:
-    values = (
-        f"{key}={format(value, '.4g' if isinstance(value, float) else '')}"
-        for key, value in trial.params.items()
-    )
-    score = f"{trial.value:,.1f}" if trial.state == TrialState.COMPLETE else ""
-    remarks = [f"      {line}" for line in (trial.user_attrs.get("remark") or "").splitlines()]
-    row = f"trial {trial.number:<3} {_WORDS[trial.state]:<8} {score:>9}  {' '.join(values)}"
-    return "\n".join(map(printable, [row, *remarks]))
+        (self._folder / BEST_FILE).parent.mkdir(exist_ok=True)
+        store.write_atomically(self._folder / BEST_FILE, text.encode())

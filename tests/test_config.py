@@ -136,16 +136,18 @@ def test_sb3s_own_pacing_replaces_a_presets():
     assert (algo.gradient_steps, algo.replay_ratio) == (3, None)
 
 
-def test_a_config_saved_on_windows_reads_the_same():
-    text = "# @package _global_\nalgo:\n  gamma: 0.5  # café\n"
-    write("conf/experiment/windows.yaml", text, newline="\r\n", encoding="utf-8")
-    assert settings("experiment=windows").algo.gamma == 0.5
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("header", ["# @package _global_\n", "# Mine\n# @package _global_\n", ""])
+def test_an_experiment_reads_the_same_however_it_was_saved(header, encoding):
+    text = f"{header}defaults:\n  - override /algo: td3\nalgo:\n  gamma: 0.5  # café\n  tau: 0.5\n"
+    write("conf/experiment/windows.yaml", text, newline="\r\n", encoding=encoding)
+    algo = settings("experiment=windows", "algo.tau=0.25").algo
+    assert (algo.name, algo.gamma, algo.tau) == ("td3", 0.5, 0.25)
 
 
 @pytest.mark.parametrize(
     ("path", "text", "override", "message"),
     [
-        ("conf/experiment/mine.yaml", "algo: {gamma: 0.5}", "experiment=mine", "@package _global_"),
         (
             "conf/experiment/mine.yaml",
             "# @package _global_\nsed: 1",

@@ -1,6 +1,7 @@
 """The `eval` verb, the k best, early stopping, and Weights & Biases."""
 
 import json
+import shutil
 import signal
 
 import imageio.v2 as imageio
@@ -55,6 +56,15 @@ def test_eval_scores_fresh_episodes_with_the_models_own_statistics(train, evalua
     assert (short["model"], short["mean_length"]) == ("checkpoints/336", 3)
     with pytest.raises(UsageError, match="It has: best, final, 432, 336"):
         evaluate(run, "--model", 5)
+
+
+def test_a_run_without_a_model_does_not_stop_the_others(train, evaluate, tmp_path, capsys, caplog):
+    run = train(*PPO, *WALK)
+    shutil.copytree(run, run.with_name("0"), ignore=shutil.ignore_patterns("best", "final", "checkpoints"))
+    with pytest.raises(RunError, match="1 of 2 runs"):
+        evaluate(tmp_path / "outputs", "--episodes", 2)
+    assert [result["run"] for result in json.loads(capsys.readouterr().out)] == [str(run)]
+    assert "has not saved a model" in caplog.text
 
 
 def test_all_checkpoints_are_scored_afterwards_where_no_second_env_can_exist(evaluate):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import cli
 
+from rlframe.cli import eval as eval_verb
 from rlframe.cli import report
 from rlframe.results.intervals import bootstrap_interval, interquartile_mean
 from rlframe.results.plots import mean_curve
@@ -58,9 +59,44 @@ def test_a_report_groups_seeds_and_marks_what_is_not_like_the_rest(train, interr
     assert not status(runs[2])["exact"]
     assert float(table(tmp_path / "exact/summary.csv")[1]["mean"]) == pytest.approx(np.mean(scores[:2]))
 
-    (runs[1] / "held_out.json").write_text(json.dumps({"mean_return": 7}))
-    report.main(["outputs", "--out", "fresh", "--score", "held-out"])
-    assert [row["mean"] for row in table(tmp_path / "fresh/summary.csv")] == ["", "7.0"]
+
+def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
+    def labels_and_means(*options):
+        report.main(["outputs", "--out", "paper", *options])
+        return {
+            row["label"]: row["mean"] and float(row["mean"]) for row in table(tmp_path / "paper/summary.csv")
+        }
+
+    def saved(run, *options):
+        eval_verb.main([str(run), "--episodes", "2", "--save", *options])
+        return json.loads((run / "held_out.json").read_text())["mean_return"]
+
+    first, second = (train(*CASE, f"seed={seed}") for seed in range(2))
+    short = train(*CASE, "seed=2", "env.eval_kwargs.length=3")
+    assert labels_and_means() == {
+        "ppo": pytest.approx(np.mean([last_evaluation(first), last_evaluation(second)])),
+        "ppo env.eval_kwargs.length=3": pytest.approx(last_evaluation(short)),
+    }
+    shutil.rmtree(short)
+
+    usual = saved(first)
+    assert labels_and_means("--score", "held-out") == {"ppo": pytest.approx(usual)}
+    for options, label in {
+        ("--stochastic",): "ppo held_out.deterministic=False",
+        ("--model", "final"): "ppo held_out.model=final",
+        ("--env-kwarg", "length=3"): "ppo held_out.length=3",
+    }.items():
+        expected = {label: saved(second, *options), "ppo": usual}
+        assert labels_and_means("--score", "held-out") == pytest.approx(expected)
+
+
+def test_a_saved_score_counts_only_for_the_model_that_earned_it(train, interrupt, tmp_path, capsys):
+    case = [*CASE, "algo.learning_rate=0"]  # every score is a tie, so the last model is the best
+    eval_verb.main([str(interrupt(200, *case)), "--episodes", "2", "--save"])
+    train(*case)
+    report.main(["outputs", "--out", "paper", "--score", "held-out"])
+    assert table(tmp_path / "paper/summary.csv")[0]["mean"] == ""
+    assert "no score for its model" in capsys.readouterr().out
 
 
 def test_without_evaluations_a_report_uses_the_training_return_and_says_so(train, tmp_path, capsys):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import yaml
-from cases import INTERRUPTIBLE, PPO, SAC, WALK
+from cases import INTERRUPTIBLE, PPO, SAC, TINY, WALK
 from comparing import differences, status
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,9 +14,11 @@ from processes import Command, cli
 from sweeping import finish
 
 import rlframe
+from rlframe.config.compose import compose_job
 from rlframe.config.nested import flatten
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.naming import path_for
 from rlframe.runs.skim import skim_settings
 from rlframe.runs.ticket import Ticket
 
@@ -129,3 +131,16 @@ def test_prune_frees_only_what_finished_runs_no_longer_need(interrupt, train, ve
     assert rlframe.load(run, int(last.name)) is not None
     assert "Nothing to free" in verb("prune", run)
     assert "Freed" in cli("prune", held, cwd=tmp_path, input="y\n").stdout
+
+
+@pytest.mark.parametrize("key", ["continue_from", "buffer.prefill"])
+def test_prune_spares_a_source_until_it_has_been_taken_in(key, train, verb, tmp_path):
+    source = train(*SAC, *WALK)
+    job = compose_job([*TINY, *SAC, *WALK, "total_timesteps=480", "buffer.size=900", f"{key}={source}"])
+    waiting = RunFolder(path_for(job))
+    with waiting.claimed():
+        waiting.write_settings(job.settings)
+
+    assert "has yet to start from it" in verb("prune", "outputs", "--yes")
+    assert "1 run: 1 finished" in verb("resume", "outputs")
+    assert "Freed" in verb("prune", "outputs", "--yes") and not (source / "buffer").exists()

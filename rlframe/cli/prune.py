@@ -5,7 +5,7 @@ import logging
 
 from rlframe.config.values import format_bytes
 from rlframe.errors import RlframeError, RunError, UsageError
-from rlframe.runs.pruning import prunable_bytes, prune
+from rlframe.runs.pruning import awaited_ids, prunable_bytes, prune
 from rlframe.runs.search import find_runs
 from rlframe.runs.standing import survey
 from rlframe.text import plural, printable
@@ -24,10 +24,16 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     standings = survey(find_runs(options.dir))
-    finished = [each.folder for each in standings if each.state == "finished" and not each.folder.holder()]
-    sizes = {folder: size for folder in finished if (size := prunable_bytes(folder))}
+    finished = [each for each in standings if each.state == "finished" and not each.folder.holder()]
     if others := len(standings) - len(finished):
         print(f"Leaving {plural(others, 'run')} alone: not finished.")
+    awaited = awaited_ids(each.folder for each in standings if each.state != "finished")
+    sizes = {}
+    for each in finished:
+        if each.status and each.status.id in awaited:
+            print(printable(f"Leaving {each.folder} alone: an unfinished run has yet to start from it."))
+        elif size := prunable_bytes(each.folder):
+            sizes[each.folder] = size
     if not sizes:
         print("Nothing to free.")
         return

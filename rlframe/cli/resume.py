@@ -8,7 +8,7 @@ import hydra
 from omegaconf import DictConfig
 
 from rlframe.cli.train import requeueing
-from rlframe.config.compose import explaining_config_errors
+from rlframe.config.compose import composing
 from rlframe.config.job import Job
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.search import find_runs
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)  # a habit; harmless
     options = parser.parse_intermixed_args(arguments)
-    with requeueing(), explaining_config_errors(options.overrides):
+    with requeueing(), composing(options.overrides):
         _resume(Path(options.dir).expanduser().absolute(), options.overrides)
 
 

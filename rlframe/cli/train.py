@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from rlframe.cli.terminal import showing_progress
-from rlframe.config.compose import checked_job, explaining_config_errors
+from rlframe.config.compose import checked_job, composing
 from rlframe.config.job import Job
 from rlframe.config.overrides import normalize_override
 from rlframe.errors import Interrupted, UsageError
@@ -82,7 +82,7 @@ def _compose_and_sweep(arguments: list[str]) -> Job | None:
     flags, overrides = _split([word for word in arguments if word not in _MULTIRUN])
     if any(flag.startswith(("-cp", "--config-path")) for flag in flags):
         overrides = _NO_HYDRA_FILES + overrides
-    with explaining_config_errors(overrides):
+    with composing(overrides):
         first = first_job(overrides)
         if (composed := _ask_hydra(flags, first)) is None:
             return None

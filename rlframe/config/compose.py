@@ -9,8 +9,10 @@ from typing import Any
 
 import hydra
 import yaml
+from hydra._internal.config_repository import ConfigRepository
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 def compose_job(overrides: Sequence[str]) -> Job:
     """The job that these overrides ask for, as on the command line."""
     overrides = [normalize_override(override) for override in overrides]
-    with explaining_config_errors(overrides):
+    with composing(overrides):
         config = _compose(overrides)
         hydra_config = config.hydra
         with open_dict(config):
@@ -69,13 +71,33 @@ def _refuse_shadowed_files(hydra_config: DictConfig) -> None:
 
 
 @contextmanager
-def explaining_config_errors(overrides: Sequence[str]) -> Iterator[None]:
+def composing(overrides: Sequence[str]) -> Iterator[None]:
+    """Around any use of Hydra on these overrides: explains its errors, and reads experiments as overlays."""
     try:
-        yield
+        with _experiments_as_overlays():
+            yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(_explain(error, overrides)) from None
     except UnicodeDecodeError as error:
         raise UsageError(f"A config file is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+@contextmanager
+def _experiments_as_overlays() -> Iterator[None]:
+    """Hydra misses the line `# @package _global_` after a comment or a byte order mark."""
+    load = ConfigRepository.load_config
+
+    def load_as_global(self: ConfigRepository, config_path: str) -> ConfigResult | None:
+        result = load(self, config_path)
+        if result and config_path.startswith("experiment/") and result.header["package"] is None:
+            result.header["package"] = "_global_"
+        return result
+
+    ConfigRepository.load_config = load_as_global  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        ConfigRepository.load_config = load  # type: ignore[method-assign]
 
 
 def _explain(error: Exception, overrides: Sequence[str]) -> str:

@@ -29,11 +29,6 @@ class Job:
 
 def make_job(config: DictConfig, overrides: Sequence[str] = ()) -> Job:
     values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-    if "experiment" in values:
-        raise UsageError(
-            "experiment: the file must start with the line `# @package _global_`, "
-            "with nothing before it, not even a byte order mark."
-        )
     # A key that still reads ${tuned:...} was left to the preset.
     chosen = {
         key: value

@@ -8,7 +8,7 @@ from typing import Any, cast
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
-from rlframe.config.compose import explaining_config_errors
+from rlframe.config.compose import composing
 from rlframe.config.job import make_job
 from rlframe.config.values import Count
 from rlframe.config.zoo_algo import algo_section, buffer_section
@@ -33,7 +33,7 @@ def convert(name: str, settings: Any, zoo_algo: str) -> Experiment:
     entry = Entry(name, settings)
     algo = _her_algorithm(entry) if zoo_algo == "her" else ALGORITHMS[zoo_algo]
     groups = {"algo": algo, "env": stand_in_env(entry, algo)}
-    with explaining_config_errors([]):
+    with composing([]):
         overlay = OmegaConf.create(_literal(_overlay(entry, algo, old_her=zoo_algo == "her")))
         make_job(cast(DictConfig, OmegaConf.merge(_untuned(algo), overlay)))
     comments = [f"Converted from RL Zoo's hyperparameters for {zoo_algo}: {name}", *entry.notes]

@@ -10,13 +10,17 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from rlframe.config.nested import flatten
+from rlframe.config.schema import Settings
 from rlframe.errors import RlframeError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import learning_settings
 from rlframe.runs.standing import Standing
+from rlframe.runs.store import read_manifest
 
 Score = Literal["last", "held-out"]
 HELD_OUT = "held_out.json"
+_NO_SCORE = {"last": "no episode has ended", "held-out": "no score for its model; run `eval --save`"}
 
 
 @dataclass(frozen=True)
@@ -63,21 +67,25 @@ def gather(standings: Iterable[Standing], score: Score, exact_only: bool) -> tup
     unreadable = []
     for standing in sorted(standings, key=lambda standing: standing.state != "finished"):
         try:
-            settings = learning_settings(standing.folder.read_settings())
-            curve, held_out = _read_curve(standing.folder), _read_held_out(standing.folder)
+            stored, curve = standing.folder.read_settings(), _read_curve(standing.folder)
+            held_out = _read_held_out(standing.folder) if score == "held-out" else None
+            settings = learning_settings(stored) | _scoring_choices(stored, held_out)
         except (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             unreadable.append(f"{standing.folder}: {error}")
             continue
         seed = settings.pop("seed")
-        group = groups.setdefault(json.dumps(settings), Group(settings))
-        value = held_out if score == "held-out" else float(curve.returns[-1]) if curve else None
+        group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings))
+        if score == "held-out":
+            value = held_out["mean_return"] if held_out else None
+        else:
+            value = float(curve.returns[-1]) if curve else None
         exact = standing.status is None or standing.status.exact
         reasons = {
             "set aside by restart=true": standing.folder.is_set_aside,
             standing.state: standing.state != "finished",
             "a second copy of this run": any(run.seed == seed for run in group.counted),
             "inexact": exact_only and not exact,
-            "no score; run `eval --save`" if score == "held-out" else "no episode has ended": value is None,
+            _NO_SCORE[score]: value is None,
             "scored differently from the others": curve
             and any(c.source != curve.source for c in group.curves),
         }
@@ -101,9 +109,30 @@ def _read_curve(folder: RunFolder) -> Curve | None:
     return Curve(*(rows[column].to_numpy(float) for column in rows), source="training")  # type: ignore[misc]
 
 
-def _read_held_out(folder: RunFolder) -> float | None:
+def _read_held_out(folder: RunFolder) -> dict[str, Any] | None:
+    """None too if training or `--promote` has since replaced the model that was scored."""
     file = folder.path / HELD_OUT
-    return float(json.loads(file.read_bytes())["mean_return"]) if file.exists() else None
+    if not file.exists():
+        return None
+    result = json.loads(file.read_bytes())
+    is_stale = result["model"] == "best" and read_manifest(folder.best)["step"] != result["step"]
+    return None if is_stale else result | {"mean_return": float(result["mean_return"])}
+
+
+def _scoring_choices(settings: Settings, held_out: dict[str, Any] | None) -> dict[str, Any]:
+    """The unusual ones. They leave a run the same run, and still make its score another measure."""
+    choices = flatten(settings.env.eval_kwargs, "env.eval_kwargs.")
+    if settings.callbacks.eval and not settings.callbacks.eval.deterministic:
+        choices["callbacks.eval.deterministic"] = False
+    if held_out is None:
+        return choices
+    if held_out["model"] != "best" and "candidates" not in held_out:
+        choices["held_out.model"] = held_out["model"].rpartition("/")[2]
+    if not held_out["deterministic"]:
+        choices["held_out.deterministic"] = False
+    changed = {k: v for k, v in held_out["env_kwargs"].items() if v != settings.env.eval_kwargs.get(k)}
+    changed.pop("render_mode", None)
+    return choices | flatten(changed, "held_out.")
 
 
 def _label(groups: Iterable[Group]) -> None:
@@ -113,7 +142,11 @@ def _label(groups: Iterable[Group]) -> None:
         rivals[group.env_id, group.settings["algo.name"]].append(group)
     for (_, algo), similar in rivals.items():
         keys = sorted({key for group in similar for key in group.settings})
-        differing = [key for key in keys if len({repr(group.settings.get(key)) for group in similar}) > 1]
+        differing = [
+            key
+            for key in keys
+            if key.startswith("held_out.") or len({repr(group.settings.get(key)) for group in similar}) > 1
+        ]
         for group in similar:
             shown = (
                 f"{key.removeprefix('algo.')}={group.settings[key]}"

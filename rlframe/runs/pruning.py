@@ -1,13 +1,27 @@
 """Freeing what a finished run needed only in order to resume."""
 
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.retention import drop_checkpoints
 
 _BUFFER_FILES = "buffer.*"
+
+
+def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
+    """Of the runs whose state or buffer these have yet to take in."""
+    sources = []
+    for folder in unfinished:
+        if not folder.checkpoint_steps():
+            with suppress(RlframeError, OSError):  # it cannot run, then
+                settings = folder.read_settings()
+                sources += [settings.continue_from, *(settings.buffer.prefill if settings.buffer else ())]
+    return {source.digest.partition("@")[0] for source in sources if source}
 
 
 def prunable_bytes(folder: RunFolder) -> int:

@@ -15,7 +15,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from rlframe.config.compose import checked_job, explaining_config_errors
+from rlframe.config.compose import checked_job, composing
 from rlframe.config.job import Job
 from rlframe.config.schema import Settings
 from rlframe.sweeps.overrides import key_of, parse
@@ -31,7 +31,7 @@ class Composer:
         self._by_groups: dict[tuple[str, ...], tuple[DictConfig, DictConfig]] = {}
 
     def job(self, overrides: Sequence[str]) -> Job:
-        with explaining_config_errors(overrides), patch.object(omegaconf.base, "parse", _parse_interpolation):
+        with composing(overrides), patch.object(omegaconf.base, "parse", _parse_interpolation):
             return checked_job(*self.configs(overrides))
 
     def configs(self, overrides: Sequence[str]) -> tuple[DictConfig, DictConfig]:

@@ -17,7 +17,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common import distributions, policies, preprocessing, torch_layers
-from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
@@ -439,6 +439,23 @@ def test_a_users_replay_buffer_is_called():
     assert (buffer.added, buffer.sampled) == (18, 9)
 
 
+@pytest.mark.parametrize("on_the_class", [False, True])
+def test_a_patched_stock_buffer_is_called(on_the_class, monkeypatch):
+    model, calls = build_fast(SAC), []
+    owner = ReplayBuffer if on_the_class else model.replay_buffer
+    sample = owner.sample
+    monkeypatch.setattr(owner, "sample", lambda *args, **kwargs: calls.append(1) or sample(*args, **kwargs))
+    assert learn(model)._n_updates == len(calls) == 9
+
+
+def test_a_view_never_takes_the_tensor_of_its_array():
+    array = kernels.aligned_zeros(3, 4)
+    assert kernels.tensor_of(array) is kernels.tensor_of(array)
+    for view in (array.T, array[1:], array.ravel(), kernels.with_tensor(array.T)[:2]):
+        tensor = kernels.tensor_of(view)
+        assert (tensor.shape, tensor.data_ptr()) == (view.shape, view.ctypes.data)
+
+
 class CountingRollouts(RolloutBuffer):
     epochs = 0
 
@@ -637,6 +654,9 @@ REPLACED = {
     DQN.predict: "bd134514b2b5",
     PPO.train: "7c8d09940123",
     PPO.collect_rollouts: "07f9eed35d9d",
+    BaseBuffer.sample: "32e77dec7d96",
+    ReplayBuffer.sample: "d0aa2fb65a84",
+    ReplayBuffer._get_samples: "ffe73ca3cb22",
     SacActor: "313ec5db51b9",
     Td3Actor: "ab25ad70a958",
     QNetwork: "dec8dea18df6",

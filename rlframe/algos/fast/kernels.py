@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch as th
-from torch import from_numpy, nn
+from torch import nn
 
 Array = np.ndarray
 
@@ -18,6 +18,8 @@ NUMPY_MAX_PRODUCT = 64**3
 # From this many elements on, torch's element-wise loops repay their dearer call.
 TORCH_MIN_ELEMENTS = 16_384
 ONEDNN_MIN_SIDE = 96
+
+_threshold_backward = th.ops.aten.threshold_backward.grad_input
 
 
 def _onednn_beats_mkl() -> bool:
@@ -31,34 +33,45 @@ def _onednn_beats_mkl() -> bool:
 USE_ONEDNN = _onednn_beats_mkl()
 
 
-def aligned_zeros(size: int) -> Array:
+def aligned_zeros(*shape: int) -> Array:
     """MKL's rounding depends on alignment, which torch's allocator fixes and NumPy's does not."""
-    return th.zeros(size, dtype=th.float32).numpy()
+    return th.zeros(shape, dtype=th.float32).numpy()
+
+
+def with_tensor(array: Array) -> Array:
+    """The same memory, as an array that holds its tensor, like those of `aligned_zeros`."""
+    return th.from_numpy(array).numpy()
+
+
+def tensor_of(array: Array) -> th.Tensor:
+    """Making a tensor costs as much as a small layer's arithmetic. A view's base is an array, never one."""
+    base: object = array.base
+    return base if isinstance(base, th.Tensor) else th.from_numpy(array)
 
 
 def matmul(left: Array, right: Array, out: Array) -> Array:
     rows, inner = left.shape
     if inner == 1 and out.size >= TORCH_MIN_ELEMENTS:
-        th.mul(from_numpy(left), from_numpy(right), out=from_numpy(out))
+        th.mul(tensor_of(left), tensor_of(right), out=tensor_of(out))
     elif inner * out.size <= NUMPY_MAX_PRODUCT:
         np.dot(left, right, out=out)
     elif USE_ONEDNN and min(rows, inner, right.shape[1]) >= ONEDNN_MIN_SIDE:
-        product = th.ops.mkldnn._linear_pointwise(from_numpy(left), from_numpy(right.T), None, "none", [], "")
+        product = th.ops.mkldnn._linear_pointwise(tensor_of(left), tensor_of(right.T), None, "none", [], "")
         np.copyto(out, product.numpy())
     else:
-        th.mm(from_numpy(left), from_numpy(right), out=from_numpy(out))
+        th.mm(tensor_of(left), tensor_of(right), out=tensor_of(out))
     return out
 
 
 def tanh(values: Array) -> Array:
     """In place. Torch's, because near saturation SAC's log-probability magnifies the last bit."""
-    from_numpy(values).tanh_()
+    tensor_of(values).tanh_()
     return values
 
 
 def _relu(values: Array, bias: Array) -> None:
     if values.size >= TORCH_MIN_ELEMENTS:
-        from_numpy(values).add_(from_numpy(bias)).relu_()
+        tensor_of(values).add_(tensor_of(bias)).relu_()
     else:
         values += bias
         np.maximum(values, 0, out=values)
@@ -66,8 +79,8 @@ def _relu(values: Array, bias: Array) -> None:
 
 def _relu_backward(gradient: Array, output: Array) -> None:
     if gradient.size >= TORCH_MIN_ELEMENTS:
-        tensor = from_numpy(gradient)
-        th.ops.aten.threshold_backward.grad_input(tensor, from_numpy(output), 0, grad_input=tensor)
+        tensor = tensor_of(gradient)
+        _threshold_backward(tensor, tensor_of(output), 0, grad_input=tensor)
     else:
         gradient *= output > 0
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from rlframe.algos.fast.kernels import ACTIVATIONS, Array, aligned_zeros, matmul
+from rlframe.algos.fast.kernels import ACTIVATIONS, Array, aligned_zeros, matmul, with_tensor
 from rlframe.algos.fast.sparse import SparseMatrix
 from rlframe.algos.fast.weights import FlatWeights
 
@@ -33,25 +33,26 @@ class _Layer(NamedTuple):
     bias: Array
     weight_gradient: Array
     bias_gradient: Array
+    transposed: Array
 
     @classmethod
     def of(cls, stack: Stack, weights: FlatWeights) -> "_Layer":
         units = sum(each.out_features for each in stack)
-        views = (
+        views = [
             weights.span(flat, [getattr(each, name) for each in stack]).reshape(shape)
             for flat in (weights.values, weights.gradients)
             for name, shape in (("weight", (units, -1)), ("bias", (1, units)))
-        )
-        return cls(*views)
+        ]
+        return cls(*map(with_tensor, [*views, views[0].T]))
 
 
 class _Workspace:
     """Arrays of (samples, width) for the input and each layer: new ones would cost page faults."""
 
     def __init__(self, widths: list[int], samples: int) -> None:
-        self.values = [aligned_zeros(samples * width).reshape(samples, width) for width in widths]
-        self.gradients = [aligned_zeros(samples * width).reshape(samples, width) for width in widths]
-        self.ones = aligned_zeros(samples).reshape(1, samples)
+        self.values = [aligned_zeros(samples, width) for width in widths]
+        self.gradients = [aligned_zeros(samples, width) for width in widths]
+        self.ones = aligned_zeros(1, samples)
         self.ones[:] = 1
 
 
@@ -75,8 +76,8 @@ class Mlp:
         np.concatenate(parts, out=values[0].T)
         *hidden, last = self._layers
         for depth, layer in enumerate(hidden):
-            self._activation.forward(matmul(values[depth], layer.weight.T, values[depth + 1]), layer.bias)
-        return np.add(matmul(values[-2], last.weight.T, values[-1]).T, last.bias.T, order="C")
+            self._activation.forward(matmul(values[depth], layer.transposed, values[depth + 1]), layer.bias)
+        return np.add(matmul(values[-2], last.transposed, values[-1]).T, last.bias.T, order="C")
 
     def backward(self, output_gradient: Array) -> None:
         """Overwrite the gradients of this network's weights."""
@@ -104,7 +105,8 @@ class Mlp:
         gradient[:] = chosen
         for depth in range(len(self._layers) - 1, 0, -1):
             sparse = SparseMatrix.if_quicker(gradient, self._widths[depth])
-            gradient = self._through(depth, gradient, sparse, work.values[depth][samples])
+            inputs = work.values[depth][samples] if self._is_wide else work.values[depth]
+            gradient = self._through(depth, gradient, sparse, inputs)
         product = work.gradients[0].ravel()[: len(chosen) * last_features].reshape(-1, last_features)
         matmul(gradient, self._layers[0].weight[:, -last_features:], product)
         result = np.zeros((last_features, output_gradient.shape[1]), np.float32)
@@ -115,7 +117,8 @@ class Mlp:
         """Carry a gradient back through one layer and through the activation that gave it `inputs`."""
         weight = self._layers[depth].weight
         if sparse is None:
-            gradient = matmul(gradient, weight, self._latest.gradients[depth][: len(gradient)])
+            out = self._latest.gradients[depth]
+            gradient = matmul(gradient, weight, out if len(out) == len(gradient) else out[: len(gradient)])
         else:
             gradient = sparse.times(weight)
         self._activation.backward(gradient, inputs)

@@ -9,6 +9,7 @@ from stable_baselines3.common.noise import ActionNoise
 from rlframe.algos.fast.engine import Engine, mean
 from rlframe.algos.fast.kernels import Array
 from rlframe.algos.fast.mlp import Mlp, parameters_of, stacks_of
+from rlframe.algos.fast.sampling import sample_arrays
 from rlframe.algos.fast.weights import FlatWeights
 
 
@@ -54,15 +55,11 @@ class OffPolicyEngine(Engine, ABC):
 
     def sample(self, batch_size: int) -> Batch:
         model = self.model
-        data = model.replay_buffer.sample(batch_size, env=model._vec_normalize_env)
-        discounts = float(model.gamma) if data.discounts is None else data.discounts.numpy().T
-        return Batch(
-            self.features(data.observations.numpy()),
-            data.actions.numpy().T,
-            self.features(data.next_observations.numpy()),
-            data.rewards.numpy().T,
-            (1 - data.dones.numpy().T) * discounts,
+        observations, actions, following, dones, rewards, discounts = sample_arrays(
+            model.replay_buffer, batch_size, model._vec_normalize_env
         )
+        bootstrap = (1 - dones.T) * (float(model.gamma) if discounts is None else discounts.T)
+        return Batch(self.features(observations), actions.T, self.features(following), rewards.T, bootstrap)
 
     def box_actions(self, squashed: Array, action_noise: ActionNoise | None) -> tuple[Array, Array]:
         """Finish `explore` for an actor whose output lies in [-1, 1]."""

@@ -16,3 +16,17 @@ def spreadsheet_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
+
+
+def format_return(value: float, like: float | None = None) -> str:
+    """More decimals on a small scale. `like` gives an interval's ends those of its mean."""
+    return f"{value:,.{1 if abs(value if like is None else like) >= 10 else 3}f}"
+
+
+def format_setting(value: Any, digits: int = 6) -> str:
+    """As in an override."""
+    if isinstance(value, list):
+        return f"[{','.join(format_setting(item, digits) for item in value)}]"
+    if isinstance(value, bool | None):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)

@@ -21,6 +21,10 @@ BAD = {
     "+algo.lerning_rate=1": "SAC takes no such argument. Did you mean learning_rate",
     "+algo.seed=1": "algo.seed",
     "algo=sca": "Did you mean sac",
+    "algo=ppo_lstm": "Did you mean recurrent_ppo",
+    "algo.n_envs=2": r"Did you mean env\.n\?",
+    "algo.normalize=true": "Did you mean env.normalize",
+    "callbacks.early_stop.patience=3": "callbacks=.checkpoint,eval,best_model,early_stop.",
     "env=Hopper-v5": "env.id",
     "env.id=Pendulm-v1": "Did you mean Pendulum-v1",
     "env.id=nowhere:Thing-v0": "no module nowhere",
@@ -175,3 +179,8 @@ def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_flag_of_rl_zoos_is_explained(tmp_path):
+    result = cli("--algo", "ppo", "--env", "CartPole-v1", cwd=tmp_path)
+    assert result.returncode == 2 and "--algo is not a flag" in result.stderr

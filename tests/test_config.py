@@ -165,6 +165,34 @@ def test_a_users_bad_file_is_explained(path, text, override, message):
         settings(override)
 
 
+def test_the_command_line_wins_over_an_experiments_env_and_pace():
+    text = "defaults: [override /algo: ppo]\nenv: {id: Hopper-v5, n: 3}\nalgo: {%s: 48}"
+    write("conf/experiment/ours.yaml", text % "rollout_size")
+    write("conf/experiment/theirs.yaml", text % "n_steps")
+    assert settings("experiment=ours").env.id == "Hopper-v5"
+    chosen = settings("experiment=ours", "env=cartpole", "algo.n_steps=16")
+    assert (chosen.env.id, chosen.env.n, chosen.algo.gamma) == ("CartPole-v1", 3, 0.98)
+    assert (chosen.algo.n_steps, chosen.algo.rollout_size) == (16, None)
+    algo = settings("experiment=theirs", "algo.rollout_size=96").algo
+    assert (algo.n_steps, algo.rollout_size) == (None, 96)
+
+
+@pytest.mark.parametrize(
+    ("idle", "switch"),
+    [
+        ("env.norm_obs=true", "env.normalize=true"),
+        ("algo.sde_sample_freq=4", "algo.use_sde=true"),
+        ("callbacks.best_model.window=20", "callbacks.best_model.source=train"),
+        ("callbacks.early_stop.min_delta=1", "callbacks.early_stop.patience=2"),
+    ],
+)
+def test_a_setting_that_waits_for_another_gets_a_note(idle, switch):
+    usual = ["callbacks=[eval,best_model,early_stop]", "callbacks.early_stop.reward_threshold=0"]
+    (note,) = compose_job([*usual, idle]).notes
+    assert note.startswith(f"{idle.partition('=')[0]} has no effect without {switch.partition('=')[0]}")
+    assert compose_job([*usual, idle, switch]).notes == compose_job(usual).notes == []
+
+
 def test_composing_leaves_the_callers_hydra_alone():
     with hydra.initialize_config_module("rlframe.conf", version_base="1.3"):
         assert settings("seed=3").seed == 3

@@ -12,6 +12,7 @@ from comparing import differences, progress, status, weights
 
 import rlframe
 from rlframe.callbacks.early_stop import reason_to_stop
+from rlframe.callbacks.ranking import Shelf
 from rlframe.cli import eval as eval_verb
 from rlframe.config.compose import compose_job
 from rlframe.config.schema import EarlyStopSettings
@@ -56,6 +57,29 @@ def test_eval_scores_fresh_episodes_with_the_models_own_statistics(train, evalua
     assert (short["model"], short["mean_length"]) == ("checkpoints/336", 3)
     with pytest.raises(UsageError, match="It has: best, final, 432, 336"):
         evaluate(run, "--model", 5)
+
+
+def test_eval_acts_as_the_runs_evaluation_did_unless_told_otherwise(train, evaluate):
+    run = train(*PPO, *WALK, "callbacks.eval.deterministic=false")
+    usual, sampled, likeliest = (
+        evaluate(run / "best", "--episodes", 2, *flag) for flag in ([], ["--stochastic"], ["--deterministic"])
+    )
+    assert usual == sampled and usual["returns"] != likeliest["returns"]
+    assert (usual["deterministic"], likeliest["deterministic"]) == (False, True)
+    assert evaluate(run / "checkpoints/336/model.zip", "--episodes", 2)["step"] == 336
+
+
+def test_a_policy_that_cannot_sample_is_not_called_stochastic(train, evaluate, caplog):
+    assert evaluate(train(*CASES["td3"]), "--episodes", 2, "--stochastic")["deterministic"]
+    assert "--stochastic has no effect" in caplog.text
+
+
+def test_promoting_keeps_the_model_that_it_displaces(train, evaluate, monkeypatch):
+    run = train(*PPO, *WALK)
+    step, old = best(run)["step"], weights(run / "best")
+    monkeypatch.setattr(Shelf, "rank", lambda self, record: record["step"] != step)
+    assert evaluate(run, "--model", "all", "--episodes", 2, "--promote")["step"] != step
+    assert weights(run / f"top/{step}") == old != weights(run / "best")
 
 
 def test_a_run_without_a_model_does_not_stop_the_others(train, evaluate, tmp_path, capsys, caplog):

@@ -55,6 +55,11 @@ def converted(algo, text, name="Pendulum-v1"):
     return OmegaConf.to_container(OmegaConf.create(experiment.text), resolve=True), " ".join(experiment.notes)
 
 
+def test_a_number_with_an_exponent_is_a_number_at_any_depth(run):
+    run("Pendulum-v1: {n_timesteps: 1e3, env_kwargs: {g: 1e1, tag: '1e1'}}")
+    assert compose_job(["experiment=td3_Pendulum-v1"]).settings.env.kwargs == {"g": 10.0, "tag": "1e1"}
+
+
 def test_the_printed_command_trains_what_zoo_would(run):
     command = shlex.split(run(SAMPLE).splitlines()[-1])
     assert command == ["python", "-m", "rlframe", "experiment=td3_Pendulum-v1"]

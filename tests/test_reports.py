@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,12 +9,20 @@ from cases import INTERRUPTIBLE, PPO, WALK
 from comparing import status
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.axes import Axes
 from processes import cli
 
 from rlframe.cli import eval as eval_verb
 from rlframe.cli import report
+from rlframe.config.compose import compose_job
+from rlframe.results.groups import Group, Run, gather
 from rlframe.results.intervals import bootstrap_interval, interquartile_mean
-from rlframe.results.plots import mean_curve
+from rlframe.results.labels import Label, label_all
+from rlframe.results.plots import mean_curve, write_curves
+from rlframe.results.records import Curve
+from rlframe.runs.identity import learning_settings
+from rlframe.runs.search import find_runs
+from rlframe.runs.standing import survey
 
 CASE = [*PPO, *WALK, INTERRUPTIBLE]
 
@@ -82,7 +91,7 @@ def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
     usual = saved(first)
     assert labels_and_means("--score", "held-out") == {"ppo": pytest.approx(usual)}
     for options, label in {
-        ("--stochastic",): "ppo held_out.deterministic=False",
+        ("--stochastic",): "ppo held_out.deterministic=false",
         ("--model", "final"): "ppo held_out.model=final",
         ("--env-kwarg", "length=3"): "ppo held_out.length=3",
     }.items():
@@ -97,6 +106,51 @@ def test_a_saved_score_counts_only_for_the_model_that_earned_it(train, interrupt
     report.main(["outputs", "--out", "paper", "--score", "held-out"])
     assert table(tmp_path / "paper/summary.csv")[0]["mean"] == ""
     assert "no score for its model" in capsys.readouterr().out
+
+
+def test_seeds_that_were_each_continued_stay_one_group_on_one_clock(train):
+    sources = [train(*CASE, f"seed={seed}") for seed in range(2)]
+    for seed, source in enumerate(sources):
+        train(*CASE, f"seed={seed}", "total_timesteps=600", f"continue_from={source}", out="longer")
+    (group,), _ = gather(survey(find_runs("longer")), "last", exact_only=False)
+    assert len(group.counted) == 2
+    for run in group.runs:
+        own, earlier = (
+            np.load(f / "evaluations.npz")["seconds"] for f in (run.folder.path, sources[run.seed])
+        )
+        assert run.curve.seconds == pytest.approx(own + earlier[-1])
+
+
+def test_a_crowded_plot_keeps_the_best_groups(tmp_path):
+    groups = [Group({"env.id": "Walk"}, "auto") for _ in range(30)]
+    for score, group in enumerate(groups):
+        group.label, curve = Label("", f"trial{score}"), Curve(*np.ones((3, 1)), "evaluation")
+        group.runs.append(Run(None, "", 0, "finished", True, curve, score, None))
+    with patch.object(Axes, "legend") as legend:
+        write_curves(groups, tmp_path)
+    shown = [handle.get_label() for handle in legend.call_args.kwargs["handles"]]
+    assert shown == [*(f"trial{n} (1 seed)" for n in range(9, 30)), "not drawn: 9 that scored lower"]
+
+
+def labels_of(*commands):
+    jobs = [compose_job(command.split()) for command in commands]
+    return label_all([learning_settings(job.settings) | {"preset": job.settings.preset} for job in jobs])
+
+
+def test_a_label_says_when_algorithms_faced_different_tasks():
+    labels = labels_of("algo=sac env.kwargs.g=2", "algo=td3", "algo=ppo env=cartpole env.kwargs.x=1")
+    assert [label.short for label in labels] == ["sac env.kwargs.g=2", "td3", "ppo"]
+
+
+def test_a_legend_shows_only_enough_to_tell_groups_apart():
+    choices = ("preset=none", "", "engine=sb3")
+    labels = labels_of(*(f"algo=ppo env=cartpole {choice}" for choice in choices))
+    assert [label.short for label in labels] == [
+        "ppo preset=none engine=fast …",
+        "ppo preset=auto engine=fast …",
+        "ppo preset=auto engine=sb3 …",
+    ]
+    assert " clip_range=lin_0.2 " in labels[1].full
 
 
 def test_without_evaluations_a_report_uses_the_training_return_and_says_so(train, tmp_path, capsys):

@@ -16,7 +16,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlframe.algos.arguments import constructor_arguments
-from rlframe.algos.checks import check_algorithm, check_buffer, check_device
+from rlframe.algos.checks import can_sample_actions, check_algorithm, check_buffer, check_device
 from rlframe.algos.fast import accelerate, why_not_fast
 from rlframe.algos.hooks import keep_hooks_out_of_saves
 from rlframe.algos.pace import Pace, off_policy_pace, on_policy_pace
@@ -55,6 +55,9 @@ def build_model(
     check_algorithm(algorithm, settings, env, pace)
     arguments = constructor_arguments(settings.algo, algorithm, env) | pace.arguments
     notes = [pace.note] if pace.note else []
+    evaluation = settings.callbacks.eval
+    if evaluation and not evaluation.deterministic and not can_sample_actions(algorithm):
+        notes.append(f"callbacks.eval.deterministic has no effect: {algorithm.__name__} samples no actions.")
 
     plan = None
     if issubclass(algorithm, OffPolicyAlgorithm):

@@ -16,6 +16,10 @@ from rlframe.errors import UsageError
 _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
 
 
+def can_sample_actions(algorithm: type[BaseAlgorithm]) -> bool:
+    return not issubclass(algorithm, TD3 | ARS)
+
+
 def check_device(device: str) -> None:
     """SB3 would fall back to the CPU without a word."""
     kind, _, index = device.partition(":")

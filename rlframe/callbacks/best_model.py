@@ -13,6 +13,7 @@ from rlframe.state.model import refuse_if_diverged
 from rlframe.state.policy_files import read_policy, write_policy
 from rlframe.state.rng import preserving_generators
 from rlframe.state.snapshot import LiveRun
+from rlframe.text import format_return
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class BestModel:
             self._shelf.copy_in(path, path, record_of(old["step"], scores, run.settings))
             log.info(
                 f"The evaluation settings have changed, so {path.relative_to(run.folder.path)} was scored "
-                f"again: {scores.mean_return:.1f}, from {old['mean_return']:.1f}."
+                f"again: {format_return(scores.mean_return)}, from {format_return(old['mean_return'])}."
             )
         self._shelf.settle()
 

@@ -94,6 +94,13 @@ class Shelf:
 
         self._commit(target, record, copy)
 
+    def promote(self, source: Path, record: Record) -> None:
+        """The model that this displaces stays in top/: there may be no other copy of it."""
+        self.open()
+        if self.best and self.best["step"] != record["step"]:
+            self.copy_in(self._best, self._top / str(self.best["step"]), self.best)
+        self.copy_in(source, self._best, record)
+
     def settle(self) -> None:
         """Puts the right one in best/, after a change of scores or of the metric."""
         if runners := self._runners():

@@ -13,11 +13,11 @@ from hydra.errors import HydraException
 
 from rlframe.cli.arguments import count, user_path
 from rlframe.errors import RlframeError, RunError, UsageError
-from rlframe.results.video import FORMATS, filming, prepare_rendering
+from rlframe.results.video import FORMATS, check_renders, filming, prepare_rendering
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.search import find_runs
 from rlframe.runs.store import write_json
-from rlframe.text import plural
+from rlframe.text import format_return, plural
 from rlframe.training.run import import_from_working_directory
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,12 @@ def main(arguments: list[str]) -> None:
     runs = find_runs(options.run)
     if not runs:
         raise UsageError(f"There is no run in {options.run}. `python -m rlframe status` lists the runs.")
+    import_from_working_directory()
     if options.video or options.watch:
         if len(runs) > 1:
             raise UsageError(f"{options.run} holds {len(runs)} runs, and one can be shown. Name its folder.")
         options.env_kwargs["render_mode"] = prepare_rendering(to_file=bool(options.video))
-    import_from_working_directory()
+        check_renders(runs[0].read_settings().env)
 
     results = []
     for run in runs:
@@ -61,11 +62,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         description="Scores a saved policy on start states that neither training nor model selection used.",
     )
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run folder, or a folder of runs")
+    add("run", metavar="RUN", help="a run folder, one of its models, or a folder of runs")
     add("--model", help="best (default), final, a checkpoint's step, or all: the best of them, scored anew")
     add("--promote", action="store_true", help="with --model all, make the winner the run's best/")
     add("--episodes", type=_count, metavar="N", help="default: 100, or 1 with --video or --watch")
-    add("--stochastic", action="store_true", help="sample actions")
+    actions = parser.add_mutually_exclusive_group().add_argument
+    actions("--stochastic", action="store_true", help="sample actions (default: as the run's evaluation did)")
+    actions("--deterministic", action="store_true", help="take the likeliest action")
     add("--seed", type=int, default=0, help="picks another set of fresh start states")
     add("--env-kwarg", action="append", default=[], metavar="KEY=VALUE", help="for the env; may be repeated")
     add("--envs", type=_count, metavar="N", help="the most envs at once")
@@ -81,6 +84,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     showing.add_argument("--watch", action="store_true", help="in a window")
     options = parser.parse_args(arguments)
 
+    _take_model_from_path(options, parser)
     if options.promote and options.model != "all":
         parser.error("--promote needs --model all")
     if options.video and options.video.suffix.lower() not in FORMATS:
@@ -91,6 +95,18 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("--seed cannot be negative")
     options.env_kwargs = dict(map(_env_kwarg, options.env_kwarg))
     return options
+
+
+def _take_model_from_path(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """RUN/best, RUN/checkpoints/500 and the model.zip in either."""
+    path = user_path(options.run).absolute()
+    path = path.parent if path.name == "model.zip" else path
+    run = path.parent.parent if path.name.isdecimal() else path.parent
+    if not ((path / "model.zip").is_file() and RunFolder(run).config_file.is_file()):
+        return
+    if options.model:
+        parser.error(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
+    options.run, options.model = str(run), path.name
 
 
 def _env_kwarg(text: str) -> tuple[str, Any]:
@@ -106,16 +122,15 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     from rlframe.algos.checks import check_device
-    from rlframe.results.groups import HELD_OUT
     from rlframe.results.held_out import Trial, choose_policy, score_held_out
+    from rlframe.results.records import HELD_OUT
     from rlframe.state.agent import find_policy
 
     check_device(options.device)
     showing = options.video or options.watch
     episodes, max_envs = options.episodes or (1 if showing else 100), 1 if showing else options.envs
-    trial = Trial(
-        episodes, not options.stochastic, options.seed, options.env_kwargs, max_envs, options.device
-    )
+    deterministic = options.deterministic if options.deterministic or options.stochastic else None
+    trial = Trial(episodes, deterministic, options.seed, options.env_kwargs, max_envs, options.device)
     extras: dict[str, Any] = {}
     if options.model == "all":
         policy, extras["candidates"] = choose_policy(run, trial, options.promote)
@@ -133,22 +148,26 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _describe(run: RunFolder, result: dict[str, Any]) -> str:
-    interval = " (95% interval {:,.1f} to {:,.1f})".format(*result["interval"]) if result["interval"] else ""
+    mean = result["mean_return"]
+    number = partial(format_return, like=mean)
+    interval = (
+        " (95% interval {} to {})".format(*map(number, result["interval"])) if result["interval"] else ""
+    )
     actions = "deterministic" if result["deterministic"] else "stochastic"
-    rows = [
-        (f"step {each['step']:,}", f"{each['mean_return']:,.1f}") for each in result.get("candidates", [])
-    ]
+    rows = [(f"step {each['step']:,}", number(each["mean_return"])) for each in result.get("candidates", [])]
     rows += [
         ("model", f"{result['model']}, from step {result['step']:,}"),
         (
             "episodes",
             f"{result['episodes']:,} fresh, {actions}, {result['mean_length']:,.0f} steps on average",
         ),
-        ("return", f"{result['mean_return']:,.1f}{interval}, s.d. {result['std_return']:,.1f}"),
+        ("return", f"{number(mean)}{interval}, s.d. {number(result['std_return'])}"),
     ]
     if result["success_rate"] is not None:
         rows.append(("success", f"{result['success_rate']:.0%}"))
     if "video" in result:
         rows.append(("video", result["video"]))
+    if not run.final.is_dir():
+        rows.append(("note", "this run has not finished"))
     width = max(len(name) for name, _ in rows)
     return "\n".join([str(run), *(f"  {name:<{width}}  {text}" for name, text in rows)])

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import hydra
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.utils import get_args_parser
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -80,6 +81,11 @@ def requeueing() -> Iterator[list[Job]]:
 def _compose_and_sweep(arguments: list[str]) -> Job | None:
     """Carries out a sweep or one of Hydra's own flags, or returns the job of a single run."""
     flags, overrides = _split([word for word in arguments if word not in _MULTIRUN])
+    if unknown := [word for word in get_args_parser().parse_known_args(flags)[1] if word.startswith("-")]:
+        raise UsageError(
+            f"{unknown[0]} is not a flag. A setting is written key=value, as in algo=ppo env.id=CartPole-v1 "
+            "seed=1 total_timesteps=1e5; --help has more."
+        )
     if any(flag.startswith(("-cp", "--config-path")) for flag in flags):
         overrides = _NO_HYDRA_FILES + overrides
     with composing(overrides):

@@ -1,27 +1,27 @@
-"""Composing configs, and saying in plain words why one did not compose."""
+"""Composing configs."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 import yaml
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from rlframe.config.explaining import explain
 from rlframe.config.job import Job, make_job
 from rlframe.config.nested import flatten
 from rlframe.config.overrides import normalize_override
 from rlframe.config.presets import builtin_config_dir
 from rlframe.config.resolvers import options
-from rlframe.errors import UsageError, did_you_mean
+from rlframe.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -74,76 +74,38 @@ def _refuse_shadowed_files(hydra_config: DictConfig) -> None:
 def composing(overrides: Sequence[str]) -> Iterator[None]:
     """Around any use of Hydra on these overrides: explains its errors, and reads experiments as overlays."""
     try:
-        with _experiments_as_overlays():
+        with _experiments_as_overlays(names_an_env=any(each.startswith("env=") for each in overrides)):
             yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UsageError(_explain(error, overrides)) from None
+        raise UsageError(explain(error, overrides, _keys_with)) from None
     except UnicodeDecodeError as error:
         raise UsageError(f"A config file is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
 @contextmanager
-def _experiments_as_overlays() -> Iterator[None]:
-    """Hydra misses the line `# @package _global_` after a comment or a byte order mark."""
+def _experiments_as_overlays(names_an_env: bool) -> Iterator[None]:
     load = ConfigRepository.load_config
 
-    def load_as_global(self: ConfigRepository, config_path: str) -> ConfigResult | None:
+    def load_as_overlay(self: ConfigRepository, config_path: str) -> ConfigResult | None:
         result = load(self, config_path)
-        if result and config_path.startswith("experiment/") and result.header["package"] is None:
-            result.header["package"] = "_global_"
+        if result and config_path.startswith("experiment/"):
+            # Hydra misses the line `# @package _global_` after a comment or a byte order mark.
+            result.header["package"] = result.header["package"] or "_global_"
+            # Hydra lays an experiment over the groups, even over one that the command line chose.
+            if names_an_env and isinstance(env := OmegaConf.select(result.config, "env"), DictConfig):
+                env.pop("id", None)
         return result
 
-    ConfigRepository.load_config = load_as_global  # type: ignore[method-assign]
+    ConfigRepository.load_config = load_as_overlay  # type: ignore[method-assign]
     try:
         yield
     finally:
         ConfigRepository.load_config = load  # type: ignore[method-assign]
 
 
-def _explain(error: Exception, overrides: Sequence[str]) -> str:
-    message = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
-        group, _, option = error.missing_cfg_file.rpartition("/")
-        hint = " Any Gymnasium id goes in env.id." if group == "env" else ""
-        return (
-            f"{group}={option} does not exist.{did_you_mean(option, error.options)}{hint}\n"
-            f"Options: {' '.join(sorted(error.options))}"
-        )
-    if isinstance(error, OverrideParseException):
-        return (
-            f"Cannot read {error.override!r}: {message.splitlines()[0]}\n"
-            "A setting is written key=value, a list 'key=[1,2]', and text with symbols \"key='a (b)'\"."
-        )
-    if match := re.match(r"Could not override '([^']+)'\.\nTo append", message):
-        return _explain_unknown_key(match[1], overrides)
-    if match := re.match(r"Ambiguous value for argument '(.+)'", message):
-        return (
-            f"{match[1]}: commas separate the values of a sweep, which needs -m. "
-            "A list is written [1,2], and a number 100_000 or 0.5."
-        )
-    if isinstance(error, yaml.YAMLError):
-        return f"A config file is not valid YAML: {message}"
-    cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-    return message.split("\nConfig search path")[0].strip() + cause
-
-
-def _explain_unknown_key(key: str, overrides: Sequence[str]) -> str:
-    groups = ("algo=", "env=", "buffer=", "callbacks=", "experiment=")
-    choices = [override for override in overrides if override.startswith(groups)]
+def _keys_with(choices: Sequence[str]) -> list[str]:
     try:
         known = OmegaConf.to_container(_compose(choices))
     except HydraException:  # a sweep over groups, or configs from --config-dir
         known = OmegaConf.to_container(_compose([]))
-    assert isinstance(known, dict)
-    keys = [name for name in flatten(known) if not name.startswith("hydra.")]  # type: ignore[arg-type]
-    leaf = key.rpartition(".")[2]
-    moved = [name for name in keys if name.endswith(f".{leaf}") or name == leaf]
-    hint = f" Did you mean {moved[0]}?" if moved and "." not in key else did_you_mean(key, keys)
-    if key in ("buffer.size", "buffer.fraction", "buffer.limit"):
-        hint = " buffer=total and buffer=per_env take size, buffer=fraction takes fraction, "
-        hint += "and buffer=memory takes limit."
-    context = f" with {' '.join(choices)}" if choices else ""
-    return (
-        f"{key} is not a setting{context}.{hint}\n"
-        f"`--cfg job` lists the keys. An argument of your own class takes a plus: +{key}=..."
-    )
+    return [name for name in flatten(cast(dict[str, Any], known)) if not name.startswith("hydra.")]

@@ -6,16 +6,16 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from rlframe.config.idle import NORMALIZE_OPTIONS, idle_notes
 from rlframe.config.nested import flatten, select
 from rlframe.config.presets import is_atari
-from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
+from rlframe.config.schema import BUFFER_AMOUNT, Settings
 from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
 
 # Each of SB3's per-vector-step arguments, and the per-transition key that it replaces.
 _REPLACES = {"gradient_steps": "replay_ratio", "train_freq": "train_every", "n_steps": "rollout_size"}
 _BUFFER_ALIASES = {"buffer_size": "size", "replay_buffer_class": "_target_", "replay_buffer_kwargs": "kwargs"}
-_NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]
 _UNTOUCHED_BUFFER = {"buffer.policy": "total", "buffer.her": False}
 
 
@@ -29,20 +29,25 @@ class Job:
 
 def make_job(config: DictConfig, overrides: Sequence[str] = ()) -> Job:
     values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-    # A key that still reads ${tuned:...} was left to the preset.
-    chosen = {
-        key: value
-        for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(config))).items()
-        if value is not None and not str(value).startswith("${tuned:")
-    }
+    typed = {override.partition("=")[0].lstrip("+") for override in overrides}
+    chosen = _chosen(config, typed)
     notes: list[str] = []
     algo, env = values.get("algo"), values.get("env")
     if isinstance(algo, dict) and isinstance(env, dict):  # otherwise the schema says what is wrong
-        _settle_pacing(algo, chosen)
-        _settle_env(env, chosen, notes)
+        _settle_pacing(algo, chosen, typed)
+        notes += idle_notes(values, chosen)
+        _settle_env(env)
         values["buffer"] = _settle_buffer(algo, values.get("buffer") or {}, chosen, notes)
         _pin_sources(values, normalized=env.get("normalize") is True)
     return Job(Settings.from_dict(values), overrides, notes)
+
+
+def _chosen(config: DictConfig, typed: set[str]) -> dict[str, Any]:
+    """A key that still reads ${tuned:...} was left to the preset. A stored config has none such."""
+    written = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
+    left = {key for key, value in written.items() if str(value).startswith("${tuned:")}
+    keys = written.keys() - left if left else written.keys() & typed
+    return {key: written[key] for key in keys if written[key] is not None}
 
 
 def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
@@ -53,28 +58,27 @@ def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
         values["buffer"]["prefill"] = [pin_transitions(source) for source in sources]
 
 
-def _settle_pacing(algo: dict[str, Any], chosen: dict[str, Any]) -> None:
+def _settle_pacing(algo: dict[str, Any], chosen: dict[str, Any], typed: set[str]) -> None:
     for theirs, ours in _REPLACES.items():
         if algo.get(theirs) is None or ours not in algo:
             continue
-        if f"algo.{ours}" in chosen:
+        typed_ours, typed_theirs = f"algo.{ours}" in typed, f"algo.{theirs}" in typed
+        if f"algo.{ours}" in chosen and typed_ours == typed_theirs:  # otherwise the command line wins
             raise UsageError(
                 f"algo.{ours} and algo.{theirs} set the same thing. Keep algo.{ours}, which means the same "
                 f"at any env.n, and set algo.{theirs}=null; or the other way round."
             )
-        algo[ours] = None
+        algo[theirs if typed_ours and algo[ours] is not None else ours] = None
 
 
-def _settle_env(env: dict[str, Any], chosen: dict[str, Any], notes: list[str]) -> None:
+def _settle_env(env: dict[str, Any]) -> None:
     if env.get("atari", "auto") == "auto":
         env["atari"] = is_atari(str(env.get("id"))) and select(env, "kwargs.obs_type") != "ram"
     if env.get("frame_stack") is None:
         env["frame_stack"] = 4 if env["atari"] is True else 1
     if env.get("normalize", False) is False:
-        for key in _NORMALIZE_OPTIONS:
-            default = EnvSettings.model_fields[key].get_default(call_default_factory=True)
-            if env.pop(key, default) != default and f"env.{key}" in chosen:
-                notes.append(f"env.{key} has no effect without env.normalize=true.")
+        for key in NORMALIZE_OPTIONS:
+            env.pop(key, None)
 
 
 def _settle_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], notes: list[str]) -> Any:

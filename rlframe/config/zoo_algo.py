@@ -66,7 +66,6 @@ def algo_section(entry: Entry, defaults: dict[str, Any]) -> dict[str, Any]:
 
 
 def _number_if_any(value: Any) -> Any:
-    """PyYAML reads 3e-4 as text, which is why Zoo's files say !!float."""
     if isinstance(value, str):
         with suppress(ValueError):
             return float(value)

@@ -20,6 +20,15 @@ _MAX_BYTES = 256_000  # the largest of Zoo's own is 14 kB
 _MAX_VALUES, _MAX_CHARACTERS, _MAX_DEPTH = 30_000, 2_000_000, 20
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads 3e-4 as a number. PyYAML takes it for text, which is why Zoo's files say !!float."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
 @dataclass(frozen=True)
 class ZooFile:
     entries: dict[str, Any]
@@ -45,7 +54,7 @@ def read_zoo_file(path: Path) -> ZooFile:
     try:
         root = yaml.compose(content, yaml.SafeLoader)
         mappings = _mappings_within_limits(root, path) if root else []
-        entries = yaml.safe_load(content)
+        entries = yaml.load(content, _Loader)
     except RecursionError:
         raise _too_deep(path) from None
     except yaml.reader.ReaderError as error:

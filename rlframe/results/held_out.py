@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rlframe.algos.build import algorithm_class
+from rlframe.algos.checks import can_sample_actions
 from rlframe.callbacks.ranking import Shelf, record_of
 from rlframe.callbacks.scoring import Scorer, Scores
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
@@ -29,7 +31,8 @@ class Trial:
     """How to score."""
 
     episodes: int = 100
-    deterministic: bool = True
+    deterministic: bool | None = None
+    """None follows the run's own evaluation."""
     seed: int = 0
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     max_envs: int | None = None
@@ -42,13 +45,15 @@ def score_held_out(
     stored = run.read_settings()
     settings = _with_trial(stored, trial)
     seed = first_seed(settings.seed, Stream.HELD_OUT, trial.seed)
+    if trial.deterministic is False and not can_sample_actions(algorithm_class(stored)):
+        log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
     with closing(_scorer(stored, trial, seed)) as scorer:
         scores = scorer.score(*read_policy(policy, settings, trial.device), lambda: each_step(scorer.pool))
     return {
         "run": str(run.path),
         "model": str(policy.relative_to(run.path)),
         "step": store.read_manifest(policy)["step"],
-        "deterministic": trial.deterministic,
+        "deterministic": _evaluation(stored, trial).deterministic,
         "env_kwargs": settings.env.eval_kwargs,
         "first_seed": seed,
         **_summary(scores),
@@ -77,18 +82,26 @@ def choose_policy(run: RunFolder, trial: Trial, promote: bool) -> tuple[Path, li
     winner = max(records, key=shelf.rank)
     if not promote:
         return by_step[winner["step"]], records
+    if trial.env_kwargs:
+        log.warning("With --env-kwarg, this run's best return no longer compares with other runs'.")
     with run.claimed():
-        shelf.copy_in(by_step[winner["step"]], run.best, winner)
+        shelf.promote(by_step[winner["step"]], winner)
         if status := run.read_status():
             status.best_return = winner["mean_return"]
             status.write(run.status_file)
     return run.best, records
 
 
+def _evaluation(settings: Settings, trial: Trial) -> EvalSettings:
+    own = settings.callbacks.eval or EvalSettings()
+    has_a_say = trial.deterministic is not None and can_sample_actions(algorithm_class(settings))
+    deterministic = trial.deterministic if has_a_say else own.deterministic
+    return own.model_copy(update={"episodes": trial.episodes, "deterministic": deterministic})
+
+
 def _with_trial(settings: Settings, trial: Trial) -> Settings:
     """The run's settings, as if its evaluation had been this one."""
-    changes = {"episodes": trial.episodes, "deterministic": trial.deterministic}
-    evaluation = (settings.callbacks.eval or EvalSettings()).model_copy(update=changes)
+    evaluation = _evaluation(settings, trial)
     env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | trial.env_kwargs})
     return settings.model_copy(
         update={"env": env, "callbacks": settings.callbacks.model_copy(update={"eval": evaluation})}
@@ -99,9 +112,7 @@ def _scorer(stored: Settings, trial: Trial, seed: int) -> Scorer:
     # A run that had no evaluation may have a simulator that allows no more instances than it trained on.
     max_envs = trial.max_envs or (None if stored.callbacks.eval else stored.env.n)
     workers = 0 if stored.env.workers == "auto" or max_envs == 1 else stored.env.workers
-    settings = _with_trial(stored, trial)
-    assert settings.callbacks.eval is not None
-    return Scorer(settings.env, settings.callbacks.eval, seed, workers, max_envs)
+    return Scorer(_with_trial(stored, trial).env, _evaluation(stored, trial), seed, workers, max_envs)
 
 
 def _summary(scores: Scores) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import pandas as pd
 
 from rlframe.results.groups import Group, Score
 from rlframe.results.intervals import bootstrap_interval, interquartile_mean
-from rlframe.text import spreadsheet_cell
+from rlframe.text import format_return, spreadsheet_cell
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "iqm": interquartile_mean}
 _SCORES = {
-    "last": "A run's score is the mean return of its last evaluation.",
+    "last": "A run's score is its last evaluation's mean return, unless a note says otherwise.",
     "held-out": "A run's score is its mean return on fresh episodes, from `eval --save`.",
 }
 
@@ -23,7 +23,13 @@ def write_tables(groups: Sequence[Group], unreadable: Sequence[str], score: Scor
     """Writes summary.csv, runs.csv and summary.md, and returns the Markdown."""
     summary = pd.DataFrame([_summary_row(group, score) for group in groups])
     runs = pd.DataFrame(
-        {"env": group.env_id, "label": group.label, "seed": run.seed, "state": run.state, "exact": run.exact}
+        {
+            "env": group.env_id,
+            "label": group.label.full,
+            "seed": run.seed,
+            "state": run.state,
+            "exact": run.exact,
+        }
         | {"score": run.score, "left_out_because": run.left_out_because, "path": str(run.folder)}
         for group in groups
         for run in sorted(group.runs, key=lambda run: run.seed)
@@ -37,7 +43,7 @@ def write_tables(groups: Sequence[Group], unreadable: Sequence[str], score: Scor
 
 def _summary_row(group: Group, score: Score) -> dict[str, Any]:
     scores = np.array([run.score for run in group.counted])
-    row: dict[str, Any] = {"env": group.env_id, "label": group.label, "runs": len(scores)}
+    row: dict[str, Any] = {"env": group.env_id, "label": group.label.full, "runs": len(scores)}
     for name, statistic in _STATISTICS.items():
         values = (statistic(scores), *bootstrap_interval(scores, statistic)) if len(scores) else [np.nan] * 3
         row |= dict(zip((name, f"{name}_low", f"{name}_high"), map(float, values), strict=True))
@@ -46,13 +52,14 @@ def _summary_row(group: Group, score: Score) -> dict[str, Any]:
         "inexact": sum(not run.exact for run in group.counted),
         "unfinished": sum(run.state != "finished" for run in group.runs),
         "left_out": len(group.runs) - len(scores),
+        "total_timesteps": group.settings["total_timesteps"],
     }
 
 
 def _markdown(summary: pd.DataFrame, groups: Sequence[Group], unreadable: Sequence[str], score: Score) -> str:
     lines = [
-        "| Env | Settings | Runs | Mean [95%] | Interquartile mean [95%] | Notes |",
-        "|---|---|--:|--:|--:|---|",
+        "| Env | Settings | Steps | Runs | Mean [95%] | Interquartile mean [95%] | Notes |",
+        "|---|---|--:|--:|--:|--:|---|",
     ]
     for row in summary.to_dict("records"):
         notes = {
@@ -60,7 +67,12 @@ def _markdown(summary: pd.DataFrame, groups: Sequence[Group], unreadable: Sequen
             f"{row['left_out']} left out": row["left_out"],
             "training return: it has no evaluations": row["score"] == "training",
         }
-        cells = [_escaped(row["env"]), _escaped(row["label"]), str(row["runs"])]
+        cells = [
+            _escaped(row["env"]),
+            _escaped(row["label"]),
+            f"{row['total_timesteps']:,}",
+            str(row["runs"]),
+        ]
         cells += [_estimate(row[name], row[f"{name}_low"], row[f"{name}_high"]) for name in _STATISTICS]
         lines.append(
             f"| {' | '.join(cells)} | {'; '.join(note for note, applies in notes.items() if applies)} |"
@@ -88,8 +100,8 @@ def _markdown(summary: pd.DataFrame, groups: Sequence[Group], unreadable: Sequen
 def _estimate(value: float, low: float, high: float) -> str:
     if np.isnan(value):
         return ""
-    digits = 1 if abs(value) >= 10 else 3
-    return f"{value:.{digits}f}" + ("" if np.isnan(low) else f" [{low:.{digits}f}, {high:.{digits}f}]")
+    mean, *ends = (format_return(each, like=value).replace(",", "") for each in (value, low, high))
+    return mean if np.isnan(low) else f"{mean} [{', '.join(ends)}]"
 
 
 def _escaped(text: str) -> str:

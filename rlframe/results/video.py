@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlframe.config.targets import require_extra
+from rlframe.config.schema import EnvSettings
+from rlframe.config.targets import check_arguments, require_extra
 from rlframe.errors import UsageError
 
 if TYPE_CHECKING:
@@ -29,6 +30,18 @@ def prepare_rendering(to_file: bool) -> str:
         os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     return "rgb_array" if to_file else "human"
+
+
+def check_renders(env: EnvSettings) -> None:
+    from rlframe.envs.recipe import creator_of, make_recipe
+
+    creator = creator_of(make_recipe(env, for_eval=True).spec)
+    try:
+        check_arguments(creator, ["render_mode"], "env.kwargs")
+    except UsageError:
+        raise UsageError(
+            f"{env.id} cannot be shown. Give its constructor a render_mode argument, and it a render()."
+        ) from None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from rlframe.runs.store import FORMAT, DamagedError, refuse_newer_format, write_json
+from rlframe.text import format_return
 
 State = Literal["queued", "running", "interrupted", "finished", "failed"]
 
@@ -54,7 +55,8 @@ class Status(BaseModel):
 
     def returns_text(self) -> str:
         returns = {"train": self.train_return, "eval": self.eval_return, "best": self.best_return}
-        return "  ".join(f"{name} {value:,.1f}" for name, value in returns.items() if value is not None)
+        known = {name: value for name, value in returns.items() if value is not None}
+        return "  ".join(f"{name} {format_return(value)}" for name, value in known.items())
 
     def progress_line(self) -> str:
         share = min(1.0, self.step / self.total_timesteps)

@@ -10,7 +10,7 @@ from rlframe.config.nested import is_under
 from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.skim import skim_settings
 from rlframe.runs.standing import Standing
-from rlframe.text import plural, printable
+from rlframe.text import format_return, format_setting, plural, printable
 
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
@@ -62,11 +62,15 @@ def _order(row: Sequence[str]) -> list[str | int]:
 def _cells(standing: Standing, settings: dict[str, Any] | None, keys: list[str]) -> tuple[str, ...]:
     name, status = _shortened(standing.folder.path.name), standing.status
     state = "pruned" if standing.is_pruned else standing.state
-    shown = " ".join(f"{key}={_text(settings[key])}" for key in keys if key in settings) if settings else ""
+    shown = (
+        " ".join(f"{key}={format_setting(settings[key])}" for key in keys if key in settings)
+        if settings
+        else ""
+    )
     if status is None:
         return name, state, "", "", "", "", "", shown
     share = 100 * min(status.step, status.total_timesteps) // max(1, status.total_timesteps)
-    best = "" if status.best_return is None else f"{status.best_return:,.1f}"
+    best = "" if status.best_return is None else format_return(status.best_return)
     exact = "yes" if status.exact else "no"
     return name, state, f"{status.step:,}", f"{share}%", best, str(status.resumes), exact, shown
 
@@ -105,13 +109,3 @@ def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
 @cache
 def _affects_learning(key: str) -> bool:
     return not is_under(key, *OUTSIDE)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_text, value))}]"
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return (
-        {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else str(value)
-    )

@@ -35,7 +35,10 @@ class WandbWriter(KVWriter):
                     settings=wandb.Settings(console="off", silent=True),
                 )
         except wandb.errors.Error as error:
-            raise UsageError(f"wandb: {error}\nRun `wandb login`, or set wandb.mode=offline.") from None
+            fix = (
+                "" if settings.wandb.mode == "offline" else "\nRun `wandb login`, or set wandb.mode=offline."
+            )
+            raise UsageError(f"wandb: {error}{fix}") from None
 
     def write(
         self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0

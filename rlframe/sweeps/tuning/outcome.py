@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from rlframe.errors import RunError
 from rlframe.runs.folder import RunFolder
-from rlframe.text import plural, printable
+from rlframe.text import format_return, plural, printable
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,8 @@ def conclude(study: Study, folder: Path) -> None:
     if not study.get_trials(states=[TrialState.COMPLETE]):
         raise RunError("No trial completed. Once the cause is fixed, raise hydra.sweeper.n_trials for more.")
     best, shown = study.best_trial, str(RunFolder(folder))
-    log.info(f"Best: trial {best.number}, with {best.value:,.1f}. Its settings: {shown}/{BEST_FILE}")
+    score = format_return(study.best_value)
+    log.info(f"Best: trial {best.number}, with {score}. Its settings: {shown}/{BEST_FILE}")
     log.info(f"  python -m rlframe --config-dir {shlex.quote(shown)} experiment=best")
 
 
@@ -34,7 +35,7 @@ def trial_row(trial: FrozenTrial) -> str:
         f"{key}={format(value, '.4g' if isinstance(value, float) else '')}"
         for key, value in trial.params.items()
     )
-    score = f"{trial.value:,.1f}" if trial.state == TrialState.COMPLETE else ""
+    score = format_return(trial.values[0]) if trial.state == TrialState.COMPLETE else ""
     remarks = [f"      {line}" for line in (trial.user_attrs.get("remark") or "").splitlines()]
     row = f"trial {trial.number:<3} {_WORDS[trial.state]:<8} {score:>9}  {' '.join(values)}"
     return "\n".join(map(printable, [row, *remarks]))

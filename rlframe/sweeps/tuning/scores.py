@@ -13,6 +13,7 @@ import numpy as np
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import Status
 from rlframe.sweeps.options import PruningOptions
+from rlframe.text import format_return
 from rlframe.training.signals import Pruned, StopRequest
 
 Curve = dict[int, float]
@@ -44,7 +45,8 @@ class Bar:
         if height is None or not self.after_share <= step / status.total_timesteps < 1:
             return
         if (best := max(read_curve(folder).values(), default=height)) < height:
-            stop.request(Pruned(f"its best score by step {step:,} was {best:,.1f}, below {height:,.1f}"))
+            scores = f"{format_return(best)}, below {format_return(height)}"
+            stop.request(Pruned(f"its best score by step {step:,} was {scores}"))
 
 
 def make_bar(completed: Sequence[Curve], options: PruningOptions) -> Bar | None:

@@ -15,7 +15,7 @@ TASKS = {
     "DQN, CartPole": Task("dqn", "CartPole-v1", 1, 250),
     "PPO, HalfCheetah, 8 envs (journals)": Task("ppo", "HalfCheetah-v5", 8, 512, {"n_steps": 64}),
 }
-LONG = Task("dqn", "CartPole-v1", 8, 10_000, {"buffer_size": 10_000, "train_freq": 4, "gradient_steps": 1})
+LONG = Task("dqn", "CartPole-v1", 8, 800, {"buffer_size": 10_000, "train_freq": 4, "gradient_steps": 1})
 
 
 def main() -> None:
@@ -32,12 +32,16 @@ def main() -> None:
             f"{title:<36} {our_seconds:5.1f} s, bare {bare_seconds:5.1f} s: {our_seconds / bare_seconds:.3f}x"
         )
 
+    # The bare loop takes turns here too: its ratio tells growth from a machine whose speed drifts.
     ours.begin(LONG)
-    turns = [ours.turn() for _ in range(30)]
+    bare.begin(LONG)
+    turns = [(*ours.turn(), bare.turn()[0]) for _ in range(300_000 // LONG.window)]
     ours.end()
-    for name, tenth in (("first", turns[:3]), ("last", turns[-3:])):
-        microseconds = 1e6 * sum(seconds for seconds, _ in tenth) / (3 * LONG.window)
-        print(f"{name} tenth of 300,000 steps: {microseconds:.0f} us a step, {tenth[-1][1] / 1e6:.0f} MB")
+    bare.end()
+    for name, tenth in (("first", turns[: len(turns) // 10]), ("last", turns[-len(turns) // 10 :])):
+        our_seconds, memory, bare_seconds = zip(*tenth, strict=True)
+        ratio = sum(our_seconds) / sum(bare_seconds)
+        print(f"{name} tenth of 300,000 steps: {ratio:.3f}x the bare loop, {memory[-1] / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def check_renders(env: EnvSettings) -> None:
         check_arguments(creator, ["render_mode"], "env.kwargs")
     except UsageError:
         raise UsageError(
-            f"{env.id} cannot be shown. Give its constructor a render_mode argument, and it a render()."
+            f"{env.id} cannot be shown. It needs a render_mode argument and a render() method."
         ) from None
 
 

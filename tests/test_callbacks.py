@@ -168,3 +168,13 @@ def test_a_finished_run_returns_at_once_and_restart_keeps_it(train, capsys):
         == written
         != (run / "final/model.zip").stat().st_mtime_ns
     )
+
+
+@pytest.mark.parametrize(
+    ("width", "threads", "hinted"), [(256, "auto", True), (256, 1, False), (8, "auto", False)]
+)
+def test_the_summary_says_when_a_second_thread_would_pay(width, threads, hinted, train, capsys, monkeypatch):
+    monkeypatch.setattr("rlframe.training.summary.usable_cpus", lambda: 2)
+    sizes = [f"algo.policy_kwargs.net_arch=[{width},{width}]", "algo.batch_size=256", "total_timesteps=3"]
+    train(*SAC, *WALK, *sizes, f"threads={threads}")
+    assert ("gain from threads=2" in capsys.readouterr().out) == hinted

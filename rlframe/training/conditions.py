@@ -18,7 +18,7 @@ _MAX_DEFAULT_THREADS = 8
 
 
 def default_threads(observation_space: spaces.Space) -> int:
-    """Convolutions gain from more threads. Small MLPs gain little, and lose badly on a shared machine."""
+    """On one thread a run has the same bits alone and in a sweep. Convolutions are too slow for that."""
     has_images = any(len(part.shape or ()) == 3 for part in parts_of(observation_space).values())
     return min(usable_cpus(), _MAX_DEFAULT_THREADS) if has_images else 1
 

@@ -1,5 +1,6 @@
 """The opening summary: what this run is about to do."""
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
@@ -9,6 +10,7 @@ from rlframe.config.presets import find_preset
 from rlframe.config.schema import Settings
 from rlframe.config.values import format_bytes
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.machine import usable_cpus
 from rlframe.text import plural
 from rlframe.training.assembly import Parts
 
@@ -18,10 +20,13 @@ def opening_summary(settings: Settings, folder: RunFolder, parts: Parts, head_st
     tuned = settings.preset == "auto" and find_preset(settings.algo.name, env.id)
     hosts = f"in {plural(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
     best = settings.callbacks.best_model
+    threads = plural(conditions["threads"], "thread")
+    if settings.threads == "auto" and conditions["threads"] == 1 < usable_cpus() and _is_wide(built.model):
+        threads += " (with idle cores, networks this wide gain from threads=2)"
     rows = {
         "folder": str(folder),
         "envs": f"{env.n} {hosts}" + (", normalised" if env.normalize else ""),
-        "device": f"{conditions['device']}, {plural(conditions['threads'], 'thread')}",
+        "device": f"{conditions['device']}, {threads}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
         "preset": f"tuned for {settings.algo.name} on {env.id}" if tuned else "none: SB3's defaults",
         "updates": _updates(built, head_start),
@@ -32,6 +37,11 @@ def opening_summary(settings: Settings, folder: RunFolder, parts: Parts, head_st
         f"{type(built.model).__name__} on {env.id}, seed {settings.seed}, {settings.total_timesteps:,} steps"
     )
     return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows.items() if text)])
+
+
+def _is_wide(model: BaseAlgorithm) -> bool:
+    widest = max(parameter.numel() for parameter in model.policy.parameters())
+    return model.device.type == "cpu" and widest * (getattr(model, "batch_size", 0) or 0) >= 256**3
 
 
 def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:

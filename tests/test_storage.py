@@ -62,6 +62,13 @@ def test_rows_appended_by_an_abandoned_checkpoint_are_replaced(tmp_path):
     assert live_rows(tmp_path, write_rows(tmp_path, {"row": ring}, 3260, kept)) == list(range(60, 3260))
 
 
+def test_a_buffer_that_was_replaced_between_saves_takes_one_file(tmp_path):
+    ring = np.zeros((320, 2), np.int64)
+    add_rows(ring, 0, 700)
+    index = write_rows(tmp_path, {"row": ring}, 700, write_rows(tmp_path, {"row": ring}, 320, None))
+    assert (len(index.segments), live_rows(tmp_path, index)) == (1, list(range(380, 700)))
+
+
 @given(st.sampled_from(["data", store.MANIFEST]), st.integers(0, 10_000), st.integers(0, 7))
 def test_a_flipped_bit_is_found_or_changes_nothing(name, position, bit):
     with tempfile.TemporaryDirectory() as parent:

@@ -65,7 +65,9 @@ def write_rows(folder: Path, arrays: Mapping[str, np.ndarray], end: int, saved: 
     record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in arrays.items()])
     index = RowIndex(record, len(next(iter(arrays.values()))), end)
     segments = [segment for segment in (saved.segments if saved else ()) if segment.end > index.start]
-    rows_per_file = -(-index.capacity // _FILES)
+    # Rows that the next save will replace as a whole have no need of many files, each with its fsync.
+    is_lapped = saved is not None and end - saved.end >= index.capacity
+    rows_per_file = index.capacity if is_lapped else -(-index.capacity // _FILES)
     row = segments[-1].end if segments else index.start
     folder.mkdir(exist_ok=True)
     while row < end:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 
 import imageio.v2 as imageio
 import numpy as np
@@ -122,6 +123,17 @@ def test_a_video_needs_no_display(name, train, evaluate, tmp_path, monkeypatch):
     assert (frames[0][..., :3] != frames[-1][..., :3]).any()
     with pytest.raises(UsageError, match="needs a display"):
         evaluate(run, "--watch")
+
+
+def test_filming_leaves_json_clean_and_names_an_env_that_cannot_render(train, evaluate, tmp_path):
+    (tmp_path / "chatty.py").write_text(
+        "print('hello')\nfrom gymnasium.envs.classic_control import PendulumEnv"
+    )
+    run = train(*PPO, "env.id=chatty.PendulumEnv", "env.kwargs.max_episode_steps=3", "total_timesteps=48")
+    del sys.modules["chatty"]
+    assert evaluate(run, "--video", "film.gif")["video"] == "film.gif"
+    with pytest.raises(UsageError, match="needs a render_mode"):
+        evaluate(train(*PPO, *WALK), "--video", "walk.gif")
 
 
 def test_the_k_best_are_kept_through_a_kill(start, train):

@@ -35,7 +35,6 @@ def main(arguments: list[str]) -> None:
         if len(runs) > 1:
             raise UsageError(f"{options.run} holds {len(runs)} runs, and one can be shown. Name its folder.")
         options.env_kwargs["render_mode"] = prepare_rendering(to_file=bool(options.video))
-        check_renders(runs[0].read_settings().env)
 
     results = []
     for run in runs:
@@ -128,6 +127,8 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
 
     check_device(options.device)
     showing = options.video or options.watch
+    if showing:
+        check_renders(run.read_settings().env)
     episodes, max_envs = options.episodes or (1 if showing else 100), 1 if showing else options.envs
     deterministic = options.deterministic if options.deterministic or options.stochastic else None
     trial = Trial(episodes, deterministic, options.seed, options.env_kwargs, max_envs, options.device)

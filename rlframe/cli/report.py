@@ -32,11 +32,12 @@ def main(arguments: list[str]) -> None:
     groups, unreadable = gather(survey(folders), options.score, options.exact_only)
     if not groups:
         raise UsageError(f"No run under {options.dir} can be read. {unreadable[0]}")
-    out = options.out
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        table = write_tables(groups, unreadable, options.score, out)
-        write_curves(groups, out)
+        options.out.mkdir(parents=True, exist_ok=True)
+        table = write_tables(groups, unreadable, options.score, options.out)
+        write_curves(groups, options.out)
     except OSError as error:
-        raise UsageError(f"--out: cannot write to {error.filename or out}: {error.strerror}.") from None
-    print(f"{table}\nWrote curves.png, curves.pdf, summary.md, summary.csv and runs.csv to {out}")
+        raise UsageError(
+            f"--out: cannot write to {error.filename or options.out}: {error.strerror}."
+        ) from None
+    print(f"{table}\nWrote curves.png, curves.pdf, summary.md, summary.csv and runs.csv to {options.out}")

@@ -19,13 +19,13 @@ from omegaconf import DictConfig
 from rlframe.cli.terminal import showing_progress
 from rlframe.config.compose import checked_job, composing
 from rlframe.config.job import Job
-from rlframe.config.overrides import normalize_override
+from rlframe.config.overrides import key_of, normalize_override
 from rlframe.errors import Interrupted, UsageError
 from rlframe.runs import slurm
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.naming import path_for
 from rlframe.runs.ticket import Ticket
-from rlframe.sweeps.overrides import first_job, is_for_hydra, key_of
+from rlframe.sweeps.overrides import first_job, is_for_hydra
 from rlframe.training.requeue import NO_CHECKPOINTS, requeue_if_due
 from rlframe.training.run import run_job
 from rlframe.training.signals import StopRequest, raising_on_signals

@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlframe.config.idle import NORMALIZE_OPTIONS, idle_notes
 from rlframe.config.nested import flatten, select
+from rlframe.config.overrides import key_of
 from rlframe.config.presets import is_atari
 from rlframe.config.schema import BUFFER_AMOUNT, Settings
 from rlframe.config.sources import pin_run, pin_transitions, pin_weights
@@ -29,7 +30,7 @@ class Job:
 
 def make_job(config: DictConfig, overrides: Sequence[str] = ()) -> Job:
     values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-    typed = {override.partition("=")[0].lstrip("+") for override in overrides}
+    typed = set(map(key_of, overrides))
     chosen = _chosen(config, typed)
     notes: list[str] = []
     algo, env = values.get("algo"), values.get("env")

@@ -27,6 +27,10 @@ def quote(text: str) -> str:
     return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
 def normalize_override(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:

@@ -21,6 +21,11 @@ class Source(Section):
     """Of the content. A run's is <its id>@<the step used>."""
 
     @property
+    def run_id(self) -> str | None:
+        identity, is_run, _ = self.digest.partition("@")
+        return identity if is_run else None
+
+    @property
     def step(self) -> int | None:
         _, is_run, step = self.digest.partition("@")
         return int(step) if is_run and step.isdecimal() else None

@@ -44,16 +44,17 @@ def score_held_out(
 ) -> dict[str, Any]:
     stored = run.read_settings()
     settings = _with_trial(stored, trial)
+    assert settings.callbacks.eval is not None
     seed = first_seed(settings.seed, Stream.HELD_OUT, trial.seed)
     if trial.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
-    with closing(_scorer(stored, trial, seed)) as scorer:
+    with closing(_scorer(stored, settings, trial, seed)) as scorer:
         scores = scorer.score(*read_policy(policy, settings, trial.device), lambda: each_step(scorer.pool))
     return {
         "run": str(run.path),
         "model": str(policy.relative_to(run.path)),
         "step": store.read_manifest(policy)["step"],
-        "deterministic": _evaluation(stored, trial).deterministic,
+        "deterministic": settings.callbacks.eval.deterministic,
         "env_kwargs": settings.env.eval_kwargs,
         "first_seed": seed,
         **_summary(scores),
@@ -74,7 +75,7 @@ def choose_policy(run: RunFolder, trial: Trial, promote: bool) -> tuple[Path, li
             log.warning(f"{error}, and is left out.")
     if not by_step:
         raise UsageError(f"{run} has no usable model.")
-    with closing(_scorer(stored, trial, first_seed(settings.seed, Stream.EVAL))) as scorer:
+    with closing(_scorer(stored, settings, trial, first_seed(settings.seed, Stream.EVAL))) as scorer:
         records = [
             record_of(step, scorer.score(*read_policy(policy, settings, trial.device)), settings)
             for step, policy in sorted(by_step.items())
@@ -108,11 +109,12 @@ def _with_trial(settings: Settings, trial: Trial) -> Settings:
     )
 
 
-def _scorer(stored: Settings, trial: Trial, seed: int) -> Scorer:
+def _scorer(stored: Settings, settings: Settings, trial: Trial, seed: int) -> Scorer:
     # A run that had no evaluation may have a simulator that allows no more instances than it trained on.
     max_envs = trial.max_envs or (None if stored.callbacks.eval else stored.env.n)
     workers = 0 if stored.env.workers == "auto" or max_envs == 1 else stored.env.workers
-    return Scorer(_with_trial(stored, trial).env, _evaluation(stored, trial), seed, workers, max_envs)
+    assert settings.callbacks.eval is not None
+    return Scorer(settings.env, settings.callbacks.eval, seed, workers, max_envs)
 
 
 def _summary(scores: Scores) -> dict[str, Any]:

@@ -89,9 +89,10 @@ class Lineage:
         return self._first_of_kind.setdefault(kind, source.digest)
 
     def _find(self, source: Source) -> tuple[RunFolder, Settings] | None:
-        identity, is_run, _ = source.digest.partition("@")
-        folder = self._by_id.get(identity) or RunFolder(run_folder_of(Path(source.path)))
+        if source.run_id is None:
+            return None
+        folder = self._by_id.get(source.run_id) or RunFolder(run_folder_of(Path(source.path)))
         with suppress(*UNREADABLE):
-            if is_run and run_id(settings := folder.read_settings()) == identity:
+            if run_id(settings := folder.read_settings()) == source.run_id:
                 return folder, settings
         return None

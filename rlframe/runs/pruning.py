@@ -21,7 +21,7 @@ def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
             with suppress(RlframeError, OSError):  # it cannot run, then
                 settings = folder.read_settings()
                 sources += [settings.continue_from, *(settings.buffer.prefill if settings.buffer else ())]
-    return {source.digest.partition("@")[0] for source in sources if source}
+    return {source.run_id for source in sources if source and source.run_id}
 
 
 def prunable_bytes(folder: RunFolder) -> int:

@@ -17,8 +17,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from rlframe.config.compose import checked_job, composing
 from rlframe.config.job import Job
+from rlframe.config.overrides import key_of
 from rlframe.config.schema import Settings
-from rlframe.sweeps.overrides import key_of, parse
+from rlframe.sweeps.overrides import parse
 
 _TOP_LEVEL_VALUES = Settings.model_fields.keys() - {"algo", "env", "buffer", "callbacks"}
 _parse_interpolation = cache(omegaconf.base.parse)

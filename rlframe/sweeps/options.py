@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import Field, ValidationError
 
 from rlframe.config.nested import flatten
-from rlframe.config.overrides import normalize_override
+from rlframe.config.overrides import key_of, normalize_override
 from rlframe.config.values import (
     Auto,
     Count,
@@ -21,7 +21,6 @@ from rlframe.config.values import (
     reason_of,
 )
 from rlframe.errors import UsageError
-from rlframe.sweeps.overrides import key_of
 
 
 class SweeperOptions(Section):

@@ -7,15 +7,12 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
+from rlframe.config.overrides import key_of
 from rlframe.errors import UsageError
 
 
 def parse(overrides: Sequence[str], loader: ConfigLoader | None = None) -> list[Override]:
     return OverridesParser.create(loader).parse_overrides(list(overrides))
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def is_for_hydra(override: str) -> bool:

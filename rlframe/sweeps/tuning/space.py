@@ -9,11 +9,12 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.trial import Trial
 
 from rlframe.config.nested import is_under
+from rlframe.config.overrides import key_of
 from rlframe.errors import UsageError
 from rlframe.runs.identity import OUTSIDE
 from rlframe.sweeps.composer import Composer
 from rlframe.sweeps.options import TuningOptions, as_overrides
-from rlframe.sweeps.overrides import choices_of, key_of, parse
+from rlframe.sweeps.overrides import choices_of, parse
 
 Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rlframe.state.agent import Agent
+    from rlframe.policy.agent import Agent
 
 
 def train(overrides: Sequence[str] | str = ()) -> Path:
@@ -29,6 +29,6 @@ def load(run_dir: str | os.PathLike[str], which: str | int | None = None, device
     `which` is "best", "final" or a checkpoint's step. By default it is the first of best, final and
     the newest checkpoint that exists. Models hold pickles: load only runs that you trust.
     """
-    from rlframe.state.agent import load_agent
+    from rlframe.policy.agent import load_agent
 
     return load_agent(run_dir, which, device)

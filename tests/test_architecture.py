@@ -10,15 +10,20 @@ from processes import cli
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "cli",
+    "zoo",
     "results",
     "sweeps",
     "training",
+    "warmstart",
     "callbacks",
-    "state",
+    "checkpoint",
+    "policy",
+    "loggers",
     "algos",
     "buffers",
     "envs",
     "runs",
+    "system",
     "config",
 ]
 SOURCES = {
@@ -37,12 +42,14 @@ def test_imports_point_down_only():
                 assert found[1] not in LAYERS[: LAYERS.index(layer_of(path))], f"{path}: {node.module}"
 
 
-def test_private_attributes_of_sb3_are_reached_only_from_state_and_algos():
+def test_private_attributes_of_sb3_are_reached_from_few_places():
     for path, tree in SOURCES.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                of_sb3 = ast.unparse(node.value).endswith(("model", "buffer", "policy"))
-                assert not of_sb3 or layer_of(path) in ("state", "algos"), f"{path}: {ast.unparse(node)}"
+                owner = ast.unparse(node.value)
+                allowed = ["checkpoint", "algos", *(["buffers"] if owner.endswith("buffer") else [])]
+                of_sb3 = owner.endswith(("model", "buffer", "policy"))
+                assert not of_sb3 or layer_of(path) in allowed, f"{path}: {ast.unparse(node)}"
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -48,8 +48,8 @@ def test_the_wheel_trains_anywhere_with_the_users_own_files(bare_python, tmp_pat
 
     project = tmp_path / "my project"
     files = {
-        "my_envs.py": (ROOT / "tests/toys.py").read_text(),
-        "my_callbacks.py": (ROOT / "tests/toy_learners.py").read_text().replace("toys", "my_envs"),
+        "my_envs.py": (ROOT / "tests/helpers/toys.py").read_text(),
+        "my_callbacks.py": (ROOT / "tests/helpers/toy_learners.py").read_text().replace("toys", "my_envs"),
         "conf/env/walk.yaml": "defaults: [base/common, _self_]\nid: my_envs:Walk-v0\n",
         "conf/callbacks/shrink.yaml": "shrink: {_target_: my_callbacks.ShrinkGamma}\n",
         "conf/algo/mine.yaml": "defaults: [sac, _self_]\n_target_: my_callbacks.AnnealedSAC\nname: mine\n",

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import StackedObservations
 
 from rlframe.buffers.table import OBSERVATIONS, Table, chunks, column_name, refuse_rows
-from rlframe.envs.stack import parts_of
+from rlframe.envs.vec_wrappers import parts_of
 from rlframe.errors import UsageError
 
 _ROUNDING = 1e-5  # of an action's range: a bound that passed through another float type may lie outside

@@ -4,6 +4,7 @@ Rows are numbered from the first ever added, so row r sits at r % rows_per_env i
 A segment is a stretch of rows at the start of one file, and never changes once a checkpoint names it.
 """
 
+import json
 import os
 import secrets
 import zlib
@@ -14,7 +15,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from rlframe.runs.retention import BUFFER_INDEX
 from rlframe.runs.store import fsync
+
+EXTRAS, WHOLE = "buffer.npz", "buffer.pkl"  # in a checkpoint, beside the index
 
 # A save gets a file of its own, which limits what one bad byte costs. Past this many files it
 # appends to the last one, up to this share of the buffer, so that the count stays bounded.
@@ -117,3 +121,8 @@ def _extend(
 def _chunks(start: int, end: int, record: np.dtype) -> Iterator[tuple[int, int]]:
     rows = max(1, _CHUNK_BYTES // record.itemsize)
     return ((first, min(first + rows, end)) for first in range(start, end, rows))
+
+
+def read_index(checkpoint: Path) -> RowIndex | None:
+    file = checkpoint / BUFFER_INDEX
+    return RowIndex.from_json(json.loads(file.read_bytes())) if file.exists() else None

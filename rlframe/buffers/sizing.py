@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim
 
-from rlframe.buffers.memory import free_memory
 from rlframe.config.schema import BUFFER_AMOUNT, BufferSettings
 from rlframe.config.values import format_bytes
-from rlframe.envs.stack import parts_of
+from rlframe.envs.vec_wrappers import parts_of
 from rlframe.errors import UsageError
+from rlframe.system.resources import free_memory
 
 _REWARD_DONE_TIMEOUT_BYTES = 3 * 4
 _HER_BYTES = 2 * 8 + 72  # an episode's start and length, and an empty info dict

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlframe.buffers.npz import read_npz, write_npz
+from rlframe.buffers.formats.npz import read_npz, write_npz
 from rlframe.buffers.replacing import replacing
 from rlframe.buffers.table import about, as_columns, refuse_rows
 from rlframe.errors import UsageError

@@ -3,10 +3,10 @@
 import time
 
 from rlframe.algos.pace import multiples_between
+from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.config.schema import CheckpointSettings
 from rlframe.runs.retention import drop_checkpoints
-from rlframe.state.model import refuse_if_diverged
-from rlframe.state.snapshot import LiveRun
 
 
 class Checkpointer:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from rlframe.checkpoint.checkpoint import LiveRun
 from rlframe.config.schema import EarlyStopSettings
-from rlframe.state.snapshot import LiveRun
 
 
 def reason_to_stop(means: list[float], settings: EarlyStopSettings) -> str | None:

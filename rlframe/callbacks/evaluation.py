@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from rlframe.algos.pace import multiples_between
-from rlframe.callbacks.scoring import Scorer, Scores
-from rlframe.state.model import refuse_if_diverged
-from rlframe.state.snapshot import LiveRun
+from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.checkpoint.model import refuse_if_diverged
+from rlframe.policy.evaluate import Scorer, Scores
 
 
 class Evaluation:

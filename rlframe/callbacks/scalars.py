@@ -4,8 +4,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe.algos.pace import multiples_between
-from rlframe.state.model import refuse_if_diverged
-from rlframe.state.snapshot import LiveRun
+from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.checkpoint.model import refuse_if_diverged
 
 
 class Scalars:

@@ -14,8 +14,7 @@ from hydra.errors import HydraException
 from rlframe.cli.arguments import count, user_path
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.results.video import FORMATS, check_renders, filming, prepare_rendering
-from rlframe.runs.folder import RunFolder
-from rlframe.runs.search import find_runs
+from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.store import write_json
 from rlframe.text import format_return, plural
 from rlframe.training.run import import_from_working_directory
@@ -121,9 +120,9 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     from rlframe.algos.checks import check_device
+    from rlframe.policy.agent import find_policy
     from rlframe.results.held_out import Trial, choose_policy, score_held_out
     from rlframe.results.records import HELD_OUT
-    from rlframe.state.agent import find_policy
 
     check_device(options.device)
     showing = options.video or options.watch

@@ -11,18 +11,18 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from rlframe.buffers.minari_datasets import require_minari, write_minari
-from rlframe.buffers.npz import write_npz
+from rlframe.buffers.formats.minari import require_minari, write_minari
+from rlframe.buffers.formats.npz import write_npz
 from rlframe.buffers.replacing import replacing
 from rlframe.buffers.table import OBSERVATIONS, Table, about, column_name
 from rlframe.cli.arguments import count
 from rlframe.config.schema import EnvSettings
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.errors import UsageError
-from rlframe.state.model_zip import read_spaces
-from rlframe.state.saved_buffers import read_run_buffer, saved_shape
-from rlframe.state.source_run import SourceRun
+from rlframe.policy.model_zip import read_spaces
 from rlframe.training.run import import_from_working_directory
+from rlframe.warmstart.saved_buffers import read_run_buffer, saved_shape
+from rlframe.warmstart.source_run import SourceRun
 
 _FORMAT_OF_SUFFIX = {".npz": "npz", ".pkl": "pkl", "": "minari"}
 
@@ -105,7 +105,7 @@ def _envs(options: argparse.Namespace, run: SourceRun) -> int:
 
 
 def _write_pickle(path: Path, table: Table, run: SourceRun, options: argparse.Namespace) -> None:
-    from rlframe.state.sb3_pickle import write_sb3_pickle  # the other formats need no torch
+    from rlframe.buffers.formats.sb3 import write_sb3_pickle  # the other formats need no torch
 
     envs = _envs(options, run)
     rows = options.size // envs if options.size else -(-saved_shape(run)[1] * run.settings.env.n // envs)

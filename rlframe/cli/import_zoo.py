@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rlframe.cli.arguments import user_path
-from rlframe.config.zoo_experiment import convert
-from rlframe.config.zoo_file import ALGORITHMS, algorithm_named_by, read_zoo_file
 from rlframe.errors import UsageError
 from rlframe.runs.store import write_atomically
 from rlframe.text import printable
+from rlframe.zoo.experiment import convert
+from rlframe.zoo.hyperparams import ALGORITHMS, algorithm_named_by, read_zoo_file
 
 log = logging.getLogger(__name__)
 

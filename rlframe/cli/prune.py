@@ -5,8 +5,8 @@ import logging
 
 from rlframe.config.values import format_bytes
 from rlframe.errors import RlframeError, RunError, UsageError
-from rlframe.runs.pruning import awaited_ids, prunable_bytes, prune
-from rlframe.runs.search import find_runs
+from rlframe.runs.folder import find_runs
+from rlframe.runs.retention import awaited_ids, prunable_bytes, prune
 from rlframe.runs.standing import survey
 from rlframe.text import plural, printable
 

@@ -4,7 +4,7 @@ import argparse
 
 from rlframe.cli.arguments import user_path
 from rlframe.errors import UsageError
-from rlframe.runs.search import find_runs
+from rlframe.runs.folder import find_runs
 from rlframe.runs.standing import survey
 
 

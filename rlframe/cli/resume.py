@@ -11,7 +11,7 @@ from rlframe.cli.train import requeueing
 from rlframe.config.compose import composing
 from rlframe.config.job import Job
 from rlframe.errors import RlframeError, RunError, UsageError
-from rlframe.runs.search import find_runs
+from rlframe.runs.folder import find_runs
 from rlframe.runs.standing import Standing, survey
 from rlframe.runs.table import count_states
 from rlframe.sweeps.amendments import amended, parse_amendments

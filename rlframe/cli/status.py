@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from rlframe.runs.search import find_runs
+from rlframe.runs.folder import find_runs
 from rlframe.runs.standing import survey
 from rlframe.runs.table import runs_table
 

@@ -21,14 +21,14 @@ from rlframe.config.compose import checked_job, composing
 from rlframe.config.job import Job
 from rlframe.config.overrides import key_of, normalize_override
 from rlframe.errors import Interrupted, UsageError
-from rlframe.runs import slurm
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.naming import path_for
+from rlframe.runs.identity import path_for
 from rlframe.runs.ticket import Ticket
 from rlframe.sweeps.overrides import first_job, is_for_hydra
-from rlframe.training.requeue import NO_CHECKPOINTS, requeue_if_due
+from rlframe.system import slurm
+from rlframe.system.signals import StopRequest, raising_on_signals
+from rlframe.system.slurm import NO_CHECKPOINTS, requeue_if_due
 from rlframe.training.run import run_job
-from rlframe.training.signals import StopRequest, raising_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -124,8 +124,8 @@ def _ask_hydra(flags: list[str], overrides: list[str]) -> tuple[DictConfig, Dict
 
 def _sweep(loader: ConfigLoader, master: DictConfig, overrides: Sequence[str]) -> None:
     from rlframe.sweeps.composer import Composer
+    from rlframe.sweeps.optuna import tune
     from rlframe.sweeps.sweep import sweep_grid
-    from rlframe.sweeps.tuning import tune
 
     callbacks, name = Callbacks(master), master.hydra.job.config_name
     callbacks.on_multirun_start(config=master, config_name=name)

@@ -1,16 +1,15 @@
 """From a composed Hydra config to the settings of one run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from rlframe.config.idle import NORMALIZE_OPTIONS, idle_notes
 from rlframe.config.nested import flatten, select
 from rlframe.config.overrides import key_of
 from rlframe.config.presets import is_atari
-from rlframe.config.schema import BUFFER_AMOUNT, Settings
+from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
 from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
 
@@ -110,3 +109,26 @@ def _settle_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], no
         if amount and buffer.pop(key, None) is not None:
             notes.append(f"buffer.{key} has no effect with buffer={buffer['policy']}.")
     return buffer
+
+
+NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]
+
+# A switch, the value at which it is off, how to turn it on, and the keys that wait for it.
+_SWITCHES: list[tuple[str, Any, str, list[str]]] = [
+    ("env.normalize", False, "=true", NORMALIZE_OPTIONS),
+    ("algo.use_sde", False, "=true", ["sde_sample_freq", "use_sde_at_warmup", "policy_kwargs.use_expln"]),
+    ("algo.rollout_size", None, "", ["min_horizon"]),
+    ("callbacks.best_model.source", "eval", "=train", ["window", "every"]),
+    ("callbacks.early_stop.patience", None, "", ["min_delta", "min_evaluations"]),
+]
+
+
+def idle_notes(values: dict[str, Any], chosen: Collection[str]) -> list[str]:
+    """`chosen` are the dotted keys that the user set."""
+    return [
+        f"{key} has no effect without {switch}{on}."
+        for switch, off, on, names in _SWITCHES
+        if select(values, switch) == off
+        for name in names
+        if (key := f"{switch.rpartition('.')[0]}.{name}") in chosen
+    ]

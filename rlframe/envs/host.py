@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlframe.envs.factory import Recipe, creator_of
 from rlframe.envs.journal import RestoreError
-from rlframe.envs.recipe import Recipe, creator_of
 from rlframe.envs.seeding import global_states, preserving_globals, seed_globals, set_global_states
 from rlframe.envs.slot import Slot
 

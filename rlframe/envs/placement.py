@@ -4,9 +4,9 @@ import statistics
 import time
 from contextlib import closing, suppress
 
-from rlframe.envs.recipe import Recipe
+from rlframe.envs.factory import Recipe
 from rlframe.envs.seeding import global_states, preserving_globals
-from rlframe.runs.machine import usable_cpus
+from rlframe.system.resources import usable_cpus
 
 # A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
 _COSTLY_STEP_SECONDS = 200e-6

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from rlframe.envs.recipe import Recipe
+from rlframe.envs.factory import Recipe
 from rlframe.envs.worker import InProcess, Worker
 
 

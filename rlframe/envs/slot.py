@@ -10,9 +10,9 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
+from rlframe.envs.factory import Recipe
 from rlframe.envs.fields import Fields, offers_state
 from rlframe.envs.journal import Journal, RestoreError, digest, is_from_library
-from rlframe.envs.recipe import Recipe
 from rlframe.envs.seeding import global_states, preserving_globals
 from rlframe.envs.tally import Tally
 from rlframe.errors import RunError

@@ -11,17 +11,17 @@ import numpy as np
 
 from rlframe.algos.build import algorithm_class
 from rlframe.algos.checks import can_sample_actions
-from rlframe.callbacks.ranking import Shelf, record_of
-from rlframe.callbacks.scoring import Scorer, Scores
+from rlframe.callbacks.best_model import Shelf, record_of
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import UsageError
+from rlframe.policy.agent import find_policy, saved_policies
+from rlframe.policy.evaluate import Scorer, Scores
+from rlframe.policy.files import read_policy
 from rlframe.results.intervals import bootstrap_interval
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.state.agent import find_policy, saved_policies
-from rlframe.state.policy_files import read_policy
 
 log = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ def prepare_rendering(to_file: bool) -> str:
 
 
 def check_renders(env: EnvSettings) -> None:
-    from rlframe.envs.recipe import creator_of, make_recipe
+    from rlframe.envs.factory import creator_of, make_recipe
 
     creator = creator_of(make_recipe(env, for_eval=True).spec)
     try:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rlframe.errors import RlframeError
-from rlframe.runs import slurm
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import State, Status
 from rlframe.runs.ticket import Ticket
+from rlframe.system import slurm
 
 log = logging.getLogger(__name__)
 

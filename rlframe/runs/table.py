@@ -3,12 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from rlframe.config.nested import is_under
+import yaml
+
+from rlframe.config.nested import flatten, is_under
+from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import OUTSIDE
-from rlframe.runs.skim import skim_settings
 from rlframe.runs.standing import Standing
 from rlframe.text import format_return, format_setting, plural, printable
 
@@ -109,3 +111,33 @@ def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
 @cache
 def _affects_learning(key: str) -> bool:
     return not is_under(key, *OUTSIDE)
+
+
+_ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
+_SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
+
+
+def skim_settings(folder: RunFolder) -> dict[str, Any] | None:
+    """By dotted key, or None if config.yaml cannot be read."""
+    try:
+        text = folder.config_file.read_text(encoding="utf-8")
+        try:
+            return _mapping(text, "") or None
+        except (yaml.YAMLError, AttributeError):  # entries that refer to each other
+            return flatten(yaml.load(text, yaml.CSafeLoader))
+    except (OSError, ValueError, yaml.YAMLError, AttributeError):
+        return None
+
+
+def _mapping(text: str, prefix: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for entry in _ENTRY_START.split(text):
+        values |= _entry(entry, prefix)
+    return values
+
+
+@lru_cache(maxsize=10_000)
+def _entry(text: str, prefix: str) -> dict[str, Any]:
+    if section := _SECTION_START.match(text):
+        return _mapping(text[section.end() - 1 :].replace("\n  ", "\n")[1:], f"{prefix}{section[1]}.")
+    return flatten(yaml.load(text, yaml.CSafeLoader) or {}, prefix)

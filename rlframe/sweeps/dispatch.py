@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlframe.config.job import Job
 from rlframe.errors import RlframeError, unwritable_output_dir
-from rlframe.runs import lock, slurm
+from rlframe.runs import lock
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.standing import Standing, survey
@@ -21,7 +21,8 @@ from rlframe.runs.table import count_states
 from rlframe.runs.ticket import SUBMITTER_LOCK, Ticket
 from rlframe.sweeps.launching import Launch
 from rlframe.sweeps.task import Judge
-from rlframe.training.signals import StopRequest
+from rlframe.system import slurm
+from rlframe.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

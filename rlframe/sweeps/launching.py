@@ -19,9 +19,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.machine import usable_cpus
 from rlframe.sweeps.task import STOP_FILE, Judge, StoredRuns, Task
-from rlframe.training.signals import StopRequest
+from rlframe.system.resources import usable_cpus
+from rlframe.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from rlframe.config.job import Job
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.runs.identity import run_id
-from rlframe.sweeps.isolation import run_forked
-from rlframe.training.signals import StopRequest
+from rlframe.system.processes import run_forked
+from rlframe.system.signals import StopRequest
 
 _MOST_SHOWN = 5
 
@@ -67,7 +67,7 @@ def _problem(settings: Settings, runs_here: bool) -> str | None:
 
 def _miniature(settings: Settings) -> Settings:
     """Needs no GPU and next to no memory, since the job may be meant for a larger machine."""
-    from rlframe.envs.recipe import make_recipe
+    from rlframe.envs.factory import make_recipe
 
     env = settings.env.model_copy(update={"n": min(settings.env.n, 2), "workers": 0})
     buffer = settings.buffer

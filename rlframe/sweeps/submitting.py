@@ -16,14 +16,14 @@ from omegaconf import DictConfig
 
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
-from rlframe.runs import slurm
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.machine import usable_cpus
 from rlframe.runs.ticket import Ticket
 from rlframe.sweeps.launching import Launch, most_cpus, passing_on_signals, share_of_cpus
 from rlframe.sweeps.task import Judge, Task
+from rlframe.system import slurm
+from rlframe.system.resources import usable_cpus
+from rlframe.system.signals import StopRequest
 from rlframe.text import plural
-from rlframe.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from rlframe.errors import RunError, UsageError
-from rlframe.runs import provenance, user_code
+from rlframe.runs import provenance
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import run_id
-from rlframe.runs.naming import path_for
+from rlframe.runs.identity import path_for, run_id
 from rlframe.runs.standing import Standing, survey
 from rlframe.runs.table import runs_table
 from rlframe.sweeps.composer import Composer
@@ -21,9 +20,9 @@ from rlframe.sweeps.options import GridOptions
 from rlframe.sweeps.overrides import grid
 from rlframe.sweeps.preflight import Problems, check_builds, refuse
 from rlframe.sweeps.submitting import SlurmLaunch, SubmititLaunch
+from rlframe.system.signals import StopRequest
 from rlframe.text import plural
 from rlframe.training.run import import_from_working_directory, start_over
-from rlframe.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +113,7 @@ def _announce(runs: Sequence[tuple[Planned, Standing]], due: int) -> None:
 
 def warn_of_edited_code(finished: Iterable[RunFolder]) -> None:
     recorded = (provenance.latest_start(folder.provenance_file).get("code", {}) for folder in finished)
-    if stale := [modules for modules in map(user_code.changed_modules, recorded) if modules]:
+    if stale := [modules for modules in map(provenance.changed_modules, recorded) if modules]:
         names = ", ".join(sorted(set().union(*stale)))
         log.warning(
             f"{names} changed after {plural(len(stale), 'finished run')}, whose results are the old code's."

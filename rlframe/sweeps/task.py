@@ -17,17 +17,17 @@ from omegaconf import DictConfig, open_dict, read_write
 
 from rlframe.config.job import Job
 from rlframe.errors import Interrupted, RlframeError
-from rlframe.runs import slurm
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
-from rlframe.runs.machine import CPU_SHARE
 from rlframe.runs.status import State, Status
 from rlframe.runs.ticket import Ticket
-from rlframe.sweeps.isolation import die_with, run_forked
+from rlframe.system import slurm
+from rlframe.system.processes import die_with, run_forked
+from rlframe.system.resources import CPU_SHARE
+from rlframe.system.signals import StopRequest
+from rlframe.system.slurm import NO_CHECKPOINTS, requeue_if_due
 from rlframe.text import printable
-from rlframe.training.requeue import NO_CHECKPOINTS, requeue_if_due
 from rlframe.training.run import run_job
-from rlframe.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 

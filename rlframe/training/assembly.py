@@ -11,15 +11,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.algos.build import BuiltModel, build_model
 from rlframe.buffers.sizing import HeadStart
-from rlframe.callbacks.scoring import Scorer
 from rlframe.config.schema import Settings
 from rlframe.config.targets import factory, require_extra
+from rlframe.envs.factory import make_recipe
 from rlframe.envs.placement import choose_workers
 from rlframe.envs.pool import EnvPool
-from rlframe.envs.recipe import make_recipe
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.envs.stack import wrap_for_training
+from rlframe.envs.vec_wrappers import wrap_for_training
 from rlframe.errors import UsageError
+from rlframe.policy.evaluate import Scorer
 from rlframe.training.conditions import current_conditions, default_threads
 
 

@@ -8,11 +8,11 @@ from gymnasium import spaces
 
 from rlframe.algos.build import BuiltModel
 from rlframe.config.schema import Settings
+from rlframe.envs.factory import creator_of
 from rlframe.envs.pool import EnvPool
-from rlframe.envs.recipe import creator_of
-from rlframe.envs.stack import parts_of
-from rlframe.runs import provenance, user_code
-from rlframe.runs.machine import usable_cpus
+from rlframe.envs.vec_wrappers import parts_of
+from rlframe.runs import provenance
+from rlframe.system.resources import usable_cpus
 
 _MAX_DEFAULT_THREADS = 8
 
@@ -35,7 +35,7 @@ def current_conditions(
         "threads": torch.get_num_threads(),
         "engine": "sb3" if built.why_not_fast else "fast",
         "workers": pool.workers,
-        "code": user_code.digest_modules([*named, *new_modules]),
+        "code": provenance.digest_modules([*named, *new_modules]),
     }
 
 
@@ -48,7 +48,7 @@ def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for key in before
         if after.get(key, before[key]) != before[key]
     ]
-    return found + [f"the module {name} has changed" for name in user_code.changed_modules(earlier["code"])]
+    return found + [f"the module {name} has changed" for name in provenance.changed_modules(earlier["code"])]
 
 
 def _modules_named_in(value: Any) -> Iterator[str]:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from rlframe.algos.hooks import call_at_boundaries
+from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.errors import RlframeError
-from rlframe.state.model import refuse_if_diverged
-from rlframe.state.snapshot import LiveRun
 from rlframe.training.observers import Observers
 
 

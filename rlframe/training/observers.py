@@ -6,12 +6,12 @@ from rlframe.callbacks.early_stop import EarlyStop
 from rlframe.callbacks.evaluation import Evaluation
 from rlframe.callbacks.observer import Observer
 from rlframe.callbacks.scalars import Scalars
-from rlframe.callbacks.scoring import Scorer
+from rlframe.checkpoint.checkpoint import LiveRun
 from rlframe.errors import Interrupted
+from rlframe.policy.evaluate import Scorer
 from rlframe.runs.status import OnProgress, Status
-from rlframe.state.snapshot import LiveRun
+from rlframe.system.signals import StopRequest
 from rlframe.training.progress import Progress
-from rlframe.training.signals import StopRequest
 
 
 class Observers:

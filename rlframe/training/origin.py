@@ -9,17 +9,18 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.buffers.sizing import HeadStart
+from rlframe.buffers.statistics import adopt_statistics, read_statistics
 from rlframe.buffers.table import about
+from rlframe.checkpoint.checkpoint import LiveRun, head_start_of
+from rlframe.checkpoint.model import renormalize_last_observation
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source, statistics_beside, verify
 from rlframe.errors import UsageError
-from rlframe.state.continuation import Continuation, check_settings, has_same_envs
-from rlframe.state.snapshot import LiveRun, head_start_of
-from rlframe.state.source_run import SourceRun
-from rlframe.state.statistics import adopt_statistics, read_statistics, renormalize_last_observation
-from rlframe.state.weights import SavedWeights
 from rlframe.training.assembly import Parts
-from rlframe.training.buffer_intake import BufferIntake
+from rlframe.warmstart.continue_from import Continuation, check_settings, has_same_envs
+from rlframe.warmstart.init_from import SavedWeights
+from rlframe.warmstart.prefill import BufferIntake
+from rlframe.warmstart.source_run import SourceRun
 
 log = logging.getLogger(__name__)
 

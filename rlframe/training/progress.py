@@ -7,9 +7,9 @@ import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.callbacks.best_model import BestModel
+from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.checkpoint.model import recent_returns, update_count
 from rlframe.runs.status import OnProgress, Status
-from rlframe.state.model import recent_returns, update_count
-from rlframe.state.snapshot import LiveRun
 
 log = logging.getLogger(__name__)
 

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from rlframe.config.job import Job
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
-from rlframe.runs import provenance, user_code
+from rlframe.runs import provenance
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
-from rlframe.training.signals import Pruned, StopRequest
+from rlframe.system.signals import Pruned, StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def start_over(folder: RunFolder) -> None:
 def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
     for note in job.notes:
         log.info(f"Note: {note}")
-    if changed := user_code.changed_modules(provenance.latest_start(folder.provenance_file).get("code", {})):
+    if changed := provenance.changed_modules(provenance.latest_start(folder.provenance_file).get("code", {})):
         log.warning(f"{', '.join(changed)} changed after this run. Its results are the old code's.")
     log.info(_closing_summary(folder, status, "Already finished"))
     log.info("For another run of these settings add name=<any text>; restart=true moves this one aside.")

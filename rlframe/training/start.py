@@ -5,11 +5,11 @@ from typing import Any
 
 from rlframe.buffers.sizing import HeadStart
 from rlframe.callbacks.checkpoint import Checkpointer
+from rlframe.checkpoint.checkpoint import LiveRun, head_start_of, newest_good_checkpoint
 from rlframe.config.schema import Settings
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.retention import drop_checkpoints
 from rlframe.runs.status import Status
-from rlframe.state.snapshot import LiveRun, head_start_of, newest_good_checkpoint
 from rlframe.training.assembly import Parts
 from rlframe.training.conditions import changes
 from rlframe.training.origin import Origin, has_sources

@@ -10,7 +10,7 @@ from rlframe.config.presets import find_preset
 from rlframe.config.schema import Settings
 from rlframe.config.values import format_bytes
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.machine import usable_cpus
+from rlframe.system.resources import usable_cpus
 from rlframe.text import plural
 from rlframe.training.assembly import Parts
 

@@ -3,18 +3,18 @@
 import logging
 from contextlib import closing
 
+from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.config.job import Job
+from rlframe.loggers.history import History
+from rlframe.policy.files import write_policy
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import OnProgress, Status
-from rlframe.state.history import History
-from rlframe.state.model import refuse_if_diverged
-from rlframe.state.policy_files import write_policy
-from rlframe.state.snapshot import LiveRun
+from rlframe.system.signals import StopRequest
 from rlframe.training.assembly import Parts, assembled
 from rlframe.training.learning import learn
 from rlframe.training.observers import Observers
-from rlframe.training.signals import StopRequest
 from rlframe.training.start import Start
 from rlframe.training.summary import opening_summary
 

@@ -1,0 +1,1 @@
+"""The files that transitions come from and go to."""

@@ -1,0 +1,76 @@
+"""Giving VecNormalize its statistics from somewhere other than the run's own steps."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
+
+from rlframe.buffers.layout import row_arrays
+from rlframe.buffers.table import Table, chunks
+from rlframe.errors import UsageError
+
+
+def add_to_statistics(normalizer: VecNormalize, table: Table) -> None:
+    """As if the env had given these transitions."""
+    for key, moments in _observation_moments(normalizer).items():
+        observations = table.part("observations")[key]
+        for rows in chunks(len(observations), observations):
+            moments.update(observations[rows].astype(np.float64))
+    rewards, running = table.columns["rewards"], 0.0
+    for rows in chunks(len(rewards), np.empty((1, 16))):  # as Python floats they take that much more room
+        returns = []
+        for reward, is_last in zip(rewards[rows].tolist(), table.breaks[rows].tolist(), strict=True):
+            running = running * normalizer.gamma + reward
+            returns.append(running)
+            running = 0.0 if is_last else running
+        normalizer.ret_rms.update(np.array(returns))
+
+
+def estimate_from_buffer(normalizer: VecNormalize, buffer: ReplayBuffer) -> None:
+    arrays, size = row_arrays(buffer), buffer.size()
+    # Observations may come in any order, and so need no copy. Returns need each env's rewards in turn.
+    columns = {
+        name: array[:size].reshape(-1, *array.shape[2:])
+        for name, array in arrays.items()
+        if name.startswith("observations")
+    }
+    rewards, dones = (np.roll(arrays[name][:size], -buffer.pos, axis=0) for name in ("rewards", "dones"))
+    dones[-1] = 1
+    add_to_statistics(normalizer, Table(columns | {"rewards": rewards.T.ravel()}, dones.T.ravel() != 0))
+
+
+def read_statistics(file: Path, normalizer: VecNormalize) -> VecNormalize:
+    """Those in `file`, if they suit `normalizer`."""
+    try:
+        saved = pickle.loads(file.read_bytes())
+    except Exception as error:  # unpickling can raise anything
+        raise UsageError(f"{file} cannot be unpickled ({type(error).__name__}: {error}).") from None
+    if not isinstance(saved, VecNormalize):
+        raise UsageError(f"{file} holds a {type(saved).__name__}, not a VecNormalize.")
+    theirs, ours = (
+        {key or "observations": moments.mean.shape for key, moments in _observation_moments(each).items()}
+        for each in (saved, normalizer)
+    )
+    if theirs != ours:
+        raise UsageError(
+            f"{file.name} normalises {theirs or 'no observations'}, and this run {ours or 'none'}. "
+            "Set env.norm_obs and env.norm_obs_keys as they were for that model."
+        )
+    return saved
+
+
+def adopt_statistics(normalizer: VecNormalize, saved: VecNormalize) -> None:
+    normalizer.ret_rms = saved.ret_rms
+    if normalizer.norm_obs:
+        normalizer.obs_rms = saved.obs_rms
+
+
+def _observation_moments(normalizer: VecNormalize) -> Mapping[Any, RunningMeanStd]:
+    if not normalizer.norm_obs:
+        return {}
+    return normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {None: normalizer.obs_rms}

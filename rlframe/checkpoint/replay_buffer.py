@@ -1,0 +1,150 @@
+"""The replay buffer's state: only the new rows for SB3's own classes, and everything for a user's."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlframe.buffers.layout import STOCK_CLASSES, row_arrays
+from rlframe.buffers.segments import (
+    EXTRAS,
+    WHOLE,
+    RowIndex,
+    Segment,
+    is_intact,
+    read_index,
+    read_rows,
+    write_rows,
+)
+from rlframe.checkpoint.attributes import Attributes
+from rlframe.runs.retention import BUFFER_INDEX
+
+_REBUILT = ("env", "device", "observation_space", "action_space")
+_SAMPLED_ROWS = 64
+
+
+def damaged_segments(checkpoint: Path, rows_folder: Path) -> list[Segment]:
+    index = read_index(checkpoint)
+    return [s for s in index.segments if not is_intact(rows_folder, s, index.record)] if index else []
+
+
+class BufferState:
+    def __init__(self, model: OffPolicyAlgorithm, rows_folder: Path) -> None:
+        assert model.replay_buffer is not None
+        self._model, self._buffer, self._folder = model, model.replay_buffer, rows_folder
+        self._saved: RowIndex | None = None
+        self._saved_step = 0
+
+    def save(self, checkpoint: Path) -> None:
+        buffer = self._buffer
+        if type(buffer) not in STOCK_CLASSES:
+            (checkpoint / WHOLE).write_bytes(self._attributes().save())
+            return
+        # `pos` cannot show a full lap, so the steps say how many rows are new.
+        step = self._model.num_timesteps
+        end = self._saved.end + (step - self._saved_step) // buffer.n_envs if self._saved else -1
+        if end < 0 or (end % buffer.buffer_size, end >= buffer.buffer_size) != (buffer.pos, buffer.full):
+            self._saved, end = None, buffer.pos + buffer.buffer_size * buffer.full
+        index = write_rows(self._folder, row_arrays(buffer), end, self._saved)
+        (checkpoint / BUFFER_INDEX).write_text(json.dumps(index.to_json()))
+        np.savez(checkpoint / EXTRAS, allow_pickle=False, **self._extras())
+        if isinstance(buffer, HerReplayBuffer) and buffer.copy_info_dict:
+            (checkpoint / WHOLE).write_bytes(self._attributes(only="infos").save())
+        self._saved, self._saved_step = index, step
+
+    def load(self, checkpoint: Path, damaged: list[Segment]) -> str | None:
+        """Returns the reason if the buffer is not as it was."""
+        index = read_index(checkpoint)
+        if index and damaged:
+            return self._salvage(index, damaged)
+        if (checkpoint / WHOLE).exists():
+            self._attributes().load((checkpoint / WHOLE).read_bytes())
+        elif index is None:
+            return "the replay buffer was not saved, or was pruned"
+        if index is None:
+            return None
+        self._fill(index, index.segments, first_row=0)
+        with np.load(checkpoint / EXTRAS) as extras:
+            self._load_extras(extras)
+            if extras["sample_crc32"] != self._sample_checksum():
+                return "something had rewritten old rows of the replay buffer, and only new rows are saved"
+        self._saved, self._saved_step = index, self._model.num_timesteps
+        return None
+
+    def truncate_open_episodes(self) -> None:
+        """Ends each column's episode at its newest row, so that what is added next is not joined to it."""
+        buffer = self._buffer
+        if buffer.size() == 0:
+            return
+        self._saved = None  # that row is on disk already
+        columns = np.flatnonzero(buffer.dones[buffer.pos - 1] == 0)
+        buffer.dones[buffer.pos - 1, columns] = 1
+        if (
+            buffer.handle_timeout_termination
+        ):  # otherwise SB3 never clears the flag, and every end is terminal
+            buffer.timeouts[buffer.pos - 1, columns] = 1
+        if isinstance(buffer, HerReplayBuffer):
+            for column in columns:
+                buffer._compute_episode_length(int(column))
+
+    def _fill(self, index: RowIndex, segments: tuple[Segment, ...], first_row: int) -> None:
+        """Puts row `first_row` at position 0, and the rest after it, round the ring."""
+        buffer, arrays = self._buffer, row_arrays(self._buffer)
+        for segment in segments:
+            for start, chunk in read_rows(self._folder, segment, index.record):
+                rows = np.arange(start, start + len(chunk))
+                live = slice(max(0, index.start - start), None)
+                for name, array in arrays.items():
+                    array[(rows[live] - first_row) % index.capacity] = chunk[name][live]
+        added = segments[-1].end - first_row if segments else 0
+        buffer.pos, buffer.full = added % index.capacity, added >= index.capacity
+
+    def _salvage(self, index: RowIndex, damaged: list[Segment]) -> str:
+        stretches: list[list[Segment]] = [[]]
+        for segment in index.segments:
+            if segment in damaged:
+                stretches.append([])
+            else:
+                stretches[-1].append(segment)
+        longest = max(stretches, key=lambda stretch: sum(segment.rows for segment in stretch))
+        if longest and not isinstance(self._buffer, HerReplayBuffer):  # whose episodes are tied to positions
+            self._fill(index, tuple(longest), first_row=max(index.start, longest[0].start))
+            self.truncate_open_episodes()
+        kept, had = (rows * self._buffer.n_envs for rows in (self._buffer.size(), index.end - index.start))
+        return f"buffer/{damaged[0].file} is damaged, which left {kept:,} of the buffer's {had:,} transitions"
+
+    def _extras(self) -> dict[str, Any]:
+        """What `add` changes outside the row that it writes."""
+        buffer = self._buffer
+        extras: dict[str, Any] = {"sample_crc32": self._sample_checksum()}
+        if buffer.optimize_memory_usage:
+            extras["next_observation"] = buffer.observations[buffer.pos]
+        if isinstance(buffer, HerReplayBuffer):
+            lengths = buffer.ep_length.T.ravel()  # in runs, an episode each
+            starts = np.flatnonzero(np.diff(lengths, prepend=-1))
+            extras |= {"run_starts": starts, "run_values": lengths[starts], "open": buffer._current_ep_start}
+        return extras
+
+    def _load_extras(self, extras: Any) -> None:
+        buffer = self._buffer
+        if buffer.optimize_memory_usage:
+            buffer.observations[buffer.pos] = extras["next_observation"]
+        if isinstance(buffer, HerReplayBuffer):
+            counts = np.diff(extras["run_starts"], append=buffer.ep_length.size)
+            buffer.ep_length[:] = np.repeat(extras["run_values"], counts).reshape(buffer.n_envs, -1).T
+            buffer._current_ep_start[:] = extras["open"]
+
+    def _sample_checksum(self) -> int:
+        size, crc = self._buffer.size(), 0
+        for array in row_arrays(self._buffer).values():
+            for row in range(0, size, max(1, size // _SAMPLED_ROWS)):
+                crc = zlib.crc32(array[row, row % self._buffer.n_envs].tobytes(), crc)
+        return crc
+
+    def _attributes(self, only: str | None = None) -> Attributes:
+        skip = vars(self._buffer).keys() - {only} if only else _REBUILT
+        return Attributes({"model.replay_buffer": self._buffer}, self._model, skip)

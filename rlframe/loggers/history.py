@@ -1,0 +1,104 @@
+"""A run's history: scalars, episodes and evaluations that read as one run, however often it resumed."""
+
+import textwrap
+import time
+from collections import deque
+from typing import Any
+
+from stable_baselines3.common.logger import Logger
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+from rlframe.config.schema import Settings
+from rlframe.loggers.files import EventFiles, MonitorCsv, ProgressCsv, write_evaluations
+from rlframe.loggers.wandb import WandbWriter
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.identity import learning_settings
+
+_PENDING = ("name_to_value", "name_to_count", "name_to_excluded")
+
+
+class History:
+    def __init__(self, folder: RunFolder, settings: Settings, saved: dict[str, Any] | None) -> None:
+        """Opens the files where `saved` left them, or empty."""
+        self._saved = saved = saved or {}
+        self._evaluations_file = folder.path / "evaluations.npz"
+        self._origin = time.monotonic() - saved.get("seconds", 0.0)
+        self.logged_step: int = saved.get("logged_step", 0)
+        self.evaluations: list[dict[str, Any]] = saved.get("evaluations", [])
+        best_model = settings.callbacks.best_model
+        self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
+        write_evaluations(self._evaluations_file, self.evaluations)
+        self._progress = ProgressCsv(folder.path / "progress.csv", saved.get("progress"))
+        self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
+        self._events = EventFiles(folder.path / "tb", saved.get("events"))
+        self.logger = Logger(str(folder.path), [self._progress, self._events])
+        if settings.wandb.project:
+            self.logger.output_formats.append(WandbWriter(folder, settings))
+        if not saved:
+            self._describe(folder, settings)
+
+    @property
+    def seconds(self) -> float:
+        """Spent on the steps that count: work lost to a kill is left out."""
+        return time.monotonic() - self._origin
+
+    def add_episode(self, episode: dict[str, Any]) -> None:
+        episode["t"] = round(self.seconds, 6)
+        self._monitor.write(episode)
+        self.recent_returns.append(episode["r"])
+
+    def add_evaluation(
+        self, step: int, returns: list[float], lengths: list[int], successes: list[bool]
+    ) -> None:
+        self.evaluations.append(
+            {
+                "step": step,
+                "results": returns,
+                "ep_lengths": lengths,
+                "successes": successes,
+                "seconds": self.seconds,
+            }
+        )
+        write_evaluations(self._evaluations_file, self.evaluations)
+
+    def mark_logged(self, step: int) -> None:
+        self.logged_step = step
+        self._monitor.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        scalars = [key for key, value in self.logger.name_to_value.items() if not hasattr(value, "__dict__")]
+        return {
+            "seconds": self.seconds,
+            "logged_step": self.logged_step,
+            "evaluations": self.evaluations,
+            "recent_returns": list(self.recent_returns),
+            "progress": self._progress.position(),
+            "monitor": self._monitor.position(),
+            "events": self._events.position(),
+            "pending": {
+                name: {key: value for key, value in getattr(self.logger, name).items() if key in scalars}
+                for name in _PENDING
+            },
+        }
+
+    def restore_pending_scalars(self) -> None:
+        """Those recorded since the last row. They replace any that callbacks record on starting again."""
+        for name, values in self._saved["pending"].items():
+            getattr(self.logger, name).clear()
+            getattr(self.logger, name).update(values)
+
+    def close(self) -> None:
+        self._monitor.close()
+        self.logger.close()
+
+    def _describe(self, folder: RunFolder, settings: Settings) -> None:
+        writer = self._events.writer
+        # Indented, it is a code block, in which Markdown leaves the user's text alone.
+        writer.add_text("config", textwrap.indent(folder.config_file.read_text(encoding="utf-8"), "    "), 0)
+        hparams = {
+            key: value if isinstance(value, bool | int | float | str) else str(value)
+            for key, value in learning_settings(settings).items()
+        }
+        # With no experiment summary, TensorBoard takes its columns from all runs rather than the first.
+        assert writer.file_writer is not None
+        writer.file_writer.add_summary(hparams_pb(hparams, trial_id=folder.path.name))

@@ -1,0 +1,126 @@
+"""A saved policy that takes raw observations: what `rlframe.load` returns."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from rlframe.config.schema import Settings
+from rlframe.envs.factory import make_recipe
+from rlframe.envs.vec_wrappers import parts_of, wrap_frozen
+from rlframe.errors import UsageError
+from rlframe.policy.files import TOP, read_policy, read_raw_spaces
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+
+
+def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device: str) -> "Agent":
+    run = RunFolder(run_dir)
+    settings = run.read_settings()
+    return Agent(find_policy(run, which), settings, device)
+
+
+def saved_policies(run: RunFolder) -> dict[str, Path]:
+    """By name: best, final, and then steps, newest first."""
+    by_step = {int(path.name): path for path in run.path.glob(f"{TOP}/[0-9]*")}
+    by_step |= {step: run.checkpoint(step) for step in run.checkpoint_steps()}
+    folders = {"best": run.best, "final": run.final}
+    folders |= {str(step): by_step[step] for step in sorted(by_step, reverse=True)}
+    return {name: path for name, folder in folders.items() if (path := store.committed(folder))}
+
+
+def find_policy(run: RunFolder, which: str | int | None) -> Path:
+    """The verified folder of that name; by default the first that exists."""
+    saved = saved_policies(run)
+    if not saved:
+        raise UsageError(f"{run} has not saved a model yet.")
+    name = next(iter(saved)) if which is None else str(which)
+    if name not in saved:
+        raise UsageError(f"{run} has no model {name}. It has: {', '.join(saved)}.")
+    store.verify(saved[name])
+    return saved[name]
+
+
+class Agent:
+    """`model` is the SB3 model, and `vec_normalize` its frozen statistics, if it has any."""
+
+    def __init__(self, folder: Path, settings: Settings, device: str) -> None:
+        self.model, self.vec_normalize = read_policy(folder, settings, device)
+        self._settings = settings
+        self._spaces = read_raw_spaces(folder)
+        self.reset()
+
+    def reset(self) -> None:
+        """Call between episodes, or pass `episode_start`: stacked frames and an LSTM remember."""
+        self._feeds: list[_Feed] = []
+        self._state: Any = None
+        self._actions: Any = None
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        **kwargs: Any,
+    ) -> tuple[np.ndarray, Any]:
+        """As SB3's `predict`, for one observation or a batch. MaskablePPO takes `action_masks`."""
+        observations, is_batch = self._split(observation)
+        starts = np.zeros(len(observations), bool) | (False if episode_start is None else episode_start)
+        if len(observations) != len(self._feeds):
+            self._connect(len(observations))
+        for feed, own, starts_now in zip(self._feeds, observations, starts, strict=True):
+            feed.observation, feed.starts_episode = own, bool(starts_now)
+        seen: Any = self._wrapped.reset() if self._actions is None else self._wrapped.step(self._actions)[0]
+        self._actions, self._state = self.model.predict(
+            seen, self._state if state is None else state, starts, deterministic, **kwargs
+        )
+        return self._actions if is_batch else self._actions[0], self._state
+
+    def make_env(self, **kwargs: Any) -> gym.Env:
+        """One env like those of evaluation, with `env.wrappers`. `kwargs` go to its constructor."""
+        env = self._settings.env
+        recipe = make_recipe(env.model_copy(update={"eval_kwargs": env.eval_kwargs | kwargs}), for_eval=True)
+        return recipe.wrap(recipe.make())
+
+    def _connect(self, count: int) -> None:
+        """Observations pass through the run's real vector wrappers, fed by stand-in envs."""
+        self._feeds = [_Feed(*self._spaces) for _ in range(count)]
+        envs = DummyVecEnv([lambda feed=feed: feed for feed in self._feeds])  # type: ignore[misc]
+        self._wrapped: VecEnv = wrap_frozen(envs, self._settings.env, self.vec_normalize)
+        self._state = self._actions = None
+
+    def _split(self, observation: Any) -> tuple[list[Any], bool]:
+        key, space = next(iter(parts_of(self._spaces[0]).items()))
+        shape = np.shape(observation if key is None else observation[key])
+        if shape == space.shape:
+            return [observation], False
+        if shape[1:] != space.shape:
+            raise ValueError(
+                f"Expected an observation of shape {space.shape}, or a batch of them, and got {shape}. "
+                "make_env() gives an env with the run's wrappers."
+            )
+        if key is None:
+            return list(observation), True
+        return [{name: part[row] for name, part in observation.items()} for row in range(shape[0])], True
+
+
+class _Feed(gym.Env):
+    """Gives back the observation that it was handed."""
+
+    observation: Any
+    starts_episode: bool
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self.observation, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation = dict(self.observation) if isinstance(self.observation, dict) else self.observation
+        return observation, 0.0, self.starts_episode, False, {}

@@ -1,1 +1,0 @@
-"""What a snapshot holds, and how each part is saved and restored."""

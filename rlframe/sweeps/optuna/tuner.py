@@ -1,0 +1,222 @@
+"""A study, in rounds: ask for some trials, run them as a sweep, tell Optuna the scores."""
+
+import hashlib
+import json
+import logging
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from optuna.distributions import distribution_to_json
+from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+from optuna.study import Study
+from optuna.trial import Trial, TrialState
+
+from rlframe.errors import RunError, UsageError
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.identity import path_for, run_id
+from rlframe.runs.standing import Standing, survey
+from rlframe.sweeps.composer import Composer
+from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
+from rlframe.sweeps.options import TuningOptions
+from rlframe.sweeps.optuna.experiment import experiment_text
+from rlframe.sweeps.optuna.journal import Journal, opened
+from rlframe.sweeps.optuna.outcome import BEST_FILE, conclude, trial_row
+from rlframe.sweeps.optuna.scores import Bar, make_bar, read_curve
+from rlframe.sweeps.optuna.space import make_space
+from rlframe.sweeps.preflight import check_builds
+from rlframe.sweeps.sweep import choose_launch, plan_runs, warn_of_edited_code
+from rlframe.system.signals import StopRequest
+from rlframe.text import plural
+from rlframe.training.run import import_from_working_directory
+
+log = logging.getLogger(__name__)
+
+
+class Tuner:
+    def __init__(self, composer: Composer, overrides: Sequence[str]) -> None:
+        self._composer, self._options = composer, TuningOptions.of(composer.master)
+        self._launch = choose_launch(composer.master)
+        self._space = make_space(composer, overrides, self._options)
+        self._extremes = plan_runs(composer, self._space.extremes())
+        self._settings = settings = self._extremes[0].job.settings
+        if any(planned.job.settings.callbacks.eval is None for planned in self._extremes):
+            raise UsageError("callbacks: a study scores its trials by evaluation. Add eval to the list.")
+        if settings.restart:
+            raise UsageError("restart=true does not apply to a study. name=<any text> starts one afresh.")
+        self._unchecked = self._options.preflight
+        self._output_dir = Path(settings.output_dir)
+        self._launch.sweep_folder(self._output_dir)  # which refuses a path that the launcher cannot use
+        self._folder = self._output_dir / "studies" / self._name()
+
+    def run(self) -> None:
+        import_from_working_directory()
+        with StopRequest() as stop, closing(self._launch):
+            if not self._folder.exists():
+                self._check_builds(stop)  # before there is a folder to leave behind
+            with opened(self._folder) as journal:
+                self._announce(journal.study)
+                try:
+                    while trials := self._next_round(journal):
+                        self._check_builds(stop)
+                        self._play(trials, journal.study, stop)
+                finally:
+                    self._write_best(journal.study)
+                    if stop.interruption:
+                        log.info("Interrupted. The same command goes on from here.")
+                conclude(journal.study, self._folder)
+
+    def _check_builds(self, stop: StopRequest) -> None:
+        if self._unchecked:
+            jobs = [(planned.label, planned.job) for planned in self._extremes]
+            check_builds(jobs, stop, runs_here=self._launch.runs_here)
+            self._unchecked = False
+
+    def _name(self) -> str:
+        """Scores compare only within one space, one set of fixed settings and one way of scoring."""
+        settings, options, evaluation = self._settings, self._options, self._settings.callbacks.eval
+        identity = [
+            run_id(settings),
+            {key: distribution_to_json(each) for key, each in self._space.searched.items()},
+            sorted(self._space.seeds) if len(self._space.seeds) > 1 else None,
+            evaluation and evaluation.model_dump(exclude={"every"}),
+            settings.env.eval_kwargs,
+            options.objective,
+            options.study_name,
+        ]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
+        label = options.study_name or f"{settings.env.id}_{settings.algo.name}"
+        return f"{re.sub(r'[^A-Za-z0-9-]+', '_', label)[:70]}-{digest}"
+
+    def _announce(self, study: Study) -> None:
+        ended = sum(trial.state.is_finished() for trial in study.trials)
+        seeds = len(self._space.seeds)
+        log.info(f"Study {RunFolder(self._folder)}: {ended} of {self._options.n_trials} trials done.")
+        log.info(f"  searching  {', '.join(self._space.searched)}")
+        log.info(
+            f"  objective  the {self._options.objective} evaluation's return, over {plural(seeds, 'seed')}"
+        )
+        for note in dict.fromkeys(note for planned in self._extremes for note in planned.job.notes):
+            log.info(f"Note: {note}")
+        warn_of_edited_code(
+            RunFolder(self._output_dir / run)
+            for trial in study.get_trials(states=[TrialState.COMPLETE])
+            for run in trial.user_attrs.get("runs", [])
+        )
+
+    def _next_round(self, journal: Journal) -> list[Trial]:
+        study, options = journal.study, self._options
+        size = options.n_jobs
+        if size == "auto":
+            size = self._launch.parallel_jobs([planned.job.settings for planned in self._extremes])
+        trials = journal.unfinished()
+        for trial in trials:  # a kill may have come between two of its values
+            study.sampler = self._sampler(trial.number)
+            self._space.suggest(trial)
+        while len(trials) < size and (number := len(study.trials)) < options.n_trials:
+            study.sampler = self._sampler(number)
+            trials.append(study.ask())
+            self._space.suggest(trials[-1])
+        return trials
+
+    def _sampler(self, number: int) -> BaseSampler:
+        """Seeded for each trial: one seed for the study would repeat its first draws after a resume."""
+        options = self._options
+        seed = (options.sampler_seed * 1_000_003 + number) % 2**32
+        if options.sampler == "random":
+            return RandomSampler(seed)
+        return TPESampler(seed=seed, n_startup_trials=options.random_trials, constant_liar=True)
+
+    def _play(self, trials: list[Trial], study: Study, stop: StopRequest) -> None:
+        """The first seed decides on pruning, so a weak trial never costs the others."""
+        completed = study.get_trials(states=[TrialState.COMPLETE])
+        bar = make_bar([trial.intermediate_values for trial in completed], self._options.pruning)
+        plans = {trial: plan for trial in trials if (plan := self._plan(trial, study))}
+
+        firsts = self._run([plan[0] for plan in plans.values()], stop, bar)
+        survivors = [plan for plan in plans.values() if firsts[plan[0].folder.path].state == "finished"]
+        standings = firsts | self._run([each for plan in survivors for each in plan[1:]], stop, None)
+        untold = [
+            trial
+            for trial, plan in plans.items()
+            if not self._tell(trial, study, [standings.get(each.folder.path) for each in plan])
+        ]
+        stop.check()
+        if untold:
+            raise RunError(
+                f"{plural(len(untold), 'trial')} stopped before the end. The same command goes on."
+            )
+
+    def _plan(self, trial: Trial, study: Study) -> list[Planned] | None:
+        try:
+            seeds = range(len(self._space.seeds))
+            jobs = [self._composer.job(self._space.overrides(trial.params, index)) for index in seeds]
+        except UsageError as error:  # values that are valid alone, and not together
+            self._end(trial, study, TrialState.FAIL, remark=str(error))
+            return None
+        plan = [Planned(job, RunFolder(path_for(job)), f"trial {trial.number}") for job in jobs]
+        trial.set_user_attr("runs", [str(each.folder.path.relative_to(self._output_dir)) for each in plan])
+        return plan
+
+    def _run(self, plan: list[Planned], stop: StopRequest, bar: Bar | None) -> dict[Path, Standing]:
+        plan = list({planned.folder.path: planned for planned in plan}.values())  # trials may coincide
+        folders, waiting = [planned.folder for planned in plan], plan
+        # Jobs of an earlier submitter may still be alive. Those that then stop short get a second turn.
+        for to_run in (("interrupted", "failed", "damaged"), ("interrupted",)):
+            runs = list(zip(waiting, survey(planned.folder for planned in waiting), strict=True))
+            due = [(planned, standing) for planned, standing in runs if standing.state in to_run]
+            started = dispatch(due, self._launch, self._output_dir, stop, bar) if due else []
+            wait_for(folders, stop)
+            waiting = [planned for planned in waiting if planned.folder not in started]
+            if stop.interruption:
+                break
+        return {standing.folder.path: standing for standing in survey(folders)}
+
+    def _tell(self, trial: Trial, study: Study, standings: list[Standing | None]) -> bool:
+        """False if the trial has no outcome yet."""
+        runs = [standing for standing in standings if standing]
+        curves = [read_curve(run.folder) for run in runs]
+        if failed := next((run for run in runs if run.state in ("failed", "damaged")), None):
+            remark = "\n".join([str(failed.error), *(f"log: {path}" for path in failed.logs)])
+            self._end(trial, study, TrialState.FAIL, remark=remark)
+            return True
+        if not runs[0].is_pruned and not all(run and run.state == "finished" for run in standings):
+            return False
+        if not all(curve and all(map(math.isfinite, curve.values())) for curve in curves):
+            self._end(trial, study, TrialState.FAIL, remark="An evaluation is missing, or is not a number.")
+            return True
+        reported = study.trials[trial.number].intermediate_values  # before a kill
+        for step, score in curves[0].items():
+            if step not in reported:
+                trial.report(score, step)
+        if runs[0].is_pruned and runs[0].status:
+            self._end(trial, study, TrialState.PRUNED, remark=runs[0].status.pruned)
+        else:
+            pick = max if self._options.objective == "best" else lambda scores: scores[-1]
+            value = statistics.fmean(pick(list(curve.values())) for curve in curves)
+            self._end(trial, study, TrialState.COMPLETE, value)
+        return True
+
+    def _end(
+        self,
+        trial: Trial,
+        study: Study,
+        state: TrialState,
+        value: float | None = None,
+        remark: str | None = None,
+    ) -> None:
+        trial.set_user_attr("remark", remark)
+        log.info(trial_row(study.tell(trial, value, state)))
+
+    def _write_best(self, study: Study) -> None:
+        if not study.get_trials(states=[TrialState.COMPLETE]):
+            return
+        best = study.best_trial
+        comment = f"Trial {best.number} of the study {self._folder.name}, which scored {best.value:.6g}."
+        text = experiment_text(self._composer, self._space.overrides(best.params), comment)
+        (self._folder / BEST_FILE).parent.mkdir(exist_ok=True)
+        store.write_atomically(self._folder / BEST_FILE, text.encode())

@@ -1,0 +1,1 @@
+"""The machine around a run: cores and memory, processes, signals and SLURM."""

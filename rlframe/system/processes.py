@@ -1,0 +1,56 @@
+"""Work in a forked process, so that a crash in a simulator ends one job and no other.
+
+The parent imports torch once for all of its children, and never computes: OpenMP does not survive a fork.
+"""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rlframe.system.signals import StopRequest
+
+_POLL_SECONDS = 0.1
+_SLOW_IMPORTS = ("rlframe.training.trainer", "torch._dynamo")  # an optimiser's constructor imports the second
+
+
+def run_forked(
+    work: Callable[[], Any], stop: StopRequest, should_stop: Callable[[], bool] = lambda: False
+) -> tuple[Any, int]:
+    """The result, or None if there was none, and the exit code. A stop is passed on as SIGTERM."""
+    for module in _SLOW_IMPORTS:
+        importlib.import_module(module)
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    parent = os.getpid()
+
+    def in_child() -> None:
+        die_with(parent)
+        multiprocessing.set_start_method(None, force=True)  # joblib's own would break an env's helpers
+        sender.send(work())
+
+    child = context.Process(target=in_child)
+    child.start()
+    # The pipe is polled rather than read to its end: an env's helper may outlive the child and keep it open.
+    with receiver, sender:
+        while not receiver.poll(_POLL_SECONDS) and child.is_alive():
+            if child.pid and (stop.interruption or should_stop()):
+                os.kill(child.pid, signal.SIGTERM)
+        result = receiver.recv() if receiver.poll() else None
+    child.join()
+    return result, child.exitcode or 0
+
+
+def die_with(parent: int) -> None:
+    """An orphan would hold its run's lock against the command that comes to resume it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(128 + signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

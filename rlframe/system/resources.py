@@ -1,0 +1,71 @@
+"""How much of this machine the process may use."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from rlframe.config.values import format_bytes
+from rlframe.errors import UsageError
+
+CPU_SHARE = "RLFRAME_CPUS"  # set by a sweep whose jobs share one machine
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cpus() -> int:
+    """The least of the CPU affinity, the cgroup's quota, SLURM's allocation and a sweep's share."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    if allocated := _number_in("SLURM_CPUS_PER_TASK") or _number_in("SLURM_CPUS_ON_NODE"):
+        limits.append(allocated)
+    if share := _number_in(CPU_SHARE):
+        limits.append(share)
+    for quota, period in map(str.split, _cgroup_values("", "cpu.max")):
+        if quota.isdecimal():
+            limits.append(max(1, int(quota) // int(period)))
+    return min(limits)
+
+
+def usable_memory() -> tuple[int, str]:
+    """The bytes that this process may use, and what sets that limit."""
+    limits = [(psutil.virtual_memory().total, "this machine")]
+    for value in [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]:
+        if value.isdecimal():
+            limits.append((int(value), "the cgroup"))
+    cpus = _number_in("SLURM_CPUS_ON_NODE") or _number_in("SLURM_CPUS_PER_TASK") or 1
+    if mebibytes := _number_in("SLURM_MEM_PER_NODE") or _number_in("SLURM_MEM_PER_CPU") * cpus:
+        limits.append((mebibytes << 20, "the SLURM allocation"))
+    return min(limits)
+
+
+def _number_in(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0
+
+
+def _cgroup_values(controller: str, name: str) -> Iterator[str]:
+    """The file `name` in this process's cgroup and each one above it. Version 2 has the controller ""."""
+    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controller in controllers.split(","):
+            for level in (Path(group), *Path(group).parents):
+                file = _CGROUP_ROOT / controller / level.relative_to("/") / name
+                if file.is_file():
+                    yield file.read_text().strip()
+
+
+def free_memory() -> tuple[int, str]:
+    """The bytes left to this process and its workers, and what sets the limit."""
+    limit, limiter = usable_memory()
+    this = psutil.Process()
+    return max(0, limit - sum(process.memory_info().rss for process in [this, *this.children()])), limiter
+
+
+def refuse_beyond_memory(nbytes: int) -> None:
+    free, limiter = free_memory()
+    if nbytes > free:
+        raise UsageError(
+            f"it would unpack to {format_bytes(nbytes)}, and {limiter} leaves {format_bytes(free)} "
+            "of memory. Use fewer transitions, or a machine with more memory."
+        )

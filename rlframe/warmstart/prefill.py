@@ -1,0 +1,209 @@
+"""What a new run's buffer starts with: the buffer of the run that it continues, then `buffer.prefill`."""
+
+import logging
+from pathlib import Path
+
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlframe.buffers.conforming import Destination, conform
+from rlframe.buffers.formats.minari import read_minari
+from rlframe.buffers.formats.npz import read_npz
+from rlframe.buffers.packing import Packing, fill, pack
+from rlframe.buffers.statistics import add_to_statistics
+from rlframe.buffers.table import Table, about, joined
+from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
+from rlframe.config.schema import Settings
+from rlframe.config.sources import Source, minari_data, verify
+from rlframe.envs.pool import EnvPool
+from rlframe.errors import UsageError
+from rlframe.warmstart.saved_buffers import has_buffer, read_run_buffer, read_sb3_pickle, saved_shape
+from rlframe.warmstart.source_run import SourceRun
+
+log = logging.getLogger(__name__)
+
+_KEY = "buffer.prefill"
+
+
+def read_source(source: Source) -> Table:
+    path = Path(source.path) if source.step is not None else verify(source, "transitions", _KEY)
+    with about(f"{_KEY}: {path}"):
+        if source.step is not None:
+            run = SourceRun(source)
+            table = read_run_buffer(run)
+            table.notes += run.notes
+            return table
+        if data := minari_data(path):
+            return read_minari(data)
+        # Only a name that says so is ever unpickled.
+        table = read_sb3_pickle(path) if path.suffix.lower() in (".pkl", ".pickle") else read_npz(path)
+        table.break_at_jumps()
+        return table
+
+
+def needs_whole_episodes(settings: Settings) -> bool:
+    """A plain buffer samples single rows, and never sees where an episode was cut."""
+    buffer = settings.buffer
+    assert buffer is not None
+    reads_ahead = (settings.algo.n_steps or 1) > 1 or buffer.her or buffer.target is not None
+    return reads_ahead or not buffer.kwargs.get("handle_timeout_termination", True)
+
+
+class BufferIntake:
+    """In three stages: read the sources, check them against the built model, and fill its buffer."""
+
+    def __init__(self, settings: Settings, continued: SourceRun | None) -> None:
+        assert settings.buffer is not None
+        self._settings, self._buffer = settings, settings.buffer
+        self._continued = continued if continued and has_buffer(continued) else None
+        self.lost_the_buffer = continued is not None and self._continued is None
+        old = self._continued and self._continued.settings.buffer
+        had = {source.digest for source in old.prefill} if old else set()
+        self._prefill = [
+            (source, read_source(source)) for source in self._buffer.prefill if source.digest not in had
+        ]
+        self._messages = [
+            f"Note: {source.path} was in the prefill of continue_from already, and is not added again."
+            for source in self._buffer.prefill
+            if source.digest in had
+        ]
+        self.prefilled = sum(len(table) for _, table in self._prefill)
+        self.held = 0
+        self._laid: tuple[Table, Packing] | None = None
+
+    def cells_needed(self) -> int:
+        """The capacity that would hold everything, repeats included."""
+        run, n = self._continued, self._settings.env.n
+        with about(self._continued_name):
+            rows = saved_shape(run)[0] if run else 0
+            if self._keeps_columns:
+                return rows * n
+            tables = [read_run_buffer(run)] if run and rows else []
+        tables += [table for _, table in self._prefill]
+        if not tables:
+            return 0
+        breaks = joined([Table({}, table.breaks) for table in tables]).breaks
+        return pack(breaks, n, None, whole_episodes=needs_whole_episodes(self._settings)).rows.size
+
+    def check(self, model: OffPolicyAlgorithm, pool: EnvPool) -> None:
+        buffer, normalizer = model.replay_buffer, model.get_vec_normalize_env()
+        assert buffer is not None
+        destination = Destination(
+            pool.observation_space,
+            normalizer.venv.observation_space if normalizer else model.observation_space,
+            model.action_space,
+            self._settings.env.frame_stack,
+            pool.recipe.max_episode_steps,
+        )
+        capacity, before = buffer.buffer_size * buffer.n_envs, 0
+        for source, table in self._prefill:
+            with about(f"{_KEY}: {source.path}"):
+                self._conform(table, destination)
+                self._refuse_overflow(before, len(table), capacity)
+            before += len(table)
+            self._messages += [f"Note: {source.path}: {note}" for note in table.notes]
+        if self._prefill:
+            episodes = sum(int(table.breaks.sum()) for _, table in self._prefill)
+            self._messages.append(f"Prefilled {self.prefilled:,} transitions in {episodes:,} episodes.")
+        with about(self._continued_name):
+            tables = self._carried(destination, buffer.buffer_size)
+        if tables := tables + [table for _, table in self._prefill]:
+            table, whole = joined(tables), needs_whole_episodes(self._settings)
+            packing = pack(table.breaks, buffer.n_envs, buffer.buffer_size, whole_episodes=whole)
+            self._laid, self.held = (table, packing), packing.rows.size
+            self._explain(packing, whole, buffer.handle_timeout_termination)
+        self._prefill = []
+
+    def fill(self, model: OffPolicyAlgorithm) -> None:
+        assert model.replay_buffer is not None
+        if self._laid:
+            fill(model.replay_buffer, *self._laid, leave_open=self._keeps_columns)
+        elif self._continued and self.held:
+            state = BufferState(model, self._continued.folder.buffer)
+            if problem := state.load(self._continued.checkpoint, []):
+                log.warning(f"continue_from: {problem}.")
+        for message in self._messages:
+            log.info(message)
+
+    def finish(self, model: OffPolicyAlgorithm) -> None:
+        """Adds the prefill to whatever statistics the run has by now, and lets go of the table."""
+        normalizer = model.get_vec_normalize_env()
+        if self._laid and self.prefilled and normalizer is not None:
+            table, rows = self._laid[0], slice(-self.prefilled, None)
+            columns = {name: column[rows] for name, column in table.columns.items()}
+            add_to_statistics(normalizer, Table(columns, table.breaks[rows]))
+        self._laid = None
+
+    @property
+    def _continued_name(self) -> str:
+        return f"continue_from: {self._continued and self._continued.folder}"
+
+    @property
+    def _keeps_columns(self) -> bool:
+        """Each env's rows stay in its column, with its open episode on top."""
+        run = self._continued
+        return run is not None and run.settings.env.n == self._settings.env.n and not self.prefilled
+
+    def _carried(self, destination: Destination, rows_per_env: int) -> list[Table]:
+        """Nothing where the saved buffer can be loaded as it is."""
+        run, settings = self._continued, self._settings
+        if run is None:
+            return []
+        rows, old_rows_per_env = saved_shape(run)
+        had, room = rows * run.settings.env.n, rows_per_env * settings.env.n - self.prefilled
+        same_class = _buffer_class(run.settings) == _buffer_class(settings)
+        if self._keeps_columns and same_class and old_rows_per_env == rows_per_env:
+            if damaged := damaged_segments(run.checkpoint, run.folder.buffer):
+                raise UsageError(f"buffer/{damaged[0].file} is missing or damaged. Restore it from a copy.")
+            self.held = had
+            self._messages.append(f"Kept all {had:,} transitions of its buffer.")
+            return []
+        tables = [read_run_buffer(run, newest=room)] if had and room else []
+        for table in tables:
+            table.ends_are_ambiguous &= not same_class
+            self._conform(table, destination)
+        kept = sum(map(len, tables))
+        amount = f"all {had:,}" if kept == had else f"the newest {kept:,} of the {had:,}"
+        self._messages.append(f"Kept {amount} transitions of its buffer, re-laid for env.n={settings.env.n}.")
+        self._messages += [f"Note: continue_from: {note}" for table in tables for note in table.notes]
+        return tables
+
+    def _conform(self, table: Table, destination: Destination) -> None:
+        conform(table, destination)
+        if self._buffer.kwargs.get("copy_info_dict") and "infos" not in table.columns:
+            raise UsageError(
+                "it holds no infos, which buffer.kwargs.copy_info_dict=true would pass to compute_reward. "
+                "Set that to false, or use a run or a .pkl that had it on."
+            )
+
+    def _refuse_overflow(self, before: int, rows: int, capacity: int) -> None:
+        if before + rows > capacity:
+            n = self._settings.env.n
+            raise UsageError(
+                f"row {capacity - before} is the first that does not fit: the prefill has {self.prefilled:,} "
+                f"transitions, and the buffer holds {capacity:,}. Set buffer=total "
+                f"buffer.size={-(-self.prefilled // n) * n} or more, or buffer=fraction, which makes room."
+            )
+
+    def _explain(self, packing: Packing, whole: bool, keeps_timeouts: bool) -> None:
+        n = self._settings.env.n
+        if packing.repeats:
+            aim = "with every episode whole" if whole and not packing.cuts else "evenly"
+            self._messages.append(
+                f"Note: {packing.repeats:,} transitions are repeated, to fill {n} columns {aim}."
+            )
+        if packing.cuts and whole:
+            self._messages.append(
+                f"Note: whole episodes would take too much room in {n} columns, so they are cut in "
+                f"{packing.cuts:,} places. n-step returns and HER's goals stop at a cut, as at a time limit."
+            )
+        if not keeps_timeouts:
+            self._messages.append(
+                "Note: with buffer.kwargs.handle_timeout_termination=false, this buffer takes every "
+                "truncation in these transitions for a terminal state."
+            )
+
+
+def _buffer_class(settings: Settings) -> tuple[object, ...]:
+    buffer = settings.buffer
+    assert buffer is not None
+    return buffer.her, buffer.target, buffer.kwargs, bool(settings.algo.optimize_memory_usage)

@@ -1,0 +1,1 @@
+"""Converting RL Zoo's hyperparameter files into experiment configs."""

@@ -1,0 +1,679 @@
+"""Holds the fast engine to stock SB3."""
+
+import copy
+import hashlib
+import inspect
+import io
+import pickle
+import subprocess
+import sys
+from operator import attrgetter
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common import distributions, policies, preprocessing, torch_layers
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.dqn.policies import QNetwork
+from stable_baselines3.sac.policies import Actor as SacActor
+from stable_baselines3.sac.policies import SACPolicy
+from stable_baselines3.td3.policies import Actor as Td3Actor
+from torch import nn
+
+from rlframe.algos.fast import accelerate, kernels, sparse, why_not_fast
+from rlframe.algos.fast.adam import FLUSH_EVERY
+from rlframe.algos.fast.mlp import Mlp, parameters_of, stacks_of
+from rlframe.algos.fast.weights import FlatWeights
+
+VECTOR = spaces.Box(-5, 5, (5,), np.float32)
+TORQUES = spaces.Box(np.float32([-2, 0, -1]), np.float32([2, 1, 3]))
+CHOICES = spaces.Discrete(3)
+ALGORITHMS = [SAC, TD3, DQN, PPO]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = th.get_num_threads()
+    th.set_num_threads(1)
+    yield
+    th.set_num_threads(threads)
+
+
+class Toy(gym.Env):
+    """Random observations, a reward that depends on the action, and both kinds of episode end."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = copy.deepcopy(action_space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = float(np.sum(action) + self.np_random.normal())
+        return self.observation_space.sample(), reward, self.np_random.random() < 0.1, self.steps == 5, {}
+
+
+def build(
+    algo, *, observations=VECTOR, actions=None, n_envs=2, normalize=False, policy="MlpPolicy", **options
+):
+    """A small model. Options that its constructor does not name go to the policy."""
+    if actions is None:
+        actions = CHOICES if algo is DQN else TORQUES
+    env = DummyVecEnv([lambda: Toy(observations, actions)] * n_envs)
+    if algo is PPO:
+        defaults = {"n_steps": 12, "batch_size": 12, "n_epochs": 2, "learning_rate": 3e-3}
+    elif algo is A2C:
+        defaults = {}
+    else:
+        defaults = {"learning_starts": 18, "batch_size": 16, "buffer_size": 200, "learning_rate": 1e-3}
+        defaults |= {"train_freq": 3, "gradient_steps": 3, "tau": 0.1}
+    if algo is DQN:
+        defaults |= {"target_update_interval": 6, "exploration_final_eps": 0.4}
+    options = copy.deepcopy({"net_arch": [16, 12]} | defaults | options)
+    named = inspect.signature(algo.__init__).parameters
+    policy_kwargs = {name: options.pop(name) for name in list(options) if name not in named}
+    env = VecNormalize(env) if normalize else env
+    model = algo(policy, env, seed=3, device="cpu", policy_kwargs=policy_kwargs, **options)
+    model.set_logger(Unflushed(None, []))
+    return model
+
+
+def build_fast(algo, **options):
+    model = build(algo, **options)
+    accelerate(model)
+    return model
+
+
+class Unflushed(Logger):
+    def dump(self, step=0):
+        """Keeps the latest value of every scalar."""
+
+
+def learn(model, steps=36, **kwargs):
+    return model.learn(steps, reset_num_timesteps=False, **kwargs)
+
+
+def leaves(tree, path=""):
+    if isinstance(tree, dict):
+        return {name: leaf for key in tree for name, leaf in leaves(tree[key], f"{path}/{key}").items()}
+    return {path: tree.detach().numpy().copy() if isinstance(tree, th.Tensor) else copy.deepcopy(tree)}
+
+
+def outcome(model):
+    """Everything that training leaves behind, by name."""
+    buffer = model.rollout_buffer if isinstance(model, PPO) else model.replay_buffer
+    logger = model.logger
+    return leaves(
+        {
+            **model.get_parameters(),
+            "log_ent_coef": getattr(model, "log_ent_coef", None),
+            "n_updates": model._n_updates,
+            "buffer": {name: value for name, value in vars(buffer).items() if isinstance(value, np.ndarray)},
+            "logged": {name: np.array(x) for name, x in logger.name_to_value.items() if "time/" not in name},
+            "log outputs": dict(logger.name_to_excluded),
+            "next draws": (th.rand(1).item(), np.random.rand(), str(model.action_space.sample())),
+        }
+    )
+
+
+def assert_same(actual, expected, tolerance=2e-4):
+    """Arrays may differ by `tolerance` times their largest element."""
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        if isinstance(wanted, np.ndarray):
+            assert actual[name].shape == wanted.shape, name
+            is_scalar = name.startswith("/logged")
+            assert is_scalar or actual[name].dtype == wanted.dtype, name
+            scale = max(np.abs(wanted).max(), 1e-2 if is_scalar else 0)
+            np.testing.assert_allclose(actual[name], wanted, rtol=0, atol=tolerance * scale, err_msg=name)
+        else:
+            assert actual[name] == wanted, name
+
+
+def cases(algos, **options_by_name):
+    return [
+        pytest.param(algo, options, id=f"{algo.__name__}-{name}")
+        for algo in algos
+        for name, options in options_by_name.items()
+    ]
+
+
+OPTIONS = [
+    *cases([*ALGORITHMS, DDPG], defaults={}),
+    *cases(
+        ALGORITHMS,
+        tanh={"activation_fn": nn.Tanh, "net_arch": [8, 9, 10]},
+        linear={"net_arch": []},
+        normalized_schedule={"normalize": True, "learning_rate": LinearSchedule(2e-3, 1e-4, 1)},
+        one_hot_one_env={"observations": spaces.Discrete(4), "n_envs": 1},
+    ),
+    *cases(
+        [SAC, PPO],
+        float64_matrix={"observations": spaces.Box(-2, 2, (2, 3), np.float64)},
+        adam={"optimizer_kwargs": {"betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.1, "amsgrad": True}},
+    ),
+    *cases(
+        [DQN],
+        adamw={"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.5}},
+        decoupled={
+            "optimizer_kwargs": {"weight_decay": 0.5, "decoupled_weight_decay": True, "foreach": True}
+        },
+        maximize={"optimizer_kwargs": {"maximize": True, "fused": True}},
+        memory_saving={
+            "optimize_memory_usage": True,
+            "replay_buffer_kwargs": {"handle_timeout_termination": False},
+        },
+        clipped={"max_grad_norm": 0.05, "tau": 1.0, "gamma": 0.5},
+        integer_observations={"observations": spaces.Box(0, 9, (4,), np.int64)},
+    ),
+    *cases(
+        [SAC, TD3, DQN],
+        n_step={"n_steps": 3},
+        wide={"net_arch": [160, 144], "batch_size": 96, "optimizer_kwargs": {"eps": 1e-4}},
+    ),
+    *cases(
+        [SAC, TD3],
+        one_critic={"n_critics": 1, "share_features_extractor": True},
+        three_critics={"n_critics": 3, "net_arch": {"pi": [7], "qf": [9, 11]}},
+        noise={"action_noise": NormalActionNoise(np.zeros(3), np.ones(3))},
+        episodic={
+            "n_envs": 1,
+            "train_freq": (2, "episode"),
+            "action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(3), np.ones(3)),
+        },
+    ),
+    *cases(
+        [SAC],
+        fixed_entropy={"ent_coef": 0.3},
+        entropy_target={"ent_coef": "auto_0.1", "target_entropy": 1.5},
+        target_interval={"target_update_interval": 2},
+    ),
+    *cases([TD3], delay={"policy_delay": 4, "target_policy_noise": 0.9, "target_noise_clip": 0.7}),
+    *cases(
+        [PPO],
+        discrete={"actions": CHOICES},
+        discrete_entropy={"actions": CHOICES, "ent_coef": 0.3, "clip_range": 0.01},
+        entropy={"ent_coef": 0.3, "vf_coef": 0.1, "log_std_init": -1.0, "max_grad_norm": 100},
+        separate={"net_arch": {"pi": [7], "vf": [9, 11]}, "share_features_extractor": False},
+        relu={"activation_fn": nn.ReLU, "ortho_init": False},
+        clips={"clip_range": LinearSchedule(0.05, 0.01, 1), "clip_range_vf": LinearSchedule(0.05, 0.01, 1)},
+        target_kl={"target_kl": 1e-3, "n_epochs": 5},
+        raw_advantages={"normalize_advantage": False},
+        batch_of_one_left_over={"batch_size": 23},
+        matrix_actions={"actions": spaces.Box(-1, 1, (2, 2))},
+    ),
+]
+
+
+def forbid_autograd(monkeypatch):
+    monkeypatch.setattr(th.Tensor, "backward", lambda _: pytest.fail("SB3's own update ran"))
+
+
+@pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
+@pytest.mark.parametrize(("algo", "options"), OPTIONS)
+def test_learning_matches_sb3(algo, options, monkeypatch):
+    """Adam's first moments are sums of the gradients, so this compares those too."""
+    expected = outcome(learn(build(algo, **options)))
+    forbid_autograd(monkeypatch)
+    assert expected["/n_updates"] >= 2
+    assert_same(outcome(learn(build_fast(algo, **options))), expected)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_gradients_match_sb3(algo):
+    gradients = []
+    for make in (build, build_fast):
+        model = learn(make(algo))
+        # SB3 adds the actor loss's gradients to the critics' after their step.
+        network = getattr(model, "actor", model.policy)
+        gradients.append(leaves({n: p.grad for n, p in network.named_parameters() if p.grad is not None}))
+    assert gradients[0]
+    assert_same(gradients[1], gradients[0])
+
+
+def test_sac_log_std_outside_its_bounds_gets_no_gradient():
+    outcomes = []
+    for make in (build, build_fast):
+        model = make(SAC, learning_starts=30)
+        with th.no_grad():
+            model.actor.log_std.bias[0] = 9
+            model.actor.mu.bias[0] = 1e3  # tanh is then exactly 1 in both engines
+        outcomes.append(outcome(learn(model)))
+    assert outcomes[1]["/actor.optimizer/state/7/exp_avg"][0] == 0
+    assert_same(outcomes[1], outcomes[0])
+
+
+@pytest.mark.parametrize("kernel", ["dense", "onednn", "sparse"])
+@pytest.mark.parametrize("busy_samples", [1, 0.6, 0])
+@pytest.mark.parametrize("biases", [(0, 0, 0), (-0.7, -0.1, -0.1), (0, -100, 0)])
+def test_every_kernel_matches_autograd(biases, busy_samples, kernel, monkeypatch):
+    """The processor selects among these, so each is forced in turn."""
+    if kernel == "onednn" and not th.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(kernels, "USE_ONEDNN", kernel == "onednn")
+    monkeypatch.setattr(sparse, "USE_SPARSE", kernel == "sparse")
+    monkeypatch.setattr(sparse, "MAX_DENSITY", 1)
+    th.manual_seed(0)
+    module = nn.Sequential(*torch_layers.create_mlp(6, 2, [200, 300, 120]))
+    stacks = stacks_of(module)
+    for (layer,), bias in zip(stacks, biases, strict=False):
+        layer.bias.data += bias
+    weights = FlatWeights(parameters_of(stacks))
+    weights.gradients[:] = np.nan
+    network = Mlp(stacks, nn.ReLU, weights)
+    inputs = th.randn(192, 6, requires_grad=True)
+    gradient = th.randn(192, 2) * (th.rand(192, 1) < busy_samples)
+    outputs = module(inputs)
+    outputs.backward(gradient)
+
+    actual = {"outputs": network(inputs.detach().numpy().T).T}
+    actual["inputs"] = network.input_gradient(gradient.numpy().T, 4).T
+    network.backward(gradient.numpy().T)
+    actual |= dict(enumerate(weights.split(weights.gradients)))
+    expected = {"outputs": outputs, "inputs": inputs.grad[:, 2:]}
+    expected |= {index: parameter.grad for index, parameter in enumerate(weights.parameters)}
+    assert_same(leaves(actual), leaves(expected), tolerance=1e-5)
+
+
+def test_the_moments_of_idle_units_reach_zero_without_turning_denormal():
+    model = build_fast(DQN)
+    model.q_net.q_net[0].bias.data[0] = -100
+    state = learn(model).policy.optimizer.state[model.q_net.q_net[0].bias]
+    state["exp_avg"][0] = 1e-31
+    model.train(FLUSH_EVERY)
+    assert state["exp_avg"][0] == 0
+    assert state["exp_avg"][1:].any()
+
+
+@pytest.mark.parametrize("algo", [SAC, TD3, DQN])
+def test_train_has_sb3s_default_batch_size(algo):
+    default = inspect.signature(algo.train).parameters["batch_size"].default
+    assert build_fast(algo).train.__self__.default_batch_size == default
+
+
+def freeze_a_layer(model):
+    next(model.policy.parameters()).requires_grad_(False)
+
+
+def repoint_parameters(model):
+    model.policy.load_from_vector(model.policy.parameters_to_vector() * 0.5)
+
+
+def trained_network(model):
+    return getattr(model, "critic", model.policy)
+
+
+def clear_optimiser(model):
+    trained_network(model).optimizer.state.clear()
+
+
+def swap_optimiser(model):
+    network = trained_network(model)
+    network.optimizer = th.optim.SGD(network.optimizer.param_groups[0]["params"], lr=1e-3)
+
+
+def change_settings(model):
+    model.gamma = 0.5
+    trained_network(model).optimizer.param_groups[0]["betas"] = (0.5, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("algo", "change"),
+    [
+        (SAC, freeze_a_layer),
+        (PPO, freeze_a_layer),
+        (TD3, repoint_parameters),
+        (PPO, repoint_parameters),
+        (DQN, clear_optimiser),
+        (TD3, swap_optimiser),
+        (DQN, change_settings),
+    ],
+)
+def test_changes_from_outside_take_effect_as_in_sb3(algo, change):
+    outcomes = []
+    for make in (build, build_fast):
+        model = learn(make(algo), 24)
+        change(model)
+        learn(model, 6)
+        model.policy.requires_grad_(True)
+        outcomes.append(outcome(learn(model, 6)))
+    assert_same(outcomes[1], outcomes[0])
+
+
+class OwnSac(SAC):
+    pass
+
+
+class OwnPolicy(SACPolicy):
+    pass
+
+
+class OwnExtractor(torch_layers.FlattenExtractor):
+    pass
+
+
+def edited(model, edit):
+    edit(model)
+    return model
+
+
+FALLBACKS = {
+    "A2C is": lambda: build(A2C),
+    "the subclass OwnSac is": lambda: OwnSac("MlpPolicy", Toy(VECTOR, TORQUES), buffer_size=1),
+    "the device cuda is": lambda: edited(build(DQN), lambda m: setattr(m, "device", th.device("cuda"))),
+    "gSDE is": lambda: build(PPO, use_sde=True),
+    "the policy OwnPolicy is": lambda: build(SAC, policy=OwnPolicy),
+    "the feature extractor OwnExtractor is": lambda: build(TD3, features_extractor_class=OwnExtractor),
+    "image observations are": lambda: build(DQN, observations=spaces.Box(0, 255, (1, 8, 8), np.uint8)),
+    "Dict observations are": lambda: build(
+        PPO, observations=spaces.Dict(x=VECTOR), policy="MultiInputPolicy"
+    ),
+    "MultiBinary observations are": lambda: build(DQN, observations=spaces.MultiBinary(3)),
+    "MultiDiscrete actions are": lambda: build(PPO, actions=spaces.MultiDiscrete([2, 3])),
+    "the activation GELU is": lambda: build(SAC, activation_fn=nn.GELU),
+    "the optimiser RMSprop is": lambda: build(SAC, optimizer_class=th.optim.RMSprop),
+    "Adam's capturable option is": lambda: build(DQN, optimizer_kwargs={"capturable": True}),
+    "frozen parameters are": lambda: edited(build(TD3), freeze_a_layer),
+    "parameter groups are": lambda: edited(
+        build(PPO), lambda m: m.policy.optimizer.add_param_group({"params": [th.zeros(1)]})
+    ),
+    "parameters outside the optimiser are": lambda: edited(
+        build(PPO), lambda m: m.policy.optimizer.param_groups[0]["params"].pop()
+    ),
+    "hooks on the optimiser are": lambda: edited(
+        build(DQN), lambda m: m.policy.optimizer.register_step_pre_hook(print)
+    ),
+    "hooks on gradients are": lambda: edited(build(PPO), lambda m: m.policy.log_std.register_hook(print)),
+    "the layer Dropout is": lambda: edited(build(DQN), lambda m: m.q_net.q_net.insert(1, nn.Dropout())),
+    "hooks on the networks are": lambda: edited(build(DQN), lambda m: m.q_net.register_forward_hook(print)),
+    "weights other than float32 are": lambda: edited(build(DQN), lambda m: m.policy.double()),
+    "a replaced train method is": lambda: build_fast(DQN),
+}
+
+
+@pytest.mark.parametrize("subject", FALLBACKS)
+def test_what_is_not_covered_gets_a_reason(subject):
+    model = FALLBACKS[subject]()
+    assert why_not_fast(model) == f"{subject} not covered"
+    with pytest.raises(ValueError, match=subject):
+        accelerate(model)
+
+
+@pytest.mark.parametrize("algo", [SAC, PPO])
+def test_nan_weights_stop_training_as_in_sb3(algo):
+    model = build_fast(algo)
+    next(model.policy.parameters()).data.fill_(np.nan)
+    with pytest.raises(ValueError, match="NaN"):
+        learn(model)
+
+
+class CountingBuffer(ReplayBuffer):
+    added = sampled = 0
+
+    def add(self, *args):
+        self.added += 1
+        super().add(*args)
+
+    def sample(self, batch_size, env=None):
+        self.sampled += 1
+        return super().sample(batch_size, env)
+
+
+def test_a_users_replay_buffer_is_called():
+    buffer = learn(build_fast(SAC, replay_buffer_class=CountingBuffer)).replay_buffer
+    assert (buffer.added, buffer.sampled) == (18, 9)
+
+
+@pytest.mark.parametrize("on_the_class", [False, True])
+def test_a_patched_stock_buffer_is_called(on_the_class, monkeypatch):
+    model, calls = build_fast(SAC), []
+    owner = ReplayBuffer if on_the_class else model.replay_buffer
+    sample = owner.sample
+    monkeypatch.setattr(owner, "sample", lambda *args, **kwargs: calls.append(1) or sample(*args, **kwargs))
+    assert learn(model)._n_updates == len(calls) == 9
+
+
+def test_a_view_never_takes_the_tensor_of_its_array():
+    array = kernels.aligned_zeros(3, 4)
+    assert kernels.tensor_of(array) is kernels.tensor_of(array)
+    for view in (array.T, array[1:], array.ravel(), kernels.with_tensor(array.T)[:2]):
+        tensor = kernels.tensor_of(view)
+        assert (tensor.shape, tensor.data_ptr()) == (view.shape, view.ctypes.data)
+
+
+class CountingRollouts(RolloutBuffer):
+    epochs = 0
+
+    def get(self, batch_size=None):
+        self.epochs += 1
+        return super().get(batch_size)
+
+
+def test_a_users_rollout_buffer_is_called():
+    assert learn(build_fast(PPO, rollout_buffer_class=CountingRollouts), 24).rollout_buffer.epochs == 2
+
+
+class OnStep(BaseCallback):
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def _on_step(self):
+        self.action(self)
+        return True
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_callbacks_see_sb3s_locals_and_predict_uses_current_weights(algo):
+    def observe(callback):
+        model, variables = callback.model, callback.locals
+        assert variables["self"] is model
+        seen[-1][callback.n_calls] = {
+            "types": {name: type(value) for name, value in variables.items()},
+            "prediction": model.predict(variables["new_obs"], deterministic=True)[0],
+            **{name: variables.get(name) for name in ("actions", "buffer_actions", "values", "log_probs")},
+        }
+
+    seen = []
+    for make in (build, build_fast):
+        seen.append({})
+        learn(make(algo), callback=OnStep(observe))
+    assert len(seen[0]) >= 18
+    assert_same(leaves(seen[1]), leaves(seen[0]))
+
+
+def test_a_ppo_policy_used_or_copied_during_a_rollout_behaves_as_stock():
+    def use(callback):
+        policy, observations = callback.model.policy, th.ones(1, 5)
+        twins = [copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))]
+        assert policy(observations)[1].requires_grad
+        with th.no_grad():
+            for twin in twins:
+                twin.value_net.bias += 100
+                gaps.append(float(twin(observations)[1] - policy(observations)[1]))
+
+    gaps = []
+    model = learn(build_fast(PPO, n_steps=1, batch_size=2), 2, callback=OnStep(use))
+    assert gaps == pytest.approx([100, 100])
+    assert "forward" not in vars(model.policy)
+
+
+def shadows(model):
+    return [name for name in vars(model) if callable(getattr(type(model), name, None))]
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_saved_state_has_stock_sizes_and_only_methods_are_added(algo):
+    stock, fast = build(algo), build_fast(algo)
+    assert set(vars(fast)) - set(vars(stock)) == set(shadows(fast))
+    assert_same(leaves(fast.get_parameters()), leaves(stock.get_parameters()), tolerance=0)
+    sizes = []
+    for model in (stock, fast):
+        file = io.BytesIO()
+        th.save(learn(model).get_parameters(), file)
+        sizes.append(file.tell())
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.02)
+
+
+def interrupt(model):
+    """Train for a while and take a snapshot. Its weights and optimiser state have been through a file."""
+    learn(model, 30)
+    file = io.BytesIO()
+    th.save((model.get_parameters(), getattr(model, "log_ent_coef", None)), file)
+    names = [
+        "env",
+        "replay_buffer",
+        "action_space",
+        "num_timesteps",
+        "_n_updates",
+        "_n_calls",
+        "_episode_num",
+    ]
+    names += ["exploration_rate", "_last_obs", "_last_episode_starts", "_current_progress_remaining"]
+    attributes = {name: getattr(model, name) for name in names if hasattr(model, name)}
+    return file.getvalue(), pickle.dumps(attributes), th.get_rng_state(), np.random.get_state()
+
+
+def resume(model, snapshot):
+    tensors, attributes, torch_state, numpy_state = snapshot
+    parameters, log_ent_coef = th.load(io.BytesIO(tensors))
+    model.set_parameters(parameters)
+    if log_ent_coef is not None:
+        model.log_ent_coef.data.copy_(log_ent_coef)
+    vars(model).update(pickle.loads(attributes))
+    th.set_rng_state(torch_state)
+    np.random.set_state(numpy_state)
+    return outcome(learn(model, 18))
+
+
+def build_wide(algo):
+    """Wide enough for MKL, and with enough dead units for the sparse products."""
+    options = {"n_steps": 52, "batch_size": 104} if algo is PPO else {"batch_size": 104}
+    model = build_fast(algo, net_arch=[150, 130], activation_fn=nn.ReLU, **options)
+    for name, parameter in model.policy.named_parameters():
+        if name.endswith("bias") and len(parameter) > 100:
+            parameter.data[::2] = -20
+    return model
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_restored_model_continues_bit_for_bit(algo):
+    model = build_wide(algo)
+    snapshot = interrupt(model)
+    expected = outcome(learn(model, 18))
+    assert_same(resume(build_wide(algo), snapshot), expected, tolerance=0)
+    assert_same(resume(model, snapshot), expected, tolerance=0)  # an engine that has already run
+
+
+OTHER_PROCESS = """
+import gc, os, pickle, sys
+gc.disable()  # speeds up importing torch
+from pathlib import Path
+import numpy as np, stable_baselines3 as sb3, torch as th
+folder, tests = Path(sys.argv[1]), Path(sys.argv[2])
+th.set_num_threads(1)
+
+sys.modules["rlframe"] = None  # importing it now fails
+for name in ("SAC", "TD3", "DQN", "PPO"):
+    env = sb3.common.env_util.make_vec_env("CartPole-v1" if name == "DQN" else "Pendulum-v1")
+    model = getattr(sb3, name).load(folder / name, env)
+    updates, weights = model._n_updates, model.policy.parameters_to_vector()
+    model.learn(24, reset_num_timesteps=False)
+    assert model._n_updates > updates and (model.policy.parameters_to_vector() != weights).any()
+del sys.modules["rlframe"]
+(folder / "trained in stock").touch()
+
+sys.path[:0] = [str(tests), str(tests.parent / "helpers")]
+import test_fast_engine as here
+sys.modules[sys.argv[3]] = here  # the name under which the parent pickled its envs
+clutter = [np.empty(size, np.uint8) for size in range(1, 9000, 37)]  # shifts NumPy's allocations
+snapshots = pickle.loads((folder / "snapshots").read_bytes())
+results = [here.resume(here.build_wide(algo), each) for algo, each in zip(here.ALGORITHMS, snapshots)]
+(folder / "results").write_bytes(pickle.dumps(results))
+os._exit(0)  # unloading torch takes a second
+"""
+
+
+@pytest.fixture(scope="module")
+def other_process(tmp_path_factory):
+    """One child serves two tests, since importing torch is most of its cost."""
+    folder = tmp_path_factory.mktemp("fast")
+    threads = th.get_num_threads()
+    th.set_num_threads(1)
+    snapshots, expected = [], []
+    for algo in ALGORITHMS:
+        options = (
+            {"n_steps": 16, "batch_size": 8} if algo is PPO else {"learning_starts": 8, "buffer_size": 99}
+        )
+        env_id = "CartPole-v1" if algo is DQN else "Pendulum-v1"
+        model = algo("MlpPolicy", env_id, policy_kwargs={"net_arch": [8]}, device="cpu", **options)
+        accelerate(model)
+        model.learn(16).save(folder / algo.__name__, exclude=shadows(model))
+
+        model = build_wide(algo)
+        snapshots.append(interrupt(model))
+        expected.append(outcome(learn(model, 18)))
+    th.set_num_threads(threads)
+    (folder / "snapshots").write_bytes(pickle.dumps(snapshots))
+    command = [sys.executable, "-c", OTHER_PROCESS, folder, Path(__file__).parent, __name__]
+    return folder, expected, subprocess.run(command, capture_output=True, text=True, check=False).stderr
+
+
+def test_stock_sb3_loads_and_trains_a_saved_model_without_rlframe(other_process):
+    folder, _, errors = other_process
+    assert (folder / "trained in stock").exists(), errors
+
+
+def test_another_process_continues_bit_for_bit(other_process):
+    folder, expected, errors = other_process
+    assert (folder / "results").exists(), errors
+    for actual, wanted in zip(pickle.loads((folder / "results").read_bytes()), expected, strict=True):
+        assert_same(actual, wanted, tolerance=0)
+
+
+REPLACED = {
+    SAC.train: "0ac7abe1c18b",
+    SAC._sample_action: "91b38e02c778",
+    TD3.train: "4f3638f813b0",
+    DQN.train: "696507cb4053",
+    DQN.predict: "bd134514b2b5",
+    PPO.train: "7c8d09940123",
+    PPO.collect_rollouts: "07f9eed35d9d",
+    BaseBuffer.sample: "32e77dec7d96",
+    ReplayBuffer.sample: "d0aa2fb65a84",
+    ReplayBuffer._get_samples: "ffe73ca3cb22",
+    SacActor: "313ec5db51b9",
+    Td3Actor: "ab25ad70a958",
+    QNetwork: "dec8dea18df6",
+    policies.BasePolicy.predict: "47903eef7db6",
+    policies.ActorCriticPolicy.forward: "a105334089d8",
+    policies.ActorCriticPolicy.evaluate_actions: "064f42328253",
+    policies.ContinuousCritic: "a9bbab58c725",
+    distributions.DiagGaussianDistribution: "79520519fd01",
+    distributions.SquashedDiagGaussianDistribution: "bba9fc354296",
+    distributions.CategoricalDistribution: "f1a4b29dcfae",
+    preprocessing.preprocess_obs: "f8783dd07780",
+    torch_layers.create_mlp: "b1957a643297",
+    torch_layers.MlpExtractor: "9d0b8386c879",
+}
+
+
+@pytest.mark.parametrize("code", REPLACED, ids=attrgetter("__qualname__"))
+def test_the_sb3_code_that_the_engine_stands_in_for_is_unchanged(code):
+    digest = hashlib.sha256(inspect.getsource(code).encode()).hexdigest()[:12]
+    assert digest == REPLACED[code], "SB3 changed this: carry the change into the engine, then pin the digest"

@@ -1,0 +1,146 @@
+"""The verbs that work on a folder of runs."""
+
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+from cases import INTERRUPTIBLE, PPO, SAC, TINY, WALK
+from comparing import differences, status
+from hypothesis import given
+from hypothesis import strategies as st
+from processes import Command, cli
+from sweeping import finish
+
+import rlframe
+from rlframe.config.compose import compose_job
+from rlframe.config.nested import flatten
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.identity import path_for
+from rlframe.runs.table import skim_settings
+from rlframe.runs.ticket import Ticket
+
+NO_TORCH = {"PYTHONPROFILEIMPORTTIME": "1"}
+
+
+@pytest.fixture
+def verb(tmp_path):
+    return lambda *arguments, code=0: finish(Command(arguments, tmp_path / "verb.txt"), code)
+
+
+def copy_of(run, name, **changes):
+    copy = shutil.copytree(run, run.with_name(name))
+    (copy / "status.json").write_text(json.dumps(status(run) | changes))
+    return copy
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_status_tells_the_truth_about_every_folder(interrupt, train, tmp_path):
+    stopped = interrupt(200, *PPO, *WALK, INTERRUPTIBLE)
+    train(*PPO, *WALK, INTERRUPTIBLE, "seed=10", "name=[red]\x1b[2Jx")
+    copy_of(stopped, "dead", state="running", exact=False, inexact_reasons=["threads changed from 1 to 2"])
+    copy_of(stopped, "newer", format=99)
+    (copy_of(stopped, "torn") / "status.json").write_text('{"format": 1, "sta')
+    (copy_of(stopped, "garbled") / "config.yaml").write_bytes(b"\xff: [")
+    Ticket(str(tmp_path / "gone")).write(RunFolder(copy_of(stopped, "abandoned", state="queued")))
+    (tmp_path / "outputs/loop").symlink_to(tmp_path / "outputs")
+
+    with RunFolder(copy_of(stopped, "alive", state="running")).claimed():
+        table = cli("status", cwd=tmp_path, env=NO_TORCH)
+        listed = json.loads(cli("status", "outputs", "--json", cwd=tmp_path).stdout)
+    by_name = {run["path"].rpartition("/")[2]: run for run in listed}
+    names = ("alive", "dead", "abandoned", "garbled", "torn", "newer")
+    assert [by_name[name]["state"] for name in names] == ["running", *["interrupted"] * 3, *["damaged"] * 2]
+    assert by_name[stopped.name] == status(stopped) | {"path": str(stopped)}
+
+    assert table.returncode == 0 and " torch" not in table.stderr
+    assert re.search(r"finished +432 +100% +-?[\d.]+ +0 +yes +name=\[red\]\\x1b\[2Jx seed=10\n", table.stdout)
+    for remark in ("8 runs: ", "not exact: threads changed", "Upgrade rlframe", "config.yaml is missing or"):
+        assert remark in table.stdout
+
+
+TEXT = st.text("ab :-#\n'&*é", max_size=6) | st.just("a long line " * 12)
+KEYS = st.sampled_from(["a", "b_1", "c d", "-e", "f:", "true"])
+TREES = st.recursive(
+    st.none() | st.integers() | TEXT,
+    lambda x: st.lists(x, max_size=3) | st.dictionaries(KEYS, x),
+    max_leaves=8,
+)
+
+
+def test_skimming_reads_what_yaml_does(tmp_path):
+    folder = RunFolder(tmp_path)
+
+    @given(TREES, TREES)
+    def check(one, other):
+        values = {"seed": 0, "algo": {"a": one, "b": other}, "env": one}  # shared, so YAML writes an alias
+        folder.config_file.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        assert skim_settings(folder) == flatten(values)
+
+    check()
+
+
+def test_resume_goes_on_from_the_stored_config_wherever_the_run_now_is(interrupt, train, verb, tmp_path):
+    settings = [*SAC, *WALK, INTERRUPTIBLE]
+    stopped = interrupt(200, *settings)
+    (tmp_path / "a ${b} 'c'").mkdir()
+    moved = stopped.rename(tmp_path / "a ${b} 'c'" / "moved")
+    aside, broken = copy_of(moved, "moved.old1"), copy_of(moved, "broken")
+    (broken / "config.yaml").write_text("{")
+
+    assert "can change only these" in verb("resume", moved.parent, "algo.gamma=0.5", code=2)
+    assert "device=cuda:99" in verb("resume", moved, "device=cuda:99", code=2)
+    output = verb("resume", moved.parent, "callbacks.checkpoint.keep=all", "hydra/launcher=local", code=1)
+    assert "Cannot resume" in output and "1 run: 1 finished" in output
+
+    assert len(RunFolder(moved).checkpoint_steps()) > 2
+    assert differences(moved, train(*settings, out="calm")) == []
+    assert status(aside)["state"] == "interrupted" and not stopped.exists()
+    assert "Nothing to resume" in verb("resume", moved)
+    assert "not a folder" in verb("resume", "nowhere", code=2)
+
+
+def test_prune_frees_only_what_finished_runs_no_longer_need(interrupt, train, verb, tmp_path):
+    outputs = tmp_path / "outputs"
+    unfinished = interrupt(200, *SAC, *WALK, INTERRUPTIBLE)
+    run = train(*SAC, *WALK)
+    held, without_final = copy_of(run, "held"), copy_of(run, "without_final")
+    (without_final / "final/model.zip").write_bytes(b"")
+    before = files_of(outputs)
+
+    declined = cli("prune", "outputs", cwd=tmp_path, input="n\n", env=NO_TORCH)
+    assert "would free" in declined.stdout and " torch" not in declined.stderr
+    assert "--yes" in cli("prune", "outputs", cwd=tmp_path, input="").stderr
+    assert files_of(outputs) == before
+
+    with RunFolder(held).claimed():
+        assert "Skipped" in verb("prune", "outputs", "--yes", code=1)
+    after = files_of(outputs)
+    changed = {path for path in before if before[path] != after.get(path)}
+    assert {path.relative_to(run).parts[0] for path in changed} == {"buffer", "checkpoints"}
+    assert status(unfinished)["state"] == "interrupted" and not (run / "buffer").exists()
+    (last,) = (run / "checkpoints").iterdir()
+    assert "model.zip" in store.verify(last)["files"] and not list(last.glob("buffer.*"))
+
+    assert train(*SAC, *WALK) == run and files_of(outputs) == after
+    assert rlframe.load(run, int(last.name)) is not None
+    assert "Nothing to free" in verb("prune", run)
+    assert "Freed" in cli("prune", held, cwd=tmp_path, input="y\n").stdout
+
+
+@pytest.mark.parametrize("key", ["continue_from", "buffer.prefill"])
+def test_prune_spares_a_source_until_it_has_been_taken_in(key, train, verb, tmp_path):
+    source = train(*SAC, *WALK)
+    job = compose_job([*TINY, *SAC, *WALK, "total_timesteps=480", "buffer.size=900", f"{key}={source}"])
+    waiting = RunFolder(path_for(job))
+    with waiting.claimed():
+        waiting.write_settings(job.settings)
+
+    assert "has yet to start from it" in verb("prune", "outputs", "--yes")
+    assert "1 run: 1 finished" in verb("resume", "outputs")
+    assert "Freed" in verb("prune", "outputs", "--yes") and not (source / "buffer").exists()

@@ -1,0 +1,178 @@
+import csv
+import json
+import shutil
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from cases import INTERRUPTIBLE, PPO, WALK
+from comparing import status
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.axes import Axes
+from processes import cli
+
+from rlframe.cli import eval as eval_verb
+from rlframe.cli import report
+from rlframe.config.compose import compose_job
+from rlframe.results.groups import Group, Run, gather
+from rlframe.results.intervals import bootstrap_interval, interquartile_mean
+from rlframe.results.labels import Label, label_all
+from rlframe.results.plots import mean_curve, write_curves
+from rlframe.results.records import Curve
+from rlframe.runs.folder import find_runs
+from rlframe.runs.identity import learning_settings
+from rlframe.runs.standing import survey
+
+CASE = [*PPO, *WALK, INTERRUPTIBLE]
+
+
+def table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def last_evaluation(run):
+    return np.load(run / "evaluations.npz")["results"][-1].mean()
+
+
+def test_a_report_groups_seeds_and_marks_what_is_not_like_the_rest(train, interrupt, tmp_path):
+    interrupt(200, *CASE, "seed=2", "threads=2")
+    runs = [train(*CASE, f"seed={seed}", "threads=1") for seed in range(3)]
+    shutil.copytree(interrupt(200, *CASE, "seed=3", out="other"), tmp_path / "outputs/unfinished")
+    shutil.copytree(runs[0], tmp_path / "outputs/copy")
+    other = train(*CASE, "algo.gamma=0.5", "name='=1+1 | $x^$ *'")
+    (shutil.copytree(other, tmp_path / "outputs/broken") / "evaluations.npz").write_text("torn")
+
+    result = cli("report", "outputs", "--out", "paper", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0 and " torch" not in result.stderr
+    tuned, usual = table(tmp_path / "paper/summary.csv")
+    assert (tuned["label"], usual["label"]) == ("ppo gamma=0.5 name==1+1 | $x^$ *", "ppo gamma=0.99")
+    assert [usual[key] for key in ("runs", "inexact", "unfinished", "left_out")] == ["3", "1", "1", "2"]
+    scores = list(map(last_evaluation, runs))
+    assert float(usual["mean"]) == pytest.approx(np.mean(scores))
+    assert min(scores) - 1e-9 <= float(usual["mean_low"]) < float(usual["mean_high"]) <= max(scores) + 1e-9
+    assert (float(tuned["iqm"]), tuned["iqm_low"]) == (pytest.approx(last_evaluation(other)), "")
+    markdown = (tmp_path / "paper/summary.md").read_text()
+    for mark in (
+        "left out (interrupted)",
+        "inexact, and counted",
+        "unreadable: outputs/broken",
+        r"\| \$x^\$ \*",
+    ):
+        assert mark in markdown
+    assert (tmp_path / "paper/curves.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "paper/curves.pdf").read_bytes().startswith(b"%PDF")
+
+    report.main(["outputs", "--out", "exact", "--exact-only"])
+    assert not status(runs[2])["exact"]
+    assert float(table(tmp_path / "exact/summary.csv")[1]["mean"]) == pytest.approx(np.mean(scores[:2]))
+
+
+def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
+    def labels_and_means(*options):
+        report.main(["outputs", "--out", "paper", *options])
+        return {
+            row["label"]: row["mean"] and float(row["mean"]) for row in table(tmp_path / "paper/summary.csv")
+        }
+
+    def saved(run, *options):
+        eval_verb.main([str(run), "--episodes", "2", "--save", *options])
+        return json.loads((run / "held_out.json").read_text())["mean_return"]
+
+    first, second = (train(*CASE, f"seed={seed}") for seed in range(2))
+    short = train(*CASE, "seed=2", "env.eval_kwargs.length=3")
+    assert labels_and_means() == {
+        "ppo": pytest.approx(np.mean([last_evaluation(first), last_evaluation(second)])),
+        "ppo env.eval_kwargs.length=3": pytest.approx(last_evaluation(short)),
+    }
+    shutil.rmtree(short)
+
+    usual = saved(first)
+    assert labels_and_means("--score", "held-out") == {"ppo": pytest.approx(usual)}
+    for options, label in {
+        ("--stochastic",): "ppo held_out.deterministic=false",
+        ("--model", "final"): "ppo held_out.model=final",
+        ("--env-kwarg", "length=3"): "ppo held_out.length=3",
+    }.items():
+        expected = {label: saved(second, *options), "ppo": usual}
+        assert labels_and_means("--score", "held-out") == pytest.approx(expected)
+
+
+def test_a_saved_score_counts_only_for_the_model_that_earned_it(train, interrupt, tmp_path, capsys):
+    case = [*CASE, "algo.learning_rate=0"]  # every score is a tie, so the last model is the best
+    eval_verb.main([str(interrupt(200, *case)), "--episodes", "2", "--save"])
+    train(*case)
+    report.main(["outputs", "--out", "paper", "--score", "held-out"])
+    assert table(tmp_path / "paper/summary.csv")[0]["mean"] == ""
+    assert "no score for its model" in capsys.readouterr().out
+
+
+def test_seeds_that_were_each_continued_stay_one_group_on_one_clock(train):
+    sources = [train(*CASE, f"seed={seed}") for seed in range(2)]
+    for seed, source in enumerate(sources):
+        train(*CASE, f"seed={seed}", "total_timesteps=600", f"continue_from={source}", out="longer")
+    (group,), _ = gather(survey(find_runs("longer")), "last", exact_only=False)
+    assert len(group.counted) == 2
+    for run in group.runs:
+        own, earlier = (
+            np.load(f / "evaluations.npz")["seconds"] for f in (run.folder.path, sources[run.seed])
+        )
+        assert run.curve.seconds == pytest.approx(own + earlier[-1])
+
+
+def test_a_crowded_plot_keeps_the_best_groups(tmp_path):
+    groups = [Group({"env.id": "Walk"}, "auto") for _ in range(30)]
+    for score, group in enumerate(groups):
+        group.label, curve = Label("", f"trial{score}"), Curve(*np.ones((3, 1)), "evaluation")
+        group.runs.append(Run(None, "", 0, "finished", True, curve, score, None))
+    with patch.object(Axes, "legend") as legend:
+        write_curves(groups, tmp_path)
+    shown = [handle.get_label() for handle in legend.call_args.kwargs["handles"]]
+    assert shown == [*(f"trial{n} (1 seed)" for n in range(9, 30)), "not drawn: 9 that scored lower"]
+
+
+def labels_of(*commands):
+    jobs = [compose_job(command.split()) for command in commands]
+    return label_all([learning_settings(job.settings) | {"preset": job.settings.preset} for job in jobs])
+
+
+def test_a_label_says_when_algorithms_faced_different_tasks():
+    labels = labels_of("algo=sac env.kwargs.g=2", "algo=td3", "algo=ppo env=cartpole env.kwargs.x=1")
+    assert [label.short for label in labels] == ["sac env.kwargs.g=2", "td3", "ppo"]
+
+
+def test_a_legend_shows_only_enough_to_tell_groups_apart():
+    choices = ("preset=none", "", "engine=sb3")
+    labels = labels_of(*(f"algo=ppo env=cartpole {choice}" for choice in choices))
+    assert [label.short for label in labels] == [
+        "ppo preset=none engine=fast …",
+        "ppo preset=auto engine=fast …",
+        "ppo preset=auto engine=sb3 …",
+    ]
+    assert " clip_range=lin_0.2 " in labels[1].full
+
+
+def test_without_evaluations_a_report_uses_the_training_return_and_says_so(train, tmp_path, capsys):
+    run = train(*CASE)
+    (run / "evaluations.npz").unlink()
+    report.main([str(run), "--out", "paper"])
+    assert "training return" in capsys.readouterr().out
+    assert float(table(tmp_path / "paper/summary.csv")[0]["mean"]) == pytest.approx(
+        status(run)["train_return"]
+    )
+
+
+@given(st.lists(st.floats(-1e6, 1e6), min_size=2, max_size=12))
+def test_an_interval_lies_within_the_scores(scores):
+    low, high = bootstrap_interval(scores)
+    assert min(scores) - 1e-6 <= low <= high <= max(scores) + 1e-6
+
+
+def test_the_interquartile_mean_ignores_outliers():
+    assert interquartile_mean([-1000, 1, 2, 3, 4, 5, 6, 1000]) == 3.5
+
+
+def test_a_mean_curve_starts_with_the_last_run_and_holds_one_that_stopped():
+    x, mean, _, _ = mean_curve([np.array([0, 2]), np.array([1, 4])], [np.array([0, 2]), np.array([10, 40])])
+    assert (x.tolist(), mean.tolist()) == ([1, 2, 4], [5.5, 11, 21])

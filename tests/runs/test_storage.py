@@ -1,0 +1,129 @@
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlframe.buffers.segments import RowIndex, is_intact, read_rows, write_rows
+from rlframe.errors import UsageError
+from rlframe.loggers.files import ProgressCsv
+from rlframe.runs import store
+
+
+def commit(folder, content):
+    with store.committing(folder, step=1) as staging:
+        (staging / "data").write_bytes(content)
+
+
+def live_rows(folder, index):
+    assert all(is_intact(folder, segment, index.record) for segment in index.segments)
+    chunks = [chunk["row"][:, 0] for s in index.segments for _, chunk in read_rows(folder, s, index.record)]
+    return np.concatenate(chunks)[index.start - index.end :].tolist()
+
+
+def add_rows(ring, start, end):
+    for row in range(start, end):
+        ring[row % len(ring)] = row
+
+
+@given(st.integers(1, 300), st.lists(st.integers(1, 40) | st.integers(1, 700), min_size=1, max_size=12))
+def test_every_save_reads_back_as_the_buffer_then_was(capacity, additions):
+    ring, indexes, end = np.zeros((capacity, 2), np.int64), [None], 0
+    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda descriptor: None)  # thousands would take minutes
+        for count in additions:
+            add_rows(ring, end, end := end + count)
+            indexes.append(write_rows(Path(name), {"row": ring}, end, indexes[-1]))
+        for index in indexes[1:]:
+            stored = RowIndex.from_json(json.loads(json.dumps(index.to_json())))
+            assert live_rows(Path(name), stored) == list(range(max(0, index.end - capacity), index.end))
+
+
+def test_a_long_run_writes_each_row_once_into_few_files(tmp_path):
+    ring, index, most_files = np.zeros((3200, 2), np.int64), None, 0
+    for end in range(17, 7000, 17):
+        add_rows(ring, end - 17, end)
+        index = write_rows(tmp_path, {"row": ring}, end, index)
+        most_files = max(most_files, len(index.segments))
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) == index.end * index.record.itemsize
+    assert most_files <= 66
+    assert sum(segment.rows for segment in index.segments) <= 1.05 * len(ring)
+
+
+def test_rows_appended_by_an_abandoned_checkpoint_are_replaced(tmp_path):
+    ring = np.zeros((3200, 2), np.int64)
+    add_rows(ring, 0, 3250)
+    kept = write_rows(tmp_path, {"row": ring}, 3250, write_rows(tmp_path, {"row": ring}, 3200, None))
+    write_rows(tmp_path, {"row": ring - 1}, 3280, kept)
+    add_rows(ring, 3250, 3260)
+    assert live_rows(tmp_path, write_rows(tmp_path, {"row": ring}, 3260, kept)) == list(range(60, 3260))
+
+
+def test_a_buffer_that_was_replaced_between_saves_takes_one_file(tmp_path):
+    ring = np.zeros((320, 2), np.int64)
+    add_rows(ring, 0, 700)
+    index = write_rows(tmp_path, {"row": ring}, 700, write_rows(tmp_path, {"row": ring}, 320, None))
+    assert (len(index.segments), live_rows(tmp_path, index)) == (1, list(range(380, 700)))
+
+
+@given(st.sampled_from(["data", store.MANIFEST]), st.integers(0, 10_000), st.integers(0, 7))
+def test_a_flipped_bit_is_found_or_changes_nothing(name, position, bit):
+    with tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent) / "best"
+        commit(folder, bytes(range(200)))
+        intact = store.verify(folder)
+        content = bytearray((folder / name).read_bytes())
+        content[position % len(content)] ^= 1 << bit
+        (folder / name).write_bytes(content)
+        try:
+            assert store.verify(folder) == intact and name == store.MANIFEST  # whitespace in the JSON
+        except store.DamagedError as error:
+            assert name in str(error)
+
+
+def test_a_failed_commit_leaves_the_last_one(tmp_path):
+    commit(tmp_path / "best", b"old")
+    with pytest.raises(OSError), store.committing(tmp_path / "best") as staging:
+        (staging / "data").write_bytes(b"half")
+        raise OSError
+    assert [path.name for path in tmp_path.iterdir()] == ["best"]
+    assert (tmp_path / "best/data").read_bytes() == b"old"
+
+
+def test_a_kill_between_the_two_renames_is_undone(tmp_path):
+    commit(tmp_path / "best", b"old")
+    (tmp_path / "best").rename(tmp_path / ".best.previous")
+    (tmp_path / ".best.tmp").mkdir()
+    assert (store.committed(tmp_path / "best") / "data").read_bytes() == b"old"
+    store.clean_up(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["best"]
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "FORMAT", 99)
+        commit(tmp_path / "best", b"")
+    with pytest.raises(UsageError, match="format 99"):
+        store.verify(tmp_path / "best")
+
+
+def test_progress_csv_goes_back_to_a_position_and_keeps_text_as_text(tmp_path):
+    def write(**row):
+        file.write(row, dict.fromkeys(row, ("",)))
+
+    file = ProgressCsv(tmp_path / "progress.csv", None)
+    write(a=1, note='=1+1,"x"')
+    position = file.position()
+    write(a=2, stale=3)
+    file.close()
+    file = ProgressCsv(tmp_path / "progress.csv", position)
+    write(a=-4, b=np.float32(0.5))
+    file.close()
+    assert (tmp_path / "progress.csv").read_text().splitlines() == [
+        "a,note,b",
+        '1,"\'=1+1,""x""",',
+        "-4,,0.5",
+    ]

@@ -2,7 +2,8 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RlframeError(Exception):
@@ -44,3 +45,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lowercase = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     return f" Did you mean {by_lowercase[close[0]]}?" if close else ""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Starts the message of a UsageError from inside with the key or the file that it is about."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{subject}: {error}") from None

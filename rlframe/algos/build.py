@@ -12,15 +12,19 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlframe.algos.arguments import constructor_arguments
-from rlframe.algos.checks import can_sample_actions, check_algorithm, check_buffer, check_device
+from rlframe.algos.checks import (
+    can_sample_actions,
+    check_algorithm,
+    check_buffer,
+    check_device,
+    check_her_episodes,
+)
 from rlframe.algos.fast import accelerate, why_not_fast
 from rlframe.algos.hooks import keep_hooks_out_of_saves
-from rlframe.algos.pace import Pace, off_policy_pace, on_policy_pace
-from rlframe.algos.updates import hold_pace
+from rlframe.algos.pace import Pace, hold_pace, plan_pace
 from rlframe.buffers.sizing import BufferPlan, HeadStart, plan_buffer, refuse_if_too_large, transition_bytes
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
@@ -50,7 +54,7 @@ def build_model(
 ) -> BuiltModel:
     head_start = head_start or HeadStart()
     algorithm = algorithm_class(settings)
-    pace = _pace(algorithm, settings)
+    pace = plan_pace(algorithm, settings.algo, settings.env.n)
     check_device(settings.device)
     check_algorithm(algorithm, settings, env, pace)
     arguments = constructor_arguments(settings.algo, algorithm, env) | pace.arguments
@@ -69,7 +73,7 @@ def build_model(
         plan = _plan_buffer(settings.buffer, settings, env, length, head_start.room)
         arguments |= _buffer_arguments(settings.buffer, plan)
         if settings.buffer.her and max_episode_steps:
-            notes += _check_her_episodes(settings, plan, max_episode_steps)
+            notes += check_her_episodes(settings, plan, max_episode_steps)
     elif settings.buffer is not None:
         notes.append(
             f"{algorithm.__name__} keeps no replay buffer. Say so with `on_policy: true` in its config."
@@ -85,24 +89,6 @@ def build_model(
         hold_pace(model, pace, settings.algo.train_every or settings.env.n)
     keep_hooks_out_of_saves(model)
     return BuiltModel(model, pace, plan, slow_because, notes)
-
-
-def _pace(algorithm: type[BaseAlgorithm], settings: Settings) -> Pace:
-    algo = settings.algo
-    off_policy, on_policy = (
-        issubclass(algorithm, OffPolicyAlgorithm),
-        issubclass(algorithm, OnPolicyAlgorithm),
-    )
-    for key, applies in {
-        "replay_ratio": off_policy,
-        "train_every": off_policy,
-        "rollout_size": on_policy,
-    }.items():
-        if getattr(algo, key) is not None and not applies:
-            raise UsageError(f"algo.{key} does not apply to {algorithm.__name__}. Remove it.")
-    if off_policy:
-        return off_policy_pace(algo, settings.env.n)
-    return on_policy_pace(algo, settings.env.n) if on_policy else Pace({})
 
 
 def _run_length(settings: Settings, pace: Pace, max_episode_steps: int | None, first_step: int) -> int:
@@ -135,23 +121,6 @@ def _buffer_arguments(buffer: BufferSettings, plan: BufferPlan) -> dict[str, Any
         "replay_buffer_kwargs": instantiate_within(dict(buffer.kwargs)),
     }
     return {"buffer_size": plan.capacity} | {key: value for key, value in optional.items() if value}
-
-
-def _check_her_episodes(settings: Settings, plan: BufferPlan, episode_steps: int) -> list[str]:
-    needed = episode_steps * plan.n_envs
-    # HER drops an episode once its first row is overwritten, and the next must have ended by then.
-    if plan.rows_per_env < 2 * episode_steps:
-        raise UsageError(
-            f"buffer: HER needs room for two episodes of {episode_steps} steps an env, and each has only "
-            f"{plan.rows_per_env} rows. Set buffer=total buffer.size={2 * needed} or more."
-        )
-    has_episodes = settings.continue_from or (settings.buffer and settings.buffer.prefill)
-    if has_episodes or (settings.algo.learning_starts or 0) >= needed:
-        return []
-    return [
-        f"HER samples whole episodes, so updates wait past algo.learning_starts for the first one to end: "
-        f"up to {needed:,} transitions ({episode_steps} steps x {plan.n_envs} envs)."
-    ]
 
 
 @contextmanager

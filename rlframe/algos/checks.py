@@ -10,6 +10,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlframe.algos.pace import Pace
+from rlframe.buffers.sizing import BufferPlan
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.errors import UsageError
 
@@ -81,3 +82,21 @@ def check_buffer(buffer: BufferSettings, settings: Settings, env: VecEnv) -> Non
             "algo.optimize_memory_usage cannot tell a time limit from a terminal state. "
             "To accept that, add buffer.kwargs.handle_timeout_termination=false."
         )
+
+
+def check_her_episodes(settings: Settings, plan: BufferPlan, episode_steps: int) -> list[str]:
+    """Returns a note for the user if the first update will come late."""
+    needed = episode_steps * plan.n_envs
+    # HER drops an episode once its first row is overwritten, and the next must have ended by then.
+    if plan.rows_per_env < 2 * episode_steps:
+        raise UsageError(
+            f"buffer: HER needs room for two episodes of {episode_steps} steps an env, and each has only "
+            f"{plan.rows_per_env} rows. Set buffer=total buffer.size={2 * needed} or more."
+        )
+    has_episodes = settings.continue_from or (settings.buffer and settings.buffer.prefill)
+    if has_episodes or (settings.algo.learning_starts or 0) >= needed:
+        return []
+    return [
+        f"HER samples whole episodes, so updates wait past algo.learning_starts for the first one to end: "
+        f"up to {needed:,} transitions ({episode_steps} steps x {plan.n_envs} envs)."
+    ]

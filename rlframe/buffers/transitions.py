@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from rlframe.buffers.dataset import as_columns, refuse_rows
 from rlframe.buffers.formats.npz import read_npz, write_npz
-from rlframe.buffers.replacing import replacing
-from rlframe.buffers.table import about, as_columns, refuse_rows
-from rlframe.errors import UsageError
+from rlframe.errors import UsageError, about
+from rlframe.runs.store import writing_output
 
 _ONE_PER_ROW = {"rewards": np.float64, "terminations": bool, "truncations": bool}
 
@@ -75,7 +75,7 @@ class Transitions:
     def save(self, path: str | os.PathLike[str]) -> None:
         if not self._rows:
             raise UsageError("There are no transitions to save. Add some first.")
-        with replacing(Path(path).expanduser()) as temporary:
+        with writing_output(Path(path).expanduser()) as temporary:
             write_npz(temporary, self.arrays())
 
     @classmethod
@@ -83,13 +83,13 @@ class Transitions:
         """Any .npz that `buffer.prefill` takes and that tells terminations from truncations."""
         transitions = cls()
         with about(path):
-            table = read_npz(Path(path).expanduser())
-            if table.ends_are_ambiguous and table.columns["terminations"].any():
+            dataset = read_npz(Path(path).expanduser())
+            if dataset.ends_are_ambiguous and dataset.columns["terminations"].any():
                 raise UsageError(
                     "dones alone cannot tell a time limit from a terminal state. Add timeouts to the file, "
                     "or give it to buffer.prefill, which knows the env's time limit."
                 )
-            transitions._append(table.columns)
+            transitions._append(dataset.columns)
         return transitions
 
     def _append(self, columns: Mapping[str, Any]) -> None:

@@ -12,9 +12,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.algos.generators import generator_states, preserving_generators, set_generator_states
-from rlframe.buffers.segments import Segment
 from rlframe.buffers.sizing import HeadStart
-from rlframe.buffers.statistics import estimate_from_buffer
+from rlframe.buffers.storage import Segment
+from rlframe.buffers.vec_normalize import estimate_from_buffer
 from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.attributes import callback_attributes
 from rlframe.checkpoint.envs import load_envs, save_envs

@@ -9,8 +9,8 @@ import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlframe.buffers.layout import STOCK_CLASSES, row_arrays
-from rlframe.buffers.segments import (
+from rlframe.buffers.replay import STOCK_CLASSES, row_arrays
+from rlframe.buffers.storage import (
     EXTRAS,
     WHOLE,
     RowIndex,

@@ -121,8 +121,8 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     from rlframe.algos.checks import check_device
     from rlframe.policy.agent import find_policy
-    from rlframe.results.held_out import Trial, choose_policy, score_held_out
-    from rlframe.results.records import HELD_OUT
+    from rlframe.results.groups import HELD_OUT
+    from rlframe.results.held_out import EvalOptions, choose_policy, score_held_out
 
     check_device(options.device)
     showing = options.video or options.watch
@@ -130,10 +130,10 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
         check_renders(run.read_settings().env)
     episodes, max_envs = options.episodes or (1 if showing else 100), 1 if showing else options.envs
     deterministic = options.deterministic if options.deterministic or options.stochastic else None
-    trial = Trial(episodes, deterministic, options.seed, options.env_kwargs, max_envs, options.device)
+    how = EvalOptions(episodes, deterministic, options.seed, options.env_kwargs, max_envs, options.device)
     extras: dict[str, Any] = {}
     if options.model == "all":
-        policy, extras["candidates"] = choose_policy(run, trial, options.promote)
+        policy, extras["candidates"] = choose_policy(run, how, options.promote)
     else:
         policy = find_policy(run, options.model)
     with ExitStack() as stack:
@@ -141,7 +141,7 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
         if options.video:
             extras["video"] = str(options.video)
             hooks.append(stack.enter_context(filming(options.video, run.read_settings().env.atari)))
-        result = score_held_out(run, policy, trial, *hooks) | extras
+        result = score_held_out(run, policy, how, *hooks) | extras
     if options.save:
         write_json(run.path / HELD_OUT, result)
     return result

@@ -11,17 +11,17 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name
 from rlframe.buffers.formats.minari import require_minari, write_minari
 from rlframe.buffers.formats.npz import write_npz
-from rlframe.buffers.replacing import replacing
-from rlframe.buffers.table import OBSERVATIONS, Table, about, column_name
+from rlframe.buffers.formats.sb3 import write_sb3_pickle
 from rlframe.cli.arguments import count
 from rlframe.config.schema import EnvSettings
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
-from rlframe.errors import UsageError
+from rlframe.errors import UsageError, about
 from rlframe.policy.model_zip import read_spaces
+from rlframe.runs.store import writing_output
 from rlframe.training.run import import_from_working_directory
-from rlframe.warmstart.saved_buffers import read_run_buffer, saved_shape
 from rlframe.warmstart.source_run import SourceRun
 
 _FORMAT_OF_SUFFIX = {".npz": "npz", ".pkl": "pkl", "": "minari"}
@@ -34,27 +34,26 @@ def main(arguments: list[str]) -> None:
     source = Source(**pin_run(options.run, "export"))
     with about(options.run):
         run = SourceRun(source, may_be_live=True)
-        table = read_run_buffer(
-            run, newest=options.size and options.size - options.size % _envs(options, run)
-        )
-    if table.ends_are_ambiguous:
-        table.notes.append("the run had handle_timeout_termination=false, so every end is terminal.")
-    with replacing(out) as temporary:
+        dataset = run.read_buffer(newest=options.size and options.size - options.size % _envs(options, run))
+    if dataset.ends_are_ambiguous:
+        dataset.notes.append("the run had handle_timeout_termination=false, so every end is terminal.")
+    with writing_output(out) as temporary:
         if kind == "pkl":
-            _write_pickle(temporary, table, run, options)
+            _write_pickle(temporary, dataset, run, options)
         else:
-            env_spaces = _shape_as_spaces(table, run)
+            env_spaces = _shape_as_spaces(dataset, run)
             if kind == "npz":
-                write_npz(temporary, table.in_env_units())
+                write_npz(temporary, dataset.in_env_units())
             else:
                 name = options.out.removeprefix(MINARI_PREFIX) if _is_id(options.out) else out.name
                 facts = {
                     "algorithm_name": run.settings.algo.name,
                     "description": f"The buffer of rlframe run {source.digest} in {run.settings.env.id}.",
                 }
-                write_minari(temporary, name, table, env_spaces, _plain_spec(run.settings.env), facts)
-    print(f"Wrote {len(table):,} transitions in {table.breaks.sum():,} episodes (step {run.step:,}) to {out}")
-    for note in table.notes:
+                write_minari(temporary, name, dataset, env_spaces, _plain_spec(run.settings.env), facts)
+    amount = f"{len(dataset):,} transitions in {dataset.breaks.sum():,} episodes"
+    print(f"Wrote {amount} (step {run.step:,}) to {out}")
+    for note in dataset.notes:
         print(f"Note: {note}")
 
 
@@ -104,25 +103,23 @@ def _envs(options: argparse.Namespace, run: SourceRun) -> int:
     return envs
 
 
-def _write_pickle(path: Path, table: Table, run: SourceRun, options: argparse.Namespace) -> None:
-    from rlframe.buffers.formats.sb3 import write_sb3_pickle  # the other formats need no torch
-
+def _write_pickle(path: Path, dataset: Dataset, run: SourceRun, options: argparse.Namespace) -> None:
     envs = _envs(options, run)
-    rows = options.size // envs if options.size else -(-saved_shape(run)[1] * run.settings.env.n // envs)
+    rows = options.size // envs if options.size else -(-run.buffer_rows()[1] * run.settings.env.n // envs)
     with about(f"A .pkl with room for {rows * envs:,} transitions (--size)"):
         packing = write_sb3_pickle(
-            path, table, run.settings, read_spaces(run.checkpoint / "model.zip"), envs, rows
+            path, dataset, run.settings, read_spaces(run.checkpoint / "model.zip"), envs, rows
         )
-    table.notes.append(
+    dataset.notes.append(
         f"it has room for {rows * envs:,}, and suits a model with n_envs={envs} (--size, --n-envs)."
     )
     if packing.cuts or packing.repeats:
-        table.notes.append(
+        dataset.notes.append(
             f"levelling its columns took {packing.cuts:,} cuts and {packing.repeats:,} repeats."
         )
 
 
-def _shape_as_spaces(table: Table, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
+def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
     """Undoes what the buffer did to the columns, and returns the spaces that they are in."""
     observations, actions = read_spaces(run.checkpoint / "model.zip")
     parts, raw = _parts(observations), _parts(pickle.loads((run.checkpoint / "spaces.pkl").read_bytes())[0])
@@ -132,11 +129,11 @@ def _shape_as_spaces(table: Table, run: SourceRun) -> tuple[spaces.Space, spaces
         if is_image and run.settings.env.normalize:
             parts[key] = spaces.Box(0, 255, space.shape, np.uint8)
         for name in (column_name(field, key) for field in OBSERVATIONS):
-            column = table.columns[name].reshape(len(table), *space.shape)
-            table.columns[name] = (
+            column = dataset.columns[name].reshape(len(dataset), *space.shape)
+            dataset.columns[name] = (
                 column if parts[key] is space else column.round().clip(0, 255).astype(np.uint8)
             )
-    table.columns["actions"] = table.columns["actions"].reshape(len(table), *actions.shape or ())
+    dataset.columns["actions"] = dataset.columns["actions"].reshape(len(dataset), *actions.shape or ())
     return parts[None] if None in parts else spaces.Dict(parts), actions
 
 

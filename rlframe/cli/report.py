@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
 
     from rlframe.results.groups import gather
     from rlframe.results.plots import write_curves
-    from rlframe.results.summary import write_tables
+    from rlframe.results.tables import write_tables
 
     groups, unreadable = gather(survey(folders), options.score, options.exact_only)
     if not groups:

@@ -1,18 +1,19 @@
 """A run's history: scalars, episodes and evaluations that read as one run, however often it resumed."""
 
-import textwrap
 import time
 from collections import deque
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.logger import Logger
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from rlframe.config.schema import Settings
-from rlframe.loggers.files import EventFiles, MonitorCsv, ProgressCsv, write_evaluations
+from rlframe.loggers.csv import MonitorCsv, ProgressCsv
+from rlframe.loggers.tensorboard import TensorBoardWriter
 from rlframe.loggers.wandb import WandbWriter
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import learning_settings
+from rlframe.runs.store import writing_atomically
 
 _PENDING = ("name_to_value", "name_to_count", "name_to_excluded")
 
@@ -27,15 +28,15 @@ class History:
         self.evaluations: list[dict[str, Any]] = saved.get("evaluations", [])
         best_model = settings.callbacks.best_model
         self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
-        write_evaluations(self._evaluations_file, self.evaluations)
+        _write_evaluations(self._evaluations_file, self.evaluations)
         self._progress = ProgressCsv(folder.path / "progress.csv", saved.get("progress"))
         self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
-        self._events = EventFiles(folder.path / "tb", saved.get("events"))
-        self.logger = Logger(str(folder.path), [self._progress, self._events])
+        self._tensorboard = TensorBoardWriter(folder.path / "tb", saved.get("events"))
+        self.logger = Logger(str(folder.path), [self._progress, self._tensorboard])
         if settings.wandb.project:
             self.logger.output_formats.append(WandbWriter(folder, settings))
         if not saved:
-            self._describe(folder, settings)
+            self._tensorboard.write_settings(folder, settings)
 
     @property
     def seconds(self) -> float:
@@ -59,7 +60,7 @@ class History:
                 "seconds": self.seconds,
             }
         )
-        write_evaluations(self._evaluations_file, self.evaluations)
+        _write_evaluations(self._evaluations_file, self.evaluations)
 
     def mark_logged(self, step: int) -> None:
         self.logged_step = step
@@ -74,7 +75,7 @@ class History:
             "recent_returns": list(self.recent_returns),
             "progress": self._progress.position(),
             "monitor": self._monitor.position(),
-            "events": self._events.position(),
+            "events": self._tensorboard.position(),
             "pending": {
                 name: {key: value for key, value in getattr(self.logger, name).items() if key in scalars}
                 for name in _PENDING
@@ -91,14 +92,17 @@ class History:
         self._monitor.close()
         self.logger.close()
 
-    def _describe(self, folder: RunFolder, settings: Settings) -> None:
-        writer = self._events.writer
-        # Indented, it is a code block, in which Markdown leaves the user's text alone.
-        writer.add_text("config", textwrap.indent(folder.config_file.read_text(encoding="utf-8"), "    "), 0)
-        hparams = {
-            key: value if isinstance(value, bool | int | float | str) else str(value)
-            for key, value in learning_settings(settings).items()
-        }
-        # With no experiment summary, TensorBoard takes its columns from all runs rather than the first.
-        assert writer.file_writer is not None
-        writer.file_writer.add_summary(hparams_pb(hparams, trial_id=folder.path.name))
+
+def _write_evaluations(path: Path, evaluations: list[dict[str, Any]]) -> None:
+    """In the layout of SB3's EvalCallback. Rows are padded with NaN if the episode count has changed."""
+    if not evaluations:
+        path.unlink(missing_ok=True)
+        return
+    width = max(len(evaluation["results"]) for evaluation in evaluations)
+    arrays: dict[str, Any] = {"timesteps": [evaluation["step"] for evaluation in evaluations]}
+    for key in ("results", "ep_lengths", "successes"):
+        if any(evaluation[key] for evaluation in evaluations):
+            arrays[key] = [row[key] + [np.nan] * (width - len(row[key])) for row in evaluations]
+    arrays["seconds"] = [evaluation["seconds"] for evaluation in evaluations]
+    with writing_atomically(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)

@@ -1,20 +1,39 @@
-"""Runs that differ only in their seed, and what each one scored."""
+"""Groups of runs that differ only in their seed: what each run scored, and what to call each group."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from rlframe.config.nested import flatten
+from rlframe.config.algo import Linear
+from rlframe.config.nested import flatten, is_under
 from rlframe.config.schema import EvalSettings, Settings
-from rlframe.results.labels import Label, label_all
-from rlframe.results.records import UNREADABLE, Curve, Lineage, read_held_out
+from rlframe.results.curves import UNREADABLE, Curve, Lineage
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.standing import Standing
+from rlframe.runs.store import read_manifest
+from rlframe.text import format_setting
+
+HELD_OUT = "held_out.json"
 
 Score = Literal["last", "held-out"]
 _NO_SCORE = {"last": "no episode has ended", "held-out": "no score for its model; run `eval --save`"}
+
+# Where these differ, two algorithms did not face the same task.
+_OF_THE_TASK = (
+    *("env.kwargs", "env.eval_kwargs", "env.wrappers", "env.vec_wrappers", "env.atari"),
+    "callbacks.eval.deterministic",
+)
+_MOST_IN_A_LEGEND = 3
+
+Texts = dict[str, str]
+
+
+class Label(NamedTuple):
+    full: str
+    short: str
+    """For a legend: with many settings, only as many as make it unique."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +77,7 @@ def gather(standings: Sequence[Standing], score: Score, exact_only: bool) -> tup
         try:
             stored = folder.read_settings()
             curve = lineage.curve(folder, stored)
-            held_out = read_held_out(folder) if score == "held-out" else None
+            held_out = _read_held_out(folder) if score == "held-out" else None
             settings = lineage.settings(stored) | _scoring_choices(stored, held_out)
         except UNREADABLE as error:
             unreadable.append(f"{folder}: {error}")
@@ -87,6 +106,16 @@ def gather(standings: Sequence[Standing], score: Score, exact_only: bool) -> tup
     return ordered, unreadable
 
 
+def _read_held_out(folder: RunFolder) -> dict[str, Any] | None:
+    """None too if training or `--promote` has since replaced the model that was scored."""
+    file = folder.path / HELD_OUT
+    if not file.exists():
+        return None
+    result = json.loads(file.read_bytes())
+    is_stale = result["model"] == "best" and read_manifest(folder.best)["step"] != result["step"]
+    return None if is_stale else result | {"mean_return": float(result["mean_return"])}
+
+
 def _scoring_choices(settings: Settings, held_out: dict[str, Any] | None) -> dict[str, Any]:
     """The unusual ones. They leave a run the same run, and still make its score another measure."""
     choices = flatten(settings.env.eval_kwargs, "env.eval_kwargs.")
@@ -111,3 +140,56 @@ def _order(group: Group) -> tuple[Any, ...]:
         for value in group.settings.values()
     ]
     return group.env_id, group.settings["algo.name"], values
+
+
+def label_all(settings: Sequence[dict[str, Any]]) -> list[Label]:
+    """Names each group by the settings that tell it apart. Each has dotted keys, `preset` among them."""
+    everyone = list(map(_as_texts, settings))
+    labels: dict[int, Label] = {}
+    for on_env in _split(everyone, "env.id"):
+        of_the_task = [key for key in _differing(on_env) if is_under(key, *_OF_THE_TASK)]
+        always = of_the_task + sorted({key for each in on_env for key in each if key.startswith("held_out.")})
+        for rivals in _split(on_env, "algo.name"):
+            others = telling = [key for key in _differing(rivals) if key not in (*always, "preset")]
+            if len(others) > _MOST_IN_A_LEGEND:
+                telling = _enough_to_tell(rivals, always, ["name", "preset", *others])
+            more = " …" if set(others) - set(telling) else ""
+            for own in rivals:
+                labels[id(own)] = Label(_text(own, others + always), _text(own, telling + always) + more)
+    return [labels[id(own)] for own in everyone]
+
+
+def _split(groups: Sequence[Texts], key: str) -> list[list[Texts]]:
+    values = dict.fromkeys(group[key] for group in groups)
+    return [[group for group in groups if group[key] == value] for value in values]
+
+
+def _as_texts(settings: dict[str, Any]) -> Texts:
+    """With a linear schedule as one setting."""
+    values = dict(settings)
+    for key in [key.removesuffix(".schedule") for key in settings if key.endswith(".schedule")]:
+        if key.startswith("algo.") and settings[f"{key}.schedule"] == "linear":
+            _, start, end, until = (values.pop(f"{key}.{part}", None) for part in Linear.model_fields)
+            values[key] = f"lin_{start}" + bool(end) * f"_to_{end}" + (until != 1) * f"_by_{until}"
+    return {key: format_setting(value, digits=15) for key, value in values.items()}
+
+
+def _differing(groups: Sequence[Texts]) -> list[str]:
+    keys = sorted({key for group in groups for key in group})
+    return [key for key in keys if _count_kinds(groups, [key]) > 1]
+
+
+def _enough_to_tell(groups: Sequence[Texts], shown: list[str], candidates: list[str]) -> list[str]:
+    chosen: list[str] = []
+    for key in candidates:
+        if _count_kinds(groups, [*shown, *chosen, key]) > _count_kinds(groups, [*shown, *chosen]):
+            chosen.append(key)
+    return chosen
+
+
+def _count_kinds(groups: Sequence[Texts], keys: list[str]) -> int:
+    return len({tuple(map(group.get, keys)) for group in groups})
+
+
+def _text(own: Texts, keys: Iterable[str]) -> str:
+    return " ".join([own["algo.name"], *(f"{k.removeprefix('algo.')}={own[k]}" for k in keys if k in own)])

@@ -19,7 +19,7 @@ from rlframe.errors import UsageError
 from rlframe.policy.agent import find_policy, saved_policies
 from rlframe.policy.evaluate import Scorer, Scores
 from rlframe.policy.files import read_policy
-from rlframe.results.intervals import bootstrap_interval
+from rlframe.results.statistics import bootstrap_interval
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvalOptions:
     """How to score."""
 
     episodes: int = 100
@@ -40,16 +40,19 @@ class Trial:
 
 
 def score_held_out(
-    run: RunFolder, policy: Path, trial: Trial, each_step: Callable[[EnvPool], None] = lambda pool: None
+    run: RunFolder,
+    policy: Path,
+    options: EvalOptions,
+    each_step: Callable[[EnvPool], None] = lambda pool: None,
 ) -> dict[str, Any]:
     stored = run.read_settings()
-    settings = _with_trial(stored, trial)
+    settings = _with_options(stored, options)
     assert settings.callbacks.eval is not None
-    seed = first_seed(settings.seed, Stream.HELD_OUT, trial.seed)
-    if trial.deterministic is False and not can_sample_actions(algorithm_class(stored)):
+    seed = first_seed(settings.seed, Stream.HELD_OUT, options.seed)
+    if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
-    with closing(_scorer(stored, settings, trial, seed)) as scorer:
-        scores = scorer.score(*read_policy(policy, settings, trial.device), lambda: each_step(scorer.pool))
+    with closing(_scorer(stored, settings, options, seed)) as scorer:
+        scores = scorer.score(*read_policy(policy, settings, options.device), lambda: each_step(scorer.pool))
     return {
         "run": str(run.path),
         "model": str(policy.relative_to(run.path)),
@@ -61,10 +64,10 @@ def score_held_out(
     }
 
 
-def choose_policy(run: RunFolder, trial: Trial, promote: bool) -> tuple[Path, list[dict[str, Any]]]:
+def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[Path, list[dict[str, Any]]]:
     """The best of all the run's saved policies by the evaluation's own start states, and each one's score."""
     stored = run.read_settings()
-    settings = _with_trial(stored, trial)
+    settings = _with_options(stored, options)
     shelf = Shelf(run, settings.callbacks.best_model or BestModelSettings())
     by_step = {}
     for name in reversed(saved_policies(run)):
@@ -75,15 +78,15 @@ def choose_policy(run: RunFolder, trial: Trial, promote: bool) -> tuple[Path, li
             log.warning(f"{error}, and is left out.")
     if not by_step:
         raise UsageError(f"{run} has no usable model.")
-    with closing(_scorer(stored, settings, trial, first_seed(settings.seed, Stream.EVAL))) as scorer:
+    with closing(_scorer(stored, settings, options, first_seed(settings.seed, Stream.EVAL))) as scorer:
         records = [
-            record_of(step, scorer.score(*read_policy(policy, settings, trial.device)), settings)
+            record_of(step, scorer.score(*read_policy(policy, settings, options.device)), settings)
             for step, policy in sorted(by_step.items())
         ]
     winner = max(records, key=shelf.rank)
     if not promote:
         return by_step[winner["step"]], records
-    if trial.env_kwargs:
+    if options.env_kwargs:
         log.warning("With --env-kwarg, this run's best return no longer compares with other runs'.")
     with run.claimed():
         shelf.promote(by_step[winner["step"]], winner)
@@ -93,25 +96,25 @@ def choose_policy(run: RunFolder, trial: Trial, promote: bool) -> tuple[Path, li
     return run.best, records
 
 
-def _evaluation(settings: Settings, trial: Trial) -> EvalSettings:
+def _evaluation(settings: Settings, options: EvalOptions) -> EvalSettings:
     own = settings.callbacks.eval or EvalSettings()
-    has_a_say = trial.deterministic is not None and can_sample_actions(algorithm_class(settings))
-    deterministic = trial.deterministic if has_a_say else own.deterministic
-    return own.model_copy(update={"episodes": trial.episodes, "deterministic": deterministic})
+    has_a_say = options.deterministic is not None and can_sample_actions(algorithm_class(settings))
+    deterministic = options.deterministic if has_a_say else own.deterministic
+    return own.model_copy(update={"episodes": options.episodes, "deterministic": deterministic})
 
 
-def _with_trial(settings: Settings, trial: Trial) -> Settings:
+def _with_options(settings: Settings, options: EvalOptions) -> Settings:
     """The run's settings, as if its evaluation had been this one."""
-    evaluation = _evaluation(settings, trial)
-    env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | trial.env_kwargs})
+    evaluation = _evaluation(settings, options)
+    env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | options.env_kwargs})
     return settings.model_copy(
         update={"env": env, "callbacks": settings.callbacks.model_copy(update={"eval": evaluation})}
     )
 
 
-def _scorer(stored: Settings, settings: Settings, trial: Trial, seed: int) -> Scorer:
+def _scorer(stored: Settings, settings: Settings, options: EvalOptions, seed: int) -> Scorer:
     # A run that had no evaluation may have a simulator that allows no more instances than it trained on.
-    max_envs = trial.max_envs or (None if stored.callbacks.eval else stored.env.n)
+    max_envs = options.max_envs or (None if stored.callbacks.eval else stored.env.n)
     workers = 0 if stored.env.workers == "auto" or max_envs == 1 else stored.env.workers
     assert settings.callbacks.eval is not None
     return Scorer(settings.env, settings.callbacks.eval, seed, workers, max_envs)

@@ -13,15 +13,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from rlframe.results.curves import Curve
 from rlframe.results.groups import Group
-from rlframe.results.intervals import bootstrap_interval
-from rlframe.results.records import Curve
+from rlframe.results.statistics import mean_curve
 from rlframe.text import plural
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.")
-_MAX_POINTS = 300
 _WIDTH_INCHES, _ROW_INCHES, _GAP_INCHES, _LEGEND_LINE_INCHES = 7, 1.9, 0.85, 0.125
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -61,16 +60,6 @@ def write_curves(groups: Sequence[Group], folder: Path) -> None:
             by_time.legend(handles=legend, loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)
         for suffix in ("png", "pdf"):
             figure.savefig(folder / f"curves.{suffix}", dpi=200, bbox_inches="tight")
-
-
-def mean_curve(xs: Sequence[np.ndarray], ys: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
-    """x, the mean and its interval. A run that ended sooner holds its last value, as its policy does."""
-    grid = np.unique(np.concatenate(xs))
-    grid = grid[grid >= max(x[0] for x in xs)]
-    if len(grid) > _MAX_POINTS:
-        grid = np.linspace(grid[0], grid[-1], _MAX_POINTS)
-    values = np.array([np.interp(grid, x, y) for x, y in zip(xs, ys, strict=True)])
-    return grid, values.mean(axis=0), *bootstrap_interval(values)
 
 
 def _best_that_fit(groups: list[Group]) -> list[Group]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rlframe.config.schema import EnvSettings
 from rlframe.config.targets import check_arguments, require_extra
 from rlframe.errors import UsageError
+from rlframe.runs.store import writing_atomically
 
 if TYPE_CHECKING:
     from rlframe.envs.pool import EnvPool
@@ -49,8 +50,8 @@ def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EnvPool"], None]]
     """Yields a function that adds the first env's frame. The file appears only once it is whole."""
     import imageio.v2 as imageio
 
-    partial = path.with_name(f".{path.stem}.partial{path.suffix.lower()}").absolute()
-    is_gif, frames = partial.suffix == ".gif", 0
+    suffix = path.suffix.lower()  # imageio chooses the format by it
+    is_gif, frames = suffix == ".gif", 0
     writer: Any = None
 
     def add_frame(pool: "EnvPool") -> None:
@@ -71,14 +72,11 @@ def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EnvPool"], None]]
             raise UsageError(f"A GIF holds up to {_MAX_GIF_FRAMES:,} frames. Use .mp4, or fewer --episodes.")
         writer.append_data(frame)
 
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-    except OSError as error:
-        raise UsageError(f"--video: cannot write to {path}: {error.strerror}.") from None
-    try:
-        with ExitStack() as stack:
-            yield add_frame
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = stack.enter_context(writing_atomically(path.absolute(), suffix))
+            partial.touch()
+        except OSError as error:
+            raise UsageError(f"--video: cannot write to {path}: {error.strerror}.") from None
+        yield add_frame

@@ -1,10 +1,11 @@
-"""The commit protocol: write under a temporary name, fsync, rename.
+"""Writing a file or a folder whole or not at all: under a temporary name, then fsync, then rename.
 
 A committed folder has a manifest.json with the format version and a checksum of every file.
 """
 
 import json
 import os
+import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -37,24 +38,45 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    temporary = _temporary(path)
+@contextmanager
+def writing_atomically(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
+    """Yields a free name to write to, which then takes the place of `path`.
+
+    `clean_up` removes what ends in .tmp. Give another `suffix` to write in a run's folder without its lock.
+    """
+    temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}{suffix}")
     try:
-        temporary.write_bytes(content)
+        yield temporary
         fsync(temporary)
         temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        _remove(temporary)
 
 
-def write_json(path: Path, values: Any) -> None:
-    write_atomically(path, json.dumps(values, indent=2).encode() + b"\n")
+def write_atomically(path: Path, content: bytes, suffix: str = ".tmp") -> None:
+    with writing_atomically(path, suffix) as temporary:
+        temporary.write_bytes(content)
+
+
+def write_json(path: Path, values: Any, suffix: str = ".tmp") -> None:
+    write_atomically(path, json.dumps(values, indent=2).encode() + b"\n", suffix)
+
+
+@contextmanager
+def writing_output(path: Path) -> Iterator[Path]:
+    """`writing_atomically` for a path that the user chose, so that a failure is bad input."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with writing_atomically(path, ".partial") as temporary:
+            yield temporary
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
 @contextmanager
 def committing(folder: Path, **facts: Any) -> Iterator[Path]:
     """Yields an empty folder that replaces `folder`, whole or not at all. `facts` go in its manifest."""
-    staging = _temporary(folder)
+    staging = folder.with_name(f".{folder.name}.tmp")
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
@@ -117,14 +139,14 @@ def clean_up(parent: Path) -> None:
         else:
             previous.rename(folder)
     for leftover in parent.glob(".*.tmp"):
-        if leftover.is_dir():
-            shutil.rmtree(leftover)
-        else:
-            leftover.unlink()
+        _remove(leftover)
 
 
-def _temporary(path: Path) -> Path:
-    return path.with_name(f".{path.name}.tmp")
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _previous(folder: Path) -> Path:

@@ -9,17 +9,16 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.buffers.sizing import HeadStart
-from rlframe.buffers.statistics import adopt_statistics, read_statistics
-from rlframe.buffers.table import about
+from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics
 from rlframe.checkpoint.checkpoint import LiveRun, head_start_of
 from rlframe.checkpoint.model import renormalize_last_observation
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source, statistics_beside, verify
-from rlframe.errors import UsageError
+from rlframe.errors import UsageError, about
 from rlframe.training.assembly import Parts
 from rlframe.warmstart.continue_from import Continuation, check_settings, has_same_envs
 from rlframe.warmstart.init_from import SavedWeights
-from rlframe.warmstart.prefill import BufferIntake
+from rlframe.warmstart.prefill import InitialBuffer
 from rlframe.warmstart.source_run import SourceRun
 
 log = logging.getLogger(__name__)
@@ -45,7 +44,7 @@ class Origin:
                 check_settings(run.settings, settings)
             self.head_start = HeadStart(run.step, head_start_of(run.manifest).prefilled)
             self.conditions = run.manifest["conditions"] if has_same_envs(run.settings, settings) else {}
-        self._intake = BufferIntake(settings, self._continued) if settings.buffer else None
+        self._intake = InitialBuffer(settings, self._continued) if settings.buffer else None
         if self._intake and settings.buffer and settings.buffer.policy == "fraction":
             room = max(0, self._intake.cells_needed() - self.head_start.step)
             self.head_start = replace(self.head_start, room=max(room, self._intake.prefilled))
@@ -83,7 +82,7 @@ class Origin:
         if self._initial or (intake and intake.prefilled):
             renormalize_last_observation(model)
 
-    def _shorten_warm_up(self, model: OffPolicyAlgorithm, intake: BufferIntake) -> None:
+    def _shorten_warm_up(self, model: OffPolicyAlgorithm, intake: InitialBuffer) -> None:
         if intake.lost_the_buffer:
             log.warning("continue_from did not save its replay buffer, so this run warms up again.")
             model.learning_starts = self.head_start.step + max(0, model.learning_starts - intake.prefilled)

@@ -7,7 +7,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlframe.algos.generators import seed_generators, set_generator_states
-from rlframe.buffers.statistics import adopt_statistics, estimate_from_buffer, read_statistics
+from rlframe.buffers.vec_normalize import adopt_statistics, estimate_from_buffer, read_statistics
 from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.attributes import callback_attributes
 from rlframe.checkpoint.checkpoint import STATE, LiveRun

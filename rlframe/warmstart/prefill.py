@@ -5,18 +5,18 @@ from pathlib import Path
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlframe.buffers.conforming import Destination, conform
+from rlframe.buffers.dataset import Dataset, joined
 from rlframe.buffers.formats.minari import read_minari
 from rlframe.buffers.formats.npz import read_npz
-from rlframe.buffers.packing import Packing, fill, pack
-from rlframe.buffers.statistics import add_to_statistics
-from rlframe.buffers.table import Table, about, joined
+from rlframe.buffers.formats.sb3 import read_sb3_pickle
+from rlframe.buffers.preprocessing import EnvSpaces, preprocess
+from rlframe.buffers.replay import Packing, fill, pack
+from rlframe.buffers.vec_normalize import add_to_statistics
 from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source, minari_data, verify
 from rlframe.envs.pool import EnvPool
-from rlframe.errors import UsageError
-from rlframe.warmstart.saved_buffers import has_buffer, read_run_buffer, read_sb3_pickle, saved_shape
+from rlframe.errors import UsageError, about
 from rlframe.warmstart.source_run import SourceRun
 
 log = logging.getLogger(__name__)
@@ -24,20 +24,20 @@ log = logging.getLogger(__name__)
 _KEY = "buffer.prefill"
 
 
-def read_source(source: Source) -> Table:
+def read_source(source: Source) -> Dataset:
     path = Path(source.path) if source.step is not None else verify(source, "transitions", _KEY)
     with about(f"{_KEY}: {path}"):
         if source.step is not None:
             run = SourceRun(source)
-            table = read_run_buffer(run)
-            table.notes += run.notes
-            return table
+            dataset = run.read_buffer()
+            dataset.notes += run.notes
+            return dataset
         if data := minari_data(path):
             return read_minari(data)
         # Only a name that says so is ever unpickled.
-        table = read_sb3_pickle(path) if path.suffix.lower() in (".pkl", ".pickle") else read_npz(path)
-        table.break_at_jumps()
-        return table
+        dataset = read_sb3_pickle(path) if path.suffix.lower() in (".pkl", ".pickle") else read_npz(path)
+        dataset.break_at_jumps()
+        return dataset
 
 
 def needs_whole_episodes(settings: Settings) -> bool:
@@ -48,13 +48,13 @@ def needs_whole_episodes(settings: Settings) -> bool:
     return reads_ahead or not buffer.kwargs.get("handle_timeout_termination", True)
 
 
-class BufferIntake:
+class InitialBuffer:
     """In three stages: read the sources, check them against the built model, and fill its buffer."""
 
     def __init__(self, settings: Settings, continued: SourceRun | None) -> None:
         assert settings.buffer is not None
         self._settings, self._buffer = settings, settings.buffer
-        self._continued = continued if continued and has_buffer(continued) else None
+        self._continued = continued if continued and continued.has_buffer else None
         self.lost_the_buffer = continued is not None and self._continued is None
         old = self._continued and self._continued.settings.buffer
         had = {source.digest for source in old.prefill} if old else set()
@@ -66,28 +66,28 @@ class BufferIntake:
             for source in self._buffer.prefill
             if source.digest in had
         ]
-        self.prefilled = sum(len(table) for _, table in self._prefill)
+        self.prefilled = sum(len(dataset) for _, dataset in self._prefill)
         self.held = 0
-        self._laid: tuple[Table, Packing] | None = None
+        self._packed: tuple[Dataset, Packing] | None = None
 
     def cells_needed(self) -> int:
         """The capacity that would hold everything, repeats included."""
         run, n = self._continued, self._settings.env.n
         with about(self._continued_name):
-            rows = saved_shape(run)[0] if run else 0
+            rows = run.buffer_rows()[0] if run else 0
             if self._keeps_columns:
                 return rows * n
-            tables = [read_run_buffer(run)] if run and rows else []
-        tables += [table for _, table in self._prefill]
-        if not tables:
+            datasets = [run.read_buffer()] if run and rows else []
+        datasets += [dataset for _, dataset in self._prefill]
+        if not datasets:
             return 0
-        breaks = joined([Table({}, table.breaks) for table in tables]).breaks
+        breaks = joined([Dataset({}, dataset.breaks) for dataset in datasets]).breaks
         return pack(breaks, n, None, whole_episodes=needs_whole_episodes(self._settings)).rows.size
 
     def check(self, model: OffPolicyAlgorithm, pool: EnvPool) -> None:
         buffer, normalizer = model.replay_buffer, model.get_vec_normalize_env()
         assert buffer is not None
-        destination = Destination(
+        env_spaces = EnvSpaces(
             pool.observation_space,
             normalizer.venv.observation_space if normalizer else model.observation_space,
             model.action_space,
@@ -95,28 +95,28 @@ class BufferIntake:
             pool.recipe.max_episode_steps,
         )
         capacity, before = buffer.buffer_size * buffer.n_envs, 0
-        for source, table in self._prefill:
+        for source, dataset in self._prefill:
             with about(f"{_KEY}: {source.path}"):
-                self._conform(table, destination)
-                self._refuse_overflow(before, len(table), capacity)
-            before += len(table)
-            self._messages += [f"Note: {source.path}: {note}" for note in table.notes]
+                self._preprocess(dataset, env_spaces)
+                self._refuse_overflow(before, len(dataset), capacity)
+            before += len(dataset)
+            self._messages += [f"Note: {source.path}: {note}" for note in dataset.notes]
         if self._prefill:
-            episodes = sum(int(table.breaks.sum()) for _, table in self._prefill)
+            episodes = sum(int(dataset.breaks.sum()) for _, dataset in self._prefill)
             self._messages.append(f"Prefilled {self.prefilled:,} transitions in {episodes:,} episodes.")
         with about(self._continued_name):
-            tables = self._carried(destination, buffer.buffer_size)
-        if tables := tables + [table for _, table in self._prefill]:
-            table, whole = joined(tables), needs_whole_episodes(self._settings)
-            packing = pack(table.breaks, buffer.n_envs, buffer.buffer_size, whole_episodes=whole)
-            self._laid, self.held = (table, packing), packing.rows.size
+            datasets = self._carried(env_spaces, buffer.buffer_size)
+        if datasets := datasets + [dataset for _, dataset in self._prefill]:
+            dataset, whole = joined(datasets), needs_whole_episodes(self._settings)
+            packing = pack(dataset.breaks, buffer.n_envs, buffer.buffer_size, whole_episodes=whole)
+            self._packed, self.held = (dataset, packing), packing.rows.size
             self._explain(packing, whole, buffer.handle_timeout_termination)
         self._prefill = []
 
     def fill(self, model: OffPolicyAlgorithm) -> None:
         assert model.replay_buffer is not None
-        if self._laid:
-            fill(model.replay_buffer, *self._laid, leave_open=self._keeps_columns)
+        if self._packed:
+            fill(model.replay_buffer, *self._packed, leave_open=self._keeps_columns)
         elif self._continued and self.held:
             state = BufferState(model, self._continued.folder.buffer)
             if problem := state.load(self._continued.checkpoint, []):
@@ -125,13 +125,13 @@ class BufferIntake:
             log.info(message)
 
     def finish(self, model: OffPolicyAlgorithm) -> None:
-        """Adds the prefill to whatever statistics the run has by now, and lets go of the table."""
+        """Adds the prefill to whatever statistics the run has by now, and lets go of the dataset."""
         normalizer = model.get_vec_normalize_env()
-        if self._laid and self.prefilled and normalizer is not None:
-            table, rows = self._laid[0], slice(-self.prefilled, None)
-            columns = {name: column[rows] for name, column in table.columns.items()}
-            add_to_statistics(normalizer, Table(columns, table.breaks[rows]))
-        self._laid = None
+        if self._packed and self.prefilled and normalizer is not None:
+            dataset, rows = self._packed[0], slice(-self.prefilled, None)
+            columns = {name: column[rows] for name, column in dataset.columns.items()}
+            add_to_statistics(normalizer, Dataset(columns, dataset.breaks[rows]))
+        self._packed = None
 
     @property
     def _continued_name(self) -> str:
@@ -143,12 +143,12 @@ class BufferIntake:
         run = self._continued
         return run is not None and run.settings.env.n == self._settings.env.n and not self.prefilled
 
-    def _carried(self, destination: Destination, rows_per_env: int) -> list[Table]:
+    def _carried(self, env_spaces: EnvSpaces, rows_per_env: int) -> list[Dataset]:
         """Nothing where the saved buffer can be loaded as it is."""
         run, settings = self._continued, self._settings
         if run is None:
             return []
-        rows, old_rows_per_env = saved_shape(run)
+        rows, old_rows_per_env = run.buffer_rows()
         had, room = rows * run.settings.env.n, rows_per_env * settings.env.n - self.prefilled
         same_class = _buffer_class(run.settings) == _buffer_class(settings)
         if self._keeps_columns and same_class and old_rows_per_env == rows_per_env:
@@ -157,19 +157,19 @@ class BufferIntake:
             self.held = had
             self._messages.append(f"Kept all {had:,} transitions of its buffer.")
             return []
-        tables = [read_run_buffer(run, newest=room)] if had and room else []
-        for table in tables:
-            table.ends_are_ambiguous &= not same_class
-            self._conform(table, destination)
-        kept = sum(map(len, tables))
+        datasets = [run.read_buffer(newest=room)] if had and room else []
+        for dataset in datasets:
+            dataset.ends_are_ambiguous &= not same_class
+            self._preprocess(dataset, env_spaces)
+        kept = sum(map(len, datasets))
         amount = f"all {had:,}" if kept == had else f"the newest {kept:,} of the {had:,}"
         self._messages.append(f"Kept {amount} transitions of its buffer, re-laid for env.n={settings.env.n}.")
-        self._messages += [f"Note: continue_from: {note}" for table in tables for note in table.notes]
-        return tables
+        self._messages += [f"Note: continue_from: {note}" for dataset in datasets for note in dataset.notes]
+        return datasets
 
-    def _conform(self, table: Table, destination: Destination) -> None:
-        conform(table, destination)
-        if self._buffer.kwargs.get("copy_info_dict") and "infos" not in table.columns:
+    def _preprocess(self, dataset: Dataset, env_spaces: EnvSpaces) -> None:
+        preprocess(dataset, env_spaces)
+        if self._buffer.kwargs.get("copy_info_dict") and "infos" not in dataset.columns:
             raise UsageError(
                 "it holds no infos, which buffer.kwargs.copy_info_dict=true would pass to compute_reward. "
                 "Set that to false, or use a run or a .pkl that had it on."

@@ -1,16 +1,27 @@
 """Another run's checkpoint, as something to start from or to export."""
 
+import pickle
+import zlib
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from rlframe.buffers.dataset import Dataset
+from rlframe.buffers.formats.sb3 import RingBuffer
+from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_index, read_rows
 from rlframe.config.sources import Source, run_folder_of
 from rlframe.errors import UsageError
+from rlframe.policy.model_zip import read_spaces
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
+from rlframe.runs.retention import BUFFER_INDEX
+from rlframe.system.resources import refuse_beyond_memory
 
 
 class SourceRun:
-    """Verified, and only ever read."""
+    """It is verified on opening and only ever read, with no model and no torch."""
 
     def __init__(self, source: Source, *, may_be_live: bool = False) -> None:
         path = Path(source.path)
@@ -41,6 +52,65 @@ class SourceRun:
                 f"the same command means a later one; {RunFolder(self.checkpoint)} always means this one."
             )
 
+    @property
+    def has_buffer(self) -> bool:
+        return any((self.checkpoint / name).exists() for name in (BUFFER_INDEX, WHOLE))
+
+    def buffer_rows(self) -> tuple[int, int]:
+        """The rows for each env that the buffer held, and that it had room for."""
+        if index := read_index(self.checkpoint):
+            return index.end - index.start, index.capacity
+        saved = self._buffer_attributes()
+        if "buffer_size" not in saved:
+            raise UsageError(
+                "its buffer class saves itself with state_dict, in a form that rlframe cannot read."
+            )
+        return saved["buffer_size"] if saved["full"] else saved["pos"], saved["buffer_size"]
+
+    def read_buffer(self, newest: int | None = None) -> Dataset:
+        if self.settings.buffer is None:
+            raise UsageError(f"it is a run of {self.settings.algo.name}, which keeps no replay buffer.")
+        if not self.has_buffer:
+            raise UsageError("it did not save its buffer (callbacks.checkpoint.save_replay_buffer=false).")
+        index = read_index(self.checkpoint)
+        ring = self._read_rows(index) if index else RingBuffer.from_attributes(self._buffer_attributes())
+        keeps_timeouts = self.settings.buffer.kwargs.get("handle_timeout_termination", True)
+        return ring.into_dataset(read_spaces(self.checkpoint / "model.zip")[1], keeps_timeouts, newest)
+
+    def _read_rows(self, index: RowIndex) -> RingBuffer:
+        height, record = index.end - index.start, index.record
+        refuse_beyond_memory(height * record.itemsize)
+        names = record.names or ()
+        # One row more, for the newest observation of a memory-optimised buffer.
+        arrays = {name: np.zeros((height + 1, *record[name].shape), record[name].base) for name in names}
+        for segment in index.segments:
+            crc = 0
+            try:
+                for start, chunk in read_rows(self.folder.buffer, segment, record):
+                    crc = zlib.crc32(chunk.view(np.uint8).data, crc)
+                    live, row = chunk[max(0, index.start - start) :], max(0, start - index.start)
+                    for name, array in arrays.items():
+                        array[row : row + len(live)] = live[name]
+            except OSError:
+                crc = -1
+            if crc != segment.crc32:
+                raise UsageError(f"buffer/{segment.file} is missing or damaged. Restore it from a copy.")
+        if (self.checkpoint / WHOLE).exists():
+            infos = self._buffer_attributes()["infos"]
+            arrays["infos"] = infos[np.arange(index.start, index.end + 1) % index.capacity]
+        with np.load(self.checkpoint / EXTRAS) as extras:
+            if "next_observation" not in extras:
+                return RingBuffer(arrays, 0, height)
+            arrays["observations"][height] = extras["next_observation"]
+        overwritten = int(height == index.capacity)
+        return RingBuffer(arrays, overwritten, height - overwritten)
+
+    def _buffer_attributes(self) -> dict[str, Any]:
+        """Those of a buffer that was pickled whole, less any references to the parts of a live model."""
+        with (self.checkpoint / WHOLE).open("rb") as file:
+            (entries,) = _WithoutReferences(file).load().values()
+        return {name: value for name, (_, value) in entries.items()}
+
     def _why_no_checkpoint(self) -> str:
         if steps := self.folder.checkpoint_steps():
             return f"it has no checkpoint at step {self.step:,}. Name one of: " + ", ".join(
@@ -52,3 +122,8 @@ class SourceRun:
         if self.folder.final.is_dir():
             reason += f" Its weights remain: init_from={RunFolder(self.folder.final)}/model.zip"
         return reason
+
+
+class _WithoutReferences(pickle.Unpickler):
+    def persistent_load(self, reference: Any) -> None:
+        return None

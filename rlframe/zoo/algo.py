@@ -7,8 +7,7 @@ from pydantic import Field
 
 from rlframe.config.values import Count, Integer, NonNegative, expecting
 from rlframe.errors import UsageError, did_you_mean
-from rlframe.zoo.entry import Entry, as_data, checked
-from rlframe.zoo.expressions import ClassName
+from rlframe.zoo.entry import ClassName, Entry, as_data, checked
 
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 _POLICY_CLASSES = ("activation_fn", "optimizer_class", "features_extractor_class")
@@ -22,6 +21,9 @@ _NOT_ARGUMENTS = {
     *("_target_", "name", "on_policy", "action_noise"),
     *("replay_ratio", "train_every", "rollout_size", "min_horizon"),
 }
+_TrainFreq = Annotated[
+    Count | tuple[Count, Literal["step", "episode"]], expecting("a number of steps, or [1, episode]")
+]
 
 
 def buffer_section(entry: Entry, old_her: bool) -> dict[str, Any]:
@@ -45,9 +47,9 @@ def buffer_section(entry: Entry, old_her: bool) -> dict[str, Any]:
     return {key: value for key, value in buffer.items() if value}
 
 
-def algo_section(entry: Entry, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Takes all that remains of the entry."""
-    algo: dict[str, Any] = {}
+def algo_section(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+    """Takes all that remains of the entry. `defaults` is the section without a preset: SB3's, for one env."""
+    algo = _pace(entry, defaults, n)
     if policy := entry.take("policy"):
         algo["policy"] = (
             entry.import_path(policy, "policy") if "." in str(policy) else as_data(policy, "policy")
@@ -65,6 +67,37 @@ def algo_section(entry: Entry, defaults: dict[str, Any]) -> dict[str, Any]:
         else:
             algo[key] = _number_if_any(as_data(value, key))
     return algo | ({"policy_kwargs": policy_kwargs} if policy_kwargs else {})
+
+
+def _pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+    """SB3's counts of vector steps for `n` envs, as counts of transitions."""
+    if "replay_ratio" in defaults:
+        return _off_policy_pace(entry, defaults, n)
+    if "rollout_size" in defaults:
+        steps = entry.take_as(Count, "n_steps", defaults["rollout_size"])
+        return {"rollout_size": steps * n} | (
+            {"min_horizon": steps} if steps < defaults["min_horizon"] else {}
+        )
+    return {}
+
+
+def _off_policy_pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+    frequency = entry.take_as(_TrainFreq, "train_freq", defaults["train_every"])
+    count, unit = frequency if isinstance(frequency, tuple) else (frequency, "step")
+    usual_updates = defaults["replay_ratio"] * defaults["train_every"]
+    updates = entry.take_as(Annotated[Integer, Field(ge=-1)], "gradient_steps", usual_updates)
+    if unit == "episode" or updates == 0 or _targets_follow_vector_steps(entry, defaults, n):
+        return {"train_freq": count if unit == "step" else [count, unit], "gradient_steps": updates}
+    return {"train_every": count * n, "replay_ratio": 1 if updates == -1 else updates / (count * n)}
+
+
+def _targets_follow_vector_steps(entry: Entry, defaults: dict[str, Any], n: int) -> bool:
+    """Under `replay_ratio` these target networks are updated at other moments than under SB3's own keys."""
+    key = "target_update_interval"
+    if key not in defaults:
+        return False
+    interval: int = checked(Count, entry.remaining.get(key) or defaults[key], key)
+    return interval % n != 0 if defaults["name"] in ("dqn", "qrdqn") else interval > 1
 
 
 def _number_if_any(value: Any) -> Any:
@@ -107,39 +140,3 @@ def _policy_kwargs(entry: Entry) -> dict[str, Any]:
         case [dict() as separate]:  # before SB3 1.8
             kwargs["net_arch"] = separate
     return as_data(kwargs, "policy_kwargs")
-
-
-_TrainFreq = Annotated[
-    Count | tuple[Count, Literal["step", "episode"]], expecting("a number of steps, or [1, episode]")
-]
-
-
-def pace_settings(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
-    """`defaults` is the algorithm's section without a preset, which is SB3's pace for one env."""
-    if "replay_ratio" in defaults:
-        return _off_policy(entry, defaults, n)
-    if "rollout_size" in defaults:
-        steps = entry.take_as(Count, "n_steps", defaults["rollout_size"])
-        return {"rollout_size": steps * n} | (
-            {"min_horizon": steps} if steps < defaults["min_horizon"] else {}
-        )
-    return {}
-
-
-def _off_policy(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
-    frequency = entry.take_as(_TrainFreq, "train_freq", defaults["train_every"])
-    count, unit = frequency if isinstance(frequency, tuple) else (frequency, "step")
-    usual_updates = defaults["replay_ratio"] * defaults["train_every"]
-    updates = entry.take_as(Annotated[Integer, Field(ge=-1)], "gradient_steps", usual_updates)
-    if unit == "episode" or updates == 0 or _targets_follow_vector_steps(entry, defaults, n):
-        return {"train_freq": count if unit == "step" else [count, unit], "gradient_steps": updates}
-    return {"train_every": count * n, "replay_ratio": 1 if updates == -1 else updates / (count * n)}
-
-
-def _targets_follow_vector_steps(entry: Entry, defaults: dict[str, Any], n: int) -> bool:
-    """Under `replay_ratio` these target networks are updated at other moments than under SB3's own keys."""
-    key = "target_update_interval"
-    if key not in defaults:
-        return False
-    interval: int = checked(Count, entry.remaining.get(key) or defaults[key], key)
-    return interval % n != 0 if defaults["name"] in ("dqn", "qrdqn") else interval > 1

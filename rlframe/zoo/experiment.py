@@ -12,7 +12,7 @@ from rlframe.config.compose import composing
 from rlframe.config.job import make_job
 from rlframe.config.values import Count
 from rlframe.errors import UsageError
-from rlframe.zoo.algo import algo_section, buffer_section, pace_settings
+from rlframe.zoo.algo import algo_section, buffer_section
 from rlframe.zoo.entry import Entry
 from rlframe.zoo.env import env_section, stand_in_env
 from rlframe.zoo.hyperparams import ALGORITHMS
@@ -62,12 +62,11 @@ def _overlay(entry: Entry, algo: str, old_her: bool) -> dict[str, Any]:
     env = env_section(entry, algo)
     callbacks = {f"zoo_{number}": spec for number, spec in enumerate(entry.take_targets("callback"), 1)}
     buffer = buffer_section(entry, old_her) if "replay_ratio" in defaults else {}
-    pace = pace_settings(entry, defaults, env["n"])
     overlay = {
         "preset": "none",
         "total_timesteps": total_timesteps,
         "env": env,
-        "algo": pace | algo_section(entry, defaults),
+        "algo": algo_section(entry, defaults, env["n"]),
         "buffer": buffer,
         "callbacks": callbacks,
     }

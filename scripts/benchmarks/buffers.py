@@ -20,10 +20,10 @@ import numpy as np
 
 import rlframe
 from rlframe.buffers.formats.npz import write_npz
-from rlframe.buffers.layout import row_arrays
+from rlframe.buffers.replay import row_arrays
 from rlframe.config.compose import compose_job
 from rlframe.training.assembly import assembled
-from rlframe.warmstart.prefill import BufferIntake
+from rlframe.warmstart.prefill import InitialBuffer
 from rlframe.warmstart.source_run import SourceRun
 
 EPISODE = 1000
@@ -59,9 +59,9 @@ def measure(name: str, rows: int, source: str) -> None:
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         before, wall, cpu = memory("VmRSS"), time.perf_counter(), time.process_time()
         settings = compose_job([*overrides, source]).settings
-        intake = BufferIntake(settings, settings.continue_from and SourceRun(settings.continue_from))
-        intake.check(model, parts.pool)
-        intake.fill(model)
+        initial = InitialBuffer(settings, settings.continue_from and SourceRun(settings.continue_from))
+        initial.check(model, parts.pool)
+        initial.fill(model)
         wall, cpu, peak = time.perf_counter() - wall, time.process_time() - cpu, memory("VmHWM") - before
         size = sum(array.nbytes for array in row_arrays(model.replay_buffer).values())
         assert model.replay_buffer.full

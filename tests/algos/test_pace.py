@@ -17,9 +17,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.algos import updates
+from rlframe.algos import pace as pace_module
 from rlframe.algos.pace import off_policy_pace, on_policy_pace, updates_between
-from rlframe.buffers.layout import row_arrays
+from rlframe.buffers.replay import row_arrays
 from rlframe.buffers.sizing import plan_buffer, transition_bytes
 from rlframe.config.algo import AlgoSettings
 from rlframe.config.schema import BufferSettings
@@ -77,13 +77,13 @@ def test_a_run_makes_the_same_updates_and_log_rows_at_any_env_count(n, train):
 
 @pytest.mark.parametrize("n", [3, 60])
 def test_the_target_network_is_updated_as_often_at_any_env_count(n, train, monkeypatch):
-    taus, polyak_update = [], updates.polyak_update
+    taus, polyak_update = [], pace_module.polyak_update
 
     def counting(online, target, tau):
         taus.append(tau)
         polyak_update(online, target, tau)
 
-    monkeypatch.setattr(updates, "polyak_update", counting)
+    monkeypatch.setattr(pace_module, "polyak_update", counting)
     train(*DQN, *DISCRETE, f"env.n={n}", "algo.learning_starts=0", "algo.tau=0.5")
     assert taus.count(0.5) == 420 // 29
 

@@ -13,11 +13,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTran
 from toys import PictureWalk, Walk
 
 from rlframe import Transitions
-from rlframe.buffers.conforming import Destination, conform
-from rlframe.buffers.formats.npz import table_of
-from rlframe.buffers.grid import Grid
-from rlframe.buffers.layout import row_arrays
-from rlframe.buffers.packing import fill, pack
+from rlframe.buffers.formats.npz import dataset_of
+from rlframe.buffers.formats.sb3 import RingBuffer
+from rlframe.buffers.preprocessing import EnvSpaces, preprocess
+from rlframe.buffers.replay import fill, pack, row_arrays
 
 OBSERVATIONS, ACTIONS = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(0, 4, (1,))
 GAMMA = 0.9
@@ -42,21 +41,21 @@ def plain_list(episodes):
     ]
 
 
-def table_from(steps):
+def dataset_from(steps):
     transitions = Transitions()
     for observation, action, reward, following, terminated, is_last in steps:
         transitions.add([observation], [action], reward, [following], terminated, is_last and not terminated)
-    table = table_of(transitions.arrays(), {})
-    conform(table, Destination(OBSERVATIONS, OBSERVATIONS, ACTIONS))
-    return table
+    dataset = dataset_of(transitions.arrays(), {})
+    preprocess(dataset, EnvSpaces(OBSERVATIONS, OBSERVATIONS, ACTIONS))
+    return dataset
 
 
-def laid(table, n_envs, rows, n_steps=1, whole=True):
+def laid(dataset, n_envs, rows, n_steps=1, whole=True):
     buffer = NStepReplayBuffer(
         rows * n_envs, OBSERVATIONS, ACTIONS, "cpu", n_envs, n_steps=n_steps, gamma=GAMMA
     )
-    packing = pack(table.breaks, n_envs, rows, whole_episodes=whole)
-    fill(buffer, table, packing)
+    packing = pack(dataset.breaks, n_envs, rows, whole_episodes=whole)
+    fill(buffer, dataset, packing)
     return buffer, packing
 
 
@@ -94,7 +93,7 @@ def sampled_targets(buffer):
 @given(EPISODES, ENV_COUNTS, st.integers(0, 14), st.integers(1, 3), st.booleans())
 def test_any_capacity_gives_back_the_transitions_and_valid_targets(episodes, n_envs, spare, n_steps, whole):
     steps = plain_list(episodes)
-    buffer, packing = laid(table_from(steps), n_envs, -(-len(steps) // n_envs) + spare, n_steps, whole)
+    buffer, packing = laid(dataset_from(steps), n_envs, -(-len(steps) // n_envs) + spare, n_steps, whole)
     found, row_of = sampled_targets(buffer), {step[0]: row for row, step in enumerate(steps)}
 
     assert {observation for observation, _ in found} == row_of.keys()
@@ -114,7 +113,7 @@ def test_room_for_one_more_episode_an_env_gives_exactly_the_same_targets(
 ):
     steps = plain_list(episodes)
     rows = len(steps) // n_envs + max(length for length, _ in episodes)
-    buffer, packing = laid(table_from(steps), n_envs, rows + live_rows, n_steps)
+    buffer, packing = laid(dataset_from(steps), n_envs, rows + live_rows, n_steps)
     live = np.full((n_envs, 1), -1)
     for _ in range(live_rows):
         buffer.add(live, live, live, 1000 * np.ones(n_envs), np.zeros(n_envs), [{}] * n_envs)
@@ -135,8 +134,9 @@ def collected(dones, n_envs, rows):
     return buffer
 
 
-def table_of_buffer(buffer, newest=None):
-    return Grid(row_arrays(buffer), buffer.pos * buffer.full, buffer.size()).into_table(newest)
+def dataset_of_buffer(buffer, newest=None):
+    ring = RingBuffer(row_arrays(buffer), buffer.pos * buffer.full, buffer.size())
+    return ring.into_dataset(buffer.action_space, True, newest)
 
 
 ENDS = st.sampled_from([None, None, None, "terminated", "truncated"])
@@ -146,7 +146,7 @@ HISTORY = st.lists(st.lists(ENDS, min_size=7, max_size=7), min_size=1, max_size=
 @given(HISTORY, ENV_COUNTS, st.integers(1, 25), ENV_COUNTS, st.integers(1, 25))
 def test_relaying_keeps_the_newest_and_how_they_ended(history, old_envs, old_rows, new_envs, new_rows):
     old = collected(history, old_envs, old_rows)
-    buffer, _ = laid(table_of_buffer(old, new_envs * new_rows), new_envs, new_rows, whole=False)
+    buffer, _ = laid(dataset_of_buffer(old, new_envs * new_rows), new_envs, new_rows, whole=False)
     total, kept = len(history) * old_envs, min(old.size() * old_envs, new_envs * new_rows)
     height = buffer.size()
     seen, following = buffer.observations[:height, :, 0], buffer.next_observations[:height, :, 0]
@@ -163,9 +163,9 @@ def test_relaying_keeps_the_newest_and_how_they_ended(history, old_envs, old_row
 
 @given(HISTORY, ENV_COUNTS, st.integers(1, 25), st.booleans())
 def test_resizing_alone_leaves_every_column_as_it_was(history, n_envs, rows, whole):
-    table = table_of_buffer(collected(history, n_envs, 25), rows * n_envs)
+    dataset = dataset_of_buffer(collected(history, n_envs, 25), rows * n_envs)
     buffer = ReplayBuffer(rows * n_envs, OBSERVATIONS, ACTIONS, "cpu", n_envs)
-    fill(buffer, table, pack(table.breaks, n_envs, rows, whole_episodes=whole), leave_open=True)
+    fill(buffer, dataset, pack(dataset.breaks, n_envs, rows, whole_episodes=whole), leave_open=True)
 
     direct = collected(history, n_envs, rows)
     for name, array in row_arrays(direct).items():
@@ -177,25 +177,25 @@ def test_her_is_indexed_as_its_own_add_would(episodes, n_envs, spare, leave_open
     class AddedRowByRow(HerReplayBuffer):
         pass
 
-    table = table_from(plain_list(episodes))
-    table.columns["truncations"][:] = False
+    dataset = dataset_from(plain_list(episodes))
+    dataset.columns["truncations"][:] = False
     for field in ("observations", "next_observations"):
-        table.columns[f"{field}/achieved_goal"] = table.columns.pop(field)
-    rows, space = -(-len(table) // n_envs) + spare, spaces.Dict(achieved_goal=OBSERVATIONS)
-    packing = pack(table.breaks, n_envs, rows - 1, whole_episodes=True)
+        dataset.columns[f"{field}/achieved_goal"] = dataset.columns.pop(field)
+    rows, space = -(-len(dataset) // n_envs) + spare, spaces.Dict(achieved_goal=OBSERVATIONS)
+    packing = pack(dataset.breaks, n_envs, rows - 1, whole_episodes=True)
     ours, theirs = (
         kind(rows * n_envs, space, ACTIONS, None, "cpu", n_envs) for kind in (HerReplayBuffer, AddedRowByRow)
     )
     for buffer in (ours, theirs):
-        fill(buffer, table, packing, leave_open=leave_open)
+        fill(buffer, dataset, packing, leave_open=leave_open)
 
     for name in ("ep_start", "ep_length", "_current_ep_start", "dones", "timeouts", "actions", "pos"):
         assert np.array_equal(getattr(ours, name), getattr(theirs, name)), name
 
 
 def test_repeats_are_the_first_to_be_overwritten():
-    table = table_from(plain_list([(9, True), (3, True)]))
-    rows = pack(table.breaks, 2, None, whole_episodes=True).rows
+    dataset = dataset_from(plain_list([(9, True), (3, True)]))
+    rows = pack(dataset.breaks, 2, None, whole_episodes=True).rows
 
     assert rows[:, 0].tolist() == list(range(9))
     assert rows[-3:, 1].tolist() == [9, 10, 11]
@@ -213,7 +213,7 @@ def test_raw_frames_are_stacked_and_transposed_as_the_vector_wrappers_do(make, d
     raw, stacked = DummyVecEnv([lambda: make(length=4)]), DummyVecEnv([lambda: make(length=4)])
     stacked = VecFrameStack(stacked, depth) if depth > 1 else stacked
     stacked = VecTransposeImage(stacked) if make is PictureWalk else stacked
-    tables = []
+    datasets = []
     for env in (raw, stacked):
         env.seed(0)
         transitions, observation = Transitions(), env.reset()[0]
@@ -223,8 +223,10 @@ def test_raw_frames_are_stacked_and_transposed_as_the_vector_wrappers_do(make, d
                 observation, [1], reward, info.get("terminal_observation", following), False, done
             )
             observation = following
-        tables.append(table_of(transitions.arrays(), {}))
+        datasets.append(dataset_of(transitions.arrays(), {}))
 
-    conform(tables[0], Destination(raw.observation_space, stacked.observation_space, raw.action_space, depth))
+    preprocess(
+        datasets[0], EnvSpaces(raw.observation_space, stacked.observation_space, raw.action_space, depth)
+    )
     for name in ("observations", "next_observations"):
-        assert np.array_equal(tables[0].columns[name], tables[1].columns[name])
+        assert np.array_equal(datasets[0].columns[name], datasets[1].columns[name])

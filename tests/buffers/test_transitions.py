@@ -14,20 +14,20 @@ from recording import as_set, record
 from toys import GoalWalk, Walk
 
 from rlframe import RlframeError, Transitions
-from rlframe.buffers.conforming import Destination, conform
 from rlframe.buffers.formats.npz import read_npz
+from rlframe.buffers.preprocessing import EnvSpaces, preprocess
 from rlframe.config.compose import compose_job
 from rlframe.runs.identity import learning_settings, run_id
 
-WALK = Destination(Walk().observation_space, Walk().observation_space, Walk().action_space, 1, 17)
+WALK = EnvSpaces(Walk().observation_space, Walk().observation_space, Walk().action_space, 1, 17)
 
 
-def read(arrays, destination=WALK):
+def read(arrays, env_spaces=WALK):
     np.savez("data.npz", **arrays)
-    table = read_npz(Path("data.npz"))
-    table.break_at_jumps()
-    conform(table, destination)
-    return table
+    dataset = read_npz(Path("data.npz"))
+    dataset.break_at_jumps()
+    preprocess(dataset, env_spaces)
+    return dataset
 
 
 def identity(*overrides):
@@ -114,12 +114,12 @@ def test_other_spellings_types_and_shapes_mean_the_same(arrays, flags):
     theirs |= {
         name: flag[:, None] for name, flag in flags(arrays["terminations"], arrays["truncations"]).items()
     }
-    table = read({name: values.astype(np.float64) for name, values in theirs.items()})
+    dataset = read({name: values.astype(np.float64) for name, values in theirs.items()})
 
-    assert as_set(table.in_env_units()) == as_set(arrays)
-    assert np.flatnonzero(table.breaks).tolist() == [16, 33, 50, 59, 60]
-    np.testing.assert_allclose(table.columns["actions"], arrays["actions"] / 2, atol=1e-6)
-    assert bool(table.notes) == (len(theirs) == 5)  # whatever had to be inferred is said
+    assert as_set(dataset.in_env_units()) == as_set(arrays)
+    assert np.flatnonzero(dataset.breaks).tolist() == [16, 33, 50, 59, 60]
+    np.testing.assert_allclose(dataset.columns["actions"], arrays["actions"] / 2, atol=1e-6)
+    assert bool(dataset.notes) == (len(theirs) == 5)  # whatever had to be inferred is said
 
 
 def with_value(name, row, value):
@@ -159,7 +159,7 @@ def test_a_discrete_action_must_be_one_of_the_envs(action):
     arrays = record(Walk(discrete=True)).arrays()
     with_value("actions", 4, action)(arrays)
     with pytest.raises(RlframeError, match="actions: row 4"):
-        read(arrays, Destination(WALK.raw_space, WALK.raw_space, spaces.Discrete(3)))
+        read(arrays, EnvSpaces(WALK.raw_space, WALK.raw_space, spaces.Discrete(3)))
 
 
 def test_an_archive_beyond_memory_is_refused_from_its_headers(arrays):

@@ -13,7 +13,7 @@ import torch
 from stable_baselines3.common.save_util import load_from_zip_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from rlframe.buffers.segments import read_index, read_rows
+from rlframe.buffers.storage import read_index, read_rows
 from rlframe.runs.folder import RunFolder
 
 CLOCK = {"time/fps", "time/time_elapsed", "seconds", "t"}

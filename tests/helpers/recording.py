@@ -5,7 +5,6 @@ from toys import Walk
 
 from rlframe import Transitions
 from rlframe.config.sources import Source, pin_run
-from rlframe.warmstart.saved_buffers import read_run_buffer
 from rlframe.warmstart.source_run import SourceRun
 
 
@@ -24,7 +23,7 @@ def record(env=None, steps=61, seed=0):
 def buffer_of(run, step=None):
     """As columns in the env's units."""
     path = run if step is None else run / "checkpoints" / str(step)
-    return read_run_buffer(SourceRun(Source(**pin_run(path)))).in_env_units()
+    return SourceRun(Source(**pin_run(path))).read_buffer().in_env_units()
 
 
 def as_set(columns):

@@ -15,11 +15,10 @@ from processes import cli
 from rlframe.cli import eval as eval_verb
 from rlframe.cli import report
 from rlframe.config.compose import compose_job
-from rlframe.results.groups import Group, Run, gather
-from rlframe.results.intervals import bootstrap_interval, interquartile_mean
-from rlframe.results.labels import Label, label_all
-from rlframe.results.plots import mean_curve, write_curves
-from rlframe.results.records import Curve
+from rlframe.results.curves import Curve
+from rlframe.results.groups import Group, Label, Run, gather, label_all
+from rlframe.results.plots import write_curves
+from rlframe.results.statistics import bootstrap_interval, interquartile_mean, mean_curve
 from rlframe.runs.folder import find_runs
 from rlframe.runs.identity import learning_settings
 from rlframe.runs.standing import survey

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlframe.buffers.segments import RowIndex, is_intact, read_rows, write_rows
+from rlframe.buffers.storage import RowIndex, is_intact, read_rows, write_rows
 from rlframe.errors import UsageError
-from rlframe.loggers.files import ProgressCsv
+from rlframe.loggers.csv import ProgressCsv
 from rlframe.runs import store
 
 

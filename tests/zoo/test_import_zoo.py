@@ -12,8 +12,8 @@ from rlframe.cli.import_zoo import main
 from rlframe.config.compose import compose_job
 from rlframe.config.nested import select
 from rlframe.errors import UsageError
+from rlframe.zoo.entry import read_expression
 from rlframe.zoo.experiment import convert
-from rlframe.zoo.expressions import read_expression
 from rlframe.zoo.hyperparams import algorithm_named_by, read_zoo_file
 
 SAMPLE = """\

@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from rlframe.buffers.formats.npz import table_of
-from rlframe.buffers.table import Table, as_columns
+from rlframe.buffers.dataset import Dataset, as_columns
+from rlframe.buffers.formats.npz import dataset_of
 from rlframe.config.targets import require_extra
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
@@ -21,25 +21,24 @@ def require_minari() -> None:
     require_extra("minari", ["minari", "h5py", "PIL"], "A Minari dataset")
 
 
-def read_minari(data: Path) -> Table:
+def read_minari(data: Path) -> Dataset:
     require_minari()
     from minari import MinariDataset
 
     try:
-        dataset = MinariDataset(data)
-        columns = _read_columns(dataset)
+        columns = _read_columns(MinariDataset(data))
     except (OSError, ValueError, KeyError, AssertionError, ImportError) as error:
         raise UsageError(f"Minari cannot read it: {error}") from None
     last_rows = columns.pop("last_rows")
-    table = table_of(columns, {})
-    table.breaks |= last_rows
-    return table
+    dataset = dataset_of(columns, {})
+    dataset.breaks |= last_rows
+    return dataset
 
 
-def _read_columns(dataset: Any) -> dict[str, np.ndarray]:
+def _read_columns(source: Any) -> dict[str, np.ndarray]:
     columns: dict[str, np.ndarray] = {}
-    total, row = int(dataset.total_steps), 0
-    for episode in dataset.iterate_episodes():
+    total, row = int(source.total_steps), 0
+    for episode in source.iterate_episodes():
         steps = len(episode.rewards)
         pieces = {
             name: getattr(episode, name) for name in ("actions", "rewards", "terminations", "truncations")
@@ -65,7 +64,7 @@ def _read_columns(dataset: Any) -> dict[str, np.ndarray]:
 def write_minari(
     folder: Path,
     dataset_id: str,
-    table: Table,
+    dataset: Dataset,
     env_spaces: tuple[spaces.Space, spaces.Space],
     env_spec: EnvSpec | None,
     metadata: dict[str, str],
@@ -80,18 +79,18 @@ def write_minari(
     dataset_id = re.sub(r"[^\w/-]", "_", dataset_id)
     dataset_id += "" if re.search(r"-v\d+$", dataset_id) else "-v0"
     storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__, **metadata})
-    storage.update_episodes(_episodes(table))
+    storage.update_episodes(_episodes(dataset))
 
 
-def _episodes(table: Table) -> Iterator[Any]:
+def _episodes(dataset: Dataset) -> Iterator[Any]:
     from minari.data_collector import EpisodeBuffer
 
-    columns, following = table.in_env_units(), table.part("next_observations")
-    for start, length in zip(*table.episodes(), strict=True):
+    columns, following = dataset.in_env_units(), dataset.part("next_observations")
+    for start, length in zip(*dataset.episodes(), strict=True):
         rows = slice(start, start + length)
         parts: Any = {
             key: np.concatenate([column[rows], following[key][rows][-1:]])
-            for key, column in table.part("observations").items()
+            for key, column in dataset.part("observations").items()
         }
         steps: Any = {
             name: columns[name][rows] for name in ("actions", "rewards", "terminations", "truncations")

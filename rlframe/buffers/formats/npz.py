@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlframe.buffers.table import OBSERVATIONS, Table, column_name, refuse_rows
+from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name, refuse_rows
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 
@@ -26,7 +26,7 @@ _FIELD_OF = {spelling: field for field, others in _SPELLINGS.items() for spellin
 _FLAGS = ("terminations", "truncations", "dones")
 
 
-def read_npz(path: Path) -> Table:
+def read_npz(path: Path) -> Dataset:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {
@@ -47,13 +47,13 @@ def read_npz(path: Path) -> Table:
             f"is not a whole .npz archive ({error}). Transitions come from an .npz, a Minari dataset, "
             "a .pkl from SB3's save_replay_buffer, or a run's folder."
         ) from None
-    table = table_of(columns, spellings)
+    dataset = dataset_of(columns, spellings)
     if unused := sorted(members.keys() - spellings.values()):
-        table.notes.append(f"these keys are not used: {', '.join(unused)}.")
-    return table
+        dataset.notes.append(f"these keys are not used: {', '.join(unused)}.")
+    return dataset
 
 
-def table_of(columns: dict[str, np.ndarray], spellings: dict[str, str]) -> Table:
+def dataset_of(columns: dict[str, np.ndarray], spellings: dict[str, str]) -> Dataset:
     """From columns of one length, with any of the three flags."""
     for name in ("rewards", *_FLAGS):
         if name in columns:
@@ -66,7 +66,7 @@ def table_of(columns: dict[str, np.ndarray], spellings: dict[str, str]) -> Table
     columns |= {"terminations": terminations, "truncations": truncations | (dones & ~terminations)}
     breaks = terminations | truncations | dones
     breaks[-1] = True
-    return Table(columns, breaks, ends_are_ambiguous=list(flags) == ["dones"], spellings=spellings)
+    return Dataset(columns, breaks, ends_are_ambiguous=list(flags) == ["dones"], spellings=spellings)
 
 
 def write_npz(path: Path, columns: dict[str, np.ndarray]) -> None:

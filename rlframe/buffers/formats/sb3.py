@@ -1,28 +1,145 @@
-"""A table as a .pkl of one of SB3's own buffer classes, which stock `load_replay_buffer` takes."""
+"""SB3's replay buffers as a format: their arrays, and the .pkl of `save_replay_buffer`.
 
+Reading the arrays needs no torch, so SB3 is imported only to write.
+"""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.common.save_util import save_to_pkl
 
-from rlframe.buffers.packing import Packing, fill, pack
-from rlframe.buffers.sizing import transition_bytes
-from rlframe.buffers.table import Table
+from rlframe.buffers.dataset import OBSERVATIONS, Dataset, as_columns, episodes_of, spans
 from rlframe.config.schema import Settings
+from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
+
+if TYPE_CHECKING:
+    from rlframe.buffers.replay import Packing
+
+_REQUIRED = ("observations", "actions", "rewards", "dones", "pos", "full")
+
+
+@dataclass
+class RingBuffer:
+    """A replay buffer's arrays, each shaped (rows, env.n, ...), and which of their rows are in use."""
+
+    arrays: dict[str, np.ndarray]
+    """Named as in `replay.row_arrays`. A memory-optimised buffer has no next_observations."""
+    first: int
+    """Where the oldest row is. The rest follow it round the ring."""
+    height: int
+
+    @classmethod
+    def from_attributes(cls, saved: Mapping[str, Any]) -> Self:
+        if missing := [name for name in _REQUIRED if name not in saved]:
+            raise UsageError(
+                f"its buffer class does not save SB3's `{missing[0]}`, so rlframe cannot read it."
+            )
+        arrays: dict[str, np.ndarray] = {}
+        for name in (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts"):
+            if saved.get(name) is not None:
+                arrays |= as_columns(name, saved[name])
+        if saved.get("copy_info_dict"):
+            arrays["infos"] = saved["infos"]
+        if not saved["full"]:
+            return cls(arrays, 0, saved["pos"])
+        overwritten = int(
+            bool(saved.get("optimize_memory_usage"))
+        )  # the oldest row has the newest observation
+        ring = len(arrays["dones"])
+        return cls(arrays, (saved["pos"] + overwritten) % ring, ring - overwritten)
+
+    def into_dataset(
+        self, action_space: spaces.Space, keeps_timeouts: bool, newest: int | None = None
+    ) -> Dataset:
+        """Episodes in the order in which they began. Lets go of the arrays as it goes, to save memory."""
+        if self.height < 1:
+            raise UsageError("there are no transitions in its buffer.")
+        arrays = self.arrays
+        ring, n = arrays["dones"].shape
+        cells, breaks = self._cells_by_episode(newest)
+
+        def pick(array: np.ndarray, cells: np.ndarray) -> np.ndarray:
+            return array.reshape(ring * n, *array.shape[2:]).take(cells, axis=0)
+
+        dataset = Dataset({}, breaks)
+        columns = dataset.columns
+        if any(name.startswith("next_") for name in arrays):
+            dataset.ends_are_ambiguous = not keeps_timeouts
+        else:
+            columns["next_observations"] = pick(arrays["observations"], (cells + n) % (ring * n))
+            dataset.notes.append(
+                "a memory-optimised buffer keeps no final observations, so every end is terminal."
+            )
+        arrays.pop("ep_start", None)
+        for name in list(arrays):
+            columns[name] = pick(arrays.pop(name), cells)
+        ended = columns.pop("dones") != 0
+        timed_out = ended & (columns.pop("timeouts", 0) != 0)
+        columns |= {"terminations": ended & ~timed_out, "truncations": timed_out}
+        if isinstance(action_space, spaces.Box):
+            dataset.scaled_from = action_space.low, action_space.high
+        return dataset
+
+    def _cells_by_episode(self, newest: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each transition's index in the flattened arrays, and whether it is its episode's last."""
+        ring, n = self.arrays["dones"].shape
+        total, oldest = self.height * n, self.first * n
+        # Cells are numbered in the order of collection, and listed one env after another.
+        cells = np.arange(total).reshape(self.height, n).T.ravel()
+        if newest is not None:
+            cells = cells[cells >= total - newest]
+        dones = np.roll(self.arrays["dones"].ravel() != 0, -oldest)
+        starts, lengths = episodes_of(dones[cells] | (cells >= total - n))
+        by_age = np.argsort(cells[starts])
+        cells = spans(cells[starts[by_age]], lengths[by_age], stride=n)
+        breaks = np.zeros(len(cells), bool)
+        breaks[np.cumsum(lengths[by_age]) - 1] = True
+        return (cells + oldest) % (ring * n), breaks
+
+
+def read_sb3_pickle(path: Path) -> Dataset:
+    refuse_beyond_memory(path.stat().st_size)
+    try:
+        with path.open("rb") as file:
+            buffer = pickle.load(file)
+    except Exception as error:  # unpickling can raise anything
+        raise UsageError(
+            f"cannot be unpickled ({type(error).__name__}: {error}). It must be a whole file from SB3's "
+            "save_replay_buffer, and its buffer's class must be importable."
+        ) from None
+    saved = getattr(buffer, "__dict__", {})
+    if not all(name in saved for name in (*_REQUIRED, "action_space")):
+        raise UsageError(
+            f"holds a {type(buffer).__name__}, not a replay buffer from SB3's save_replay_buffer. "
+            "Save arrays of your own as an .npz."
+        )
+    ring = RingBuffer.from_attributes(saved)
+    action_space, keeps_timeouts = saved["action_space"], saved.get("handle_timeout_termination", False)
+    saved.clear()  # so that each array is freed once it has been rearranged
+    return ring.into_dataset(action_space, keeps_timeouts)
 
 
 def write_sb3_pickle(
     path: Path,
-    table: Table,
+    dataset: Dataset,
     settings: Settings,
     env_spaces: tuple[spaces.Space, spaces.Space],
     n_envs: int,
     rows_per_env: int,
-) -> Packing:
+) -> "Packing":
+    """As one of SB3's own buffer classes, which stock `load_replay_buffer` takes."""
+    from stable_baselines3 import HerReplayBuffer
+    from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+    from stable_baselines3.common.save_util import save_to_pkl
+
+    from rlframe.buffers.replay import fill, pack
+    from rlframe.buffers.sizing import transition_bytes
+
     assert settings.buffer is not None
     n_steps = settings.algo.n_steps or 1
     buffer_class: type[ReplayBuffer] = (
@@ -35,8 +152,8 @@ def write_sb3_pickle(
         buffer_class, arguments = NStepReplayBuffer, {"n_steps": n_steps, "gamma": settings.algo.gamma}
     refuse_beyond_memory(rows_per_env * n_envs * transition_bytes(*env_spaces))
     buffer = buffer_class(rows_per_env * n_envs, *env_spaces, device="cpu", n_envs=n_envs, **arguments)
-    packing = pack(table.breaks, n_envs, rows_per_env, whole_episodes=bool(arguments))
-    fill(buffer, table, packing)
+    packing = pack(dataset.breaks, n_envs, rows_per_env, whole_episodes=bool(arguments))
+    fill(buffer, dataset, packing)
     with path.open("wb") as file:
         save_to_pkl(file, buffer)
     return packing

@@ -1,4 +1,4 @@
-"""Checking a table against an env, and bringing it into the form in which the buffer stores transitions."""
+"""Checking a dataset against an env, and bringing it into the form in which the buffer stores it."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import StackedObservations
 
-from rlframe.buffers.table import OBSERVATIONS, Table, chunks, column_name, refuse_rows
+from rlframe.buffers.dataset import OBSERVATIONS, Dataset, chunks, column_name, refuse_rows
 from rlframe.envs.vec_wrappers import parts_of
 from rlframe.errors import UsageError
 
@@ -15,7 +15,9 @@ _ROUNDING = 1e-5  # of an action's range: a bound that passed through another fl
 
 
 @dataclass(frozen=True)
-class Destination:
+class EnvSpaces:
+    """What a dataset must agree with."""
+
     raw_space: spaces.Space
     """Of one env's observations."""
     stored_space: spaces.Space
@@ -25,112 +27,112 @@ class Destination:
     max_episode_steps: int | None = None
 
 
-def conform(table: Table, destination: Destination) -> None:
-    """In place."""
-    if table.ends_are_ambiguous:
-        _tell_time_limits_apart(table, destination.max_episode_steps)
-    _check_values(table, "rewards", None)
-    _conform_actions(table, destination.action_space)
-    raw, stored = parts_of(destination.raw_space), parts_of(destination.stored_space)
-    if table.part("observations").keys() != stored.keys():
+def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
+    """Works in place. A dataset that does not suit the env is refused at its first bad row."""
+    if dataset.ends_are_ambiguous:
+        _tell_time_limits_apart(dataset, env_spaces.max_episode_steps)
+    _check_values(dataset, "rewards", None)
+    _preprocess_actions(dataset, env_spaces.action_space)
+    raw, stored = parts_of(env_spaces.raw_space), parts_of(env_spaces.stored_space)
+    if dataset.part("observations").keys() != stored.keys():
         have, need = (
             ", ".join(column_name("observations", key) for key in keys)
-            for keys in (table.part("observations"), stored)
+            for keys in (dataset.part("observations"), stored)
         )
         raise UsageError(f"it has {have}, and this env needs {need}.")
     for key, space in stored.items():
-        _conform_observations(table, key, raw.get(key, space), space, destination.frame_stack)
+        _preprocess_observations(dataset, key, raw.get(key, space), space, env_spaces.frame_stack)
 
 
-def _tell_time_limits_apart(table: Table, limit: int | None) -> None:
-    starts, lengths = table.episodes()
+def _tell_time_limits_apart(dataset: Dataset, limit: int | None) -> None:
+    starts, lengths = dataset.episodes()
     last_rows = (starts + lengths - 1)[lengths == limit]
-    terminations = table.columns["terminations"]
+    terminations = dataset.columns["terminations"]
     at_limit = last_rows[terminations[last_rows]]
-    terminations[at_limit], table.columns["truncations"][at_limit] = False, True
+    terminations[at_limit], dataset.columns["truncations"][at_limit] = False, True
     rule = (
         f"{len(at_limit):,} at the env's limit of {limit} steps are taken as truncations, and "
         if limit
         else ""
     )
     if len(at_limit) or terminations.any():
-        table.notes.append(
+        dataset.notes.append(
             f"dones does not say how episodes ended. Of those ends, {rule}{terminations.sum():,} "
             "are taken as terminal. Add timeouts to say otherwise."
         )
 
 
-def _conform_actions(table: Table, space: spaces.Space) -> None:
+def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
     size = math.prod(space.shape or ())
-    if table.columns["actions"].shape[1:] != (size,):
-        _reshape(table, "actions", space)
-    actions = table.columns["actions"] = table.columns["actions"].reshape(len(table), size)
-    _check_values(table, "actions", space)
+    if dataset.columns["actions"].shape[1:] != (size,):
+        _reshape(dataset, "actions", space)
+    actions = dataset.columns["actions"] = dataset.columns["actions"].reshape(len(dataset), size)
+    _check_values(dataset, "actions", space)
     if not isinstance(space, spaces.Box):
         return
-    name, low, high = table.spellings.get("actions", "actions"), space.low.ravel(), space.high.ravel()
-    if table.scaled_from is not None:
+    name, low, high = dataset.spellings.get("actions", "actions"), space.low.ravel(), space.high.ravel()
+    if dataset.scaled_from is not None:
         problem = "outside [-1, 1], to which SB3 scales the actions in a buffer."
         refuse_rows(np.abs(actions) > 1 + 2 * _ROUNDING, name, actions, problem)
-        if np.array_equal([bound.ravel() for bound in table.scaled_from], [low, high]):
+        if np.array_equal([bound.ravel() for bound in dataset.scaled_from], [low, high]):
             return
-        actions = table.env_actions().reshape(len(table), size)
+        actions = dataset.env_actions().reshape(len(dataset), size)
     slack = _ROUNDING * (high - low)
     problem = f"outside the env's bounds, {low} to {high}. Give actions in its own units, clipped to those."
     refuse_rows((actions < low - slack) | (actions > high + slack), name, actions, problem)
     scaled = np.empty(actions.shape, np.float32)
-    for rows in chunks(len(table), actions):
+    for rows in chunks(len(dataset), actions):
         scaled[rows] = np.clip(
             2.0 * ((actions[rows] - low) / np.where(high > low, high - low, 1)) - 1.0, -1, 1
         )
-    table.columns["actions"], table.scaled_from = scaled, (space.low, space.high)
+    dataset.columns["actions"], dataset.scaled_from = scaled, (space.low, space.high)
 
 
-def _conform_observations(
-    table: Table, key: str | None, raw: spaces.Space, stored: spaces.Space, frame_stack: int
+def _preprocess_observations(
+    dataset: Dataset, key: str | None, raw: spaces.Space, stored: spaces.Space, frame_stack: int
 ) -> None:
     names = [column_name(field, key) for field in OBSERVATIONS]
-    is_raw = raw.shape != stored.shape and table.columns[names[0]].shape[1:] != stored.shape
+    is_raw = raw.shape != stored.shape and dataset.columns[names[0]].shape[1:] != stored.shape
     for name in names:
-        _reshape(table, name, raw if is_raw else stored)
-        _check_values(table, name, raw if is_raw else stored)
+        _reshape(dataset, name, raw if is_raw else stored)
+        _check_values(dataset, name, raw if is_raw else stored)
     if not is_raw:
         return
     if frame_stack > 1 and isinstance(raw, spaces.Box):
-        _stack_frames(table, names, raw, frame_stack)
+        _stack_frames(dataset, names, raw, frame_stack)
     for name in names:
-        column = table.columns[name]
+        column = dataset.columns[name]
         if column.ndim == 4 and column.shape[1:] != stored.shape:
-            table.columns[name] = column.transpose(0, 3, 1, 2)
-        _reshape(table, name, stored)  # refuses if env.vec_wrappers shape them further
+            dataset.columns[name] = column.transpose(0, 3, 1, 2)
+        _reshape(dataset, name, stored)  # refuses if env.vec_wrappers shape them further
 
 
-def _stack_frames(table: Table, names: list[str], raw: spaces.Box, depth: int) -> None:
+def _stack_frames(dataset: Dataset, names: list[str], raw: spaces.Box, depth: int) -> None:
     """As VecFrameStack does, with zeros before an episode's first frame."""
     axis = StackedObservations.compute_stacking(depth, raw)[1]
-    frames, rows = table.columns[names[0]], np.arange(len(table))
-    steps_in = rows - np.repeat(*table.episodes())
+    frames, rows = dataset.columns[names[0]], np.arange(len(dataset))
+    steps_in = rows - np.repeat(*dataset.episodes())
     history = []
     for back in range(depth - 1, -1, -1):
         history.append(frames[np.maximum(rows - back, 0)])
         history[-1][steps_in < back] = 0
-    table.columns[names[0]] = np.concatenate(history, axis)
-    table.columns[names[1]] = np.concatenate([*history[1:], table.columns[names[1]]], axis)
+    dataset.columns[names[0]] = np.concatenate(history, axis)
+    dataset.columns[names[1]] = np.concatenate([*history[1:], dataset.columns[names[1]]], axis)
 
 
-def _reshape(table: Table, name: str, space: spaces.Space) -> None:
+def _reshape(dataset: Dataset, name: str, space: spaces.Space) -> None:
     """Only a single number may come in another shape."""
-    column, shape = table.columns[name], space.shape or ()
+    column, shape = dataset.columns[name], space.shape or ()
     if column.shape[1:] != shape and not math.prod(column.shape[1:]) == math.prod(shape) == 1:
         raise UsageError(
-            f"{table.spellings.get(name, name)}: row 0 has shape {column.shape[1:]}, and this env's {space} "
-            f"needs {shape}. Was it recorded in another env, or with other wrappers?"
+            f"{dataset.spellings.get(name, name)}: row 0 has shape {column.shape[1:]}, and this env's "
+            f"{space} needs {shape}. Was it recorded in another env, or with other wrappers?"
         )
-    table.columns[name] = column.reshape(len(column), *shape)
+    dataset.columns[name] = column.reshape(len(column), *shape)
 
 
-def _check_values(table: Table, name: str, space: spaces.Space | None) -> None:
-    column, name = table.columns[name], table.spellings.get(name, name)
+def _check_values(dataset: Dataset, name: str, space: spaces.Space | None) -> None:
+    column, name = dataset.columns[name], dataset.spellings.get(name, name)
     whole_range = _whole_range(space)
     for rows in chunks(len(column), column):
         values = column[rows]

@@ -10,21 +10,21 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.buffers.layout import row_arrays
-from rlframe.buffers.table import Table, chunks
+from rlframe.buffers.dataset import Dataset, chunks
+from rlframe.buffers.replay import row_arrays
 from rlframe.errors import UsageError
 
 
-def add_to_statistics(normalizer: VecNormalize, table: Table) -> None:
+def add_to_statistics(normalizer: VecNormalize, dataset: Dataset) -> None:
     """As if the env had given these transitions."""
     for key, moments in _observation_moments(normalizer).items():
-        observations = table.part("observations")[key]
+        observations = dataset.part("observations")[key]
         for rows in chunks(len(observations), observations):
             moments.update(observations[rows].astype(np.float64))
-    rewards, running = table.columns["rewards"], 0.0
+    rewards, running = dataset.columns["rewards"], 0.0
     for rows in chunks(len(rewards), np.empty((1, 16))):  # as Python floats they take that much more room
         returns = []
-        for reward, is_last in zip(rewards[rows].tolist(), table.breaks[rows].tolist(), strict=True):
+        for reward, is_last in zip(rewards[rows].tolist(), dataset.breaks[rows].tolist(), strict=True):
             running = running * normalizer.gamma + reward
             returns.append(running)
             running = 0.0 if is_last else running
@@ -41,7 +41,7 @@ def estimate_from_buffer(normalizer: VecNormalize, buffer: ReplayBuffer) -> None
     }
     rewards, dones = (np.roll(arrays[name][:size], -buffer.pos, axis=0) for name in ("rewards", "dones"))
     dones[-1] = 1
-    add_to_statistics(normalizer, Table(columns | {"rewards": rewards.T.ravel()}, dones.T.ravel() != 0))
+    add_to_statistics(normalizer, Dataset(columns | {"rewards": rewards.T.ravel()}, dones.T.ravel() != 0))
 
 
 def read_statistics(file: Path, normalizer: VecNormalize) -> VecNormalize:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from rlframe.results.groups import Group, Score
-from rlframe.results.intervals import bootstrap_interval, interquartile_mean
+from rlframe.results.statistics import bootstrap_interval, interquartile_mean
 from rlframe.text import format_return, spreadsheet_cell
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "iqm": interquartile_mean}

@@ -1,4 +1,4 @@
-"""What a report reads of each run: no pickle, and not torch."""
+"""A run's learning curve, read with no pickle and no torch, and joined to the runs that it continues."""
 
 import json
 import zipfile
@@ -17,9 +17,7 @@ from rlframe.errors import RlframeError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import learning_settings, run_id
 from rlframe.runs.standing import Standing
-from rlframe.runs.store import read_manifest
 
-HELD_OUT = "held_out.json"
 UNREADABLE = (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
@@ -43,16 +41,6 @@ def read_curve(folder: RunFolder) -> Curve | None:
         return None
     rows = rows[["time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean"]].dropna()
     return Curve(*(rows[column].to_numpy(float) for column in rows), source="training")  # type: ignore[misc]
-
-
-def read_held_out(folder: RunFolder) -> dict[str, Any] | None:
-    """None too if training or `--promote` has since replaced the model that was scored."""
-    file = folder.path / HELD_OUT
-    if not file.exists():
-        return None
-    result = json.loads(file.read_bytes())
-    is_stale = result["model"] == "best" and read_manifest(folder.best)["step"] != result["step"]
-    return None if is_stale else result | {"mean_return": float(result["mean_return"])}
 
 
 class Lineage:

@@ -1,7 +1,9 @@
-"""Transitions as flat columns, one row each, with every episode's rows together and in order."""
+"""Transitions as flat columns, one row each, with every episode's rows together and in order.
+
+Every format is read into a `Dataset` and written from one. Unlike a buffer, it does not depend on `env.n`.
+"""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +16,7 @@ _CHUNK_BYTES = 4 << 20
 
 
 @dataclass
-class Table:
+class Dataset:
     columns: dict[str, np.ndarray]
     """observations, next_observations, actions, rewards, terminations, truncations, and HER's infos.
     A Dict observation's are named observations/<key>."""
@@ -102,13 +104,13 @@ def chunks(rows: int, like: np.ndarray) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def joined(tables: list[Table]) -> Table:
-    """Empties the tables column by column, so that there are never two whole copies."""
-    if len(tables) == 1:
-        return tables[0]
-    names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
-    columns = {name: np.concatenate([table.columns.pop(name) for table in tables]) for name in names}
-    return Table(columns, np.concatenate([table.breaks for table in tables]), tables[0].scaled_from)
+def joined(datasets: list[Dataset]) -> Dataset:
+    """Empties the datasets column by column, so that there are never two whole copies."""
+    if len(datasets) == 1:
+        return datasets[0]
+    names = [name for name in datasets[0].columns if all(name in dataset.columns for dataset in datasets)]
+    columns = {name: np.concatenate([dataset.columns.pop(name) for dataset in datasets]) for name in names}
+    return Dataset(columns, np.concatenate([dataset.breaks for dataset in datasets]), datasets[0].scaled_from)
 
 
 def refuse_rows(bad: np.ndarray, name: str, values: np.ndarray, problem: str, offset: int = 0) -> None:
@@ -116,12 +118,3 @@ def refuse_rows(bad: np.ndarray, name: str, values: np.ndarray, problem: str, of
     if bad.any():
         first = np.unravel_index(bad.argmax(), bad.shape)
         raise UsageError(f"{name}: row {offset + first[0]} holds {values[first]:g}, {problem}")
-
-
-@contextmanager
-def about(subject: object) -> Iterator[None]:
-    """Says which source an error inside is about."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{subject}: {error}") from None

@@ -1,15 +1,14 @@
-"""The files of a run's history. Each reopens at a saved position, and drops whatever came after it."""
+"""progress.csv and the monitor file. Each reopens at a saved position, and drops what came after it."""
 
 import csv
 import io
 import json
-import os
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.logger import KVWriter, TensorBoardOutputFormat, filter_excluded_keys
+from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 
 from rlframe.runs.store import fsync, write_atomically
 from rlframe.text import spreadsheet_cell
@@ -77,45 +76,6 @@ class MonitorCsv:
 
     def close(self) -> None:
         self._file.close()
-
-
-class EventFiles(TensorBoardOutputFormat):
-    """TensorBoard's default server ignores `purge_step`, so stale events are cut from the files."""
-
-    def __init__(self, folder: Path, sizes: dict[str, int] | None) -> None:
-        self._folder = folder
-        for file in folder.glob("events.*"):
-            if file.name in (sizes or {}):
-                os.truncate(file, min((sizes or {})[file.name], file.stat().st_size))
-            else:
-                file.unlink()
-        # Readers take the files in the order of their names, which start with the second they were opened in.
-        if any(f".{int(time.time())}." in name for name in sizes or ()):
-            time.sleep(1 - time.time() % 1)
-        super().__init__(str(folder))
-
-    def position(self) -> dict[str, int]:
-        self.writer.flush()
-        files = sorted(self._folder.glob("events.*"))
-        for file in files[-1:]:
-            fsync(file)
-        return {file.name: file.stat().st_size for file in files}
-
-
-def write_evaluations(path: Path, evaluations: list[dict[str, Any]]) -> None:
-    """In the layout of SB3's EvalCallback. Rows are padded with NaN if the episode count has changed."""
-    if not evaluations:
-        path.unlink(missing_ok=True)
-        return
-    width = max(len(evaluation["results"]) for evaluation in evaluations)
-    arrays: dict[str, Any] = {"timesteps": [evaluation["step"] for evaluation in evaluations]}
-    for key in ("results", "ep_lengths", "successes"):
-        if any(evaluation[key] for evaluation in evaluations):
-            arrays[key] = [row[key] + [np.nan] * (width - len(row[key])) for row in evaluations]
-    arrays["seconds"] = [evaluation["seconds"] for evaluation in evaluations]
-    archive = io.BytesIO()
-    np.savez(archive, allow_pickle=False, **arrays)
-    write_atomically(path, archive.getvalue())
 
 
 def _whole_lines(path: Path, size: int | None = None) -> bytes:

@@ -1,5 +1,6 @@
-"""Which transition goes in which cell of a buffer, whose `env.n` columns all have one height.
+"""The arrays of an SB3 replay buffer, and filling them with a dataset.
 
+Each array is shaped (rows, env.n, ...), so every env has a column, and the columns have one height.
 Episodes are dealt in order, each to the shortest column, so that the oldest are overwritten first.
 Columns come level in one of two ways. Cutting an episode at the top of a column wastes no room, and
 the cut is a truncation. Repeating the ends of episodes takes room, and changes no n-step return.
@@ -11,10 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
-from rlframe.buffers.layout import STOCK_CLASSES, row_arrays
-from rlframe.buffers.table import OBSERVATIONS, Table, chunks, episodes_of, spans
+from rlframe.buffers.dataset import OBSERVATIONS, Dataset, chunks, episodes_of, spans
+
+# A subclass may keep more than these do, or rewrite old rows, as prioritised replay does.
+STOCK_CLASSES = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
+
+_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "ep_start")
 
 # Repeats weigh on sampling and on memory. They may outnumber the transitions only up to this count.
 _MAX_REPEATS = 100_000
@@ -22,10 +27,24 @@ _MAX_REPEATS = 100_000
 Pieces = list[tuple[int, int]]  # of episodes: the first row and the length
 
 
+def row_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
+    """Those that `add` writes one row of. A Dict observation's are named observations/<key>."""
+    arrays: dict[str, np.ndarray] = {}
+    for name in _ARRAYS:
+        value = getattr(buffer, name, None)
+        if isinstance(value, dict):
+            arrays |= {f"{name}/{key}": part for key, part in value.items()}
+        elif value is not None:
+            arrays[name] = value
+    return arrays
+
+
 @dataclass(frozen=True)
 class Packing:
+    """Which transition goes in which cell of the buffer."""
+
     rows: np.ndarray
-    """The table's row for each cell, shaped (height, env.n)."""
+    """The dataset's row for each cell, shaped (height, env.n)."""
     ends: np.ndarray
     """The cells after which a column does not carry on the same episode."""
     cuts: int
@@ -74,19 +93,19 @@ def _deal(episodes: Pieces, n_envs: int, max_height: int) -> tuple[list[Pieces],
     return columns, [height for height, _ in sorted(shortest, key=lambda entry: entry[1])]
 
 
-def fill(buffer: ReplayBuffer, table: Table, packing: Packing, *, leave_open: bool = False) -> None:
+def fill(buffer: ReplayBuffer, dataset: Dataset, packing: Packing, *, leave_open: bool = False) -> None:
     """With `leave_open`, the envs are about to carry on the episode at the top of each column."""
-    terminal, dones = table.columns["terminations"][packing.rows], packing.ends.copy()
+    terminal, dones = dataset.columns["terminations"][packing.rows], packing.ends.copy()
     if leave_open:
-        dones[-1] = terminal[-1] | table.columns["truncations"][packing.rows[-1]]
+        dones[-1] = terminal[-1] | dataset.columns["truncations"][packing.rows[-1]]
     if type(buffer) not in STOCK_CLASSES:
-        _add_row_by_row(buffer, table, packing, dones, dones & ~terminal)
+        _add_row_by_row(buffer, dataset, packing, dones, dones & ~terminal)
         return
     height = len(dones)
     for name, array in row_arrays(buffer).items():
-        if name in table.columns:
+        if name in dataset.columns:
             for rows in chunks(height, array):
-                array[rows] = table.columns[name][packing.rows[rows]].reshape(array[rows].shape)
+                array[rows] = dataset.columns[name][packing.rows[rows]].reshape(array[rows].shape)
     buffer.dones[:height] = dones
     if buffer.handle_timeout_termination:  # otherwise SB3 never clears the flag
         buffer.timeouts[:height] = dones & ~terminal
@@ -94,7 +113,7 @@ def fill(buffer: ReplayBuffer, table: Table, packing: Packing, *, leave_open: bo
     if isinstance(buffer, HerReplayBuffer):
         _index_episodes(buffer, dones)
         if buffer.copy_info_dict:
-            buffer.infos[:height] = table.columns["infos"][packing.rows]
+            buffer.infos[:height] = dataset.columns["infos"][packing.rows]
 
 
 def _index_episodes(buffer: HerReplayBuffer, dones: np.ndarray) -> None:
@@ -108,10 +127,10 @@ def _index_episodes(buffer: HerReplayBuffer, dones: np.ndarray) -> None:
 
 
 def _add_row_by_row(
-    buffer: ReplayBuffer, table: Table, packing: Packing, dones: np.ndarray, timeouts: np.ndarray
+    buffer: ReplayBuffer, dataset: Dataset, packing: Packing, dones: np.ndarray, timeouts: np.ndarray
 ) -> None:
     """A user's class may keep priorities or an index of its own, which only its `add` knows about."""
-    columns, fields = table.columns, [table.part(field) for field in OBSERVATIONS]
+    columns, fields = dataset.columns, [dataset.part(field) for field in OBSERVATIONS]
     for rows, done, timeout in zip(packing.rows, dones, timeouts, strict=True):
         parts = [{key: column[rows] for key, column in field.items()} for field in fields]
         observation, following = (part.get(None, part) for part in parts)

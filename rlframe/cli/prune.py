@@ -7,7 +7,7 @@ from rlframe.config.values import format_bytes
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import find_runs
 from rlframe.runs.retention import awaited_ids, prunable_bytes, prune
-from rlframe.runs.standing import survey
+from rlframe.runs.survey import survey
 from rlframe.text import plural, printable
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     options = parser.parse_args(arguments)
 
-    standings = survey(find_runs(options.dir))
-    finished = [each for each in standings if each.state == "finished" and not each.folder.holder()]
-    if others := len(standings) - len(finished):
+    infos = survey(find_runs(options.dir))
+    finished = [each for each in infos if each.state == "finished" and not each.folder.holder()]
+    if others := len(infos) - len(finished):
         print(f"Leaving {plural(others, 'run')} alone: not finished.")
-    awaited = awaited_ids(each.folder for each in standings if each.state != "finished")
+    awaited = awaited_ids(each.folder for each in infos if each.state != "finished")
     sizes = {}
     for each in finished:
         if each.status and each.status.id in awaited:

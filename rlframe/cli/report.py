@@ -5,7 +5,7 @@ import argparse
 from rlframe.cli.arguments import user_path
 from rlframe.errors import UsageError
 from rlframe.runs.folder import find_runs
-from rlframe.runs.standing import survey
+from rlframe.runs.survey import survey
 
 
 def main(arguments: list[str]) -> None:

@@ -12,8 +12,8 @@ from rlframe.config.compose import composing
 from rlframe.config.job import Job
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import find_runs
-from rlframe.runs.standing import Standing, survey
-from rlframe.runs.table import count_states
+from rlframe.runs.overview import count_states
+from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.amendments import amended, parse_amendments
 from rlframe.sweeps.dispatch import Planned
 from rlframe.sweeps.options import GridOptions
@@ -48,12 +48,12 @@ def _resume(root: Path, overrides: list[str]) -> None:
     if "n_trials" in master.hydra.sweeper or master.hydra.sweeper.params:
         raise UsageError("resume starts no new runs. To go on with a study or a grid, repeat its command.")
     options, launch = GridOptions.of(master), choose_launch(master)
-    standings = survey(find_runs(root))
-    if not standings:
+    infos = survey(find_runs(root))
+    if not infos:
         raise UsageError(f"There are no runs under {root}.")
 
     plan, unreadable = [], 0
-    for folder in (standing.folder for standing in standings if _is_wanted(standing)):
+    for folder in (info.folder for info in infos if _is_wanted(info)):
         try:
             stored = folder.read_settings()
         except (RlframeError, OSError) as error:
@@ -65,13 +65,13 @@ def _resume(root: Path, overrides: list[str]) -> None:
         output_dir = Path(plan[0].job.settings.output_dir)
         complete(plan, launch, options, output_dir if root.is_relative_to(output_dir) else root)
     elif not unreadable:
-        log.info(f"Nothing to resume. {count_states(standings)}.")
+        log.info(f"Nothing to resume. {count_states(infos)}.")
     if unreadable:
         raise RunError(f"{plural(unreadable, 'run')} could not be read.")
 
 
-def _is_wanted(standing: Standing) -> bool:
-    return standing.state != "finished" and not standing.is_pruned and not standing.folder.is_set_aside
+def _is_wanted(info: RunInfo) -> bool:
+    return info.state != "finished" and not info.is_pruned and not info.folder.is_set_aside
 
 
 def _compose(overrides: list[str]) -> DictConfig:

@@ -4,8 +4,8 @@ import argparse
 import json
 
 from rlframe.runs.folder import find_runs
-from rlframe.runs.standing import survey
-from rlframe.runs.table import runs_table
+from rlframe.runs.overview import overview
+from rlframe.runs.survey import survey
 
 
 def main(arguments: list[str]) -> None:
@@ -14,8 +14,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="a list of each run's status.json, with its path")
     options = parser.parse_args(arguments)
 
-    standings = survey(find_runs(options.dir))
+    infos = survey(find_runs(options.dir))
     if options.json:
-        print("[" + ",\n ".join(json.dumps(standing.to_dict()) for standing in standings) + "]")
+        print("[" + ",\n ".join(json.dumps(info.to_dict()) for info in infos) + "]")
     else:
-        print(runs_table(standings) if standings else f"There are no runs under {options.dir}.")
+        print(overview(infos) if infos else f"There are no runs under {options.dir}.")

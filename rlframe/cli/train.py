@@ -23,7 +23,7 @@ from rlframe.config.overrides import key_of, normalize_override
 from rlframe.errors import Interrupted, UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import path_for
-from rlframe.runs.ticket import Ticket
+from rlframe.runs.queue import QueueEntry
 from rlframe.sweeps.overrides import first_job, is_for_hydra
 from rlframe.system import slurm
 from rlframe.system.signals import StopRequest, raising_on_signals
@@ -74,7 +74,7 @@ def requeueing() -> Iterator[list[Job]]:
             elif requeue_if_due(interruption):
                 for job in jobs:  # so that, until the job is back or has ended, sweeps leave its run alone
                     with suppress(OSError):
-                        Ticket(slurm_job=slurm.own_job()).write(RunFolder(path_for(job)))
+                        QueueEntry(slurm_job=slurm.own_job()).write(RunFolder(path_for(job)))
         raise
 
 

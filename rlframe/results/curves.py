@@ -16,7 +16,7 @@ from rlframe.config.sources import Source, run_folder_of
 from rlframe.errors import RlframeError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import learning_settings, run_id
-from rlframe.runs.standing import Standing
+from rlframe.runs.survey import RunInfo
 
 UNREADABLE = (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
@@ -46,8 +46,8 @@ def read_curve(folder: RunFolder) -> Curve | None:
 class Lineage:
     """Reads a run together with the runs that it started from, as far as those can still be found."""
 
-    def __init__(self, standings: Iterable[Standing]) -> None:
-        self._by_id = {each.status.id: each.folder for each in standings if each.status}
+    def __init__(self, infos: Iterable[RunInfo]) -> None:
+        self._by_id = {each.status.id: each.folder for each in infos if each.status}
         self._first_of_kind: dict[str, str] = {}
 
     def settings(self, stored: Settings) -> dict[str, Any]:

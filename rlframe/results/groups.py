@@ -11,8 +11,8 @@ from rlframe.config.schema import EvalSettings, Settings
 from rlframe.results.curves import UNREADABLE, Curve, Lineage
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
-from rlframe.runs.standing import Standing
 from rlframe.runs.store import read_manifest
+from rlframe.runs.survey import RunInfo
 from rlframe.text import format_setting
 
 HELD_OUT = "held_out.json"
@@ -68,12 +68,12 @@ class Group:
         return [run.curve for run in self.counted if run.curve]
 
 
-def gather(standings: Sequence[Standing], score: Score, exact_only: bool) -> tuple[list[Group], list[str]]:
+def gather(infos: Sequence[RunInfo], score: Score, exact_only: bool) -> tuple[list[Group], list[str]]:
     """The groups, and a line for each folder that could not be read."""
     groups: dict[str, Group] = {}
-    unreadable, lineage = [], Lineage(standings)
-    for standing in sorted(standings, key=lambda standing: standing.state != "finished"):
-        folder = standing.folder
+    unreadable, lineage = [], Lineage(infos)
+    for info in sorted(infos, key=lambda info: info.state != "finished"):
+        folder = info.folder
         try:
             stored = folder.read_settings()
             curve = lineage.curve(folder, stored)
@@ -87,10 +87,10 @@ def gather(standings: Sequence[Standing], score: Score, exact_only: bool) -> tup
             value = held_out["mean_return"] if held_out else None
         else:
             value = float(curve.returns[-1]) if curve else None
-        identity, exact = run_id(stored), standing.status is None or standing.status.exact
+        identity, exact = run_id(stored), info.status is None or info.status.exact
         reasons = {
             "set aside by restart=true": folder.is_set_aside,
-            standing.state: standing.state != "finished",
+            info.state: info.state != "finished",
             "a second copy of this run": any(run.id == identity for run in group.counted),
             "inexact": exact_only and not exact,
             _NO_SCORE[score]: value is None,
@@ -98,7 +98,7 @@ def gather(standings: Sequence[Standing], score: Score, exact_only: bool) -> tup
             and any(c.source != curve.source for c in group.curves),
         }
         reason = next((reason for reason, applies in reasons.items() if applies), None)
-        group.runs.append(Run(folder, identity, stored.seed, standing.state, exact, curve, value, reason))
+        group.runs.append(Run(folder, identity, stored.seed, info.state, exact, curve, value, reason))
     ordered = sorted(groups.values(), key=_order)
     labels = label_all([group.settings | {"preset": group.preset} for group in ordered])
     for group, label in zip(ordered, labels, strict=True):

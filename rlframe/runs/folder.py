@@ -27,7 +27,7 @@ class RunFolder:
         self.provenance_file = self.path / "provenance.json"
         self.log_file = self.path / "train.log"
         self.lock_file = self.path / ".lock"
-        self.ticket_file = self.path / ".ticket"
+        self.queue_file = self.path / ".ticket"
         self.checkpoints = self.path / "checkpoints"
         self.buffer = self.path / "buffer"
         self.best = self.path / "best"

@@ -1,4 +1,8 @@
-"""status.json: where a run stands."""
+"""status.json, and every change of a run's state.
+
+queued -> running -> finished
+             |-> interrupted or failed -> queued or running again
+"""
 
 import json
 from collections.abc import Callable
@@ -7,6 +11,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rlframe.config.schema import Settings
+from rlframe.runs.identity import run_id
 from rlframe.runs.store import FORMAT, DamagedError, refuse_newer_format, write_json
 from rlframe.text import format_return
 
@@ -40,6 +46,33 @@ class Status(BaseModel):
     pruned: str | None = None
     """Why a tuning study gave this run up."""
     error: str | None = None
+
+    @classmethod
+    def of_new_run(cls, settings: Settings) -> Self:
+        return cls(id=run_id(settings), state="queued", total_timesteps=settings.total_timesteps)
+
+    @property
+    def has_no_outcome(self) -> bool:
+        """True also after a kill, which leaves no time to record one."""
+        return self.state in ("queued", "running")
+
+    def mark_queued(self) -> None:
+        self._become("queued")
+
+    def mark_running(self) -> None:
+        self._become("running")
+
+    def mark_finished(self) -> None:
+        self._become("finished")
+
+    def mark_interrupted(self, pruned: str | None = None) -> None:
+        self._become("interrupted", pruned=pruned)
+
+    def mark_failed(self, error: str) -> None:
+        self._become("failed", error=error)
+
+    def _become(self, state: State, error: str | None = None, pruned: str | None = None) -> None:
+        self.state, self.error, self.pruned = state, error, pruned
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -14,11 +14,11 @@ from rlframe.errors import RlframeError, unwritable_output_dir
 from rlframe.runs import lock
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
-from rlframe.runs.standing import Standing, survey
+from rlframe.runs.overview import count_states
+from rlframe.runs.queue import SUBMITTER_LOCK, QueueEntry
 from rlframe.runs.status import Status
 from rlframe.runs.store import DamagedError
-from rlframe.runs.table import count_states
-from rlframe.runs.ticket import SUBMITTER_LOCK, Ticket
+from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launching import Launch
 from rlframe.sweeps.task import Judge
 from rlframe.system import slurm
@@ -38,7 +38,7 @@ class Planned:
 
 
 def dispatch(
-    runs: Sequence[tuple[Planned, Standing]],
+    runs: Sequence[tuple[Planned, RunInfo]],
     launch: Launch,
     output_dir: Path,
     stop: StopRequest,
@@ -48,9 +48,9 @@ def dispatch(
     with _sweep_folder(launch, output_dir) as sweep:
         queued = {}
         try:
-            for planned, standing in runs:
+            for planned, info in runs:
                 stop.check()
-                if _enqueue(planned, standing, sweep):
+                if _enqueue(planned, info, sweep):
                     queued[planned.folder] = planned.job.settings
             if queued:
                 launch.start(queued, sweep, stop, judge)
@@ -65,10 +65,10 @@ def wait_for(folders: Sequence[RunFolder], stop: StopRequest) -> None:
     began, reported = time.monotonic(), None
     while not stop.interruption:
         try:
-            standings = survey(folders, insist=True)
-            if not any(standing.is_live for standing in standings):
-                return _record_crashes(standings)
-            report = f"Waiting for {count_states(standings)}"
+            infos = survey(folders, insist=True)
+            if not any(info.is_live for info in infos):
+                return _record_crashes(infos)
+            report = f"Waiting for {count_states(infos)}"
         except slurm.SlurmError as error:
             report = f"Waiting for SLURM to answer: {error}"
         if report != reported:
@@ -100,20 +100,20 @@ def _sweep_folder(launch: Launch, output_dir: Path) -> Iterator[Path]:
                 parent.rmdir()
 
 
-def _enqueue(planned: Planned, standing: Standing, sweep: Path) -> bool:
+def _enqueue(planned: Planned, info: RunInfo, sweep: Path) -> bool:
     folder, settings = planned.folder, planned.job.settings
     with suppress(lock.RunHeldError), folder.claimed():
         status = None
         with suppress(DamagedError):  # the run rebuilds it from the checkpoints
             status = folder.read_status()
-        if (status and status.state == "finished") or Ticket.read(folder) not in (None, standing.ticket):
+        if (status and status.state == "finished") or QueueEntry.read(folder) not in (None, info.entry):
             return False
         status = status or Status(
             id=run_id(settings), state="queued", total_timesteps=settings.total_timesteps
         )
         status.state, status.error, status.pruned = "queued", None, None
         folder.write_settings(settings)
-        Ticket(str(sweep)).write(folder)
+        QueueEntry(str(sweep)).write(folder)
         status.write(folder.status_file)
         return True
     return False
@@ -121,25 +121,23 @@ def _enqueue(planned: Planned, standing: Standing, sweep: Path) -> bool:
 
 def _withdraw(folder: RunFolder, sweep: Path) -> None:
     """Unless SLURM has the run, no one is coming for it once the launcher has returned."""
-    ticket = Ticket.read(folder)
-    if ticket is None or ticket.sweep != str(sweep) or ticket.slurm_job:
+    entry = QueueEntry.read(folder)
+    if entry is None or entry.sweep != str(sweep) or entry.slurm_job:
         return
     with suppress(RlframeError, OSError), folder.claimed():
         status = folder.read_status()
         if status and status.state in ("queued", "running"):
             status.state = "interrupted"
             status.write(folder.status_file)
-        if not ticket.log:
-            folder.ticket_file.unlink()
+        if not entry.log:
+            folder.queue_file.unlink()
 
 
-def _record_crashes(standings: Iterable[Standing]) -> None:
+def _record_crashes(infos: Iterable[RunInfo]) -> None:
     """SLURM soon forgets that a job failed, and the job died without saying so."""
-    for standing in standings:
-        folder, seen = standing.folder, standing.status
-        if standing.state == "failed" and seen and seen.state != "failed":
+    for info in infos:
+        folder, seen = info.folder, info.status
+        if info.state == "failed" and seen and seen.state != "failed":
             with suppress(RlframeError, OSError), folder.claimed():
-                if Ticket.read(folder) == standing.ticket:
-                    seen.model_copy(update={"state": "failed", "error": standing.error}).write(
-                        folder.status_file
-                    )
+                if QueueEntry.read(folder) == info.entry:
+                    seen.model_copy(update={"state": "failed", "error": info.error}).write(folder.status_file)

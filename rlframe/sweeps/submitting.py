@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.ticket import Ticket
+from rlframe.runs.queue import QueueEntry
 from rlframe.sweeps.launching import Launch, most_cpus, passing_on_signals, share_of_cpus
 from rlframe.sweeps.task import Judge, Task
 from rlframe.system import slurm
@@ -83,8 +83,8 @@ class SubmititLaunch(Launch):
             self._launch(folders, task)
         for folder, job in zip(folders, jobs, strict=True):
             errors = job.paths.stdout if self._options.stderr_to_stdout else job.paths.stderr
-            if folder.ticket_file.exists():  # unless it has finished already
-                Ticket(str(task.sweep), slurm_id(job), str(errors)).write(folder)
+            if folder.queue_file.exists():  # unless it has finished already
+                QueueEntry(str(task.sweep), slurm_id(job), str(errors)).write(folder)
         return jobs
 
 

@@ -11,8 +11,8 @@ from rlframe.errors import RunError, UsageError
 from rlframe.runs import provenance
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import path_for, run_id
-from rlframe.runs.standing import Standing, survey
-from rlframe.runs.table import runs_table
+from rlframe.runs.overview import overview
+from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.composer import Composer
 from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
 from rlframe.sweeps.launching import Launch, PoolLaunch
@@ -70,7 +70,7 @@ def complete(plan: Sequence[Planned], launch: Launch, options: GridOptions, outp
     import_from_working_directory()
     folders = [planned.folder for planned in plan]
     runs = list(zip(plan, survey(folders), strict=True))
-    due = [(planned, standing) for planned, standing in runs if _is_due(planned, standing)]
+    due = [(planned, info) for planned, info in runs if _is_due(planned, info)]
     _announce(runs, len(due))
     started = []
     with StopRequest() as stop, closing(launch):
@@ -85,29 +85,27 @@ def complete(plan: Sequence[Planned], launch: Launch, options: GridOptions, outp
             started = dispatch(due, launch, output_dir, stop)
         if options.wait and not launch.runs_here:
             wait_for(started, stop)
-        standings = survey(folders)
-        log.info(f"\n{runs_table(standings)}")
-        _conclude(standings, stop)
+        infos = survey(folders)
+        log.info(f"\n{overview(infos)}")
+        _conclude(infos, stop)
 
 
-def _is_due(planned: Planned, standing: Standing) -> bool:
+def _is_due(planned: Planned, info: RunInfo) -> bool:
     if not planned.job.settings.restart:
-        return standing.state != "finished" and not standing.is_live
-    if standing.is_live:
-        raise UsageError(f"restart=true: {planned.folder} is {standing.state}. Stop it first.")
+        return info.state != "finished" and not info.is_live
+    if info.is_live:
+        raise UsageError(f"restart=true: {planned.folder} is {info.state}. Stop it first.")
     return True
 
 
-def _announce(runs: Sequence[tuple[Planned, Standing]], due: int) -> None:
-    live = sum(standing.is_live for _, standing in runs)
+def _announce(runs: Sequence[tuple[Planned, RunInfo]], due: int) -> None:
+    live = sum(info.is_live for _, info in runs)
     counts = {"to run": due, "already finished": len(runs) - due - live, "running or queued elsewhere": live}
     log.info(f"{plural(len(runs), 'run')}: {', '.join(f'{n:,} {kind}' for kind, n in counts.items() if n)}.")
     for note in dict.fromkeys(note for planned, _ in runs for note in planned.job.notes):
         log.info(f"Note: {note}")
     warn_of_edited_code(
-        each.folder
-        for each, standing in runs
-        if standing.state == "finished" and not each.job.settings.restart
+        each.folder for each, info in runs if info.state == "finished" and not each.job.settings.restart
     )
 
 
@@ -120,17 +118,17 @@ def warn_of_edited_code(finished: Iterable[RunFolder]) -> None:
         )
 
 
-def _conclude(standings: Sequence[Standing], stop: StopRequest) -> None:
-    if any(standing.is_live for standing in standings):
+def _conclude(infos: Sequence[RunInfo], stop: StopRequest) -> None:
+    if any(info.is_live for info in infos):
         log.info("The queued and running ones go on. `python -m rlframe status` shows where they stand.")
     if stop.interruption:
         log.info(f"Interrupted by {stop.interruption.signal.name}. The same command goes on from here.")
     stop.check()
-    if failed := sum(standing.state in ("failed", "damaged") for standing in standings):
+    if failed := sum(info.state in ("failed", "damaged") for info in infos):
         raise RunError(
             f"{plural(failed, 'run')} failed. The same command tries again from the last checkpoint."
         )
-    if stopped := sum(standing.state == "interrupted" for standing in standings):
+    if stopped := sum(info.state == "interrupted" for info in infos):
         raise RunError(
             f"{plural(stopped, 'run')} stopped before the end. The same command goes on from there."
         )

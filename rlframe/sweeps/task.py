@@ -19,8 +19,8 @@ from rlframe.config.job import Job
 from rlframe.errors import Interrupted, RlframeError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
+from rlframe.runs.queue import QueueEntry
 from rlframe.runs.status import State, Status
-from rlframe.runs.ticket import Ticket
 from rlframe.system import slurm
 from rlframe.system.processes import die_with, run_forked
 from rlframe.system.resources import CPU_SHARE
@@ -129,7 +129,7 @@ class Task:
             state = "failed"
             _record_failure(folder, f"The run's process {cause}.")
         if not self.through_submitit and self._is_still_ours(folder):
-            folder.ticket_file.unlink(missing_ok=True)
+            folder.queue_file.unlink(missing_ok=True)
         return state
 
     def _train(self, folder: RunFolder, stop: StopRequest) -> State:
@@ -153,8 +153,8 @@ class Task:
 
     def _is_still_ours(self, folder: RunFolder) -> bool:
         """The run may have been moved, finished by hand, or queued again by a later command."""
-        ticket = Ticket.read(folder)
-        return ticket is not None and ticket.sweep == str(self.sweep)
+        entry = QueueEntry.read(folder)
+        return entry is not None and entry.sweep == str(self.sweep)
 
 
 @cache

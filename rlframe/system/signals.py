@@ -15,7 +15,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 _ECHO_SECONDS = 0.02  # `timeout` and some launchers send one Ctrl-C both to the process and to its group
 
 
-class Pruned(Interrupted):
+class TrialPruned(Interrupted):
     """A tuning study has no more use for the run. It stops as for a signal, and stays resumable."""
 
     def __init__(self, reason: str) -> None:

@@ -17,10 +17,9 @@ from rlframe.config.job import Job
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import run_id
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
-from rlframe.system.signals import Pruned, StopRequest
+from rlframe.system.signals import StopRequest, TrialPruned
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +44,13 @@ def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status
 def _train(
     job: Job, folder: RunFolder, found: Status | None, stop: StopRequest, on_progress: OnProgress
 ) -> Status:
-    settings = job.settings
-    status = found or Status(id=run_id(settings), state="queued", total_timesteps=settings.total_timesteps)
+    status = found or Status.of_new_run(job.settings)
     with _logging_to(folder.log_file), _recording_the_end(folder, status, job):
-        status.pruned = None
         folder.clean_up()
         from rlframe.training.trainer import train
 
         train(job, folder, status, stop, on_progress)
-        folder.ticket_file.unlink(missing_ok=True)
+        folder.queue_file.unlink(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status
 
@@ -67,16 +64,16 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
         if isinstance(error, UsageError) and status.state == was and was != "queued":
             raise  # bad input such as a missing device: the run is as it was
         steps = folder.checkpoint_steps()
-        if isinstance(error, Pruned):
-            status.state, status.pruned = "interrupted", error.reason
+        if isinstance(error, TrialPruned):
+            status.mark_interrupted(pruned=error.reason)
             log.info(f"Pruned: {error.reason}.")
         elif isinstance(error, Interrupted):
-            status.state = "interrupted"
+            status.mark_interrupted()
             kept = f"The same command resumes from step {steps[-1]:,}" if steps else _NOTHING_KEPT
             log.info(f"Interrupted by {error.signal.name}. {kept}.")
         else:
             plain = isinstance(error, RlframeError)
-            status.state, status.error = "failed", str(error) if plain else f"{type(error).__name__}: {error}"
+            status.mark_failed(str(error) if plain else f"{type(error).__name__}: {error}")
             log.debug(status.error if plain else traceback.format_exc())
         with suppress(OSError):  # a full disk may be the cause
             if not folder.config_file.exists():

@@ -46,7 +46,7 @@ def _open(job: Job, folder: RunFolder, status: Status, parts: Parts, start: Star
     for note in [*job.notes, *parts.built.notes]:
         log.info(f"Note: {note}")
     start.announce(status)
-    status.state, status.error = "running", None
+    status.mark_running()
     folder.write_settings(job.settings)
     status.write(folder.status_file)
     provenance.record_start(folder.provenance_file, **parts.conditions)
@@ -55,8 +55,9 @@ def _open(job: Job, folder: RunFolder, status: Status, parts: Parts, start: Star
 
 def _finish(run: LiveRun, status: Status) -> None:
     refuse_if_diverged(run.model)
-    finished = status.model_copy(update={"state": "finished"})
+    finished = status.model_copy()
+    finished.mark_finished()
     with store.committing(run.folder.final, step=finished.step, status=finished.model_dump()) as staging:
         write_policy(staging, run.model)
-    status.state = "finished"
+    status.mark_finished()
     status.write(run.folder.status_file)

@@ -19,8 +19,8 @@ from rlframe.config.nested import flatten
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import path_for
-from rlframe.runs.table import skim_settings
-from rlframe.runs.ticket import Ticket
+from rlframe.runs.overview import read_flat_settings
+from rlframe.runs.queue import QueueEntry
 
 NO_TORCH = {"PYTHONPROFILEIMPORTTIME": "1"}
 
@@ -47,7 +47,7 @@ def test_status_tells_the_truth_about_every_folder(interrupt, train, tmp_path):
     copy_of(stopped, "newer", format=99)
     (copy_of(stopped, "torn") / "status.json").write_text('{"format": 1, "sta')
     (copy_of(stopped, "garbled") / "config.yaml").write_bytes(b"\xff: [")
-    Ticket(str(tmp_path / "gone")).write(RunFolder(copy_of(stopped, "abandoned", state="queued")))
+    QueueEntry(str(tmp_path / "gone")).write(RunFolder(copy_of(stopped, "abandoned", state="queued")))
     (tmp_path / "outputs/loop").symlink_to(tmp_path / "outputs")
 
     with RunFolder(copy_of(stopped, "alive", state="running")).claimed():
@@ -80,7 +80,7 @@ def test_skimming_reads_what_yaml_does(tmp_path):
     def check(one, other):
         values = {"seed": 0, "algo": {"a": one, "b": other}, "env": one}  # shared, so YAML writes an alias
         folder.config_file.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
-        assert skim_settings(folder) == flatten(values)
+        assert read_flat_settings(folder) == flatten(values)
 
     check()
 

@@ -21,7 +21,7 @@ from rlframe.results.plots import write_curves
 from rlframe.results.statistics import bootstrap_interval, interquartile_mean, mean_curve
 from rlframe.runs.folder import find_runs
 from rlframe.runs.identity import learning_settings
-from rlframe.runs.standing import survey
+from rlframe.runs.survey import survey
 
 CASE = [*PPO, *WALK, INTERRUPTIBLE]
 

@@ -20,7 +20,7 @@ from sweeping import HELD, QUICK, states, stored, training, twin
 
 import rlframe
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.ticket import Ticket
+from rlframe.runs.queue import QueueEntry
 
 pytestmark = pytest.mark.slurm
 
@@ -217,7 +217,7 @@ def test_the_users_own_script_is_requeued(cluster, tmp_path):
 
     with resuming(outputs, 1, training_after=1):
         cluster.run("scancel", "--signal=USR2", job)
-        until(lambda: Ticket.read(RunFolder(only_run(outputs))) == Ticket(slurm_job=job))
+        until(lambda: QueueEntry.read(RunFolder(only_run(outputs))) == QueueEntry(slurm_job=job))
     with resuming(outputs, 1, training_after=1):
         cluster.preempt(cpus=CPUS)
     hold.unlink()

@@ -17,7 +17,7 @@ from sweeping import HELD, QUICK, finish, states, stored, training, twin
 from rlframe.config.compose import compose_job
 from rlframe.config.overrides import normalize_override
 from rlframe.runs.folder import RunFolder, find_runs
-from rlframe.runs.standing import survey
+from rlframe.runs.survey import survey
 from rlframe.sweeps.composer import Composer
 from rlframe.system.resources import usable_cpus
 
@@ -25,8 +25,8 @@ LONG = [*PPO, HELD, "env.workers=0", "env.kwargs.pause=0.05", "total_timesteps=1
 LONG += ["callbacks.checkpoint.every=499", "callbacks.eval.every=701"]
 
 
-def standings(outputs):
-    return sorted(standing.state for standing in survey(find_runs(outputs)))
+def infos(outputs):
+    return sorted(info.state for info in survey(find_runs(outputs)))
 
 
 def test_sweeps_and_single_runs_share_runs_however_the_values_are_written(start, train, tmp_path):
@@ -121,7 +121,7 @@ def test_ctrl_c_and_a_kill_leave_a_sweep_that_goes_on(start, train, tmp_path):
     hold.touch()
     command = start(*sweep)
     (first,) = wait_until(lambda: training(outputs))
-    assert standings(outputs) == ["queued", "running"]
+    assert infos(outputs) == ["queued", "running"]
     assert "2 running or queued elsewhere" in finish(start(*sweep))
     assert "Stop it first" in finish(start(*sweep, "restart=true"), code=2)
     os.killpg(command.pid, signal.SIGINT)
@@ -132,7 +132,7 @@ def test_ctrl_c_and_a_kill_leave_a_sweep_that_goes_on(start, train, tmp_path):
     command = start(*sweep)
     wait_until(lambda: training(outputs))
     command.kill()
-    wait_until(lambda: standings(outputs) == ["interrupted"] * 2)
+    wait_until(lambda: infos(outputs) == ["interrupted"] * 2)
     assert states(outputs) == ["queued", "running"]  # which is what a kill leaves on disk
 
     hold.unlink()

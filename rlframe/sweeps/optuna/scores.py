@@ -13,7 +13,7 @@ import numpy as np
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import Status
 from rlframe.sweeps.options import PruningOptions
-from rlframe.system.signals import Pruned, StopRequest
+from rlframe.system.signals import StopRequest, TrialPruned
 from rlframe.text import format_return
 
 Curve = dict[int, float]
@@ -46,7 +46,7 @@ class Bar:
             return
         if (best := max(read_curve(folder).values(), default=height)) < height:
             scores = f"{format_return(best)}, below {format_return(height)}"
-            stop.request(Pruned(f"its best score by step {step:,} was {scores}"))
+            stop.request(TrialPruned(f"its best score by step {step:,} was {scores}"))
 
 
 def make_bar(completed: Sequence[Curve], options: PruningOptions) -> Bar | None:

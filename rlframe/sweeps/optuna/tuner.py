@@ -19,7 +19,7 @@ from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import path_for, run_id
-from rlframe.runs.standing import Standing, survey
+from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.composer import Composer
 from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
 from rlframe.sweeps.options import TuningOptions
@@ -139,11 +139,11 @@ class Tuner:
 
         firsts = self._run([plan[0] for plan in plans.values()], stop, bar)
         survivors = [plan for plan in plans.values() if firsts[plan[0].folder.path].state == "finished"]
-        standings = firsts | self._run([each for plan in survivors for each in plan[1:]], stop, None)
+        infos = firsts | self._run([each for plan in survivors for each in plan[1:]], stop, None)
         untold = [
             trial
             for trial, plan in plans.items()
-            if not self._tell(trial, study, [standings.get(each.folder.path) for each in plan])
+            if not self._tell(trial, study, [infos.get(each.folder.path) for each in plan])
         ]
         stop.check()
         if untold:
@@ -162,29 +162,29 @@ class Tuner:
         trial.set_user_attr("runs", [str(each.folder.path.relative_to(self._output_dir)) for each in plan])
         return plan
 
-    def _run(self, plan: list[Planned], stop: StopRequest, bar: Bar | None) -> dict[Path, Standing]:
+    def _run(self, plan: list[Planned], stop: StopRequest, bar: Bar | None) -> dict[Path, RunInfo]:
         plan = list({planned.folder.path: planned for planned in plan}.values())  # trials may coincide
         folders, waiting = [planned.folder for planned in plan], plan
         # Jobs of an earlier submitter may still be alive. Those that then stop short get a second turn.
         for to_run in (("interrupted", "failed", "damaged"), ("interrupted",)):
             runs = list(zip(waiting, survey(planned.folder for planned in waiting), strict=True))
-            due = [(planned, standing) for planned, standing in runs if standing.state in to_run]
+            due = [(planned, info) for planned, info in runs if info.state in to_run]
             started = dispatch(due, self._launch, self._output_dir, stop, bar) if due else []
             wait_for(folders, stop)
             waiting = [planned for planned in waiting if planned.folder not in started]
             if stop.interruption:
                 break
-        return {standing.folder.path: standing for standing in survey(folders)}
+        return {info.folder.path: info for info in survey(folders)}
 
-    def _tell(self, trial: Trial, study: Study, standings: list[Standing | None]) -> bool:
+    def _tell(self, trial: Trial, study: Study, infos: list[RunInfo | None]) -> bool:
         """False if the trial has no outcome yet."""
-        runs = [standing for standing in standings if standing]
+        runs = [info for info in infos if info]
         curves = [read_curve(run.folder) for run in runs]
         if failed := next((run for run in runs if run.state in ("failed", "damaged")), None):
             remark = "\n".join([str(failed.error), *(f"log: {path}" for path in failed.logs)])
             self._end(trial, study, TrialState.FAIL, remark=remark)
             return True
-        if not runs[0].is_pruned and not all(run and run.state == "finished" for run in standings):
+        if not runs[0].is_pruned and not all(run and run.state == "finished" for run in infos):
             return False
         if not all(curve and all(map(math.isfinite, curve.values())) for curve in curves):
             self._end(trial, study, TrialState.FAIL, remark="An evaluation is missing, or is not a number.")

@@ -12,7 +12,7 @@ SUBMITTER_LOCK = "submitter.lock"
 
 
 @dataclass(frozen=True)
-class Ticket:
+class QueueEntry:
     sweep: str | None = None
     """The folder of the sweep that queued the run. Its submitter holds a lock there."""
     slurm_job: str | None = None
@@ -21,7 +21,7 @@ class Ticket:
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
         try:
-            values = json.loads(folder.ticket_file.read_bytes())
+            values = json.loads(folder.queue_file.read_bytes())
             # No one is coming for a copy of the folder.
             return cls(**values["ticket"]) if values["run"] == str(folder.path.resolve()) else None
         except (OSError, ValueError, KeyError, TypeError):
@@ -29,9 +29,9 @@ class Ticket:
 
     def write(self, folder: RunFolder) -> None:
         # Not through the store: the job may have started already, and it clears the store's leftovers.
-        draft = folder.ticket_file.with_suffix(".draft")
+        draft = folder.queue_file.with_suffix(".draft")
         draft.write_text(json.dumps({"run": str(folder.path.resolve()), "ticket": asdict(self)}))
-        draft.replace(folder.ticket_file)
+        draft.replace(folder.queue_file)
 
     def submitter_is_alive(self) -> bool:
         return self.sweep is not None and lock.holder(Path(self.sweep) / SUBMITTER_LOCK) is not None

@@ -11,37 +11,35 @@ import yaml
 from rlframe.config.nested import flatten, is_under
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import OUTSIDE
-from rlframe.runs.standing import Standing
+from rlframe.runs.survey import RunInfo
 from rlframe.text import format_return, format_setting, plural, printable
 
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
 _LABEL_LENGTH = 16
 
-Row = tuple[Standing, dict[str, Any] | None]
+Row = tuple[RunInfo, dict[str, Any] | None]
 
 
-def runs_table(standings: Sequence[Standing]) -> str:
+def overview(infos: Sequence[RunInfo]) -> str:
     groups: dict[str, list[Row]] = defaultdict(list)
-    for standing in standings:
-        groups[str(standing.folder).rpartition("/")[0] or "."].append(
-            (standing, skim_settings(standing.folder))
-        )
+    for info in infos:
+        groups[str(info.folder).rpartition("/")[0] or "."].append((info, read_flat_settings(info.folder)))
     lines = []
     for parent, rows in sorted(groups.items()):
         lines += [f"{parent}/", *_group(rows), ""]
-    return "\n".join(map(printable, [*lines, count_states(standings)]))
+    return "\n".join(map(printable, [*lines, count_states(infos)]))
 
 
-def count_states(standings: Sequence[Standing]) -> str:
-    counts = Counter("pruned" if standing.is_pruned else standing.state for standing in standings)
+def count_states(infos: Sequence[RunInfo]) -> str:
+    counts = Counter("pruned" if info.is_pruned else info.state for info in infos)
     listed = ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
-    return f"{plural(len(standings), 'run')}: {listed}"
+    return f"{plural(len(infos), 'run')}: {listed}"
 
 
 def _group(rows: list[Row]) -> Iterator[str]:
     keys = _differing_keys([settings for _, settings in rows if settings])
-    cells = [_cells(standing, settings, keys) for standing, settings in rows]
+    cells = [_cells(info, settings, keys) for info, settings in rows]
     header = _HEADER if keys else (*_HEADER[:-1], "")
     widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
 
@@ -51,9 +49,9 @@ def _group(rows: list[Row]) -> Iterator[str]:
         return f"  {'  '.join(padded)}".rstrip()
 
     yield aligned(header)
-    for row, (standing, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _order(pair[0])):
+    for row, (info, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _order(pair[0])):
         yield aligned(row)
-        yield from (f"      {remark}" for remark in _remarks(standing, settings))
+        yield from (f"      {remark}" for remark in _remarks(info, settings))
 
 
 def _order(row: Sequence[str]) -> list[str | int]:
@@ -61,9 +59,9 @@ def _order(row: Sequence[str]) -> list[str | int]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", f"{row[-1]} {row[0]}")]
 
 
-def _cells(standing: Standing, settings: dict[str, Any] | None, keys: list[str]) -> tuple[str, ...]:
-    name, status = _shortened(standing.folder.path.name), standing.status
-    state = "pruned" if standing.is_pruned else standing.state
+def _cells(info: RunInfo, settings: dict[str, Any] | None, keys: list[str]) -> tuple[str, ...]:
+    name, status = _shortened(info.folder.path.name), info.status
+    state = "pruned" if info.is_pruned else info.state
     shown = (
         " ".join(f"{key}={format_setting(settings[key])}" for key in keys if key in settings)
         if settings
@@ -83,17 +81,17 @@ def _shortened(name: str) -> str:
     return f"{label[:_LABEL_LENGTH]}*-{identity}" if len(label) > _LABEL_LENGTH + 1 else name
 
 
-def _remarks(standing: Standing, settings: dict[str, Any] | None) -> Iterator[str]:
-    status, ticket = standing.status, standing.ticket
-    if standing.folder.is_set_aside:
+def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
+    status, entry = info.status, info.entry
+    if info.folder.is_set_aside:
         yield "set aside by restart=true"
-    if standing.is_live and ticket and ticket.slurm_job:
-        yield f"SLURM job {ticket.slurm_job}"
-    if standing.error:
-        yield from standing.error.splitlines()
-    if standing.state == "failed":
-        yield from (f"log: {path}" for path in standing.logs)
-    if settings is None and not standing.is_live:
+    if info.is_live and entry and entry.slurm_job:
+        yield f"SLURM job {entry.slurm_job}"
+    if info.error:
+        yield from info.error.splitlines()
+    if info.state == "failed":
+        yield from (f"log: {path}" for path in info.logs)
+    if settings is None and not info.is_live:
         yield "config.yaml is missing or damaged"
     if status:
         yield from (f"not exact: {reason}" for reason in status.inexact_reasons)
@@ -117,7 +115,7 @@ _ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
 _SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
 
 
-def skim_settings(folder: RunFolder) -> dict[str, Any] | None:
+def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:
     """By dotted key, or None if config.yaml cannot be read."""
     try:
         text = folder.config_file.read_text(encoding="utf-8")

@@ -8,19 +8,19 @@ from typing import Any, Literal
 
 from rlframe.errors import RlframeError
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.queue import QueueEntry
 from rlframe.runs.status import State, Status
-from rlframe.runs.ticket import Ticket
 from rlframe.system import slurm
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Standing:
+class RunInfo:
     folder: RunFolder
     state: State | Literal["damaged"]
     status: Status | None = None
-    ticket: Ticket | None = None
+    entry: QueueEntry | None = None
     error: str | None = None
 
     @property
@@ -35,66 +35,62 @@ class Standing:
     def logs(self) -> list[str]:
         """A job that died before its run began has only the launcher's."""
         own = [f"{self.folder}/{self.folder.log_file.name}"] if self.folder.log_file.exists() else []
-        return own + ([self.ticket.log] if self.ticket and self.ticket.log else [])
+        return own + ([self.entry.log] if self.entry and self.entry.log else [])
 
     def to_dict(self) -> dict[str, Any]:
         stored = self.status.model_dump(mode="json") if self.status else {}
-        job = {"slurm_job": self.ticket.slurm_job} if self.ticket and self.ticket.slurm_job else {}
+        job = {"slurm_job": self.entry.slurm_job} if self.entry and self.entry.slurm_job else {}
         return stored | job | {"state": self.state, "error": self.error, "path": str(self.folder.path)}
 
 
-def survey(folders: Iterable[RunFolder], *, insist: bool = False) -> list[Standing]:
+def survey(folders: Iterable[RunFolder], *, insist: bool = False) -> list[RunInfo]:
     """If SLURM does not answer, `insist` raises SlurmError. Otherwise its jobs count as gone."""
-    standings = [_on_this_disk(folder) for folder in folders]
+    infos = [_on_this_disk(folder) for folder in folders]
     try:
-        states = slurm.job_states(job for standing in standings if (job := _awaited_job(standing)))
+        states = slurm.job_states(job for info in infos if (job := _awaited_job(info)))
     except slurm.SlurmError as error:
         if insist:
             raise
         log.warning(f"SLURM does not answer, so runs that were queued there count as interrupted: {error}")
         states = {}
-    return [_given_its_job(each, states.get(_awaited_job(each) or "")) for each in standings]
+    return [_given_its_job(each, states.get(_awaited_job(each) or "")) for each in infos]
 
 
-def _on_this_disk(folder: RunFolder) -> Standing:
+def _on_this_disk(folder: RunFolder) -> RunInfo:
     try:
         status = folder.read_status()
         if status and status.state == "finished":
-            return Standing(folder, "finished", status)
-        ticket = Ticket.read(folder)
+            return RunInfo(folder, "finished", status)
+        entry = QueueEntry.read(folder)
         if folder.holder():
-            return Standing(folder, "running", status, ticket)
+            return RunInfo(folder, "running", status, entry)
         status = folder.read_status()  # it may have ended since the first look
     except (RlframeError, OSError) as error:
         with suppress(OSError):
             if folder.holder():
-                return Standing(folder, "running")
-        return Standing(folder, "damaged", error=str(error))
+                return RunInfo(folder, "running")
+        return RunInfo(folder, "damaged", error=str(error))
     if status and status.state in ("finished", "failed"):
-        return Standing(folder, status.state, status, ticket, status.error)
-    if ticket and not ticket.slurm_job and ticket.submitter_is_alive():
-        return Standing(folder, "queued", status, ticket)
-    return Standing(folder, "interrupted", status, ticket)
+        return RunInfo(folder, status.state, status, entry, status.error)
+    if entry and not entry.slurm_job and entry.submitter_is_alive():
+        return RunInfo(folder, "queued", status, entry)
+    return RunInfo(folder, "interrupted", status, entry)
 
 
-def _awaited_job(standing: Standing) -> str | None:
-    job = standing.ticket.slurm_job if standing.ticket and standing.state == "interrupted" else None
+def _awaited_job(info: RunInfo) -> str | None:
+    job = info.entry.slurm_job if info.entry and info.state == "interrupted" else None
     return None if job == slurm.own_job() else job  # a requeued job does not wait for itself
 
 
-def _given_its_job(standing: Standing, job_state: str | None) -> Standing:
+def _given_its_job(info: RunInfo, job_state: str | None) -> RunInfo:
     if job_state is None:
-        return standing
-    stored = standing.status.state if standing.status else "queued"
+        return info
+    stored = info.status.state if info.status else "queued"
     if job_state not in slurm.ENDED:
         # Some network file systems show a lock only on the node that holds it.
-        return replace(
-            standing, state="running" if (stored, job_state) == ("running", "RUNNING") else "queued"
-        )
-    standing = _on_this_disk(standing.folder)  # the job may have ended after the first look
-    unrecorded = standing.status and standing.status.state in ("queued", "running")
-    if job_state in slurm.CRASHED and standing.state == "interrupted" and unrecorded:
-        return replace(
-            standing, state="failed", error=f"SLURM job {_awaited_job(standing)} ended as {job_state}."
-        )
-    return standing
+        return replace(info, state="running" if (stored, job_state) == ("running", "RUNNING") else "queued")
+    info = _on_this_disk(info.folder)  # the job may have ended after the first look
+    unrecorded = info.status and info.status.state in ("queued", "running")
+    if job_state in slurm.CRASHED and info.state == "interrupted" and unrecorded:
+        return replace(info, state="failed", error=f"SLURM job {_awaited_job(info)} ended as {job_state}.")
+    return info

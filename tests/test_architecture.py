@@ -35,11 +35,32 @@ def layer_of(path):
     return path.relative_to(ROOT / "rlframe").parts[0]
 
 
+def packages_imported_by(tree):
+    """rlframe's own, in every form of the statement."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{ast.unparse(node)} is a relative import"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (re.match(r"rlframe\.(\w+)", prefix + alias.name) for alias in node.names)
+            yield from (name[1] for name in names if name)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["import os, rlframe.cli.eval as verb", "from rlframe.cli.eval import main", "from rlframe import cli"],
+)
+def test_every_form_of_import_is_seen(statement):
+    assert list(packages_imported_by(ast.parse(f"def lazily():\n    {statement}"))) == ["cli"]
+
+
+def test_every_package_has_a_layer():
+    assert {path.parent.name for path in (ROOT / "rlframe").glob("*/__init__.py")} == set(LAYERS)
+
+
 def test_imports_point_down_only():
     for path, tree in SOURCES.items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and (found := re.match(r"rlframe\.(\w+)", node.module or "")):
-                assert found[1] not in LAYERS[: LAYERS.index(layer_of(path))], f"{path}: {node.module}"
+        above = LAYERS[: LAYERS.index(layer_of(path))]
+        assert set(packages_imported_by(tree)).isdisjoint(above), path
 
 
 def test_private_attributes_of_sb3_are_reached_from_few_places():

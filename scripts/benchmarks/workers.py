@@ -57,7 +57,7 @@ def main() -> None:
     def pool(n: int, workers: int, **settings: Any) -> Any:
         return partial(EnvPool, make_recipe(EnvSettings(id="Pendulum-v1", **settings)), n, workers, 0)
 
-    cpus, burn = usable_cpus(), ["benchmark_workers.Burn"]
+    cpus, burn = usable_cpus(), ["workers.Burn"]
     print(f"{processor()}, {cpus} cores")
     measure("20 Pendulum envs, in-process", pool(20, 0), 200)
     ours = measure(f"20 Pendulum envs, {cpus} workers", pool(20, cpus), 200)

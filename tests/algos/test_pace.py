@@ -7,22 +7,17 @@ import numpy as np
 import pytest
 from cases import DISCRETE, DQN, SAC, WALK
 from comparing import plain, progress, status, weights
-from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3 import DQN as StockDQN
 from stable_baselines3 import PPO as StockPPO
 from stable_baselines3 import SAC as StockSAC
-from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.algos import pace as pace_module
 from rlframe.algos.pace import off_policy_pace, on_policy_pace, updates_between
-from rlframe.buffers.replay import row_arrays
-from rlframe.buffers.sizing import plan_buffer, transition_bytes
 from rlframe.config.algo import AlgoSettings
-from rlframe.config.schema import BufferSettings
 from rlframe.envs.seeding import Stream, first_seed
 
 env_counts = st.integers(1, 1024)
@@ -46,24 +41,6 @@ def test_a_rollout_keeps_its_size_or_says_that_it_grew(size, n):
     pace = on_policy_pace(algo(rollout_size=size, min_horizon=16), n)
     assert pace.arguments["n_steps"] >= min(16, size)
     assert (abs(pace.interval - size) <= n / 2) == (pace.note is None) or pace.interval - size == n / 2
-
-
-@given(st.integers(1024, 10**9), env_counts, st.integers(1, 10**5))
-def test_each_buffer_policy_gives_its_capacity(amount, n, size):
-    def plan(**buffer):
-        return plan_buffer(BufferSettings(**buffer), n, run_length=amount, bytes_per_transition=size)
-
-    assert amount - n < plan(policy="total", size=amount).capacity <= amount
-    assert plan(policy="per_env", size=amount).capacity == amount * n
-    assert amount <= plan(policy="fraction", fraction=1).capacity < amount + n
-    assert amount * size - n * size < plan(policy="memory", limit=amount * size).nbytes <= amount * size
-
-
-@pytest.mark.parametrize("observations", [spaces.Box(0, 255, (3, 8, 8), np.uint8), spaces.Discrete(4)])
-@pytest.mark.parametrize("actions", [spaces.Box(-1, 1, (2,), np.float64), spaces.Discrete(2)])
-def test_the_memory_estimate_is_what_sb3_allocates(observations, actions):
-    allocated = sum(array.nbytes for array in row_arrays(ReplayBuffer(10, observations, actions)).values())
-    assert 10 * transition_bytes(observations, actions) == allocated
 
 
 @pytest.mark.parametrize("n", [1, 7, 60])

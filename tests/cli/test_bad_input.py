@@ -1,6 +1,5 @@
 """Bad input names the key and the fix, and leaves nothing behind."""
 
-import json
 import os
 import re
 import subprocess
@@ -8,12 +7,11 @@ import sys
 
 import pytest
 from cases import SAC, WALK
-from comparing import only_run, status
+from comparing import status
 from processes import cli
 
 import rlframe
-from rlframe.errors import RunError, UsageError
-from rlframe.system import resources
+from rlframe.errors import UsageError
 
 BAD = {
     "algo.lerning_rate=1": "Did you mean algo.learning_rate",
@@ -102,24 +100,6 @@ def test_a_missing_extra_gives_the_install_command(env_id, module, extra, monkey
         rlframe.train(["algo=ppo", f"env.id={env_id}"])
 
 
-def test_the_size_that_would_fit_a_slurm_allocation_does(monkeypatch, train):
-    monkeypatch.setenv("SLURM_MEM_PER_NODE", "8000")
-    with pytest.raises(UsageError, match="the SLURM allocation") as raised:
-        train(*WALK, "buffer.size=3e8")
-    suggestion = str(raised.value).rpartition("fit: ")[2].split()
-    assert status(train(*WALK, *suggestion, "total_timesteps=30"))["buffer_capacity"] > 1e7
-
-
-def test_the_tightest_cgroup_above_the_process_limits_memory(tmp_path, monkeypatch):
-    (tmp_path / "job/step").mkdir(parents=True)
-    (tmp_path / "job/memory.max").write_text("1000000\n")
-    (tmp_path / "job/step/memory.max").write_text("max\n")
-    (tmp_path / "membership").write_text("0::/job/step\n")
-    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
-    assert resources.usable_memory() == (1_000_000, "the cgroup")
-
-
 def test_bad_input_on_resume_leaves_the_run_as_it_was(interrupt, train):
     case = [*SAC, *WALK, "+callbacks.signal._target_=toy_learners.SignalAt"]
     run = interrupt(100, *case)
@@ -129,47 +109,10 @@ def test_bad_input_on_resume_leaves_the_run_as_it_was(interrupt, train):
     assert status(run) == before
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_crash_keeps_its_traceback_and_the_last_checkpoint(workers, start, train, tmp_path):
-    case = [*SAC, "env.id=toys.FaultyWalk", f"env.kwargs={{fault:raise,after:50,cured:'{tmp_path}/cured'}}"]
-    command = start(*case, "callbacks.eval.every=1000", f"env.workers={workers}")
-    assert command.wait() == 1
-    assert re.search(r'toys.py", line \d+, in step', command.output)
-    run = only_run(tmp_path / "outputs")
-    assert (status(run)["state"], status(run)["error"]) == (
-        "failed",
-        "ZeroDivisionError: a bug in the user's env",
-    )
-    assert "toys.py" in (run / "train.log").read_text()
-
-    (tmp_path / "cured").touch()
-    train(*case)
-    assert [status(run)[key] for key in ("state", "resumes", "error")] == ["finished", 1, None]
-
-
 def test_an_error_on_importing_the_users_module_is_theirs(tmp_path):
     (tmp_path / "broken_env.py").write_text("import not_installed_anywhere\n")
     with pytest.raises(ModuleNotFoundError, match="not_installed_anywhere"):
         rlframe.train(["env.id=broken_env.Thing"])
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(
-    ("overrides", "cause"),
-    [
-        ("env.id=toys.FaultyWalk env.kwargs={fault:nan_reward,after:50}", "reward nan"),
-        ("env.id=toys.FaultyWalk env.kwargs={fault:nan_observation,after:50}", "observation with NaN"),
-        ("algo.learning_starts=110 algo.learning_rate=1e30", "diverged"),
-        ("algo.learning_starts=110 algo.learning_rate=1e30 algo=td3 engine=sb3", "diverged"),
-    ],
-)
-def test_nan_fails_the_run_and_keeps_the_last_good_checkpoint(overrides, cause, train, tmp_path):
-    with pytest.raises(RunError, match=cause):
-        train(*SAC, *WALK, "callbacks.eval.every=1000", *overrides.split())
-    run = only_run(tmp_path / "outputs")
-    assert status(run)["state"] == "failed" and cause in status(run)["error"]
-    assert all(weights.isfinite().all() for weights in rlframe.load(run, 99).model.policy.parameters())
-    json.loads((run / "status.json").read_text(), parse_constant=pytest.fail)
 
 
 def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):

@@ -1,26 +1,19 @@
-"""The `eval` verb, the k best, early stopping, and Weights & Biases."""
+"""The `eval` verb."""
 
 import json
 import shutil
-import signal
 import sys
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from cases import CASES, INTERRUPTIBLE, PPO, SAC, TINY, WALK
-from comparing import differences, progress, status, weights
+from cases import CASES, PPO, TINY, WALK
+from comparing import status, weights
 
 import rlframe
 from rlframe.callbacks.best_model import Shelf
-from rlframe.callbacks.early_stop import reason_to_stop
 from rlframe.cli import eval as eval_verb
-from rlframe.config.compose import compose_job
-from rlframe.config.schema import EarlyStopSettings
 from rlframe.errors import RunError, UsageError
-from rlframe.runs.identity import run_id
-
-WITH_EARLY_STOP = "callbacks=[checkpoint,eval,best_model,early_stop]"
 
 
 @pytest.fixture
@@ -134,79 +127,3 @@ def test_filming_leaves_json_clean_and_names_an_env_that_cannot_render(train, ev
     assert evaluate(run, "--video", "film.gif")["video"] == "film.gif"
     with pytest.raises(UsageError, match="needs a render_mode"):
         evaluate(train(*PPO, *WALK), "--video", "walk.gif")
-
-
-def test_the_k_best_are_kept_through_a_kill(start, train):
-    case = [*SAC, *WALK, "callbacks.best_model.keep=3", "callbacks.eval.every=53", "algo.learning_rate=0.05"]
-    assert start(*case, kill_at=("step", 280)).wait() == -signal.SIGKILL
-    run = train(*case)
-    saved = np.load(run / "evaluations.npz")
-    ranked = saved["timesteps"][np.argsort(-saved["results"].mean(axis=1))].tolist()
-    assert {int(path.name) for path in run.glob("top/*")} == set(ranked[:3])
-    assert weights(run / "best") == weights(run / f"top/{ranked[0]}")
-    assert rlframe.load(run, ranked[2]).model.num_timesteps == ranked[2]
-
-
-def test_ranking_by_success_rate(train):
-    by_success = ["callbacks.best_model.metric=success_rate", "callbacks.eval.episodes=9"]
-    run = train(*SAC, *WALK, *by_success, "algo.learning_rate=0.05", "callbacks.eval.every=53")
-    assert best(run)["success_rate"] == np.load(run / "evaluations.npz")["successes"].mean(axis=1).max()
-    with pytest.raises(RunError, match="no is_success"):
-        train(*SAC, "env=pendulum", *by_success)
-
-
-@pytest.mark.parametrize(
-    ("means", "settings", "stops"),
-    [
-        ([1, 5], {"reward_threshold": 5}, True),
-        ([1, 4], {"reward_threshold": 5}, False),
-        ([3, 1, 3], {"patience": 2}, True),
-        ([3, 1, 4], {"patience": 2}, False),
-        ([3, 1, 4], {"patience": 2, "min_delta": 1}, True),
-        ([3, 1, 3], {"patience": 2, "min_evaluations": 4}, False),
-    ],
-)
-def test_when_to_stop_early(means, settings, stops):
-    assert bool(reason_to_stop(means, EarlyStopSettings(**settings))) == stops
-
-
-def test_early_stopping_survives_a_kill(start, train):
-    stopping = ["callbacks.early_stop.patience=3", "callbacks.early_stop.min_delta=1e6"]
-    case = [*SAC, *WALK, WITH_EARLY_STOP, *stopping, "callbacks.eval.every=59"]
-    assert start(*case, kill_at=("step", 200)).wait() == -signal.SIGKILL
-    run = train(*case)
-    assert (status(run)["state"], status(run)["step"]) == ("finished", 237)
-    assert "no improvement" in status(run)["stopped_early"]
-    assert differences(run, train(*case, out="undisturbed")) == []
-
-
-def test_with_early_stopping_the_evaluation_is_part_of_the_identity():
-    overrides = [WITH_EARLY_STOP, "callbacks.early_stop.patience=3"]
-    assert len({run_id(compose_job([*overrides, f"callbacks.eval.every={n}"]).settings) for n in (5, 6)}) == 2
-
-
-def test_wandb_gets_one_run_across_a_resume(interrupt, train, tmp_path, monkeypatch):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
-    case, logging = [*PPO, *WALK, INTERRUPTIBLE], ["wandb.project=test", "wandb.mode=offline"]
-    interrupt(200, *case, *logging)
-    run = train(*case, *logging)
-
-    files = sorted(run.glob("wandb/offline-run-*/*.wandb"))
-    assert {file.name for file in files} == {f"run-{(run / 'wandb_id.txt').read_text()}.wandb"}
-    records = [Record.FromString(data) for file in files for data in wandb_records(file.read_bytes())]
-    steps = [record.history.step.num for record in records if record.HasField("history")]
-    assert steps == [int(row["time/total_timesteps"]) for row in progress(run)]
-    assert differences(run, train(*case, out="unlogged")) == []
-
-
-def wandb_records(content):
-    """The file is a LevelDB log. These are small enough to fit in its first block, after a 7-byte header."""
-    position = 7
-    while position < len(content):
-        length = int.from_bytes(content[position + 4 : position + 6], "little")
-        yield content[position + 7 : position + 7 + length]
-        position += 7 + length

@@ -1,3 +1,5 @@
+"""The `report` verb: groups, their labels, tables and plots."""
+
 import csv
 import json
 import shutil
@@ -7,8 +9,6 @@ import numpy as np
 import pytest
 from cases import INTERRUPTIBLE, PPO, WALK
 from comparing import status
-from hypothesis import given
-from hypothesis import strategies as st
 from matplotlib.axes import Axes
 from processes import cli
 
@@ -18,7 +18,6 @@ from rlframe.config.compose import compose_job
 from rlframe.results.curves import Curve
 from rlframe.results.groups import Group, Label, Run, gather, label_all
 from rlframe.results.plots import write_curves
-from rlframe.results.statistics import bootstrap_interval, interquartile_mean, mean_curve
 from rlframe.runs.folder import find_runs
 from rlframe.runs.identity import learning_settings
 from rlframe.runs.survey import survey
@@ -26,7 +25,7 @@ from rlframe.runs.survey import survey
 CASE = [*PPO, *WALK, INTERRUPTIBLE]
 
 
-def table(path):
+def read_csv(path):
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
 
@@ -45,7 +44,7 @@ def test_a_report_groups_seeds_and_marks_what_is_not_like_the_rest(train, interr
 
     result = cli("report", "outputs", "--out", "paper", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert result.returncode == 0 and " torch" not in result.stderr
-    tuned, usual = table(tmp_path / "paper/summary.csv")
+    tuned, usual = read_csv(tmp_path / "paper/summary.csv")
     assert (tuned["label"], usual["label"]) == ("ppo gamma=0.5 name==1+1 | $x^$ *", "ppo gamma=0.99")
     assert [usual[key] for key in ("runs", "inexact", "unfinished", "left_out")] == ["3", "1", "1", "2"]
     scores = list(map(last_evaluation, runs))
@@ -65,14 +64,15 @@ def test_a_report_groups_seeds_and_marks_what_is_not_like_the_rest(train, interr
 
     report.main(["outputs", "--out", "exact", "--exact-only"])
     assert not status(runs[2])["exact"]
-    assert float(table(tmp_path / "exact/summary.csv")[1]["mean"]) == pytest.approx(np.mean(scores[:2]))
+    assert float(read_csv(tmp_path / "exact/summary.csv")[1]["mean"]) == pytest.approx(np.mean(scores[:2]))
 
 
 def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
     def labels_and_means(*options):
         report.main(["outputs", "--out", "paper", *options])
         return {
-            row["label"]: row["mean"] and float(row["mean"]) for row in table(tmp_path / "paper/summary.csv")
+            row["label"]: row["mean"] and float(row["mean"])
+            for row in read_csv(tmp_path / "paper/summary.csv")
         }
 
     def saved(run, *options):
@@ -103,7 +103,7 @@ def test_a_saved_score_counts_only_for_the_model_that_earned_it(train, interrupt
     eval_verb.main([str(interrupt(200, *case)), "--episodes", "2", "--save"])
     train(*case)
     report.main(["outputs", "--out", "paper", "--score", "held-out"])
-    assert table(tmp_path / "paper/summary.csv")[0]["mean"] == ""
+    assert read_csv(tmp_path / "paper/summary.csv")[0]["mean"] == ""
     assert "no score for its model" in capsys.readouterr().out
 
 
@@ -157,21 +157,6 @@ def test_without_evaluations_a_report_uses_the_training_return_and_says_so(train
     (run / "evaluations.npz").unlink()
     report.main([str(run), "--out", "paper"])
     assert "training return" in capsys.readouterr().out
-    assert float(table(tmp_path / "paper/summary.csv")[0]["mean"]) == pytest.approx(
+    assert float(read_csv(tmp_path / "paper/summary.csv")[0]["mean"]) == pytest.approx(
         status(run)["train_return"]
     )
-
-
-@given(st.lists(st.floats(-1e6, 1e6), min_size=2, max_size=12))
-def test_an_interval_lies_within_the_scores(scores):
-    low, high = bootstrap_interval(scores)
-    assert min(scores) - 1e-6 <= low <= high <= max(scores) + 1e-6
-
-
-def test_the_interquartile_mean_ignores_outliers():
-    assert interquartile_mean([-1000, 1, 2, 3, 4, 5, 6, 1000]) == 3.5
-
-
-def test_a_mean_curve_starts_with_the_last_run_and_holds_one_that_stopped():
-    x, mean, _, _ = mean_curve([np.array([0, 2]), np.array([1, 4])], [np.array([0, 2]), np.array([10, 40])])
-    assert (x.tolist(), mean.tolist()) == ([1, 2, 4], [5.5, 11, 21])

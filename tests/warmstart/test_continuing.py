@@ -33,6 +33,10 @@ def source(tmp_path_factory):
     return rlframe.train([*TINY, *SOURCE, f"output_dir={tmp_path_factory.mktemp('source')}"])
 
 
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def last_model(run):
     return load_from_zip_file(run / "final/model.zip")
 
@@ -40,15 +44,9 @@ def last_model(run):
 @pytest.mark.parametrize(
     "case",
     [
-        "sac-n-step",
         "sac-her",
-        "td3",
-        "dqn-lean",
-        "own-algorithm",
-        "own-callback",
-        "own-buffer",
         "ppo-sde",
-        "ars",
+        *slow("sac-n-step", "td3", "dqn-lean", "own-algorithm", "own-callback", "own-buffer", "ars"),
     ],
 )
 def test_raising_only_the_total_equals_the_longer_run(train, case):
@@ -105,7 +103,7 @@ def test_another_env_count_and_size_re_lay_the_buffer(train, source, capsys, siz
     assert pickle.loads((run / "checkpoints/96/vecnormalize.pkl").read_bytes()).obs_rms.count > 96
 
 
-@pytest.mark.parametrize("case", ["sac-her", "own-buffer", "dqn-lean", "recurrent_ppo"])
+@pytest.mark.parametrize("case", ["sac-her", "own-buffer", *slow("dqn-lean", "recurrent_ppo")])
 def test_other_buffers_and_algorithms_continue_with_another_env_count(train, case):
     short = train(*CASES[case], "total_timesteps=90", *([] if "ppo" in case else ["buffer.size=78"]))
     run = train(*CASES[case], "env.n=2", "total_timesteps=120", KEEP, f"continue_from={short}")

@@ -50,7 +50,7 @@ def dataset_from(steps):
     return dataset
 
 
-def laid(dataset, n_envs, rows, n_steps=1, whole=True):
+def filled(dataset, n_envs, rows, n_steps=1, whole=True):
     buffer = NStepReplayBuffer(
         rows * n_envs, OBSERVATIONS, ACTIONS, "cpu", n_envs, n_steps=n_steps, gamma=GAMMA
     )
@@ -93,7 +93,7 @@ def sampled_targets(buffer):
 @given(EPISODES, ENV_COUNTS, st.integers(0, 14), st.integers(1, 3), st.booleans())
 def test_any_capacity_gives_back_the_transitions_and_valid_targets(episodes, n_envs, spare, n_steps, whole):
     steps = plain_list(episodes)
-    buffer, packing = laid(dataset_from(steps), n_envs, -(-len(steps) // n_envs) + spare, n_steps, whole)
+    buffer, packing = filled(dataset_from(steps), n_envs, -(-len(steps) // n_envs) + spare, n_steps, whole)
     found, row_of = sampled_targets(buffer), {step[0]: row for row, step in enumerate(steps)}
 
     assert {observation for observation, _ in found} == row_of.keys()
@@ -113,7 +113,7 @@ def test_room_for_one_more_episode_an_env_gives_exactly_the_same_targets(
 ):
     steps = plain_list(episodes)
     rows = len(steps) // n_envs + max(length for length, _ in episodes)
-    buffer, packing = laid(dataset_from(steps), n_envs, rows + live_rows, n_steps)
+    buffer, packing = filled(dataset_from(steps), n_envs, rows + live_rows, n_steps)
     live = np.full((n_envs, 1), -1)
     for _ in range(live_rows):
         buffer.add(live, live, live, 1000 * np.ones(n_envs), np.zeros(n_envs), [{}] * n_envs)
@@ -146,7 +146,7 @@ HISTORY = st.lists(st.lists(ENDS, min_size=7, max_size=7), min_size=1, max_size=
 @given(HISTORY, ENV_COUNTS, st.integers(1, 25), ENV_COUNTS, st.integers(1, 25))
 def test_relaying_keeps_the_newest_and_how_they_ended(history, old_envs, old_rows, new_envs, new_rows):
     old = collected(history, old_envs, old_rows)
-    buffer, _ = laid(dataset_of_buffer(old, new_envs * new_rows), new_envs, new_rows, whole=False)
+    buffer, _ = filled(dataset_of_buffer(old, new_envs * new_rows), new_envs, new_rows, whole=False)
     total, kept = len(history) * old_envs, min(old.size() * old_envs, new_envs * new_rows)
     height = buffer.size()
     seen, following = buffer.observations[:height, :, 0], buffer.next_observations[:height, :, 0]

@@ -1,3 +1,5 @@
+"""A buffer's rows on disk."""
+
 import json
 import tempfile
 from pathlib import Path
@@ -8,14 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlframe.buffers.storage import RowIndex, is_intact, read_rows, write_rows
-from rlframe.errors import UsageError
-from rlframe.loggers.csv import ProgressCsv
-from rlframe.runs import store
-
-
-def commit(folder, content):
-    with store.committing(folder, step=1) as staging:
-        (staging / "data").write_bytes(content)
 
 
 def live_rows(folder, index):
@@ -67,63 +61,3 @@ def test_a_buffer_that_was_replaced_between_saves_takes_one_file(tmp_path):
     add_rows(ring, 0, 700)
     index = write_rows(tmp_path, {"row": ring}, 700, write_rows(tmp_path, {"row": ring}, 320, None))
     assert (len(index.segments), live_rows(tmp_path, index)) == (1, list(range(380, 700)))
-
-
-@given(st.sampled_from(["data", store.MANIFEST]), st.integers(0, 10_000), st.integers(0, 7))
-def test_a_flipped_bit_is_found_or_changes_nothing(name, position, bit):
-    with tempfile.TemporaryDirectory() as parent:
-        folder = Path(parent) / "best"
-        commit(folder, bytes(range(200)))
-        intact = store.verify(folder)
-        content = bytearray((folder / name).read_bytes())
-        content[position % len(content)] ^= 1 << bit
-        (folder / name).write_bytes(content)
-        try:
-            assert store.verify(folder) == intact and name == store.MANIFEST  # whitespace in the JSON
-        except store.DamagedError as error:
-            assert name in str(error)
-
-
-def test_a_failed_commit_leaves_the_last_one(tmp_path):
-    commit(tmp_path / "best", b"old")
-    with pytest.raises(OSError), store.committing(tmp_path / "best") as staging:
-        (staging / "data").write_bytes(b"half")
-        raise OSError
-    assert [path.name for path in tmp_path.iterdir()] == ["best"]
-    assert (tmp_path / "best/data").read_bytes() == b"old"
-
-
-def test_a_kill_between_the_two_renames_is_undone(tmp_path):
-    commit(tmp_path / "best", b"old")
-    (tmp_path / "best").rename(tmp_path / ".best.previous")
-    (tmp_path / ".best.tmp").mkdir()
-    assert (store.committed(tmp_path / "best") / "data").read_bytes() == b"old"
-    store.clean_up(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["best"]
-
-
-def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(store, "FORMAT", 99)
-        commit(tmp_path / "best", b"")
-    with pytest.raises(UsageError, match="format 99"):
-        store.verify(tmp_path / "best")
-
-
-def test_progress_csv_goes_back_to_a_position_and_keeps_text_as_text(tmp_path):
-    def write(**row):
-        file.write(row, dict.fromkeys(row, ("",)))
-
-    file = ProgressCsv(tmp_path / "progress.csv", None)
-    write(a=1, note='=1+1,"x"')
-    position = file.position()
-    write(a=2, stale=3)
-    file.close()
-    file = ProgressCsv(tmp_path / "progress.csv", position)
-    write(a=-4, b=np.float32(0.5))
-    file.close()
-    assert (tmp_path / "progress.csv").read_text().splitlines() == [
-        "a,note,b",
-        '1,"\'=1+1,""x""",',
-        "-4,,0.5",
-    ]

@@ -1,4 +1,4 @@
-"""Time and peak memory of importing an .npz, and of re-laying a run's buffer, with HalfCheetah's shapes.
+"""Time and peak memory of filling a buffer from an .npz and from a run, with HalfCheetah's shapes.
 
 python scripts/benchmarks/buffers.py [ROWS ...]
 
@@ -66,7 +66,7 @@ def measure(name: str, rows: int, source: str) -> None:
         size = sum(array.nbytes for array in row_arrays(model.replay_buffer).values())
         assert model.replay_buffer.full
     print(
-        f"{name:<7} {rows:>10,} rows  {size / 1e6:6,.0f} MB  wall {wall:5.1f} s  CPU {cpu:5.1f} s  "
+        f"{name:<8} {rows:>10,} rows  {size / 1e6:6,.0f} MB  wall {wall:5.1f} s  CPU {cpu:5.1f} s  "
         f"peak {peak / size:.2f}x",
         flush=True,
     )
@@ -85,5 +85,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             in_new_process(write_sources, Path(scratch), count)
             (run,) = Path(scratch).glob("*/*/*")
-            in_new_process(measure, "import", count, f"buffer.prefill={scratch}/rows.npz")
-            in_new_process(measure, "re-lay", count, f"continue_from={run}")
+            in_new_process(measure, "prefill", count, f"buffer.prefill={scratch}/rows.npz")
+            in_new_process(measure, "continue", count, f"continue_from={run}")

@@ -13,13 +13,13 @@ from lockstep import Contender, Task
 
 from rlframe.runs.provenance import processor
 
-HEADLINE = {"gradient_steps": 5, "learning_starts": 1000, "learning_rate": 3e-3, "gamma": 0.98, "tau": 0.02}
+PRESET = {"gradient_steps": 5, "learning_starts": 1000, "learning_rate": 3e-3, "gamma": 0.98, "tau": 0.02}
 TASKS = {
     "SAC, Pendulum, 20 envs, [256,256]": Task(
         "sac", "Pendulum-v1", 20, 60, {"gradient_steps": 20}, [256, 256]
     ),
     "SAC, HalfCheetah, [256,256]": Task("sac", "HalfCheetah-v5", 1, 60, {}, [256, 256]),
-    "SAC, the headline preset": Task("sac", "Pendulum-v1", 20, 600, HEADLINE, [64, 64]),
+    "SAC, the Pendulum preset": Task("sac", "Pendulum-v1", 20, 600, PRESET, [64, 64]),
     "TD3, HalfCheetah, [400,300]": Task("td3", "HalfCheetah-v5", 1, 60, {}, [400, 300]),
     "DQN, CartPole, [64,64]": Task("dqn", "CartPole-v1", 1, 1500, {}, [64, 64]),
     "PPO, CartPole, 8 envs": Task("ppo", "CartPole-v1", 8, 2048, {"n_steps": 256}, [64, 64]),

@@ -19,7 +19,7 @@ from rlframe.runs.provenance import processor
 
 TURNS = 5
 TASKS = {
-    "SAC, the headline preset": SPEED_TASKS["SAC, the headline preset"],
+    "SAC, the Pendulum preset": SPEED_TASKS["SAC, the Pendulum preset"],
     "SAC, HalfCheetah, [256,256]": Task("sac", "HalfCheetah-v5", 1, 20, {}, [256, 256]),
     "DQN, Pong, CNN": Task("dqn", "PongNoFrameskip-v4", 1, 20, {"buffer_size": 1000}),
 }

@@ -9,17 +9,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec
 
 from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name
 from rlframe.buffers.formats.minari import require_minari, write_minari
 from rlframe.buffers.formats.npz import write_npz
 from rlframe.buffers.formats.sb3 import write_sb3_pickle
 from rlframe.cli.arguments import count
-from rlframe.config.schema import EnvSettings
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.errors import UsageError, about
 from rlframe.policy.model_zip import read_spaces
+from rlframe.runs.identity import run_id
 from rlframe.runs.store import writing_output
 from rlframe.training.run import import_from_working_directory
 from rlframe.warmstart.source_run import SourceRun
@@ -40,17 +39,12 @@ def main(arguments: list[str]) -> None:
     with writing_output(out) as temporary:
         if kind == "pkl":
             _write_pickle(temporary, dataset, run, options)
+        elif kind == "npz":
+            _shape_as_spaces(dataset, run)
+            write_npz(temporary, dataset.in_env_units())
         else:
-            env_spaces = _shape_as_spaces(dataset, run)
-            if kind == "npz":
-                write_npz(temporary, dataset.in_env_units())
-            else:
-                name = options.out.removeprefix(MINARI_PREFIX) if _is_id(options.out) else out.name
-                facts = {
-                    "algorithm_name": run.settings.algo.name,
-                    "description": f"The buffer of rlframe run {source.digest} in {run.settings.env.id}.",
-                }
-                write_minari(temporary, name, dataset, env_spaces, _plain_spec(run.settings.env), facts)
+            name = options.out.removeprefix(MINARI_PREFIX) if _is_id(options.out) else out.name
+            _write_minari(temporary, dataset, run, name)
     amount = f"{len(dataset):,} transitions in {dataset.breaks.sum():,} episodes"
     print(f"Wrote {amount} (step {run.step:,}) to {out}")
     for note in dataset.notes:
@@ -119,6 +113,18 @@ def _write_pickle(path: Path, dataset: Dataset, run: SourceRun, options: argpars
         )
 
 
+def _write_minari(path: Path, dataset: Dataset, run: SourceRun, name: str) -> None:
+    env = run.settings.env
+    # Minari's `recover_environment` needs a spec, which suits only an env that is used as registered.
+    is_plain = not (env.kwargs or env.wrappers or env.vec_wrappers or env.atari or env.frame_stack > 1)
+    spec = gym.registry.get(env.id) if is_plain else None
+    metadata = {
+        "algorithm_name": run.settings.algo.name,
+        "description": f"The buffer of rlframe run {run_id(run.settings)}@{run.step} in {env.id}.",
+    }
+    write_minari(path, name, dataset, _shape_as_spaces(dataset, run), spec, metadata)
+
+
 def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
     """Undoes what the buffer did to the columns, and returns the spaces that they are in."""
     observations, actions = read_spaces(run.checkpoint / "model.zip")
@@ -139,9 +145,3 @@ def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, sp
 
 def _parts(space: spaces.Space) -> dict[Any, Any]:
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-
-
-def _plain_spec(env: EnvSettings) -> EnvSpec | None:
-    """For Minari's `recover_environment`, where the registered env is all that there is to it."""
-    is_plain = not (env.kwargs or env.wrappers or env.vec_wrappers or env.atari or env.frame_stack > 1)
-    return gym.registry.get(env.id) if is_plain else None

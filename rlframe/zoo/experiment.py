@@ -1,23 +1,59 @@
-"""From one RL Zoo entry to the text of an experiment config that is known to validate."""
+"""From one RL Zoo entry to the text of an experiment config that is known to validate.
+
+The entry's settings are converted a section at a time: `env`, then `buffer`, then `algo`.
+"""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, cast
+from typing import Annotated, Any, Literal, cast
 
+import gymnasium as gym
 import hydra
 from omegaconf import DictConfig, OmegaConf
+from pydantic import Field
 
 from rlframe.config.compose import composing
 from rlframe.config.job import make_job
-from rlframe.config.values import Count
-from rlframe.errors import UsageError
-from rlframe.zoo.algo import algo_section, buffer_section
-from rlframe.zoo.entry import Entry
-from rlframe.zoo.env import env_section, stand_in_env
+from rlframe.config.presets import is_atari
+from rlframe.config.targets import locate
+from rlframe.config.values import Count, Integer, NonNegative, expecting
+from rlframe.errors import UsageError, did_you_mean
+from rlframe.zoo.entry import ClassName, Entry, as_data, as_mapping, checked
 from rlframe.zoo.hyperparams import ALGORITHMS
 
 _HER_ALGORITHMS = ("ddpg", "dqn", "qrdqn", "sac", "td3", "tqc")
+
+# Zoo imports these on every start, to register their envs. Here the id names its module.
+_REGISTERED_BY = {
+    "Bullet": "pybullet_envs_gymnasium",
+    "MiniGrid-": "minigrid",
+    "NoVel-": "rl_zoo3.import_envs",
+    "Panda": "panda_gym",
+    "RocketLander-": "rocket_lander_gym",
+    "donkey-": "gym_donkeycar",
+    "highway-": "highway_env",
+    "parking-": "highway_env",
+}
+_ATARI_WRAPPER = {"_target_": "stable_baselines3.common.atari_wrappers.AtariWrapper"}
+_NORMALIZE_KEYS = ("norm_obs", "norm_reward", "norm_obs_keys", "clip_obs", "clip_reward")
+
+_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
+_POLICY_CLASSES = ("activation_fn", "optimizer_class", "features_extractor_class")
+_HER_ARGUMENTS = ("n_sampled_goal", "goal_selection_strategy")
+_RETIRED_HER_ARGUMENTS = {
+    "online_sampling": "SB3's HER now always samples online.",
+    "max_episode_length": "SB3's HER no longer needs it.",
+}
+# In `algo`, but not as arguments that an entry could pass to SB3.
+_NOT_ARGUMENTS = {
+    *("_target_", "name", "on_policy", "action_noise"),
+    *("replay_ratio", "train_every", "rollout_size", "min_horizon"),
+}
+_TrainFreq = Annotated[
+    Count | tuple[Count, Literal["step", "episode"]], expecting("a number of steps, or [1, episode]")
+]
 
 
 @dataclass(frozen=True)
@@ -31,7 +67,7 @@ def convert(name: str, settings: Any, zoo_algo: str) -> Experiment:
     """Raises UsageError with the reason, if the entry cannot be converted."""
     entry = Entry(name, settings)
     algo = _her_algorithm(entry) if zoo_algo == "her" else ALGORITHMS[zoo_algo]
-    groups = {"algo": algo, "env": stand_in_env(entry, algo)}
+    groups = {"algo": algo, "env": _stand_in_env(entry, algo)}
     with composing([]):
         overlay = OmegaConf.create(_literal(_overlay(entry, algo, old_her=zoo_algo == "her")))
         make_job(cast(DictConfig, OmegaConf.merge(_untuned(algo), overlay)))
@@ -59,18 +95,235 @@ def _overlay(entry: Entry, algo: str, old_her: bool) -> dict[str, Any]:
     total_timesteps = entry.take_as(Count, "n_timesteps")
     if total_timesteps is None:
         entry.notes.append("It has no n_timesteps. Add total_timesteps=N.")
-    env = env_section(entry, algo)
+    env = _env_section(entry, algo)
     callbacks = {f"zoo_{number}": spec for number, spec in enumerate(entry.take_targets("callback"), 1)}
-    buffer = buffer_section(entry, old_her) if "replay_ratio" in defaults else {}
+    buffer = _buffer_section(entry, old_her) if "replay_ratio" in defaults else {}
     overlay = {
         "preset": "none",
         "total_timesteps": total_timesteps,
         "env": env,
-        "algo": algo_section(entry, defaults, env["n"]),
+        "algo": _algo_section(entry, defaults, env["n"]),
         "buffer": buffer,
         "callbacks": callbacks,
     }
     return {key: value for key, value in overlay.items() if value}
+
+
+def _stand_in_env(entry: Entry, algo: str) -> str | None:
+    """The `env=` option for the two entries that name no env."""
+    if entry.name == "atari":
+        entry.notes.append("For any game: it plays Pong unless you add, say, env.id=QbertNoFrameskip-v4.")
+        return "pong"
+    if entry.name == "default":
+        option = "cartpole" if algo in ("dqn", "qrdqn") else "pendulum"
+        entry.notes.append(f"For any env: it trains on env={option} unless you add env.id=ID.")
+        return option
+    return None
+
+
+def _env_section(entry: Entry, algo: str) -> dict[str, Any]:
+    env: dict[str, Any] = {} if entry.name in ("atari", "default") else {"id": _env_id(entry)}
+    env["n"] = entry.take_as(Count, "n_envs", 1)
+    if algo == "ars" and env["n"] > 1:
+        entry.leave_out("n_envs", "ARS plays the same candidates here, in turn in one env.")
+        env["n"] = 1
+    env["kwargs"] = as_data(entry.take_mapping("env_kwargs"), "env_kwargs")
+    env["wrappers"] = [_at_current_path(wrapper, entry) for wrapper in entry.take_targets("env_wrapper")]
+    env["vec_wrappers"] = entry.take_targets("vec_env_wrapper")
+    env["frame_stack"] = entry.take_as(Count, "frame_stack")
+    if entry.name == "atari" or is_atari(entry.name):
+        _settle_atari(env, entry)
+    env |= _normalization(entry)
+    if env.get("normalize") and env.get("norm_obs", True) and (env["frame_stack"] or 1) > 1:
+        entry.notes.append("Frames are stacked and then normalised here; RL Zoo normalises them first.")
+    if entry.take("monitor_kwargs"):
+        entry.leave_out("monitor_kwargs", "it only affects logs. Evaluation reads is_success by itself.")
+    return {key: value for key, value in env.items() if value not in (None, [], {})}
+
+
+def _env_id(entry: Entry) -> str:
+    name = entry.name
+    if is_atari(name) or ":" in name:
+        return name
+    # Gymnasium keeps some retired ids as functions that only raise.
+    working = [spec for spec in gym.registry.values() if isinstance(spec.entry_point, str)]
+    if any(spec.id == name for spec in working):
+        return name
+    if versions := [spec for spec in working if spec.id.rpartition("-v")[0] == name.rpartition("-v")[0]]:
+        newest = max(versions, key=lambda spec: spec.version or 0).id
+        entry.notes.append(f"Gymnasium no longer has {name}. For its successor, add env.id={newest}.")
+        return name
+    for marker, module in _REGISTERED_BY.items():
+        if marker in name:
+            entry.notes.append(
+                f"The env needs {module.partition('.')[0]} installed, in a version that has it."
+            )
+            return f"{module}:{name}"
+    entry.notes.append(f"Gymnasium has no {name}. Name the module that registers it: env.id=MODULE:{name}.")
+    return name
+
+
+def _at_current_path(wrapper: dict[str, Any], entry: Entry) -> dict[str, Any]:
+    """Gymnasium 1.0 moved its wrappers between modules, and removed some."""
+    path = wrapper["_target_"]
+    if not path.startswith("gymnasium.wrappers."):
+        return wrapper
+    for candidate in (path, f"gymnasium.wrappers.{path.rpartition('.')[2]}"):
+        try:
+            locate(candidate, "env_wrapper")
+        except (UsageError, gym.error.Error):
+            continue
+        return wrapper | {"_target_": candidate}
+    entry.notes.append(f"env_wrapper: Gymnasium no longer has {path}. Replace it in env.wrappers.")
+    return wrapper
+
+
+def _settle_atari(env: dict[str, Any], entry: Entry) -> None:
+    """Zoo preprocesses a game only as far as its entry says."""
+    env["atari"] = env["wrappers"][:1] == [_ATARI_WRAPPER]
+    env["frame_stack"] = env["frame_stack"] or 1
+    if not env["atari"]:
+        return
+    del env["wrappers"][0]
+    if entry.name.endswith("-v5") and "frameskip" not in env["kwargs"]:
+        env["kwargs"]["frameskip"] = 4
+        entry.notes.append(
+            "As in RL Zoo, the game and AtariWrapper both skip frames, 16 in all. "
+            "For the usual 4, add env.kwargs.frameskip=1."
+        )
+
+
+def _normalization(entry: Entry) -> dict[str, Any]:
+    given = entry.take_expression("normalize")
+    if isinstance(given, int | None):
+        return {"normalize": True} if given else {}
+    env: dict[str, Any] = {"normalize": True}
+    for key, value in as_data(as_mapping(given, "normalize"), "normalize").items():
+        if key in _NORMALIZE_KEYS:
+            env[key] = value
+        elif key != "gamma":
+            entry.leave_out(f"normalize.{key}", "rlframe has no such setting.")
+        elif "gamma" in entry.remaining:
+            entry.leave_out("normalize.gamma", "the algorithm's gamma replaces it, as in RL Zoo.")
+        else:
+            env["norm_gamma"] = value
+    return env
+
+
+def _buffer_section(entry: Entry, old_her: bool) -> dict[str, Any]:
+    """`old_her`: the entry is from her.yml, where HER's arguments stand beside the algorithm's."""
+    buffer: dict[str, Any] = {"size": entry.take_as(Count, "buffer_size"), "her": old_her}
+    chosen = entry.take_expression("replay_buffer_class")
+    if isinstance(chosen, ClassName) and chosen.path.rpartition(".")[2] == "HerReplayBuffer":
+        buffer["her"] = True
+    elif chosen is not None:
+        buffer["_target_"] = entry.import_path(chosen, "replay_buffer_class")
+    buffer["kwargs"] = kwargs = as_data(entry.take_mapping("replay_buffer_kwargs"), "replay_buffer_kwargs")
+    if old_her:
+        if entry.remaining.get("policy") == "MlpPolicy":
+            entry.remaining["policy"] = "MultiInputPolicy"
+            entry.notes.append("MlpPolicy becomes MultiInputPolicy, which SB3's HER now needs.")
+        given = [key for key in (*_HER_ARGUMENTS, *_RETIRED_HER_ARGUMENTS) if key in entry.remaining]
+        kwargs |= {key: as_data(entry.take(key), key) for key in given}
+    for key, reason in _RETIRED_HER_ARGUMENTS.items():
+        if buffer["her"] and kwargs.pop(key, None) is not None:
+            entry.leave_out(key, reason)
+    return {key: value for key, value in buffer.items() if value}
+
+
+def _algo_section(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+    """Takes all that remains of the entry. `defaults` is the section without a preset: SB3's, for one env."""
+    algo = _pace(entry, defaults, n)
+    if policy := entry.take("policy"):
+        algo["policy"] = (
+            entry.import_path(policy, "policy") if "." in str(policy) else as_data(policy, "policy")
+        )
+    if "action_noise" in defaults and (noise := _action_noise(entry)):
+        algo["action_noise"] = noise
+    policy_kwargs = _policy_kwargs(entry)
+    arguments = defaults.keys() - _NOT_ARGUMENTS
+    for key in list(entry.remaining):
+        value = entry.take(key)
+        if key not in arguments:
+            entry.leave_out(key, f"{defaults['name']} has no such setting.{did_you_mean(key, arguments)}")
+        elif key in _SCHEDULES:
+            algo[key] = _schedule(_number_if_any(as_data(value, key)), key, entry)
+        else:
+            algo[key] = _number_if_any(as_data(value, key))
+    return algo | ({"policy_kwargs": policy_kwargs} if policy_kwargs else {})
+
+
+def _pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+    """SB3's counts of vector steps for `n` envs, as counts of transitions."""
+    if "replay_ratio" in defaults:
+        return _off_policy_pace(entry, defaults, n)
+    if "rollout_size" in defaults:
+        steps = entry.take_as(Count, "n_steps", defaults["rollout_size"])
+        return {"rollout_size": steps * n} | (
+            {"min_horizon": steps} if steps < defaults["min_horizon"] else {}
+        )
+    return {}
+
+
+def _off_policy_pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+    frequency = entry.take_as(_TrainFreq, "train_freq", defaults["train_every"])
+    count, unit = frequency if isinstance(frequency, tuple) else (frequency, "step")
+    usual_updates = defaults["replay_ratio"] * defaults["train_every"]
+    updates = entry.take_as(Annotated[Integer, Field(ge=-1)], "gradient_steps", usual_updates)
+    if unit == "episode" or updates == 0 or _targets_follow_vector_steps(entry, defaults, n):
+        return {"train_freq": count if unit == "step" else [count, unit], "gradient_steps": updates}
+    return {"train_every": count * n, "replay_ratio": 1 if updates == -1 else updates / (count * n)}
+
+
+def _targets_follow_vector_steps(entry: Entry, defaults: dict[str, Any], n: int) -> bool:
+    """Under `replay_ratio` these target networks are updated at other moments than under SB3's own keys."""
+    key = "target_update_interval"
+    if key not in defaults:
+        return False
+    interval: int = checked(Count, entry.remaining.get(key) or defaults[key], key)
+    return interval % n != 0 if defaults["name"] in ("dqn", "qrdqn") else interval > 1
+
+
+def _number_if_any(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
+def _schedule(value: Any, key: str, entry: Entry) -> Any:
+    if key == "clip_range_vf" and isinstance(value, int | float) and value < 0:
+        return None  # Zoo's way to say no clipping
+    if isinstance(value, str) and value.count("_") == 1 and not value.startswith("lin_"):
+        entry.notes.append(f"{key}: {value} falls linearly to 0, as RL Zoo reads any prefix as lin_.")
+        return f"lin_{value.partition('_')[2]}"
+    return value
+
+
+def _action_noise(entry: Entry) -> dict[str, Any] | None:
+    kind, sigma = entry.take("noise_type"), entry.take_as(NonNegative, "noise_std")
+    if kind is None:
+        if sigma is not None:
+            entry.leave_out("noise_std", "it has no effect without noise_type.")
+        return None
+    if sigma is None:
+        raise UsageError("noise_type needs a noise_std. Add one.")
+    for name in ("normal", "ornstein-uhlenbeck"):
+        if name in str(kind):
+            return {"type": name.replace("-", "_"), "sigma": sigma}
+    raise UsageError(f"noise_type={kind!r:.80}: expected normal or ornstein-uhlenbeck.")
+
+
+def _policy_kwargs(entry: Entry) -> dict[str, Any]:
+    kwargs = entry.take_mapping("policy_kwargs")
+    for key in _POLICY_CLASSES:
+        if isinstance(name := kwargs.get(key), ClassName):
+            is_known = name.path == "RMSpropTFLike"
+            kwargs[key] = name.path if is_known else entry.import_path(name, f"policy_kwargs.{key}")
+    match kwargs.get("net_arch"):
+        case [dict() as separate]:  # before SB3 1.8
+            kwargs["net_arch"] = separate
+    return as_data(kwargs, "policy_kwargs")
 
 
 @cache

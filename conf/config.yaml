@@ -1,7 +1,6 @@
-# Precedence: SB3's defaults < preset < experiment < command line.
+# Precedence: SB3's defaults < preset < your primary config < experiment < command line.
 # ${tuned:KEY,DEFAULT} is the preset's value for this algorithm and env id, or else DEFAULT.
 defaults:
-  - base/hydra
   - _self_
   - algo: sac
   - env: pendulum
@@ -29,6 +28,3 @@ wandb:
   group: null
   tags: []
   mode: null  # online | offline
-
-hydra:
-  searchpath: ${user_config_dirs:}  # ./conf, if there is one

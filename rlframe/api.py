@@ -1,26 +1,48 @@
 """The Python entry points. Each imports what it needs when called, so that `import rlframe` is quick."""
 
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
     from rlframe.policy.agent import Agent
 
 
-def train(overrides: Sequence[str] | str = ()) -> Path:
+def train(
+    overrides: "Sequence[str] | str | Mapping[str, Any] | DictConfig" = (),
+    *,
+    env: Callable[..., Any] | None = None,
+) -> Path:
     """Trains, resumes or finds finished the run that the command line would, and returns its folder.
 
+    `overrides` are the command line's words, the same as a dict, or a config that Hydra has composed.
+    `env` is an env class, or a function that returns a new env; it takes `env.kwargs`.
     Raises RlframeError for bad settings or a run that cannot go on, and Interrupted after a signal.
     """
-    import shlex
+    from omegaconf import DictConfig, OmegaConf
 
-    from rlframe.cli.train import train_on_terminal
-    from rlframe.config.compose import compose_job
+    from rlframe import app
+    from rlframe.config.compose import composing, with_defaults
+    from rlframe.config.hydra_internals import create_hydra
+    from rlframe.config.overrides import normalize_override, overrides_from, quote
+    from rlframe.config.python_objects import id_for_env
 
+    env_id = None if env is None else id_for_env(env)
+    if isinstance(overrides, Mapping):
+        if isinstance(algo := overrides.get("algo"), Mapping) and "_target_" in algo and "env" in overrides:
+            with composing([]):
+                config = overrides if isinstance(overrides, DictConfig) else DictConfig(dict(overrides))
+                config = with_defaults(config, env_id)
+            return app.train_config(config)[0].path
+        settings: Any = OmegaConf.to_container(overrides) if isinstance(overrides, DictConfig) else overrides
+        overrides = overrides_from(settings)
     words = shlex.split(overrides) if isinstance(overrides, str) else overrides
-    return train_on_terminal(compose_job(words)).path
+    words = [*map(normalize_override, words), *([f"env.id={quote(env_id)}"] if env_id else [])]
+    return cast(Path, app.launch(create_hydra(), "config", words, multirun=False))
 
 
 def load(run_dir: str | os.PathLike[str], which: str | int | None = None, device: str = "cpu") -> "Agent":

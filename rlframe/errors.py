@@ -4,6 +4,7 @@ import difflib
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class RlframeError(Exception):
@@ -29,6 +30,8 @@ class Interrupted(BaseException):
         super().__init__(signum)
         self.signal = signal.Signals(signum)
         self.exit_code = 128 + signum
+        self.run: Path | None = None
+        """The folder of the run that it stopped, if one had begun."""
 
     def __str__(self) -> str:
         return f"interrupted by {self.signal.name}"

@@ -6,7 +6,7 @@ import logging
 from rlframe.config.values import format_bytes
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import find_runs
-from rlframe.runs.retention import awaited_ids, prunable_bytes, prune
+from rlframe.runs.retention import awaited_ids, free_disk, freeable_bytes
 from rlframe.runs.survey import survey
 from rlframe.text import plural, printable
 
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     for each in finished:
         if each.status and each.status.id in awaited:
             print(printable(f"Leaving {each.folder} alone: an unfinished run has yet to start from it."))
-        elif size := prunable_bytes(each.folder):
+        elif size := freeable_bytes(each.folder):
             sizes[each.folder] = size
     if not sizes:
         print("Nothing to free.")
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> None:
     freed, skipped = 0, 0
     for folder, size in sizes.items():
         try:
-            prune(folder)
+            free_disk(folder)
             freed += size
         except (RlframeError, OSError) as error:
             skipped += 1

@@ -2,26 +2,36 @@
 
 import argparse
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import hydra
-from omegaconf import DictConfig
+from hydra.types import HydraContext, RunMode
 
-from rlframe.cli.train import requeueing
-from rlframe.config.compose import composing
+from rlframe import app
+from rlframe.config.compose import AS_RLFRAME, composing
+from rlframe.config.hydra_internals import Callbacks, create_hydra
 from rlframe.config.job import Job
+from rlframe.config.nested import flatten, is_under
+from rlframe.config.overrides import is_for_hydra, parse, quote
+from rlframe.config.schema import Settings
+from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RlframeError, RunError, UsageError
-from rlframe.runs.folder import find_runs
+from rlframe.runs.folder import RunFolder, find_runs
+from rlframe.runs.identity import OUTSIDE, run_id
 from rlframe.runs.overview import count_states
+from rlframe.runs.requeue import requeueing
 from rlframe.runs.survey import RunInfo, survey
-from rlframe.sweeps.amendments import amended, parse_amendments
-from rlframe.sweeps.dispatch import Planned
-from rlframe.sweeps.options import GridOptions
-from rlframe.sweeps.overrides import is_for_hydra
-from rlframe.sweeps.sweep import choose_launch, complete
+from rlframe.sweeps.grid import GridOptions, complete
+from rlframe.sweeps.launch import choose_launch
+from rlframe.sweeps.plan import PlannedRun
 from rlframe.text import plural
 
 log = logging.getLogger(__name__)
+
+# The others outside the identity have done their work by the time a run is stored.
+_SPENT = ("output_dir", "restart", "preset", "algo.on_policy", "hydra_paths")
+_CHANGEABLE = [key for key in OUTSIDE if key not in _SPENT]
 
 
 def main(arguments: list[str]) -> None:
@@ -38,16 +48,19 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)  # a habit; harmless
     options = parser.parse_intermixed_args(arguments)
+    import_from_working_directory()
     with requeueing(), composing(options.overrides):
         _resume(Path(options.dir).expanduser().absolute(), options.overrides)
 
 
 def _resume(root: Path, overrides: list[str]) -> None:
-    changes = parse_amendments([override for override in overrides if not is_for_hydra(override)])
-    master = _compose(list(filter(is_for_hydra, overrides)))
-    if "n_trials" in master.hydra.sweeper or master.hydra.sweeper.params:
+    changes = _parse_changes([override for override in overrides if not is_for_hydra(override)])
+    hydra, for_hydra = create_hydra(), list(filter(is_for_hydra, overrides))
+    master = hydra.compose_config(None, [AS_RLFRAME, *for_hydra, "hydra.mode=MULTIRUN"], RunMode.MULTIRUN)
+    if not master.hydra.sweeper._target_.endswith(".GridSweeper") or master.hydra.sweeper.params:
         raise UsageError("resume starts no new runs. To go on with a study or a grid, repeat its command.")
-    options, launch = GridOptions.of(master), choose_launch(master)
+    context = HydraContext(hydra.config_loader, Callbacks(master))
+    options, launch = GridOptions.of(master), choose_launch(context, app.Task(), master)
     infos = survey(find_runs(root))
     if not infos:
         raise UsageError(f"There are no runs under {root}.")
@@ -55,15 +68,19 @@ def _resume(root: Path, overrides: list[str]) -> None:
     plan, unreadable = [], 0
     for folder in (info.folder for info in infos if _is_wanted(info)):
         try:
-            stored = folder.read_settings()
+            stored, env_set = folder.read_settings(), folder.read_env_set()
         except (RlframeError, OSError) as error:
             unreadable += 1
             log.warning(f"Cannot resume {folder}: {error}")
-        else:
-            plan.append(Planned(Job(amended(stored, changes)), folder, str(folder)))
+            continue
+        job = Job(_changed(stored, changes, folder), env_set=env_set | dict(master.hydra.job.env_set))
+        variables = [f"++hydra.job.env_set.{name}={quote(value)}" for name, value in job.env_set.items()]
+        plan.append(PlannedRun(job, folder, str(folder), variables))
     if plan:
         output_dir = Path(plan[0].job.settings.output_dir)
+        context.callbacks.on_multirun_start(master, config_name=None)
         complete(plan, launch, options, output_dir if root.is_relative_to(output_dir) else root)
+        context.callbacks.on_multirun_end(master, config_name=None)
     elif not unreadable:
         log.info(f"Nothing to resume. {count_states(infos)}.")
     if unreadable:
@@ -74,6 +91,35 @@ def _is_wanted(info: RunInfo) -> bool:
     return info.state != "finished" and not info.is_pruned and not info.folder.is_set_aside
 
 
-def _compose(overrides: list[str]) -> DictConfig:
-    with hydra.initialize_config_module("rlframe.conf", version_base="1.3"):
-        return hydra.compose("config", overrides, return_hydra_config=True)
+def _parse_changes(overrides: Sequence[str]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for override in parse(overrides):
+        key = override.key_or_group
+        if not is_under(key, *_CHANGEABLE):
+            raise UsageError(
+                f"{override.input_line}: resume keeps each run's own settings. "
+                f"It can change only these, which do not affect learning: {', '.join(_CHANGEABLE)}."
+            )
+        if override.is_sweep_override():
+            raise UsageError(f"{override.input_line}: resume takes one value for each setting.")
+        changes |= flatten({key: None if override.is_delete() else override.value()})
+    return changes
+
+
+def _changed(settings: Settings, changes: dict[str, Any], folder: RunFolder) -> Settings:
+    values: dict[str, Any] = settings.to_dict() | {"restart": False}
+    for key, value in changes.items():
+        *parents, leaf = key.split(".")
+        section = values
+        for name in parents:
+            if not isinstance(section.get(name), dict):
+                section[name] = {}
+            section = section[name]
+        section[leaf] = value
+    changed = Settings.from_dict(values)
+    if run_id(changed) != run_id(settings):
+        raise UsageError(
+            f"Nothing was started. {folder} stops early by its evaluations, so other settings for them "
+            "would make it another run. Resume it without them, or give them to its own command."
+        )
+    return changed

@@ -1,21 +1,21 @@
 """Composing configs, and saying in plain words why one did not compose."""
 
+import copy
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-import hydra
 import yaml
-from hydra._internal.config_repository import ConfigRepository
-from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
+from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.job import Job, make_job
 from rlframe.config.nested import flatten
 from rlframe.config.overrides import normalize_override
@@ -24,94 +24,8 @@ from rlframe.errors import UsageError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-
-def compose_job(overrides: Sequence[str]) -> Job:
-    """The job that these overrides ask for, as on the command line."""
-    overrides = [normalize_override(override) for override in overrides]
-    with composing(overrides):
-        config = _compose(overrides)
-        hydra_config = config.hydra
-        with open_dict(config):
-            del config["hydra"]
-        return checked_job(config, hydra_config)
-
-
-def checked_job(config: DictConfig, hydra_config: Any) -> Job:
-    _refuse_shadowed_files(hydra_config)
-    return make_job(config, list(hydra_config.overrides.task))
-
-
-def _compose(overrides: Sequence[str]) -> DictConfig:
-    # The caller may be a Hydra application itself.
-    callers = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with hydra.initialize_config_module("rlframe.conf", version_base="1.3"):
-            return hydra.compose("config", list(overrides), return_hydra_config=True)
-    finally:
-        GlobalHydra.instance().hydra = callers
-
-
-def _refuse_shadowed_files(hydra_config: DictConfig) -> None:
-    """Hydra takes the built-in file when a user's has the same name, and says nothing."""
-    sources = hydra_config.runtime.config_sources
-    if not any(source.path == "rlframe.conf" for source in sources):
-        return
-    names = [f"{group}/{option}.yaml" for group, option in hydra_config.runtime.choices.items()]
-    names += [f"callbacks/{option}.yaml" for option in options("callbacks")]
-    for folder in (Path(source.path) for source in sources if source.schema == "file"):
-        for name in [*names, "config.yaml"]:
-            theirs, ours = folder / name, builtin_config_dir() / name
-            if theirs.is_file() and ours.is_file() and theirs.read_bytes() != ours.read_bytes():
-                problem = f"{theirs} has the name of a built-in config, so Hydra does not read it. Rename it."
-                if name != "config.yaml":
-                    raise UsageError(problem)
-                log.warning(problem)  # it may well belong to another Hydra application
-
-
-@contextmanager
-def composing(overrides: Sequence[str]) -> Iterator[None]:
-    """Around any use of Hydra on these overrides: explains its errors, and reads experiments as overlays."""
-    try:
-        with _experiments_as_overlays(names_an_env=any(each.startswith("env=") for each in overrides)):
-            yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UsageError(explain(error, overrides, _keys_with)) from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"A config file is not UTF-8 text ({error}). Save it as UTF-8.") from None
-
-
-@contextmanager
-def _experiments_as_overlays(names_an_env: bool) -> Iterator[None]:
-    load = ConfigRepository.load_config
-
-    def load_as_overlay(self: ConfigRepository, config_path: str) -> ConfigResult | None:
-        result = load(self, config_path)
-        if result and config_path.startswith("experiment/"):
-            # Hydra misses the line `# @package _global_` after a comment or a byte order mark.
-            result.header["package"] = result.header["package"] or "_global_"
-            # Hydra lays an experiment over the groups, even over one that the command line chose.
-            if names_an_env and isinstance(env := OmegaConf.select(result.config, "env"), DictConfig):
-                env.pop("id", None)
-        return result
-
-    ConfigRepository.load_config = load_as_overlay  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        ConfigRepository.load_config = load  # type: ignore[method-assign]
-
-
-def _keys_with(choices: Sequence[str]) -> list[str]:
-    try:
-        known = OmegaConf.to_container(_compose(choices))
-    except HydraException:  # a sweep over groups, or configs from --config-dir
-        known = OmegaConf.to_container(_compose([]))
-    return [name for name in flatten(cast(dict[str, Any], known)) if not name.startswith("hydra.")]
-
-
-KeysWith = Callable[[Sequence[str]], list[str]]
-"""The dotted keys that exist with these choices of groups."""
+AS_RLFRAME = "hydra/env=rlframe"
+"""The override that makes a run's folder Hydra's output directory. A user's own script goes without it."""
 
 _ZOO_NAMES = {
     "ppo_lstm": "recurrent_ppo",
@@ -123,7 +37,72 @@ _ZOO_NAMES = {
 }
 
 
-def explain(error: Exception, overrides: Sequence[str], keys_with: KeysWith) -> str:
+def compose_job(overrides: Sequence[str]) -> Job:
+    """The job that these overrides ask for, as on the command line."""
+    overrides = list(map(normalize_override, overrides))
+    with composing(overrides):
+        return checked_job(_compose(overrides))
+
+
+def checked_job(config: DictConfig) -> Job:
+    with composing([]):
+        job = make_job(config)
+    if job.composed:
+        _refuse_shadowed_files(job.composed["hydra"]["runtime"])
+    return job
+
+
+def with_defaults(config: DictConfig, env_id: str | None) -> DictConfig:
+    """A copy of a config that the user composed, with whatever it lacks of rlframe's primary config."""
+    config = copy.deepcopy(config)
+    with flag_override(config, ["struct", "readonly"], False):
+        if not {"preset", "engine", "restart"} <= config.keys():  # in a whole one, a missing group is off
+            defaults = cast(dict[str, Any], OmegaConf.to_container(_compose([])))
+            for key in defaults.keys() - config.keys() - {"hydra"}:
+                config[key] = defaults[key]
+        if env_id:
+            OmegaConf.update(config, "env.id", env_id)
+    return config
+
+
+@contextmanager
+def composing(overrides: Sequence[str]) -> Iterator[None]:
+    """Around any use of Hydra on these overrides: explains its errors."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UsageError(_explain(error, overrides)) from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"A config file is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    return create_hydra().compose_config("config", [AS_RLFRAME, *overrides], RunMode.RUN)
+
+
+def _refuse_shadowed_files(runtime: dict[str, Any]) -> None:
+    """Hydra takes the built-in file when a user's has the same name and comes later, and says nothing."""
+    sources = runtime["config_sources"]
+    built_in = next((n for n, source in enumerate(sources) if source["path"] == "rlframe.conf"), len(sources))
+    names = [f"{group}/{option}.yaml" for group, option in runtime["choices"].items()]
+    earlier = [source["path"] for source in sources[:built_in]]
+    later = [source["path"] for source in sources[built_in:] if source["schema"] == "file"]
+    for folder in (Path(path) for path in later if path not in earlier):
+        for name in [*names, *(f"callbacks/{option}.yaml" for option in options("callbacks")), "config.yaml"]:
+            theirs, ours = folder / name, builtin_config_dir() / name
+            if theirs.is_file() and ours.is_file() and theirs.read_bytes() != ours.read_bytes():
+                problem = f"{theirs} has the name of a built-in config, so Hydra does not read it. Rename it."
+                if name != "config.yaml":
+                    raise UsageError(problem)
+                _warn_once(problem)  # it may well belong to another Hydra application
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def _explain(error: Exception, overrides: Sequence[str]) -> str:
     message = str(error).strip()
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, option = error.missing_cfg_file.rpartition("/")
@@ -136,7 +115,7 @@ def explain(error: Exception, overrides: Sequence[str], keys_with: KeysWith) -> 
             "A setting is written key=value, a list 'key=[1,2]', and text with symbols \"key='a (b)'\"."
         )
     if match := re.match(r"Could not override '([^']+)'\.\nTo append", message):
-        return _explain_unknown_key(match[1], overrides, keys_with)
+        return _explain_unknown_key(match[1], overrides)
     if match := re.match(r"Ambiguous value for argument '(.+)'", message):
         return (
             f"{match[1]}: commas separate the values of a sweep, which needs -m. "
@@ -148,10 +127,10 @@ def explain(error: Exception, overrides: Sequence[str], keys_with: KeysWith) -> 
     return message.split("\nConfig search path")[0].strip() + cause
 
 
-def _explain_unknown_key(key: str, overrides: Sequence[str], keys_with: KeysWith) -> str:
+def _explain_unknown_key(key: str, overrides: Sequence[str]) -> str:
     groups = ("algo=", "env=", "buffer=", "callbacks=", "experiment=")
     choices = [override for override in overrides if override.startswith(groups)]
-    keys, parts = keys_with(choices), key.split(".")
+    keys, parts = _keys_with(choices), key.split(".")
     if parts[0] == "callbacks" and len(parts) > 2 and parts[1] in options("callbacks"):
         listed = dict.fromkeys(name.split(".")[1] for name in keys if name.startswith("callbacks."))
         if parts[1] not in listed:
@@ -169,3 +148,11 @@ def _explain_unknown_key(key: str, overrides: Sequence[str], keys_with: KeysWith
         f"{key} is not a setting{context}.{hint}\n"
         f"`--cfg job` lists the keys. An argument of your own class takes a plus: +{key}=..."
     )
+
+
+def _keys_with(choices: Sequence[str]) -> list[str]:
+    try:
+        known = OmegaConf.to_container(_compose(choices))
+    except HydraException:  # a sweep over groups, or configs from --config-dir
+        known = OmegaConf.to_container(_compose([]))
+    return [name for name in flatten(cast(dict[str, Any], known)) if not name.startswith("hydra.")]

@@ -4,11 +4,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
+from rlframe.config.interpolation import as_in_its_job, check_output_dir, check_own_keys, runtime_paths
 from rlframe.config.nested import flatten, select
 from rlframe.config.overrides import key_of
-from rlframe.config.presets import is_atari
+from rlframe.config.presets import (
+    check_user_presets,
+    hydra_node,
+    is_atari,
+    preset_for,
+    user_config_dirs,
+    with_preset,
+)
 from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
 from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
@@ -19,35 +29,85 @@ _BUFFER_ALIASES = {"buffer_size": "size", "replay_buffer_class": "_target_", "re
 _UNTOUCHED_BUFFER = {"buffer.policy": "total", "buffer.her": False}
 
 
+NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]
+# A switch, the value at which it is off, how to turn it on, and the keys that wait for it.
+_SWITCHES: list[tuple[str, Any, str, list[str]]] = [
+    ("env.normalize", False, "=true", NORMALIZE_OPTIONS),
+    ("algo.use_sde", False, "=true", ["sde_sample_freq", "use_sde_at_warmup", "policy_kwargs.use_expln"]),
+    ("algo.rollout_size", None, "", ["min_horizon"]),
+    ("callbacks.best_model.source", "eval", "=train", ["window", "every"]),
+    ("callbacks.early_stop.patience", None, "", ["min_delta", "min_evaluations"]),
+]
+
+
 @dataclass(frozen=True)
 class Job:
+    """One run, as one command asks for it."""
+
     settings: Settings
     overrides: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
     """What the user set that this run has no use for."""
+    env_set: dict[str, str] = field(default_factory=dict)
+    """Hydra's hydra.job.env_set."""
+    composed: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """The unresolved config with its `hydra` node, unless the job comes from a stored run."""
 
 
-def make_job(config: DictConfig, overrides: Sequence[str] = ()) -> Job:
-    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+def make_job(config: DictConfig) -> Job:
+    """`config` still has its `hydra` node, or is that of the running Hydra job, or is not from Hydra."""
+    written, hydra = _plain(config), hydra_node(config)
+    if hydra and "hydra" not in written:
+        written["hydra"] = _plain(hydra)
+    overrides = select(written, "hydra.overrides.task", [])
+    values, env_set = _resolve(config, written)
+    user_dirs = user_config_dirs(config)
+    notes = check_own_keys(written, overrides, user_dirs)
     typed = set(map(key_of, overrides))
-    chosen = _chosen(config, typed)
-    notes: list[str] = []
+    chosen = _chosen(written, typed)
     algo, env = values.get("algo"), values.get("env")
     if isinstance(algo, dict) and isinstance(env, dict):  # otherwise the schema says what is wrong
+        if values.get("preset") == "auto":
+            check_user_presets(written, values, user_dirs)
         _settle_pacing(algo, chosen, typed)
-        notes += idle_notes(values, chosen)
+        notes += _notes_on_unused(values, chosen)
         _settle_env(env)
         values["buffer"] = _settle_buffer(algo, values.get("buffer") or {}, chosen, notes)
         _pin_sources(values, normalized=env.get("normalize") is True)
-    return Job(Settings.from_dict(values), overrides, notes)
+    settings = Settings.from_dict(values)
+    check_output_dir(settings)
+    return Job(settings, overrides, notes, env_set, written if hydra else None)
 
 
-def _chosen(config: DictConfig, typed: set[str]) -> dict[str, Any]:
+def _resolve(config: DictConfig, written: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings and the environment variables, as the job will see them."""
+    keys = [key for key in written if key in Settings.model_fields]
+    if not select(written, "hydra.job.env_set"):
+        values = with_preset({key: written[key] for key in keys}, preset_for(config))
+        if "${" not in str(values) and "???" not in str(values):
+            return values, {}
+    with as_in_its_job(config):
+        env_set = dict(HydraConfig.get().job.env_set) if "hydra" in written else {}
+        with env_override(env_set):
+            values = {key: config[key] for key in keys}
+            for key, value in values.items():
+                if OmegaConf.is_config(value):
+                    values[key] = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        if paths := runtime_paths(written):
+            values["hydra_paths"] = paths
+    return values, env_set
+
+
+def _plain(config: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, enum_to_str=True))
+
+
+def _chosen(written: dict[str, Any], typed: set[str]) -> dict[str, Any]:
     """A key that still reads ${tuned:...} was left to the preset. A stored config has none such."""
-    written = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
-    left = {key for key, value in written.items() if str(value).startswith("${tuned:")}
-    keys = written.keys() - left if left else written.keys() & typed
-    return {key: written[key] for key in keys if written[key] is not None}
+    leaves = flatten(written)
+    left = {key for key, value in leaves.items() if str(value).startswith("${tuned:")}
+    keys = leaves.keys() - left if left else leaves.keys() & typed
+    return {key: leaves[key] for key in keys if leaves[key] is not None}
 
 
 def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
@@ -111,19 +171,7 @@ def _settle_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], no
     return buffer
 
 
-NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]
-
-# A switch, the value at which it is off, how to turn it on, and the keys that wait for it.
-_SWITCHES: list[tuple[str, Any, str, list[str]]] = [
-    ("env.normalize", False, "=true", NORMALIZE_OPTIONS),
-    ("algo.use_sde", False, "=true", ["sde_sample_freq", "use_sde_at_warmup", "policy_kwargs.use_expln"]),
-    ("algo.rollout_size", None, "", ["min_horizon"]),
-    ("callbacks.best_model.source", "eval", "=train", ["window", "every"]),
-    ("callbacks.early_stop.patience", None, "", ["min_delta", "min_evaluations"]),
-]
-
-
-def idle_notes(values: dict[str, Any], chosen: Collection[str]) -> list[str]:
+def _notes_on_unused(values: dict[str, Any], chosen: Collection[str]) -> list[str]:
     """`chosen` are the dotted keys that the user set."""
     return [
         f"{key} has no effect without {switch}{on}."

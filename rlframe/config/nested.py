@@ -1,6 +1,6 @@
 """Dotted keys over nested dicts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -25,3 +25,12 @@ def select(tree: Any, key: str, default: Any = None) -> Any:
 
 def is_under(key: str, *sections: str) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def map_text(tree: Any, change: Callable[[str], Any]) -> Any:
+    """A copy in which `change` has been applied to every string value."""
+    if isinstance(tree, Mapping):
+        return {key: map_text(value, change) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [map_text(item, change) for item in tree]
+    return change(tree) if isinstance(tree, str) else tree

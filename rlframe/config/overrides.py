@@ -1,12 +1,19 @@
-"""Overrides as users type them, rewritten into Hydra's grammar."""
+"""Overrides: as users type them or give them from Python, and as Hydra's grammar reads them."""
 
 import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
 
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from rlframe.config.nested import is_under
+from rlframe.config.presets import options
+from rlframe.config.python_objects import import_path
+from rlframe.config.schema import CallbackSettings, Settings
 from rlframe.errors import UsageError
 
 # These take any key, since the code that receives them checks the names.
@@ -18,6 +25,8 @@ _OPEN_SECTIONS = (
     "algo.rollout_buffer_kwargs",
     "buffer.kwargs",
 )
+_BUILT_IN_CALLBACKS = tuple(f"callbacks.{name}" for name in CallbackSettings.model_fields)
+_SECTIONS = ("algo", "env", "buffer", "callbacks", "wandb", *_BUILT_IN_CALLBACKS)
 _TEXT_KEYS = ("name", "output_dir", "env.id")
 _SOURCE_KEYS = ("buffer.prefill", "continue_from", "init_from")
 
@@ -31,12 +40,59 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def parse(overrides: Sequence[str], loader: ConfigLoader | None = None) -> list[Override]:
+    """A glob(*) over a group needs the loader."""
+    if loader:
+        return OverridesParser.create(loader).parse_overrides(list(overrides))
+    return list(map(_parse_one, overrides))
+
+
+@cache
+def _parse_one(override: str) -> Override:
+    return OverridesParser.create().parse_overrides([override])[0]
+
+
+def is_for_hydra(override: str) -> bool:
+    return key_of(override).startswith(("hydra.", "hydra/"))
+
+
+def first_job(overrides: Sequence[str]) -> list[str]:
+    """Hydra would compose a sweep over algo=ppo,a2c with the default algorithm, which lacks their keys."""
+    chosen = []
+    for text, override in zip(overrides, parse(overrides), strict=True):
+        if not override.is_sweep_override():
+            chosen.append(text)
+        elif override.is_hydra_override():
+            raise UsageError(
+                f"{text}: Hydra's own settings cannot be swept. Give one value, or quote the text."
+            )
+        elif override.is_choice_sweep() and "glob(" not in text:
+            chosen += choices_of(override)[:1]
+    return chosen
+
+
+def choices_of(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    if not override.is_discrete_sweep():
+        raise UsageError(
+            f"{override.input_line}: a grid cannot hold an interval. List the values, "
+            "or search it with hydra/sweeper=optuna."
+        )
+    choices = [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+    if not choices:
+        raise UsageError(f"{override.input_line} has no values, so the sweep has no runs.")
+    return choices
+
+
 def normalize_override(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:
         return override
     if is_under(key.lstrip("+"), "hydra.run.dir", "hydra.job.chdir"):
         raise UsageError(f"{key}: rlframe names run folders after their settings. Set output_dir instead.")
+    if key == "+experiment":  # the habit where the defaults list has no such group
+        return override.removeprefix("+")
     if is_under(key.lstrip("+"), *_OPEN_SECTIONS):
         return f"++{key.lstrip('+')}={value}"
     if key in _TEXT_KEYS and not _hydra_reads_as_typed(override, value):
@@ -61,7 +117,48 @@ def _source_paths(override: str, value: str) -> str:
 def _hydra_reads_as_typed(override: str, value: str) -> bool:
     """Hydra rejects accents, brackets and `=` in bare text, and reads 1.10 as 1.1."""
     try:
-        parsed = OverridesParser.create().parse_override(override)
+        (parsed,) = parse([override])
     except HydraException:
         return False
     return parsed.is_sweep_override() or value == "null" or isinstance(parsed.value(), str | list)
+
+
+def overrides_from(settings: Mapping[str, Any]) -> list[str]:
+    """{"algo": "ppo", "env": {"n": 4}, "algo.gamma": 0.9} as the command line has it."""
+    overrides = []
+    for key, value in settings.items():
+        if key == "algo" and isinstance(value, Mapping) and value.get("name") in options("algo"):
+            overrides.append(f"algo={value['name']}")  # or it would be SAC under another name
+        if key == "buffer" and isinstance(value, Mapping) and "policy" in value:
+            overrides.append(f"buffer={value['policy']}")
+        is_section = key in _SECTIONS or key.startswith("hydra")
+        if is_section and isinstance(value, Mapping):
+            overrides += overrides_from({f"{key}.{name}": item for name, item in value.items()})
+            continue
+        is_own_callback = key.startswith("callbacks.") and not is_under(key, *_BUILT_IN_CALLBACKS)
+        is_own_key = key not in Settings.model_fields and f"${{{key}" in str(settings)
+        is_new = is_own_callback or is_own_key or key.startswith(("hydra.job.env_set.", "hydra.callbacks."))
+        is_choice = isinstance(value, str) and (key in (*_SECTIONS, "experiment") or "/" in key)
+        overrides.append(f"{'++' * is_new}{key}={value if is_choice else _in_grammar(key, value)}")
+    return overrides
+
+
+def _in_grammar(key: str, value: Any) -> str:
+    if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's
+        value = value.tolist()
+    if isinstance(value, os.PathLike):
+        return quote(os.fspath(value))
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{_in_grammar(key, item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(_in_grammar(key, item) for item in value) + "]"
+    if isinstance(value, int | float | None):
+        return "null" if value is None else repr(value)
+    if path := import_path(value):
+        return path
+    raise UsageError(
+        f"{key}: {value!r:.80} cannot be stored in a config. Give numbers, text, lists, dicts, or a class or "
+        "function from a module. An env of any kind goes in rlframe.train(..., env=...)."
+    )

@@ -194,6 +194,8 @@ class Settings(Section):
     log_every: Annotated[Count | Auto, expecting("auto, or a number of transitions")] = "auto"
     restart: bool = False
     wandb: WandbSettings = Field(default_factory=WandbSettings)
+    hydra_paths: dict[str, str] = Field(default_factory=dict)
+    """What ${hydra:runtime.cwd} and ${hydra:runtime.output_dir} stand for in the other settings."""
 
     algo: AlgoSettings
     env: EnvSettings
@@ -208,7 +210,7 @@ class Settings(Section):
             raise UsageError("\n".join(map(_describe, error.errors()))) from None
 
     def to_dict(self) -> dict[str, Any]:
-        values = self.model_dump(mode="python")
+        values = self.model_dump(mode="python", exclude=None if self.hydra_paths else {"hydra_paths"})
         # The schema lists the arguments of every algorithm; keep this one's.
         values["algo"] = self.algo.model_dump(exclude_none=True)
         return values

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from rlframe.config.python_objects import note_use
 from rlframe.errors import UsageError, did_you_mean
 
 
@@ -42,6 +44,7 @@ def locate(path: str, key: str) -> Any:
     module = import_module(module_name, key)
     if not hasattr(module, name):
         raise UsageError(f"{key}: {module_name} has no {name}.{did_you_mean(name, dir(module))}")
+    note_use(getattr(module, name))
     return getattr(module, name)
 
 
@@ -76,3 +79,9 @@ def factory(spec: dict[str, Any], key: str, positional: int = 0) -> Callable[...
     except TypeError as error:
         raise UsageError(f"{key}: {spec['_target_']}: {error}.") from None
     return partial(target, **instantiate_within(arguments))
+
+
+def import_from_working_directory() -> None:
+    """`python -m rlframe` finds the user's modules there, and so must the console script and the API."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))

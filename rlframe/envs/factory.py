@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rlframe.config.presets import is_atari
+from rlframe.config.python_objects import find_env, note_use
 from rlframe.config.schema import EnvSettings
 from rlframe.config.targets import (
     check_arguments,
@@ -70,6 +71,8 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
 
 
 def _find_spec(env_id: str) -> EnvSpec:
+    if given := find_env(env_id):
+        return EnvSpec(env_id.replace("@", "-"), entry_point=given)
     module, _, name = env_id.rpartition(":")
     if is_atari(name):
         require_extra("atari", ["ale_py"], f"env.id={env_id}")
@@ -83,6 +86,7 @@ def _find_spec(env_id: str) -> EnvSpec:
         if getattr(spec.entry_point, "__module__", None) == "gymnasium.envs":  # a stub that only raises
             newest = max(key for key, other in gym.registry.items() if other.name == spec.name)
             raise UsageError(f"env.id: Gymnasium no longer ships {name}. Use {newest}.")
+        note_use(creator_of(spec))
         return spec
     if hasattr(imported, name) or (not module and "." in name and name.replace(".", "_").isidentifier()):
         creator = locate(env_id, "env.id")

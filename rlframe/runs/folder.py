@@ -10,13 +10,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from rlframe.config import python_objects
+from rlframe.config.interpolation import relocated
+from rlframe.config.job import Job
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, unwritable_output_dir
 from rlframe.runs import lock, store
-from rlframe.runs.identity import run_id
+from rlframe.runs.identity import find_by_id, holds_a_run, run_id
 from rlframe.runs.status import Status
 from rlframe.runs.store import DamagedError
+
+log = logging.getLogger(__name__)
+
+# A config.yaml alone may be any Hydra application's.
+_BESIDE_A_CONFIG = {".lock", "provenance.json", "final"}
 
 
 class RunFolder:
@@ -28,6 +38,8 @@ class RunFolder:
         self.log_file = self.path / "train.log"
         self.lock_file = self.path / ".lock"
         self.queue_file = self.path / ".ticket"
+        self.env_file = self.path / "env.pkl"
+        self.hydra = self.path / ".hydra"
         self.checkpoints = self.path / "checkpoints"
         self.buffer = self.path / "buffer"
         self.best = self.path / "best"
@@ -72,38 +84,91 @@ class RunFolder:
                 f"{self.config_file} no longer holds the settings of this run. Undo the edit, or repeat "
                 "the run's command; other settings make another run."
             )
-        return settings
+        python_objects.offer_pickled_env(settings.env.id, self.env_file)
+        return relocated(settings, self.path, project_too=True)
 
     def write_settings(self, settings: Settings) -> None:
-        values = settings.to_dict() | {"restart": False}
+        if env := python_objects.pickled_env(settings.env.id):
+            store.write_atomically(self.env_file, env)
+        values = relocated(settings, self.path).to_dict() | {"restart": False}
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         store.write_atomically(self.config_file, text.encode())
+
+    def write_hydra_files(self, job: Job) -> None:
+        """.hydra/, as Hydra writes it, unless the user has set hydra.output_subdir=null."""
+        config = dict(job.composed or {})
+        hydra = config.pop("hydra", None)
+        if not hydra or hydra["output_subdir"] is None:
+            return
+        hydra = hydra | {"runtime": hydra["runtime"] | {"output_dir": str(self.path).replace("${", r"\${")}}
+        self.hydra.mkdir(exist_ok=True)
+        files = {"config": config, "hydra": {"hydra": hydra}, "overrides": hydra["overrides"]["task"]}
+        for name, content in files.items():
+            store.write_atomically(self.hydra / f"{name}.yaml", OmegaConf.to_yaml(content).encode())
+
+    def read_env_set(self) -> dict[str, str]:
+        """The hydra.job.env_set of the run's latest command. What it took through env_copy is left out."""
+        try:
+            text = "".join((self.hydra / name).read_text("utf-8") for name in ("config.yaml", "hydra.yaml"))
+            if "env_set: {}" in text:
+                return {}
+            hydra = OmegaConf.create(text.replace("${hydra:", "${hydra.")).hydra
+            hydra.runtime.cwd, hydra.runtime.output_dir = str(Path.cwd()), str(self.path)
+            return {
+                name: str(value)
+                for name, value in hydra.job.env_set.items()
+                if name not in hydra.job.env_copy
+            }
+        except FileNotFoundError:
+            return {}
+        except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError):
+            raise UsageError(
+                f"Cannot read hydra.job.env_set in {self.hydra}. Repeat the run's command."
+            ) from None
 
     def holder(self) -> str | None:
         return lock.holder(self.lock_file)
 
+    @property
+    def exists(self) -> bool:
+        return holds_a_run(self.path)
+
+    def under_another_label(self) -> "RunFolder | None":
+        """This same run, if another command has made its folder since this one was named."""
+        identity = re.search(r"-([0-9a-f]{12})$", self.path.name)
+        found = find_by_id(self.path.parent, identity[1]) if identity and not self.exists else None
+        return RunFolder(found) if found else None
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Makes the folder if need be and holds its lock. Bad input leaves no new folder behind."""
-        with suppress(OSError):  # mkdir explains
-            created = list(
-                itertools.takewhile(lambda path: not path.exists(), [self.path, *self.path.parents])
-            )
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.lock_file.open("a").close()
-        except OSError as error:
-            raise unwritable_output_dir(error) from None
-        with lock.holding(self.lock_file):
+        is_new = not self.exists
+        with leaving_no_empty_folder(self.path):
             try:
-                yield
-            except UsageError:
-                if created and not self.checkpoint_steps():
-                    shutil.rmtree(self.path)
-                    with suppress(OSError):  # another run may have moved in
-                        for parent in created[1:]:
-                            parent.rmdir()
-                raise
+                if is_new:
+                    self._create()
+                self.lock_file.open("a").close()
+            except OSError as error:
+                raise unwritable_output_dir(error) from None
+            with lock.holding(self.lock_file):
+                try:
+                    yield
+                except UsageError:
+                    if is_new and not self.checkpoint_steps():
+                        shutil.rmtree(self.path)
+                    raise
+
+    def _create(self) -> None:
+        """Under a lock on the hash, since two commands may have chosen two labels for it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        naming = self.path.with_name(f".{self.path.name[-12:]}.lock")
+        with lock.holding(naming):
+            try:
+                if other := self.under_another_label():
+                    raise lock.RunHeldError(f"Another command has just started this run, as {other}.")
+                self.lock_file.touch()
+            finally:
+                naming.unlink(missing_ok=True)  # whoever still waits for this file will find the folder
 
     def clean_up(self) -> None:
         store.clean_up(self.path)
@@ -120,10 +185,16 @@ class RunFolder:
         return re.search(r"\.old\d+$", self.path.name) is not None
 
 
-log = logging.getLogger(__name__)
-
-# A config.yaml alone may be any Hydra application's.
-_BESIDE_A_CONFIG = {".lock", "provenance.json", "final"}
+@contextmanager
+def leaving_no_empty_folder(path: Path) -> Iterator[None]:
+    """Afterwards removes `path` and those of its parents that are new, if they are empty."""
+    new = list(itertools.takewhile(lambda each: not os.path.lexists(each), [path, *path.parents]))
+    try:
+        yield
+    finally:
+        for folder in new:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def find_runs(root: str | os.PathLike[str]) -> list[RunFolder]:

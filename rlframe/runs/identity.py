@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
+from rlframe.config.interpolation import without_runtime_paths
 from rlframe.config.job import Job
 from rlframe.config.nested import flatten, is_under
+from rlframe.config.overrides import key_of
 from rlframe.config.schema import Settings
 
 # These do not change what is learned. `preset` counts only through the values that it sets.
@@ -19,6 +22,7 @@ OUTSIDE = (
     "log_every",
     "wandb",
     "preset",
+    "hydra_paths",
     "algo.on_policy",
     "algo.stats_window_size",
     "env.workers",
@@ -35,6 +39,9 @@ NEUTRAL: dict[str, Any] = {}
 # The user's own code receives these, and may tell null or [] from an absent argument.
 _VERBATIM = ("env.kwargs", "buffer.kwargs", "callbacks")
 
+_LABEL_LENGTH = 70
+_SHOWN_ELSEWHERE = ("name", "seed", "env", "env.id", "algo", "algo.name", "buffer", "callbacks")
+
 
 def learning_settings(settings: Settings) -> dict[str, Any]:
     """The settings inside the identity, by dotted key, with numbers normalised."""
@@ -43,7 +50,7 @@ def learning_settings(settings: Settings) -> dict[str, Any]:
     outside = [key for key in OUTSIDE if key not in decisive]
     return {
         key: _normalized(value)
-        for key, value in sorted(flatten(_with_sources_as_digests(settings)).items())
+        for key, value in sorted(flatten(_without_locations(settings)).items())
         if not is_under(key, *outside) and not _is_neutral(key, value)
     }
 
@@ -53,8 +60,25 @@ def run_id(settings: Settings) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _with_sources_as_digests(settings: Settings) -> dict[str, Any]:
-    values = settings.to_dict()
+def path_for(job: Job) -> Path:
+    """The hash alone decides: the label is that of the first command to ask for this run."""
+    settings, identity = job.settings, run_id(job.settings)
+    parent = Path(settings.output_dir) / _folder_name(settings.env.id) / _folder_name(settings.algo.name)
+    return find_by_id(parent, identity) or parent / f"{_label(job)}-{identity}"
+
+
+def find_by_id(parent: Path, identity: str) -> Path | None:
+    return next(filter(holds_a_run, sorted(parent.glob(f"*-{identity}"))), None)
+
+
+def holds_a_run(path: Path) -> bool:
+    """Hydra makes a job's folder before anything has claimed it."""
+    return any(os.path.lexists(path / name) for name in (".lock", "status.json", "config.yaml"))
+
+
+def _without_locations(settings: Settings) -> dict[str, Any]:
+    """What a run starts from counts by its content, and its project may move."""
+    values = without_runtime_paths(settings.to_dict(), settings.hydra_paths)
     for key in ("continue_from", "init_from"):
         values[key] = values[key] and values[key]["digest"]
     if settings.buffer:
@@ -80,20 +104,8 @@ def _normalized(value: Any) -> Any:
     return value
 
 
-_LABEL_LENGTH = 70
-_SHOWN_ELSEWHERE = ("name", "seed", "env", "env.id", "algo", "algo.name", "buffer", "callbacks")
-
-
-def path_for(job: Job) -> Path:
-    """The hash alone decides: the label is that of the first command to ask for this run."""
-    settings, identity = job.settings, run_id(job.settings)
-    parent = Path(settings.output_dir) / _folder_name(settings.env.id) / _folder_name(settings.algo.name)
-    existing = sorted(parent.glob(f"*-{identity}"))
-    return existing[0] if existing else parent / f"{_label(job)}-{identity}"
-
-
 def _label(job: Job) -> str:
-    given = dict(override.lstrip("+").partition("=")[::2] for override in job.overrides)
+    given = {key_of(override): override.partition("=")[2] for override in job.overrides if override[0] != "~"}
     words = [job.settings.name, given.get("experiment"), f"seed{job.settings.seed}"]
     inside = learning_settings(job.settings)
     for key in sorted(given.keys() - _SHOWN_ELSEWHERE):

@@ -1,4 +1,4 @@
-"""Runs as a plain-text table, grouped by env and algorithm."""
+"""The overview of runs that `status` prints, grouped by env and algorithm."""
 
 import re
 from collections import Counter, defaultdict
@@ -17,6 +17,8 @@ from rlframe.text import format_return, format_setting, plural, printable
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
 _LABEL_LENGTH = 16
+_ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
+_SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
 
 Row = tuple[RunInfo, dict[str, Any] | None]
 
@@ -111,12 +113,8 @@ def _affects_learning(key: str) -> bool:
     return not is_under(key, *OUTSIDE)
 
 
-_ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
-_SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
-
-
 def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:
-    """By dotted key, or None if config.yaml cannot be read."""
+    """By dotted key, or None if config.yaml cannot be read. Entries that runs share are parsed only once."""
     try:
         text = folder.config_file.read_text(encoding="utf-8")
         try:

@@ -16,11 +16,15 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from rlframe.config import python_objects
 from rlframe.runs.store import write_json
 from rlframe.system.resources import usable_cpus, usable_memory
 
 _PACKAGES = ("rlframe", "stable-baselines3", "sb3-contrib", "torch", "numpy", "gymnasium")
 _SIMULATORS = {"mujoco": "mujoco", "ale_py": "ale-py", "Box2D": "box2d"}
+
+Digests = dict[str, dict[str, str]]
+"""The path and checksum of each of the user's modules. A definition in a notebook has no path."""
 
 
 def versions() -> dict[str, str]:
@@ -73,6 +77,33 @@ def latest_start(path: Path) -> dict[str, Any]:
     return dict([first, *first.get("resumes", [])][-1])
 
 
+def digest_modules(names: Iterable[str]) -> Digests:
+    """Of those loaded modules that are neither installed packages nor rlframe, and of definitions in use."""
+    digests, stdlib = {}, sysconfig.get_path("stdlib")
+    for name in sorted(set(names)):
+        file = str(vars(sys.modules[name]).get("__file__")) if name in sys.modules else ""
+        ours = name.partition(".")[0] == "rlframe"
+        installed = "-packages/" in file or file.startswith(stdlib)  # site- or dist-packages
+        if file.endswith(".py") and not ours and not installed and Path(file).is_file():
+            digests[name] = {"path": file, "sha256": _sha256(Path(file))}
+    used = python_objects.digests_of_used()
+    return digests | {name: {"path": "", "sha256": digest} for name, digest in used.items()}
+
+
+def changed_modules(recorded: Digests) -> list[str]:
+    """Found without importing them, since they may import torch."""
+    changed = []
+    for name, entry in recorded.items():
+        if entry["path"]:
+            path = _source_of(name) or Path(entry["path"])
+            digest = _sha256(path) if path.is_file() else None
+        else:
+            digest = python_objects.current_digest(name)
+        if digest not in (None, entry["sha256"]):
+            changed.append(name)
+    return changed
+
+
 def _git() -> dict[str, Any] | None:
     """Of the working directory, where the user's code is."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
@@ -81,33 +112,6 @@ def _git() -> dict[str, Any] | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return {"commit": described[:40], "dirty": "-dirty" in described}
-
-
-Digests = dict[str, dict[str, str]]
-
-
-def digest_modules(names: Iterable[str]) -> Digests:
-    """Of those loaded modules that are neither installed packages nor rlframe."""
-    digests, stdlib = {}, sysconfig.get_path("stdlib")
-    for name in sorted(set(names)):
-        file = str(vars(sys.modules[name]).get("__file__")) if name in sys.modules else ""
-        ours = name.partition(".")[0] == "rlframe"
-        installed = "-packages/" in file or file.startswith(
-            stdlib
-        )  # site-packages, or Debian's dist-packages
-        if file.endswith(".py") and not ours and not installed and Path(file).is_file():
-            digests[name] = {"path": file, "sha256": _sha256(Path(file))}
-    return digests
-
-
-def changed_modules(recorded: Digests) -> list[str]:
-    """Found without importing them, since they may import torch."""
-    changed = []
-    for name, entry in recorded.items():
-        path = _source_of(name) or Path(entry["path"])
-        if path.is_file() and _sha256(path) != entry["sha256"]:
-            changed.append(name)
-    return changed
 
 
 def _source_of(module: str) -> Path | None:

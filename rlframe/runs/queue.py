@@ -1,18 +1,24 @@
-"""A note in a run's folder that says who is going to run it."""
+"""Runs that wait for a job: who has queued each one, and what becomes of it if the job never reports."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from rlframe.runs import lock
+from rlframe.config.job import Job
+from rlframe.errors import RlframeError
+from rlframe.runs import lock, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.status import Status
 
 SUBMITTER_LOCK = "submitter.lock"
 
 
 @dataclass(frozen=True)
 class QueueEntry:
+    """A note in a run's folder that says who is going to run it."""
+
     sweep: str | None = None
     """The folder of the sweep that queued the run. Its submitter holds a lock there."""
     slurm_job: str | None = None
@@ -28,10 +34,56 @@ class QueueEntry:
             return None
 
     def write(self, folder: RunFolder) -> None:
-        # Not through the store: the job may have started already, and it clears the store's leftovers.
-        draft = folder.queue_file.with_suffix(".draft")
-        draft.write_text(json.dumps({"run": str(folder.path.resolve()), "ticket": asdict(self)}))
-        draft.replace(folder.queue_file)
+        text = json.dumps({"run": str(folder.path.resolve()), "ticket": asdict(self)})
+        store.write_atomically(folder.queue_file, text.encode(), suffix=".draft")  # the job may hold the lock
 
     def submitter_is_alive(self) -> bool:
         return self.sweep is not None and lock.holder(Path(self.sweep) / SUBMITTER_LOCK) is not None
+
+
+def enqueue(job: Job, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | None) -> bool:
+    """Stores the run for a job of this sweep. False if another command has taken it since it was seen."""
+    with suppress(lock.RunHeldError), folder.claimed():
+        status = None
+        with suppress(store.DamagedError):  # the run rebuilds it from the checkpoints
+            status = folder.read_status()
+        if (status and status.state == "finished") or QueueEntry.read(folder) not in (None, entry_seen):
+            return False
+        status = status or Status.of_new_run(job.settings)
+        status.mark_queued()
+        folder.write_settings(job.settings)
+        folder.write_hydra_files(job)
+        QueueEntry(str(sweep)).write(folder)
+        status.write(folder.status_file)
+        return True
+    return False
+
+
+def is_queued_by(sweep: Path, folder: RunFolder) -> bool:
+    """The run may since have been moved, finished by hand, or queued again by a later command."""
+    entry = QueueEntry.read(folder)
+    return entry is not None and entry.sweep == str(sweep)
+
+
+def withdraw(folder: RunFolder, sweep: Path) -> None:
+    """Unless SLURM has the run, no one is coming for it once the launcher has returned."""
+    entry = QueueEntry.read(folder)
+    if entry is None or entry.sweep != str(sweep) or entry.slurm_job:
+        return
+    with suppress(RlframeError, OSError), folder.claimed():
+        if (status := folder.read_status()) and status.has_no_outcome:
+            status.mark_interrupted()
+            status.write(folder.status_file)
+        if not entry.log:
+            folder.queue_file.unlink()
+
+
+def record_failure(folder: RunFolder, message: str, entry: QueueEntry | None = None) -> None:
+    """For a job that was killed, or never began. With `entry`, only if no other job has the run by now."""
+    with suppress(RlframeError, OSError), folder.claimed():
+        status = folder.read_status()
+        if status and status.state not in ("finished", "failed") and entry in (None, QueueEntry.read(folder)):
+            status.mark_failed(message)
+            status.write(folder.status_file)
+            with folder.log_file.open("a", encoding="utf-8") as file:
+                print(message, file=file)

@@ -1,4 +1,4 @@
-"""What to keep: dropping old checkpoints as a run goes on, and pruning a finished run."""
+"""What to keep: dropping old checkpoints as a run goes on, and freeing a finished run's disk."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
 BUFFER_INDEX = "buffer.json"
+_BUFFER_FILES = "buffer.*"
 
 
 def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
@@ -27,9 +28,6 @@ def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
             file.unlink()
 
 
-_BUFFER_FILES = "buffer.*"
-
-
 def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
     """Of the runs whose state or buffer these have yet to take in."""
     sources = []
@@ -41,7 +39,7 @@ def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
     return {source.run_id for source in sources if source and source.run_id}
 
 
-def prunable_bytes(folder: RunFolder) -> int:
+def freeable_bytes(folder: RunFolder) -> int:
     """Of the buffer, and of every checkpoint but the last."""
     steps, files = folder.checkpoint_steps(), list(folder.buffer.glob("*"))
     for step in steps:
@@ -49,7 +47,7 @@ def prunable_bytes(folder: RunFolder) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def prune(folder: RunFolder) -> None:
+def free_disk(folder: RunFolder) -> None:
     with folder.claimed():
         folder.clean_up()
         store.verify(folder.final)  # otherwise a checkpoint may be the only good model

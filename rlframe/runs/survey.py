@@ -1,4 +1,4 @@
-"""Where runs really stand. A killed process cannot correct its status.json, so the lock and SLURM decide."""
+"""The true state of runs. A killed process cannot correct its status.json, so the lock and SLURM decide."""
 
 import logging
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunInfo:
+    """A run as a survey finds it. Its `state` may be truer than that of its `status`."""
+
     folder: RunFolder
     state: State | Literal["damaged"]
     status: Status | None = None
@@ -90,7 +92,7 @@ def _given_its_job(info: RunInfo, job_state: str | None) -> RunInfo:
         # Some network file systems show a lock only on the node that holds it.
         return replace(info, state="running" if (stored, job_state) == ("running", "RUNNING") else "queued")
     info = _on_this_disk(info.folder)  # the job may have ended after the first look
-    unrecorded = info.status and info.status.state in ("queued", "running")
+    unrecorded = info.status and info.status.has_no_outcome
     if job_state in slurm.CRASHED and info.state == "interrupted" and unrecorded:
         return replace(info, state="failed", error=f"SLURM job {_awaited_job(info)} ended as {job_state}.")
     return info

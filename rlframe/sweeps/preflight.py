@@ -1,77 +1,108 @@
 """Building each job in miniature, to find the bad input that settings alone do not show."""
 
+import logging
+import sysconfig
+import traceback
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal
 
-from rlframe.config.job import Job
-from rlframe.config.schema import Settings
-from rlframe.errors import UsageError
+from hydra.core.utils import env_override
+
+import rlframe
+from rlframe.config.schema import BufferSettings, EnvSettings, Settings
+from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.identity import run_id
-from rlframe.system.processes import run_forked
+from rlframe.sweeps.job import run_with_torch
+from rlframe.sweeps.plan import PlannedRun, Problems, describe, refuse
 from rlframe.system.signals import StopRequest
 
-_MOST_SHOWN = 5
+log = logging.getLogger(__name__)
 
-Problems = dict[str, list[str]]
-"""Each message, and the jobs that it is about."""
-
-
-def check_builds(jobs: Sequence[tuple[str, Job]], stop: StopRequest, *, runs_here: bool) -> None:
-    """`jobs` come with the labels to report them by."""
-    problems, _ = run_forked(lambda: _problems(jobs, stop, runs_here), stop)
-    stop.check()
-    refuse(problems or {})  # after a crash in the user's code, the job that causes it fails alone
+Cause = Literal["input", "user's code", "rlframe"]
+Finding = tuple[Cause, str]
 
 
-def refuse(problems: Problems) -> None:
-    if not problems:
-        return
-    lines = ["Nothing was started."]
-    for message, labels in list(problems.items())[:_MOST_SHOWN]:
-        others = f" and {len(labels) - 1:,} more" if len(labels) > 1 else ""
-        lines.append(f"With {labels[0]}{others}: {message}" if labels[0] else message)
-    if len(problems) > _MOST_SHOWN:
-        lines.append(f"There are {len(problems) - _MOST_SHOWN:,} more problems.")
-    raise UsageError("\n".join(lines))
+def preflight(runs: Sequence[PlannedRun], stop: StopRequest, *, check_device: bool) -> None:
+    """Raises for bad input and for rlframe's own faults. An error in the user's code fails its job alone."""
+    by_variables = defaultdict(list)  # a module may read them as it is imported, so each set gets a process
+    for run in runs:
+        by_variables[tuple(run.job.env_set.items())].append(run)
+    problems: dict[Cause, Problems] = defaultdict(lambda: defaultdict(list))
+    for variables, group in by_variables.items():
+        with env_override(dict(variables)):
+            findings, code = run_with_torch(partial(_findings, group, stop, check_device), stop)
+        stop.check()
+        if findings is None:
+            log.warning(f"Building the jobs crashed with exit code {code}, so some start unchecked.")
+        for (cause, message), label in findings or []:
+            problems[cause][message].append(label)
+    refuse(problems["input"])
+    for problem in problems["rlframe"].items():
+        raise RunError(f"Nothing was started. {describe(*problem)}")
+    for problem in problems["user's code"].items():
+        log.warning(describe(*problem))
 
 
-def _problems(jobs: Sequence[tuple[str, Job]], stop: StopRequest, runs_here: bool) -> Problems:
-    verdicts: dict[tuple[str, str], str | None] = {}
-    problems: Problems = {}
-    for label, job in jobs:
+def _findings(runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool) -> list[tuple[Finding, str]]:
+    by_kind: dict[tuple[str, str], Finding | None] = {}
+    findings = []
+    for run in runs:
         if stop.interruption:
             break
-        settings = job.settings.model_copy(update={"seed": 0, "name": None})
-        kind = run_id(settings), settings.device
-        if kind not in verdicts:
-            verdicts[kind] = _problem(settings, runs_here)
-        if problem := verdicts[kind]:
-            problems.setdefault(problem, []).append(label)
-    return problems
+        settings = run.job.settings.model_copy(update={"seed": 0, "name": None})
+        kind = run_id(settings), f"{settings.device} {settings.env.eval_kwargs}"
+        if kind not in by_kind:
+            by_kind[kind] = _build(settings, check_device)
+        if finding := by_kind[kind]:
+            findings.append((finding, run.label))
+    return findings
 
 
-def _problem(settings: Settings, runs_here: bool) -> str | None:
-    from rlframe.algos.checks import check_device
+def _build(settings: Settings, check_device: bool) -> Finding | None:
+    from rlframe.algos import checks
     from rlframe.training.assembly import assembled
 
-    with suppress(Exception, SystemExit):  # from the user's own code: that job fails, and the others go on
-        try:
-            if runs_here:
-                check_device(settings.device)
-            with assembled(_miniature(settings), {}):
-                pass
-        except UsageError as error:
-            return str(error)
-    return None
+    try:
+        if check_device:
+            checks.check_device(settings.device)
+        with assembled(_miniature(settings), {}):
+            return None
+    except UsageError as error:
+        return "input", str(error)
+    except (Exception, SystemExit) as error:
+        if not isinstance(error, RlframeError) and _is_raised_by_rlframe(error):
+            return "rlframe", f"rlframe itself failed while building the job.\n{traceback.format_exc()}"
+        return (
+            "user's code",
+            f"building the job raised {type(error).__name__}: {error}. It will probably fail.",
+        )
+
+
+def _is_raised_by_rlframe(error: BaseException) -> bool:
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    is_stdlib = [file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file for file in files]
+    innermost = [file for file, skip in zip(files, is_stdlib, strict=True) if not skip][-1]
+    return error.__cause__ is None and Path(innermost).is_relative_to(Path(rlframe.__file__).parent)
 
 
 def _miniature(settings: Settings) -> Settings:
     """Needs no GPU and next to no memory, since the job may be meant for a larger machine."""
-    from rlframe.envs.factory import make_recipe
-
     env = settings.env.model_copy(update={"n": min(settings.env.n, 2), "workers": 0})
     buffer = settings.buffer
     if buffer:
-        rows = (make_recipe(env).max_episode_steps or 1) + 1 if buffer.her else 2
+        rows = _rows_for_her(buffer, settings.env) if buffer.her else 2
         buffer = buffer.model_copy(update={"policy": "per_env", "size": rows})
     return settings.model_copy(update={"env": env, "buffer": buffer, "device": "cpu", "threads": 1})
+
+
+def _rows_for_her(buffer: BufferSettings, env: EnvSettings) -> int:
+    """The two episodes that HER needs, unless the job's own buffer is too small for them."""
+    from rlframe.envs.factory import make_recipe
+
+    needed = 2 * (make_recipe(env).max_episode_steps or 1)
+    if buffer.size is None:
+        return needed
+    return min(needed, buffer.size // env.n if buffer.policy == "total" else buffer.size)

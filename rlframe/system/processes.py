@@ -1,9 +1,5 @@
-"""Work in a forked process, so that a crash in a simulator ends one job and no other.
+"""Child processes: work in a forked one, and ending with one's parent."""
 
-The parent imports torch once for all of its children, and never computes: OpenMP does not survive a fork.
-"""
-
-import importlib
 import multiprocessing
 import os
 import signal
@@ -15,15 +11,12 @@ from typing import Any
 from rlframe.system.signals import StopRequest
 
 _POLL_SECONDS = 0.1
-_SLOW_IMPORTS = ("rlframe.training.trainer", "torch._dynamo")  # an optimiser's constructor imports the second
 
 
 def run_forked(
     work: Callable[[], Any], stop: StopRequest, should_stop: Callable[[], bool] = lambda: False
 ) -> tuple[Any, int]:
     """The result, or None if there was none, and the exit code. A stop is passed on as SIGTERM."""
-    for module in _SLOW_IMPORTS:
-        importlib.import_module(module)
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     parent = os.getpid()
@@ -46,7 +39,7 @@ def run_forked(
 
 
 def die_with(parent: int) -> None:
-    """An orphan would hold its run's lock against the command that comes to resume it."""
+    """Ends this process when `parent` does. An orphan would keep its cores, and any run's lock."""
 
     def watch() -> None:
         while os.getppid() == parent:

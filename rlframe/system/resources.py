@@ -16,12 +16,14 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 def usable_cpus() -> int:
     """The least of the CPU affinity, the cgroup's quota, SLURM's allocation and a sweep's share."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    import joblib  # which imports NumPy
+
+    limits = [joblib.cpu_count()]
     if allocated := _number_in("SLURM_CPUS_PER_TASK") or _number_in("SLURM_CPUS_ON_NODE"):
         limits.append(allocated)
     if share := _number_in(CPU_SHARE):
         limits.append(share)
-    for quota, period in map(str.split, _cgroup_values("", "cpu.max")):
+    for quota, period in map(str.split, _cgroup_values("", "cpu.max")):  # joblib reads only the root's
         if quota.isdecimal():
             limits.append(max(1, int(quota) // int(period)))
     return min(limits)
@@ -39,22 +41,6 @@ def usable_memory() -> tuple[int, str]:
     return min(limits)
 
 
-def _number_in(variable: str) -> int:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else 0
-
-
-def _cgroup_values(controller: str, name: str) -> Iterator[str]:
-    """The file `name` in this process's cgroup and each one above it. Version 2 has the controller ""."""
-    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
-    for _, controllers, group in (line.split(":", 2) for line in lines):
-        if controller in controllers.split(","):
-            for level in (Path(group), *Path(group).parents):
-                file = _CGROUP_ROOT / controller / level.relative_to("/") / name
-                if file.is_file():
-                    yield file.read_text().strip()
-
-
 def free_memory() -> tuple[int, str]:
     """The bytes left to this process and its workers, and what sets the limit."""
     limit, limiter = usable_memory()
@@ -69,3 +55,19 @@ def refuse_beyond_memory(nbytes: int) -> None:
             f"it would unpack to {format_bytes(nbytes)}, and {limiter} leaves {format_bytes(free)} "
             "of memory. Use fewer transitions, or a machine with more memory."
         )
+
+
+def _number_in(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0
+
+
+def _cgroup_values(controller: str, name: str) -> Iterator[str]:
+    """The file `name` in this process's cgroup and each one above it. Version 2 has the controller ""."""
+    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controller in controllers.split(","):
+            for level in (Path(group), *Path(group).parents):
+                file = _CGROUP_ROOT / controller / level.relative_to("/") / name
+                if file.is_file():
+                    yield file.read_text().strip()

@@ -1,18 +1,16 @@
-"""Asking SLURM about jobs, and requeueing the job of an interrupted run."""
+"""SLURM's commands: which job this is, and how other jobs are doing."""
 
-import logging
 import os
 import re
 import shutil
-import signal
 import subprocess
-from collections.abc import Callable, Iterable
-
-from rlframe.errors import Interrupted
+import time
+from collections.abc import Iterable, Iterator
 
 CRASHED = {"FAILED", "OUT_OF_MEMORY", "BOOT_FAIL"}
 ENDED = CRASHED | {"COMPLETED", "CANCELLED", "TIMEOUT", "DEADLINE", "NODE_FAIL", "PREEMPTED"}
 _PATIENCE_SECONDS = 60
+_LONGEST_PAUSE_SECONDS = 30
 
 
 class SlurmError(Exception):
@@ -46,6 +44,13 @@ def job_states(jobs: Iterable[str]) -> dict[str, str]:
     return dict(re.findall(r"^(\S+) (\S+)$", listing, re.MULTILINE))
 
 
+def pauses() -> Iterator[float]:
+    """Seconds to wait between queries. A long sweep has no need to ask the controller every second."""
+    began = time.monotonic()
+    while True:
+        yield min(1 + (time.monotonic() - began) / 30, _LONGEST_PAUSE_SECONDS)
+
+
 def describe(job: str) -> dict[str, str]:
     """The fields that decide whether a job should be requeued."""
     text = _ask("scontrol", "show", "job", job)
@@ -68,37 +73,3 @@ def _ask(*command: str) -> str:
     if result.returncode:
         raise SlurmError(result.stderr.strip().rpartition("\n")[2] or f"{command[0]} was stopped")
     return result.stdout
-
-
-log = logging.getLogger(__name__)
-
-NO_CHECKPOINTS = "Not requeued: without the checkpoint callback, every attempt would start from step 0."
-
-
-def requeue_if_due(interruption: Interrupted, at_time_limit: Callable[[str], None] = requeue) -> bool:
-    """Requeues where SLURM will not: at the time limit, and in the grace time of a preemption.
-
-    After `scancel`, `scontrol requeue` or a preemption without grace, the job is no longer RUNNING,
-    and SLURM has already decided. In a grace time it requeues only a job that is alive at the end.
-    Returns False if the job simply goes on without the run, as after a `kill` or a `timeout`.
-    """
-    job = own_job()
-    if job is None or interruption.signal == signal.SIGINT:
-        return False
-    try:
-        facts = describe(job)
-        is_preempted = facts.get("PreemptTime", "None") != "None"
-        is_due = is_preempted or interruption.signal == signal.SIGUSR2
-        if facts.get("JobState") != "RUNNING":
-            return True
-        if not is_due or facts.get("BatchFlag") == "0":
-            return False
-        if facts.get("Requeue") == "0":
-            log.warning(f"SLURM job {job} may not be requeued. Submit it again, with --requeue.")
-            return False
-        log.info(f"SLURM job {job} {'is preempted' if is_preempted else 'is at its time limit'}: requeueing.")
-        (requeue if is_preempted else at_time_limit)(job)
-    except SlurmError as error:
-        log.warning(f"Could not requeue SLURM job {job}: {error}. The same command resumes it.")
-        return False
-    return True

@@ -7,13 +7,18 @@ import errno
 import logging
 import os
 import shlex
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+from hydra.core.utils import env_override
+
+from rlframe.config import python_objects
+from rlframe.config.interpolation import relocated
 from rlframe.config.job import Job
+from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance
 from rlframe.runs.folder import RunFolder
@@ -29,11 +34,14 @@ _NOTHING_KEPT = "Without the checkpoint callback nothing was kept, so the same c
 def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status: None) -> Status:
     """Trains, resumes, or finds the run finished."""
     import_from_working_directory()
+    python_objects.forget_uses()
+    job = replace(job, settings=relocated(job.settings, folder.path))
     if job.settings.restart:
         start_over(folder)
+    warn_of_other_variables(job, folder)
     status = _read_status(folder)
     if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only
-        with StopRequest() as stop, folder.claimed():
+        with StopRequest() as stop, folder.claimed(), env_override(job.env_set):
             status = _read_status(folder)
             if status is None or status.state != "finished":
                 return _train(job, folder, status, stop, on_progress)
@@ -47,6 +55,7 @@ def _train(
     status = found or Status.of_new_run(job.settings)
     with _logging_to(folder.log_file), _recording_the_end(folder, status, job):
         folder.clean_up()
+        folder.write_hydra_files(job)
         from rlframe.training.trainer import train
 
         train(job, folder, status, stop, on_progress)
@@ -64,6 +73,8 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
         if isinstance(error, UsageError) and status.state == was and was != "queued":
             raise  # bad input such as a missing device: the run is as it was
         steps = folder.checkpoint_steps()
+        if isinstance(error, Interrupted):
+            error.run = folder.path
         if isinstance(error, TrialPruned):
             status.mark_interrupted(pruned=error.reason)
             log.info(f"Pruned: {error.reason}.")
@@ -98,8 +109,23 @@ def _read_status(folder: RunFolder) -> Status | None:
 def start_over(folder: RunFolder) -> None:
     if int(os.environ.get("SLURM_RESTART_COUNT") or 0):
         log.info("restart=true applied when this job first started. After a requeue the run resumes.")
-    elif folder.path.exists():
+    elif folder.exists:
         log.info(f"Moved the existing run to {RunFolder(folder.set_aside())}")
+
+
+def warn_of_other_variables(job: Job, folder: RunFolder) -> None:
+    with suppress(UsageError, OSError):
+        if job.composed and folder.hydra.is_dir():
+            before, copied = folder.read_env_set(), job.composed["hydra"]["job"]["env_copy"]
+            names = [name for name in before | job.env_set if before.get(name) != job.env_set.get(name)]
+            written = job.composed["hydra"]["job"]["env_set"]
+            if changed := [
+                name for name in names if name not in copied and "${hydra" not in written.get(name, "")
+            ]:
+                log.warning(
+                    f"hydra.job.env_set differs from this run's last command in {', '.join(changed)}, and is "
+                    "outside its identity. If that changes what is learned, add name=<any text>."
+                )
 
 
 def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
@@ -140,9 +166,3 @@ def _logging_to(path: Path) -> Iterator[None]:
         logger.removeHandler(handler)
         with suppress(OSError):
             handler.close()
-
-
-def import_from_working_directory() -> None:
-    """`python -m rlframe` finds the user's modules there, and so must the console script and the API."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))

@@ -3,8 +3,12 @@
 import json
 
 from cases import CLIPPED, TINY
+from hydra.types import RunMode
 
+from rlframe.config.compose import AS_RLFRAME
+from rlframe.config.hydra_internals import create_hydra
 from rlframe.runs.folder import find_runs
+from rlframe.sweeps.plan import Planner
 
 QUICK = [*TINY, "algo=ppo", *CLIPPED]
 HELD = "env.id=sweep_toys.HeldWalk"
@@ -14,6 +18,11 @@ def finish(command, code=0):
     assert command.wait() == code, command.output
     assert "Traceback" not in command.output
     return command.output
+
+
+def planner_for(*overrides):
+    hydra = create_hydra()
+    return Planner(hydra.config_loader, hydra.compose_config("config", [AS_RLFRAME, *overrides], RunMode.RUN))
 
 
 def stored(output_dir):

@@ -9,16 +9,13 @@ from pathlib import Path
 import pytest
 from cases import PPO, WALK
 from comparing import differences, status
-from hydra import compose, initialize_config_module
-from hydra.core.global_hydra import GlobalHydra
 from processes import cli, wait_until
-from sweeping import HELD, QUICK, finish, states, stored, training, twin
+from sweeping import HELD, QUICK, finish, planner_for, states, stored, training, twin
 
 from rlframe.config.compose import compose_job
 from rlframe.config.overrides import normalize_override
 from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.survey import survey
-from rlframe.sweeps.composer import Composer
 from rlframe.system.resources import usable_cpus
 
 LONG = [*PPO, HELD, "env.workers=0", "env.kwargs.pause=0.05", "total_timesteps=1500"]
@@ -54,19 +51,16 @@ def test_sweeps_and_single_runs_share_runs_however_the_values_are_written(start,
     assert states(outputs) == ["finished"] * 4 and single.with_name(f"{single.name}.old1").is_dir()
 
 
-def test_the_composer_gives_the_jobs_that_hydra_does():
+def test_a_sweep_composes_the_jobs_that_single_commands_do():
     commands = [
         ["algo=ppo", "env=cartpole", "algo.n_epochs=3", "name=1.10"],
         ["algo=ppo", "env=cartpole", "env.id=Pendulum-v1", "~algo.vf_coef", "+algo.extra={a:[1]}"],
         ["experiment=many_envs", "buffer.fraction=0.5", "callbacks=[eval]", "env.kwargs.g=3", "seed=4"],
         ["algo=ppo", "env=cartpole"],
     ]
-    with initialize_config_module("rlframe.conf", version_base="1.3"):
-        composer = Composer(
-            GlobalHydra.instance().config_loader(), compose("config", return_hydra_config=True)
-        )
+    planner = planner_for()
     for command in commands:
-        job = composer.job(list(map(normalize_override, command)))
+        job = planner.run(list(map(normalize_override, command))).job
         assert job == compose_job(command)
 
 

@@ -9,17 +9,12 @@ import pytest
 import yaml
 from cases import PPO, WALK
 from comparing import differences, status
-from hydra import compose, initialize_config_module
-from hydra.core.global_hydra import GlobalHydra
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from processes import Command, wait_until
-from sweeping import HELD, finish, states, stored, training
+from sweeping import HELD, finish, planner_for, states, stored, training
 
-from rlframe.sweeps.composer import Composer
-from rlframe.sweeps.options import TuningOptions
-from rlframe.sweeps.optuna.space import make_space
-from rlframe.sweeps.sweep import plan_runs
+from rlframe.sweeps.optuna.space import TuningOptions, make_space
 
 STUDY = ["-m", "hydra/sweeper=optuna", *PPO, "env.workers=0"]
 DEFAULT_SPACES = yaml.safe_load((files("rlframe.conf") / "hydra/sweeper/optuna.yaml").read_text())[
@@ -34,10 +29,8 @@ def load_study(outputs):
 
 @pytest.fixture(scope="module")
 def space_of():
-    with initialize_config_module("rlframe.conf", version_base="1.3"):
-        master = compose("config", ["hydra/sweeper=optuna"], return_hydra_config=True)
-        composer = Composer(GlobalHydra.instance().config_loader(), master)
-    return lambda *overrides: (composer, make_space(composer, overrides, TuningOptions.of(master)))
+    planner = planner_for("hydra/sweeper=optuna")
+    return lambda *overrides: (planner, make_space(planner, overrides, TuningOptions.of(planner.master)))
 
 
 def test_hydras_grammar_gives_distributions(space_of):
@@ -62,9 +55,9 @@ def test_hydras_grammar_gives_distributions(space_of):
 
 @pytest.mark.parametrize("algo", DEFAULT_SPACES)
 def test_each_default_space_is_valid_and_leaves_the_users_keys_alone(algo, space_of):
-    composer, space = space_of(f"algo={algo}", "algo.learning_rate=1e-3")
+    planner, space = space_of(f"algo={algo}", "algo.learning_rate=1e-3")
     assert set(space.searched) == DEFAULT_SPACES[algo].keys() - {"algo.learning_rate"}
-    assert len(plan_runs(composer, space.extremes())) > 1
+    assert len(planner.runs(space.extremes())) > 1
 
 
 def test_a_killed_study_resumes_its_trials_and_stops_at_the_total(start, train, tmp_path):

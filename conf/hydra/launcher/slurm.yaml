@@ -1,6 +1,8 @@
-# A SLURM job array, through hydra-submitit-launcher, whose other keys all apply:
+# A SLURM job array, through submitit. The other keys of hydra-submitit-launcher all apply:
 # partition, account, qos, gpus_per_node, gres, mem_gb, array_parallelism, setup, ...
 defaults: [submitit_slurm, _self_]
+
+_target_: hydra_plugins.rlframe_plugins.SlurmLauncher
 
 timeout_min: 60  # of one attempt; the run is then requeued
 signal_delay_s: 120  # before the limit: the time to reach a boundary and save

@@ -1,4 +1,7 @@
 # A search with Optuna. See docs/tuning.md.
+_target_: hydra_plugins.rlframe_plugins.OptunaSweeper
+_recursive_: false
+
 n_trials: 20  # in all, over every repeat of the command
 n_jobs: auto  # trials at once; auto follows the launcher
 objective: final  # the mean return of the final evaluation, or of the best

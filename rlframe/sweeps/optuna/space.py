@@ -1,25 +1,38 @@
-"""A search space, from Hydra's override grammar."""
+"""What a study searches: its options, and its space, from Hydra's override grammar."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import Trial
+from pydantic import Field
 
 from rlframe.config.nested import is_under
-from rlframe.config.overrides import key_of
+from rlframe.config.overrides import choices_of, key_of, parse
+from rlframe.config.values import Auto, Count, CountOrZero, Kwargs, Text, expecting
 from rlframe.errors import UsageError
 from rlframe.runs.identity import OUTSIDE
-from rlframe.sweeps.composer import Composer
-from rlframe.sweeps.options import TuningOptions, as_overrides
-from rlframe.sweeps.overrides import choices_of, parse
+from rlframe.sweeps.optuna.pruning import PruningOptions
+from rlframe.sweeps.plan import Planner, SweeperOptions, as_overrides
 
 Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
 
 # A default space leaves a key alone when the user has set SB3's own counterpart of it.
 _RIVALS = {"algo.rollout_size": "algo.n_steps"}
+
+
+class TuningOptions(SweeperOptions):
+    n_trials: Count
+    n_jobs: Annotated[Count | Auto, expecting("auto, or a number from 1 up")] = "auto"
+    objective: Literal["final", "best"] = "final"
+    sampler: Literal["tpe", "random"] = "tpe"
+    sampler_seed: Annotated[CountOrZero, Field(lt=2**32)] = 0
+    random_trials: CountOrZero = 10
+    study_name: Text | None = None
+    pruning: PruningOptions = Field(default_factory=PruningOptions)
+    default_spaces: dict[str, Kwargs] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,11 +72,11 @@ class Space:
         ]
 
 
-def make_space(composer: Composer, overrides: Sequence[str], options: TuningOptions) -> Space:
+def make_space(planner: Planner, overrides: Sequence[str], options: TuningOptions) -> Space:
     fixed: list[str] = []
     searched: dict[str, Distribution] = {}
     seeds: list[list[str]] = [[]]
-    for override in parse(options.with_params(overrides), composer.loader):
+    for override in parse(options.with_params(overrides), planner.loader):
         key = override.get_key_element()
         searched.pop(key, None)  # the last word on a key counts
         if not override.is_sweep_override():
@@ -74,13 +87,13 @@ def make_space(composer: Composer, overrides: Sequence[str], options: TuningOpti
             raise UsageError(f"{override.input_line}: this does not affect learning. Give it one value.")
         else:
             searched[key] = _distribution(override)
-    searched = searched or _default_space(composer, fixed, options)
+    searched = searched or _default_space(planner, fixed, options)
     spellings = {key_of(spelling): spelling for spelling in searched}
     return Space(fixed, {key: searched[spellings[key]] for key in sorted(spellings)}, spellings, seeds)
 
 
-def _default_space(composer: Composer, fixed: list[str], options: TuningOptions) -> dict[str, Distribution]:
-    algo, given = composer.job(fixed).settings.algo.name, set(map(key_of, fixed))
+def _default_space(planner: Planner, fixed: list[str], options: TuningOptions) -> dict[str, Distribution]:
+    algo, given = planner.run(fixed).job.settings.algo.name, set(map(key_of, fixed))
     defaults = [
         text
         for text in as_overrides(options.default_spaces.get(algo, {}))

@@ -10,39 +10,41 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
 from optuna.distributions import distribution_to_json
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.study import Study
 from optuna.trial import Trial, TrialState
 
+from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import path_for, run_id
+from rlframe.runs.identity import run_id
 from rlframe.runs.survey import RunInfo, survey
-from rlframe.sweeps.composer import Composer
-from rlframe.sweeps.dispatch import Planned, dispatch, wait_for
-from rlframe.sweeps.options import TuningOptions
-from rlframe.sweeps.optuna.experiment import experiment_text
-from rlframe.sweeps.optuna.journal import Journal, opened
-from rlframe.sweeps.optuna.outcome import BEST_FILE, conclude, trial_row
-from rlframe.sweeps.optuna.scores import Bar, make_bar, read_curve
-from rlframe.sweeps.optuna.space import make_space
-from rlframe.sweeps.preflight import check_builds
-from rlframe.sweeps.sweep import choose_launch, plan_runs, warn_of_edited_code
+from rlframe.sweeps.grid import warn_of_edited_code
+from rlframe.sweeps.launch import choose_launch, wait_for
+from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_curve
+from rlframe.sweeps.optuna.report import BEST_FILE, conclude, experiment_text, trial_row
+from rlframe.sweeps.optuna.space import TuningOptions, make_space
+from rlframe.sweeps.optuna.storage import StudyFile, opened
+from rlframe.sweeps.plan import PlannedRun, Planner
+from rlframe.sweeps.preflight import preflight
 from rlframe.system.signals import StopRequest
 from rlframe.text import plural
-from rlframe.training.run import import_from_working_directory
 
 log = logging.getLogger(__name__)
 
 
 class Tuner:
-    def __init__(self, composer: Composer, overrides: Sequence[str]) -> None:
-        self._composer, self._options = composer, TuningOptions.of(composer.master)
-        self._launch = choose_launch(composer.master)
-        self._space = make_space(composer, overrides, self._options)
-        self._extremes = plan_runs(composer, self._space.extremes())
+    def __init__(
+        self, context: HydraContext, task: TaskFunction, master: DictConfig, overrides: Sequence[str]
+    ) -> None:
+        self._planner, self._options = Planner(context.config_loader, master), TuningOptions.of(master)
+        self._launch = choose_launch(context, task, master)
+        self._space = make_space(self._planner, overrides, self._options)
+        self._extremes = self._planner.runs(self._space.extremes())
         self._settings = settings = self._extremes[0].job.settings
         if any(planned.job.settings.callbacks.eval is None for planned in self._extremes):
             raise UsageError("callbacks: a study scores its trials by evaluation. Add eval to the list.")
@@ -50,30 +52,29 @@ class Tuner:
             raise UsageError("restart=true does not apply to a study. name=<any text> starts one afresh.")
         self._unchecked = self._options.preflight
         self._output_dir = Path(settings.output_dir)
-        self._launch.sweep_folder(self._output_dir)  # which refuses a path that the launcher cannot use
+        self._launch.check(self._output_dir)
         self._folder = self._output_dir / "studies" / self._name()
 
     def run(self) -> None:
         import_from_working_directory()
         with StopRequest() as stop, closing(self._launch):
             if not self._folder.exists():
-                self._check_builds(stop)  # before there is a folder to leave behind
-            with opened(self._folder) as journal:
-                self._announce(journal.study)
+                self._preflight_once(stop)  # before there is a folder to leave behind
+            with opened(self._folder) as file:
+                self._announce(file.study)
                 try:
-                    while trials := self._next_round(journal):
-                        self._check_builds(stop)
-                        self._play(trials, journal.study, stop)
+                    while trials := self._next_round(file):
+                        self._preflight_once(stop)
+                        self._play(trials, file.study, stop)
                 finally:
-                    self._write_best(journal.study)
+                    self._write_best(file.study)
                     if stop.interruption:
                         log.info("Interrupted. The same command goes on from here.")
-                conclude(journal.study, self._folder)
+                conclude(file.study, self._folder)
 
-    def _check_builds(self, stop: StopRequest) -> None:
+    def _preflight_once(self, stop: StopRequest) -> None:
         if self._unchecked:
-            jobs = [(planned.label, planned.job) for planned in self._extremes]
-            check_builds(jobs, stop, runs_here=self._launch.runs_here)
+            preflight(self._extremes, stop, check_device=self._launch.runs_here)
             self._unchecked = False
 
     def _name(self) -> str:
@@ -108,12 +109,12 @@ class Tuner:
             for run in trial.user_attrs.get("runs", [])
         )
 
-    def _next_round(self, journal: Journal) -> list[Trial]:
-        study, options = journal.study, self._options
+    def _next_round(self, file: StudyFile) -> list[Trial]:
+        study, options = file.study, self._options
         size = options.n_jobs
         if size == "auto":
-            size = self._launch.parallel_jobs([planned.job.settings for planned in self._extremes])
-        trials = journal.unfinished()
+            size = self._launch.parallel_jobs(self._extremes)
+        trials = file.unfinished()
         for trial in trials:  # a kill may have come between two of its values
             study.sampler = self._sampler(trial.number)
             self._space.suggest(trial)
@@ -134,10 +135,10 @@ class Tuner:
     def _play(self, trials: list[Trial], study: Study, stop: StopRequest) -> None:
         """The first seed decides on pruning, so a weak trial never costs the others."""
         completed = study.get_trials(states=[TrialState.COMPLETE])
-        bar = make_bar([trial.intermediate_values for trial in completed], self._options.pruning)
+        pruner = make_pruner([trial.intermediate_values for trial in completed], self._options.pruning)
         plans = {trial: plan for trial in trials if (plan := self._plan(trial, study))}
 
-        firsts = self._run([plan[0] for plan in plans.values()], stop, bar)
+        firsts = self._run([plan[0] for plan in plans.values()], stop, pruner)
         survivors = [plan for plan in plans.values() if firsts[plan[0].folder.path].state == "finished"]
         infos = firsts | self._run([each for plan in survivors for each in plan[1:]], stop, None)
         untold = [
@@ -151,30 +152,31 @@ class Tuner:
                 f"{plural(len(untold), 'trial')} stopped before the end. The same command goes on."
             )
 
-    def _plan(self, trial: Trial, study: Study) -> list[Planned] | None:
+    def _plan(self, trial: Trial, study: Study) -> list[PlannedRun] | None:
         try:
-            seeds = range(len(self._space.seeds))
-            jobs = [self._composer.job(self._space.overrides(trial.params, index)) for index in seeds]
+            seeds = [self._space.overrides(trial.params, index) for index in range(len(self._space.seeds))]
+            plan = [self._planner.run(each, f"trial {trial.number}", trial.number) for each in seeds]
         except UsageError as error:  # values that are valid alone, and not together
             self._end(trial, study, TrialState.FAIL, remark=str(error))
             return None
-        plan = [Planned(job, RunFolder(path_for(job)), f"trial {trial.number}") for job in jobs]
         trial.set_user_attr("runs", [str(each.folder.path.relative_to(self._output_dir)) for each in plan])
         return plan
 
-    def _run(self, plan: list[Planned], stop: StopRequest, bar: Bar | None) -> dict[Path, RunInfo]:
+    def _run(
+        self, plan: list[PlannedRun], stop: StopRequest, pruner: PercentilePruner | None
+    ) -> dict[Path, RunInfo]:
         plan = list({planned.folder.path: planned for planned in plan}.values())  # trials may coincide
-        folders, waiting = [planned.folder for planned in plan], plan
+        waiting = plan
         # Jobs of an earlier submitter may still be alive. Those that then stop short get a second turn.
         for to_run in (("interrupted", "failed", "damaged"), ("interrupted",)):
             runs = list(zip(waiting, survey(planned.folder for planned in waiting), strict=True))
             due = [(planned, info) for planned, info in runs if info.state in to_run]
-            started = dispatch(due, self._launch, self._output_dir, stop, bar) if due else []
-            wait_for(folders, stop)
+            started = self._launch.dispatch(due, self._output_dir, stop, pruner) if due else []
+            wait_for([planned.folder for planned in plan], stop)
             waiting = [planned for planned in waiting if planned.folder not in started]
             if stop.interruption:
                 break
-        return {info.folder.path: info for info in survey(folders)}
+        return {info.folder.path: info for info in survey(planned.folder for planned in plan)}
 
     def _tell(self, trial: Trial, study: Study, infos: list[RunInfo | None]) -> bool:
         """False if the trial has no outcome yet."""
@@ -217,6 +219,6 @@ class Tuner:
             return
         best = study.best_trial
         comment = f"Trial {best.number} of the study {self._folder.name}, which scored {best.value:.6g}."
-        text = experiment_text(self._composer, self._space.overrides(best.params), comment)
+        text = experiment_text(self._planner, self._space.overrides(best.params), comment)
         (self._folder / BEST_FILE).parent.mkdir(exist_ok=True)
         store.write_atomically(self._folder / BEST_FILE, text.encode())

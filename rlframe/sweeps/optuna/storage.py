@@ -1,4 +1,4 @@
-"""A study's storage: a journal that one process at a time writes."""
+"""A study's storage: Optuna's append-only file, which one process at a time writes."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from rlframe.runs import lock
 STUDY_NAME = "rlframe"
 
 
-class Journal:
+class StudyFile:
     def __init__(self, file: Path) -> None:
         _drop_torn_line(file)
         try:
@@ -38,7 +38,7 @@ class Journal:
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[Journal]:
+def opened(folder: Path) -> Iterator[StudyFile]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with ExitStack() as stack:
         try:
@@ -51,7 +51,7 @@ def opened(folder: Path) -> Iterator[Journal]:
             ) from None
         except OSError as error:
             raise unwritable_output_dir(error) from None
-        yield Journal(folder / "journal.log")
+        yield StudyFile(folder / "journal.log")
 
 
 class _AlreadyLocked(JournalFileOpenLock):
@@ -65,7 +65,7 @@ class _AlreadyLocked(JournalFileOpenLock):
 
 
 def _drop_torn_line(file: Path) -> None:
-    """Optuna would append to the half line that a kill left, and never read the journal again."""
-    with file.open("a+b") as journal:
-        journal.seek(0)
-        journal.truncate(journal.read().rfind(b"\n") + 1)
+    """Optuna would append to the half line that a kill left, and never read the file again."""
+    with file.open("a+b") as opened_file:
+        opened_file.seek(0)
+        opened_file.truncate(opened_file.read().rfind(b"\n") + 1)

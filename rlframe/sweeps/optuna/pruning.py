@@ -1,23 +1,32 @@
 """A run's evaluations as a curve, and the rule by which a weak one is stopped.
 
 The rule is that of Optuna's PercentilePruner, which looks only at completed trials. Those do not change
-during a round, so each job carries its bar with it, and needs neither the journal nor a living submitter.
+during a round, so each job carries its thresholds, and needs neither the study nor a living submitter.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 from zipfile import BadZipFile
 
 import numpy as np
+from pydantic import Field
 
+from rlframe.config.values import Count, Real, Section, Share
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import Status
-from rlframe.sweeps.options import PruningOptions
 from rlframe.system.signals import StopRequest, TrialPruned
 from rlframe.text import format_return
 
 Curve = dict[int, float]
 """The mean return at each evaluated step, in order."""
+
+
+class PruningOptions(Section):
+    enabled: bool = True
+    percentile: Annotated[Real, Field(ge=0, le=100)] = 50
+    after_trials: Count = 5
+    after_share: Share = 1 / 3
 
 
 def read_curve(folder: RunFolder) -> Curve:
@@ -31,8 +40,8 @@ def read_curve(folder: RunFolder) -> Curve:
 
 
 @dataclass
-class Bar:
-    heights: Curve
+class PercentilePruner:
+    thresholds: Curve
     after_share: float
     _judged_step: int | None = None
 
@@ -41,23 +50,23 @@ class Bar:
         if step is None or step == self._judged_step:
             return
         self._judged_step = step
-        height = _latest(self.heights, step)
-        if height is None or not self.after_share <= step / status.total_timesteps < 1:
+        threshold = _latest(self.thresholds, step)
+        if threshold is None or not self.after_share <= step / status.total_timesteps < 1:
             return
-        if (best := max(read_curve(folder).values(), default=height)) < height:
-            scores = f"{format_return(best)}, below {format_return(height)}"
+        if (best := max(read_curve(folder).values(), default=threshold)) < threshold:
+            scores = f"{format_return(best)}, below {format_return(threshold)}"
             stop.request(TrialPruned(f"its best score by step {step:,} was {scores}"))
 
 
-def make_bar(completed: Sequence[Curve], options: PruningOptions) -> Bar | None:
+def make_pruner(completed: Sequence[Curve], options: PruningOptions) -> PercentilePruner | None:
     if not options.enabled or len(completed) < options.after_trials:
         return None
-    heights = {}
+    thresholds = {}
     # Trials with other rollout sizes evaluate at other steps, so each counts with its latest score.
     for step in sorted(set().union(*completed)):
         scores = [score for curve in completed if (score := _latest(curve, step)) is not None]
-        heights[step] = float(np.percentile(scores, options.percentile))
-    return Bar(heights, options.after_share)
+        thresholds[step] = float(np.percentile(scores, options.percentile))
+    return PercentilePruner(thresholds, options.after_share)
 
 
 def _latest(curve: Curve, step: int) -> float | None:

@@ -1,0 +1,72 @@
+"""rlframe's sweepers and launchers, as Hydra finds them.
+
+Every Hydra application imports this module, so each class imports its work from rlframe only when it is used.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+
+class _Configured:
+    def __init__(self, **options: Any) -> None:
+        """The options are read from the config, where an error can name their keys."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._setup = hydra_context, task_function, config
+
+
+class GridSweeper(_Configured, Sweeper):
+    """hydra/sweeper=grid: every combination, without the runs that are finished or in other hands."""
+
+    def sweep(self, arguments: list[str]) -> None:
+        from rlframe.sweeps.grid import sweep_grid
+
+        sweep_grid(*self._setup, arguments)
+
+
+class OptunaSweeper(_Configured, Sweeper):
+    """hydra/sweeper=optuna: a study that resumes, and prunes weak trials."""
+
+    def sweep(self, arguments: list[str]) -> None:
+        from rlframe.config.targets import require_extra
+
+        require_extra("optuna", ["optuna"], "hydra/sweeper=optuna")
+        from rlframe.sweeps.optuna.tuner import Tuner
+
+        Tuner(*self._setup, arguments).run()
+
+
+class SlurmLauncher(_Configured, Launcher):
+    """hydra/launcher=slurm: a job array whose jobs save and requeue themselves."""
+
+    cluster = "slurm"
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        from rlframe.sweeps.slurm import Submitit
+
+        return Submitit(self.cluster, *self._setup).launch(job_overrides, initial_job_idx)
+
+
+class SubmititLocalLauncher(SlurmLauncher):
+    """hydra/launcher=submitit_local: the same on this machine, with every job at once."""
+
+    cluster = "local"
+
+
+class ProjectConfigs(SearchPathPlugin):
+    """Adds ./conf for a script whose config_path is rlframe's. Other applications are left alone."""
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if Path("conf").is_dir() and any(
+            each.path == "pkg://rlframe.conf" for each in search_path.get_path()
+        ):
+            search_path.append("project", f"file://{Path('conf').resolve()}")

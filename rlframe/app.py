@@ -1,0 +1,138 @@
+"""rlframe as a Hydra application: the task that each of Hydra's jobs runs, and starting those jobs."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import ConfigCompositionException, InstantiationException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from rlframe.cli.terminal import printing_messages, showing_progress
+from rlframe.config.compose import AS_RLFRAME, checked_job, composing
+from rlframe.config.hydra_internals import Hydra, run_alone
+from rlframe.config.job import Job
+from rlframe.config.overrides import first_job, key_of
+from rlframe.config.targets import import_from_working_directory
+from rlframe.errors import UsageError
+from rlframe.runs.folder import RunFolder, leaving_no_empty_folder
+from rlframe.runs.identity import path_for, run_id
+from rlframe.runs.status import Status
+from rlframe.sweeps.job import Submitter, current_assignment
+from rlframe.training.run import run_job
+
+log = logging.getLogger(__name__)
+
+
+def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun: bool | None) -> Path | None:
+    """Runs a sweep, or one job, whose folder it returns. With `multirun=None`, hydra.mode decides."""
+    import_from_working_directory()
+    typed, overrides = overrides, [AS_RLFRAME, *overrides]
+    with printing_messages(), _explaining_hydras_errors(typed):
+        with composing(typed):
+            config = hydra.compose_config(config_name, first_job(overrides), RunMode.RUN)
+        corrections = _keeping_to_the_run_folder(config)
+        if multirun or (multirun is None and config.hydra.mode == RunMode.MULTIRUN):
+            hydra.multirun(config_name, Task(), [*overrides, *corrections, "hydra.mode=MULTIRUN"])
+            return None
+        _refuse_settings_of_a_sweep(typed)
+        with composing(typed):  # bad input is reported before Hydra makes a folder or calls a callback
+            if corrections or first_job(overrides) != overrides:
+                config = hydra.compose_config(config_name, [*overrides, *corrections], RunMode.RUN)
+            config.hydra.mode = RunMode.RUN
+            folder = path_for(checked_job(config))
+        with leaving_no_empty_folder(folder):
+            run_alone(hydra, config, task := Task())
+        return task.last_run
+
+
+@dataclass
+class Task:
+    """Hydra's task function."""
+
+    submitter: Submitter = field(default_factory=Submitter)
+    last_run: Path | None = None
+
+    def __call__(self, config: DictConfig) -> float | None:
+        """Returns the objective for a sweeper: the last evaluation's return, or else that of training."""
+        self.submitter.stand_in_for()
+        assignment = current_assignment.get()
+        folder, status = (assignment.folder, assignment.run()) if assignment else train_config(config)
+        self.last_run = folder.path
+        return status.train_return if status.eval_return is None else status.eval_return
+
+
+def train_config(config: DictConfig) -> tuple[RunFolder, Status]:
+    """Trains, resumes or finds finished the run of a composed config."""
+    job, assignment = checked_job(config), current_assignment.get()
+    if assignment and run_id(job.settings) == run_id(assignment.folder.read_settings()):
+        return assignment.folder, assignment.run()  # the user's own script, under one of rlframe's sweepers
+    folder = RunFolder(path_for(job))
+    with showing_progress() as show:
+        if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+            job = _after_any_other_job(job, folder)
+        return folder, run_job(job, folder, show)
+
+
+def _after_any_other_job(job: Job, folder: RunFolder) -> Job:
+    """Another sweeper may well ask for one run twice in a batch, and it needs a score for both."""
+    if not (holder := folder.holder()):
+        return job
+    log.info(f"Waiting for {holder}, which is training {folder}.")
+    while folder.holder():
+        time.sleep(0.5)
+    return replace(job, settings=job.settings.model_copy(update={"restart": False}))
+
+
+@contextmanager
+def _explaining_hydras_errors(overrides: Sequence[str]) -> Iterator[None]:
+    """Narrower than `composing`, since the user's env runs inside and its errors keep their traceback."""
+    try:
+        yield
+    except (ConfigCompositionException, OverrideParseException, InstantiationException) as error:
+        if isinstance(error, InstantiationException) and "full_key: hydra." not in str(error):
+            raise
+        with composing(overrides):
+            raise
+
+
+def _keeping_to_the_run_folder(config: DictConfig) -> list[str]:
+    """The overrides that undo what a config file may say. The command line is refused before it gets here."""
+    overrides = []
+    if config.hydra.job.chdir:
+        log.warning("hydra.job.chdir has no effect: rlframe stays in the directory that holds your modules.")
+        overrides.append("hydra.job.chdir=false")
+    if OmegaConf.to_container(config.hydra.run) != {"dir": "${run_folder:}"}:
+        log.warning("hydra.run.dir has no effect: run folders are named by their settings, under output_dir.")
+        overrides.append("hydra.run.dir=${run_folder:}")
+    return overrides
+
+
+def _refuse_settings_of_a_sweep(overrides: Sequence[str]) -> None:
+    for override in overrides:
+        if key_of(override).replace("/", ".").startswith(("hydra.launcher", "hydra.sweeper")):
+            raise UsageError(f"{override} applies only to a sweep. Add -m, also for one run.")
+
+
+def _run_folder(*, _root_: DictConfig) -> str:
+    """Hydra makes this folder before the task can say what is wrong, so bad input gets the current one."""
+    try:
+        path = path_for(checked_job(_root_))
+        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    except (UsageError, OSError):
+        return "."
+    return str(path) if nearest == path or (nearest.is_dir() and os.access(nearest, os.W_OK)) else "."
+
+
+def _sweep_folder(name: str, *, _root_: DictConfig) -> str:
+    output_dir = Path(str(_root_.get("output_dir", "outputs"))).expanduser().absolute()
+    return str(output_dir / ".sweeps" / name)
+
+
+OmegaConf.register_new_resolver("run_folder", _run_folder, replace=True)
+OmegaConf.register_new_resolver("sweep_folder", _sweep_folder, replace=True)

@@ -1,0 +1,204 @@
+"""Everything that rlframe takes from `hydra._internal`, and why Hydra's public API is not enough.
+
+`@hydra.main` has no way to choose the config loader, and rlframe's subclass mends these habits of Hydra's:
+
+- It reads the YAML files again for each job, so an edit would reach the jobs that are still waiting.
+- It misses an experiment's `# @package _global_` after a comment, and lets the primary config win over it.
+- It lets a file's `env.id` win over `env=` on the command line.
+- It composes a sweep over `algo=ppo,a2c` with the default algorithm, which lacks their keys.
+"""
+
+import argparse
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from hydra import version
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.config_repository import ConfigRepository, IConfigRepository
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.default_element import ResultDefault
+from hydra.core.object_type import ObjectType
+from hydra.core.utils import JobStatus, run_job
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import HydraContext, RunMode, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+
+from rlframe.config.overrides import first_job, is_for_hydra, key_of, parse
+from rlframe.config.presets import project_config_dirs
+from rlframe.config.schema import Settings
+from rlframe.errors import UsageError
+
+__all__ = ["Callbacks", "Hydra", "create_hydra", "get_args_parser", "run_alone", "show"]
+
+_BUILT_IN = "pkg://rlframe.conf"
+_TOP_LEVEL_VALUES = Settings.model_fields.keys() - {"algo", "env", "buffer", "callbacks"}
+_SUBMITIT = "hydra_plugins.hydra_submitit_launcher.submitit_launcher"
+_PLUGINS = "hydra_plugins.rlframe_plugins"
+# These take the same keys as submitit's, and also requeue a run and see a job that died.
+_LAUNCHERS = {
+    f"{_SUBMITIT}.SlurmLauncher": f"{_PLUGINS}.SlurmLauncher",
+    f"{_SUBMITIT}.LocalLauncher": f"{_PLUGINS}.SubmititLocalLauncher",
+}
+_built_in_files: dict[str, ConfigResult | None] = {}  # parsed once in a process
+
+
+def create_hydra(config_path: str | None = None, config_dir: str | None = None) -> Hydra:
+    """An instance of its own, since the caller, or the user's env, may be a Hydra application too."""
+    if config_dir and not Path(config_dir).is_dir():
+        raise UsageError(f"--config-dir: {config_dir} is not a folder.")
+    version.setbase("1.3")
+    main = config_path or _BUILT_IN
+    search_path, last = create_config_search_path(None), SearchPathQuery("schema")
+    search_path.append(
+        "main", main if "://" in main else str(Path(main).absolute()), SearchPathQuery("hydra")
+    )
+    if config_dir:
+        search_path.prepend("command-line", f"file://{Path(config_dir).absolute()}", last)
+    if main != _BUILT_IN:
+        search_path.prepend("rlframe", _BUILT_IN, last)
+    for folder in project_config_dirs():
+        search_path.prepend("project", f"file://{folder}", last)
+    return Hydra("rlframe", _Loader(search_path))
+
+
+def run_alone(hydra: Hydra, config: DictConfig, task: TaskFunction) -> None:
+    """`Hydra.run` for a config that is composed and checked already, and without its line before an error."""
+    callbacks, name = Callbacks(config), config.hydra.job.config_name
+    callbacks.on_run_start(config, config_name=name)
+    result = run_job(task, config, "hydra.run.dir", None, HydraContext(hydra.config_loader, callbacks))
+    callbacks.on_run_end(config, config_name=name, job_return=result)
+    if result.status == JobStatus.FAILED:
+        raise result._return_value
+
+
+def show(hydra: Hydra, flags: argparse.Namespace, name: str) -> bool:
+    """Answers those of Hydra's flags that only print. False if there is none."""
+    if flags.help:
+        hydra.app_help(name, get_args_parser(), flags)
+    elif flags.hydra_help:
+        hydra.hydra_help(name, get_args_parser(), flags)
+    elif flags.cfg:
+        hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
+    elif flags.info:
+        hydra.show_info(flags.info, name, flags.overrides)
+    elif flags.shell_completion:
+        hydra.shell_completion(name, [each for each in flags.overrides if not is_for_hydra(each)])
+    else:
+        return False
+    return True
+
+
+class _Files(ConfigRepository):
+    """Reads each file once. A launcher pickles it with its jobs, which thus see the files as they were."""
+
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
+        self._answers: dict[tuple[str, ...], Any] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy.copy(self)  # Hydra copies its repository for each config, and all share the answers
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        source = self._find_object_source(config_path, ObjectType.CONFIG)
+        if source and source.full_path() in (_BUILT_IN, "pkg://hydra.conf"):
+            if config_path not in _built_in_files:
+                _built_in_files[config_path] = super().load_config(config_path)
+            return copy.deepcopy(_built_in_files[config_path])
+        result = copy.deepcopy(self._once(super().load_config, config_path))
+        if result and config_path.startswith("experiment/"):
+            result.header["package"] = result.header["package"] or "_global_"
+        return result
+
+    def config_exists(self, config_path: str) -> bool:
+        return self._once(super().config_exists, config_path)
+
+    def group_exists(self, config_path: str) -> bool:
+        return self._once(super().group_exists, config_path)
+
+    def _once(self, ask: Callable[[str], Any], config_path: str) -> Any:
+        question = (ask.__name__, config_path, *(source.path for source in self.sources))
+        if question not in self._answers:
+            self._answers[question] = ask(config_path)
+        return self._answers[question]
+
+
+class _Loader(ConfigLoaderImpl):
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
+        self.repository = _Files(search_path)
+        self._composed: dict[tuple[Any, ...], DictConfig] = {}
+        self._names_an_env = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_composed": {}}
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        single = first_job(overrides) if run_mode == RunMode.MULTIRUN else overrides
+        if (key := (config_name, *single)) not in self._composed:
+            self._names_an_env = any(each.startswith("env=") for each in single)
+            self._composed[key] = super().load_configuration(config_name, single, RunMode.RUN, from_shell)
+            _adapt(self._composed[key].hydra)
+        config = copy.deepcopy(self._composed[key])
+        config.hydra.overrides.task = [each for each in overrides if not is_for_hydra(each)]
+        return config
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        """Merges the files once for each choice of groups, so that a finished sweep answers in seconds."""
+        groups = [each for each in sweep_overrides if not _sets_a_value(each)]
+        config = super().load_sweep_config(master_config, groups)
+        self._apply_overrides_to_config(parse(list(filter(_sets_a_value, sweep_overrides))), config)
+        config.hydra.overrides.task = task = [each for each in sweep_overrides if not is_for_hydra(each)]
+        style = config.hydra.job.config.override_dirname
+        config.hydra.job.override_dirname = get_overrides_dirname(parse(task), **style)
+        return config
+
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        """An experiment wins over the user's primary config too, but not over what was added after both."""
+        primary = max((index for index, each in enumerate(defaults) if each.primary), default=0)
+        experiment = next((index for index, each in enumerate(defaults) if _is_experiment(each)), primary)
+        if experiment < primary:
+            defaults = list(defaults)
+            defaults.insert(experiment, defaults.pop(primary))
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        result = super()._load_single_config(default, repo)
+        yields_its_env = self._names_an_env and (default.primary or _is_experiment(default))
+        if yields_its_env and isinstance(env := OmegaConf.select(result.config, "env"), DictConfig):
+            env.pop("id", None)
+        return result
+
+
+def _is_experiment(default: ResultDefault) -> bool:
+    return str(default.config_path).startswith("experiment/")
+
+
+def _sets_a_value(override: str) -> bool:
+    key = key_of(override)
+    return key in _TOP_LEVEL_VALUES or ("." in key and "/" not in key and "@" not in key)
+
+
+def _adapt(hydra: DictConfig) -> None:
+    if hydra.output_subdir == ".hydra":
+        # Hydra would overwrite it in a finished or running run, so rlframe writes it once it holds the lock.
+        # Unlike a plain null, this tells `write_hydra_files` that the user has not switched it off.
+        hydra.output_subdir = "${oc.decode:null}"
+    launcher = OmegaConf.select(hydra, "launcher._target_")
+    if launcher in _LAUNCHERS:
+        hydra.launcher._target_ = _LAUNCHERS[launcher]
+    if hydra.runtime.choices.get("hydra/sweeper") == "basic" and hydra.sweeper.max_batch_size is None:
+        hydra.sweeper = {"_target_": f"{_PLUGINS}.GridSweeper", "params": hydra.sweeper.params}

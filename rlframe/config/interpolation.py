@@ -1,0 +1,119 @@
+"""What `${...}` brings into a config: the user's own top-level keys, and paths from Hydra's runtime."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from rlframe.config.nested import flatten, is_under, map_text
+from rlframe.config.overrides import key_of
+from rlframe.config.schema import Settings
+from rlframe.errors import UsageError, did_you_mean
+
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.-]++)(?!:)")
+_UNNAMED_RUN_FOLDER = "/<run folder>"  # its name follows from the settings, which may refer to it
+
+
+def check_own_keys(written: dict[str, Any], overrides: Iterable[str], folders: list[Path]) -> list[str]:
+    """Refuses a top-level key that nothing reads. Returns notes on those that only an unused file reads."""
+    leaves = flatten(written)
+    unread = {key for key in leaves if key.partition(".")[0] not in {"hydra", *Settings.model_fields}}
+    readers = leaves.keys() - unread
+    while readers and unread:
+        targets = [target for key in readers for target in _references(key, str(leaves[key]))]
+        readers = {key for key in unread if _is_among(key, targets)}
+        unread -= readers
+    if not unread:
+        return []
+    patterns = ("*.yaml", "*/*.yaml", "*/*/*.yaml")
+    files = [file for folder in folders for pattern in patterns for file in folder.glob(pattern)]
+    elsewhere = [target for file in files for target in _references("", file.read_text(errors="replace"))]
+    typed = list(map(key_of, overrides))
+    for key in sorted(unread):
+        if _is_among(key, typed) or not _is_among(key, elsewhere):
+            raise UsageError(
+                f"{key} is not a setting, and no setting reads ${{{key}}}."
+                f"{did_you_mean(key, Settings.model_fields)} Remove it; `--cfg job` lists the keys."
+            )
+    return [f"{key} has no effect: no setting of this run reads it." for key in sorted(unread)]
+
+
+def _references(key: str, text: str) -> Iterator[str]:
+    for target in _REFERENCE.findall(text):
+        levels = len(target) - len(target.lstrip("."))
+        yield ".".join([*(key.split(".")[:-levels] if levels else []), target.strip(".")])
+
+
+def _is_among(key: str, targets: list[str]) -> bool:
+    return any(is_under(key, target) or is_under(target, key) for target in targets)
+
+
+@contextmanager
+def as_in_its_job(config: DictConfig) -> Iterator[None]:
+    """Lets `${hydra:...}` resolve in a config that still has its `hydra` node, before its job starts."""
+    outer = HydraConfig.instance().cfg
+    if "hydra" in config:
+        HydraConfig.instance().set_config(config)
+        hydra: Any = HydraConfig.get()
+        if OmegaConf.is_missing(hydra.runtime, "output_dir"):
+            with read_write(hydra):
+                hydra.runtime.output_dir = _UNNAMED_RUN_FOLDER
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = outer
+
+
+def runtime_paths(written: dict[str, Any]) -> dict[str, str]:
+    """Those of Hydra's directories that the config refers to. Call it within the job."""
+    text = str({key: value for key, value in written.items() if key != "hydra"})
+    names = [name for name in ("cwd", "output_dir") if re.search(rf"hydra:\s*runtime\.{name}", text)]
+    paths = {name: getattr(HydraConfig.get().runtime, name) for name in names}
+    return {name: path for name, path in paths.items() if path != "/"}
+
+
+def check_output_dir(settings: Settings) -> None:
+    if settings.output_dir.startswith(_UNNAMED_RUN_FOLDER):
+        raise UsageError(
+            "output_dir cannot be ${hydra:runtime.output_dir}, which is the run's folder and lies inside "
+            "output_dir. Give a path, or leave the default."
+        )
+
+
+def without_runtime_paths(values: Any, paths: dict[str, str]) -> Any:
+    """As the user wrote them, so that a run is the same run wherever its project lies."""
+    return _replaced(values, {path: f"${{hydra:runtime.{name}}}" for name, path in paths.items()})
+
+
+def relocated(settings: Settings, run: Path, *, project_too: bool = False) -> Settings:
+    """With the paths from Hydra's runtime leading to where the run, and its project, are now."""
+    paths, moves = settings.hydra_paths, {}
+    old_run = paths.get("output_dir", "")
+    if old_run == _UNNAMED_RUN_FOLDER or re.search(r"-[0-9a-f]{12}$", old_run):  # not a script's own folder
+        moves[old_run] = str(run)
+    if project_too and "cwd" in paths:
+        moves[paths["cwd"]] = str(_find_project(settings, Path(paths["cwd"]), run))
+    if all(old == new for old, new in moves.items()):
+        return settings
+    return Settings.from_dict(_replaced(settings.to_dict(), moves))
+
+
+def _find_project(settings: Settings, old: Path, run: Path) -> Path:
+    """The likeliest directory among those that hold the most of the files that the settings name."""
+    texts: list[str] = []
+    map_text(settings.to_dict() | {"output_dir": None, "hydra_paths": None}, texts.append)
+    inside = [Path(text).relative_to(old) for text in texts if Path(text).is_relative_to(old)]
+    candidates = [*([old] if run.is_relative_to(old) else []), Path.cwd(), old, *run.parents]
+    return max(candidates, key=lambda project: sum((project / path).exists() for path in inside))
+
+
+def _replaced(values: Any, paths: dict[str, str]) -> Any:
+    if not paths:
+        return values
+    longest_first = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![\w.-])(?:{longest_first})(?![\w.-])")
+    return map_text(values, lambda text: pattern.sub(lambda match: paths[match[0]], text))

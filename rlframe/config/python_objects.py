@@ -1,0 +1,186 @@
+"""Classes and functions with no import path, such as a notebook's: naming them, and noticing a change."""
+
+import dis
+import hashlib
+import itertools
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from rlframe.errors import UsageError
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Path)
+_MUTATORS = ("append", "extend", "add")
+_BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+
+# By env.id: what `rlframe.train(env=...)` was given, or the file in a run's folder that holds it.
+_envs: dict[str, Callable[..., Any] | Path] = {}
+_in_use: list[Any] = []
+
+
+def import_path(thing: Any) -> str | None:
+    """The path by which another process would find this same object."""
+    name = getattr(thing, "__qualname__", "")
+    is_found = _is_in_a_library(thing) and getattr(sys.modules[thing.__module__], name, None) is thing
+    return f"{thing.__module__}.{name}" if is_found else None
+
+
+def id_for_env(creator: Any) -> str:
+    """The env.id of a class or factory. With no import path it holds a digest, so new code is a new run."""
+    if isinstance(creator, str):
+        return creator
+    if not callable(creator):
+        raise UsageError(
+            "env= takes a class, or a function that returns a new env each time, "
+            f"and not an instance of {type(creator).__name__}. A run needs several envs."
+        )
+    if path := import_path(creator):
+        return path
+    name = getattr(getattr(creator, "func", creator), "__name__", type(creator).__name__).strip("<>")
+    env_id = f"{name}@{_Description().digest(creator)[:12]}"
+    _envs[env_id] = creator
+    return env_id
+
+
+def find_env(env_id: str) -> Callable[..., Any] | None:
+    found = _envs.get(env_id)
+    return pickle.loads(found.read_bytes()) if isinstance(found, Path) else found
+
+
+def pickled_env(env_id: str) -> bytes | None:
+    if not callable(creator := _envs.get(env_id)):
+        return None
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(creator)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(
+            f"env= cannot be saved with the run: {error}. Let the env open such things in its constructor."
+        ) from None
+
+
+def offer_pickled_env(env_id: str, file: Path) -> None:
+    """The file is loaded only if the env is made, so reading a run's settings runs none of its code."""
+    if "@" in env_id and not callable(_envs.get(env_id)) and file.is_file():
+        _envs[env_id] = file
+
+
+def note_use(thing: Any) -> None:
+    if not _is_in_a_library(thing) and not any(thing is other for other in _in_use):
+        _in_use.append(thing)
+
+
+def forget_uses() -> None:
+    _in_use.clear()
+
+
+def digests_of_used() -> dict[str, str]:
+    """Of the noted classes and functions and of those that they use, each by module.Name."""
+    description = _Description()
+    description.digest(_in_use)
+    named = (each for each in description.met if isinstance(each, type | FunctionType))
+    return {f"{each.__module__}.{each.__qualname__}": _Description().digest(each) for each in named}
+
+
+def current_digest(name: str) -> str | None:
+    """None if this process has no such definition."""
+    module, _, attribute = name.rpartition(".")
+    thing = getattr(sys.modules.get(module), attribute, None)
+    return None if thing is None else _Description().digest(thing)
+
+
+def _is_in_a_library(thing: Any) -> bool:
+    name = getattr(thing, "__module__", None) or ""
+    return name != "__main__" and getattr(sys.modules.get(name), "__spec__", None) is not None
+
+
+class _Description:
+    """What decides an object's behaviour, without its address or its line numbers."""
+
+    def __init__(self) -> None:
+        self.met: list[Any] = []
+
+    def digest(self, thing: Any) -> str:
+        return hashlib.sha256(repr(self._of(thing)).encode()).hexdigest()
+
+    def _of(self, thing: Any) -> Any:
+        if isinstance(thing, _PLAIN):
+            return repr(thing)
+        if isinstance(thing, ModuleType):
+            return thing.__name__
+        if isinstance(thing, set | frozenset):
+            return sorted(repr(self._of(item)) for item in thing)
+        if isinstance(thing, tuple):
+            return [self._of(item) for item in thing]
+        if isinstance(thing, CodeType):
+            return thing.co_code, thing.co_names, thing.co_varnames, self._of(thing.co_consts)
+        is_inner = "<" in getattr(
+            thing, "__qualname__", ""
+        )  # a closure or a lambda, which its name leaves open
+        if isinstance(thing, type | FunctionType) and _is_in_a_library(thing) and not is_inner:
+            return thing.__module__, thing.__qualname__
+        if any(thing is other for other in self.met):
+            return "met before"
+        self.met.append(thing)
+        return [self._of(part) for part in _parts(thing)]
+
+
+def _parts(thing: Any) -> list[Any]:
+    match thing:
+        case type():
+            own = [(name, value) for name, value in vars(thing).items() if name not in _BOOKKEEPING]
+            return [thing.__name__, thing.__bases__, *own]
+        case FunctionType():
+            return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, *_values_read_by(thing)]
+        case MethodType():
+            return [thing.__func__, thing.__self__]
+        case staticmethod() | classmethod():
+            return [thing.__func__]
+        case property():
+            return [thing.fget, thing.fset]
+        case cached_property():
+            return [thing.func]
+        case partial():
+            return [thing.func, thing.args, thing.keywords]
+        case Mapping():
+            return list(thing.items())
+        case list():
+            return thing
+    if hasattr(thing, "__array__"):
+        with suppress(Exception):
+            return [type(thing), str(thing.dtype), tuple(thing.shape), thing.__array__().tobytes()]
+    with suppress(Exception):  # what pickle would save of it
+        rebuild, *state = thing.__reduce_ex__(4)
+        items = [list(part) if isinstance(part, Iterator) else part for part in state]
+        return [type(thing), getattr(rebuild, "__name__", rebuild), *items]
+    return [type(thing)]
+
+
+def _values_read_by(function: FunctionType) -> list[tuple[str, Any]]:
+    """Its globals and closure, but for the counters and logs that it writes itself."""
+    visible = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            visible[name] = cell.cell_contents
+    read: set[str] = set()
+    written: set[str] = set()
+    for this, following in itertools.pairwise(_instructions(function.__code__)):
+        if this.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            is_log = isinstance(visible.get(this.argval), list | set) and following.argval in _MUTATORS
+            (written if is_log else read).add(this.argval)
+        elif this.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            written.add(this.argval)
+    return [(name, visible[name]) for name in sorted(read - written) if name in visible]
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

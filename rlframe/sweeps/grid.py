@@ -1,0 +1,118 @@
+"""The grid sweeper, from start to end: plan, check, start, wait, report."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from rlframe.config.overrides import choices_of, parse
+from rlframe.config.targets import import_from_working_directory
+from rlframe.errors import RunError, UsageError
+from rlframe.runs import provenance
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.overview import overview
+from rlframe.runs.survey import RunInfo, survey
+from rlframe.sweeps.launch import Launch, choose_launch, wait_for
+from rlframe.sweeps.plan import PlannedRun, Planner, SweeperOptions
+from rlframe.sweeps.preflight import preflight
+from rlframe.system.signals import StopRequest
+from rlframe.text import plural
+from rlframe.training.run import start_over, warn_of_other_variables
+
+log = logging.getLogger(__name__)
+
+
+class GridOptions(SweeperOptions):
+    wait: bool = True
+
+
+def sweep_grid(
+    context: HydraContext, task: TaskFunction, master: DictConfig, overrides: Sequence[str]
+) -> None:
+    options, launch = GridOptions.of(master), choose_launch(context, task, master)
+    axes = map(choices_of, parse(options.with_params(overrides), context.config_loader))
+    combinations = list(itertools.product(*axes))
+    plan = Planner(context.config_loader, master).runs(combinations)
+    if len(plan) < len(combinations):
+        log.info(
+            f"Note: these {len(combinations):,} combinations are only {plural(len(plan), 'distinct run')}."
+        )
+    complete(plan, launch, options, Path(plan[0].job.settings.output_dir))
+
+
+def complete(plan: Sequence[PlannedRun], launch: Launch, options: GridOptions, output_dir: Path) -> None:
+    """Runs what is neither finished nor in other hands, and ends with an overview of all."""
+    if not (options.wait or launch.outlives_the_command):
+        raise UsageError(
+            "hydra.sweeper.wait=false needs hydra/launcher=slurm: local jobs end with the command."
+        )
+    launch.check(output_dir)
+    import_from_working_directory()
+    runs = list(zip(plan, survey(run.folder for run in plan), strict=True))
+    due = [(run, info) for run, info in runs if _is_due(run, info)]
+    _announce(runs, len(due))
+    started = []
+    with StopRequest() as stop, closing(launch):
+        if due:
+            if options.preflight:
+                preflight([run for run, _ in due], stop, check_device=launch.runs_here)
+            for run, _ in due:
+                if run.job.settings.restart:
+                    start_over(run.folder)
+            started = launch.dispatch(due, output_dir, stop)
+        if options.wait and launch.outlives_the_command:
+            wait_for(started, stop)
+        infos = survey(run.folder for run in plan)
+        log.info(f"\n{overview(infos)}")
+        _conclude(infos, stop)
+
+
+def _is_due(run: PlannedRun, info: RunInfo) -> bool:
+    if not run.job.settings.restart:
+        return info.state != "finished" and not info.is_live
+    if info.is_live:
+        raise UsageError(f"restart=true: {run.folder} is {info.state}. Stop it first.")
+    return True
+
+
+def _announce(runs: Sequence[tuple[PlannedRun, RunInfo]], due: int) -> None:
+    live = sum(info.is_live for _, info in runs)
+    counts = {"to run": due, "already finished": len(runs) - due - live, "running or queued elsewhere": live}
+    log.info(f"{plural(len(runs), 'run')}: {', '.join(f'{n:,} {kind}' for kind, n in counts.items() if n)}.")
+    for note in dict.fromkeys(note for run, _ in runs for note in run.job.notes):
+        log.info(f"Note: {note}")
+    for run, _ in runs:
+        if not run.job.settings.restart:
+            warn_of_other_variables(run.job, run.folder)
+    warn_of_edited_code(
+        each.folder for each, info in runs if info.state == "finished" and not each.job.settings.restart
+    )
+
+
+def warn_of_edited_code(finished: Iterable[RunFolder]) -> None:
+    recorded = (provenance.latest_start(folder.provenance_file).get("code", {}) for folder in finished)
+    if stale := [modules for modules in map(provenance.changed_modules, recorded) if modules]:
+        names = ", ".join(sorted(set().union(*stale)))
+        log.warning(
+            f"{names} changed after {plural(len(stale), 'finished run')}, whose results are the old code's."
+        )
+
+
+def _conclude(infos: Sequence[RunInfo], stop: StopRequest) -> None:
+    if any(info.is_live for info in infos):
+        log.info("The queued and running ones go on. `python -m rlframe status` shows where they stand.")
+    if stop.interruption:
+        log.info(f"Interrupted by {stop.interruption.signal.name}. The same command goes on from here.")
+    stop.check()
+    if failed := sum(info.state in ("failed", "damaged") for info in infos):
+        raise RunError(
+            f"{plural(failed, 'run')} failed. The same command tries again from the last checkpoint."
+        )
+    if stopped := sum(info.state == "interrupted" for info in infos):
+        raise RunError(
+            f"{plural(stopped, 'run')} stopped before the end. The same command goes on from there."
+        )

@@ -1,0 +1,164 @@
+"""One job of a sweep, wherever the launcher has put its process."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import TaskFunction
+from omegaconf import DictConfig
+
+from rlframe.config.job import Job
+from rlframe.errors import Interrupted, RlframeError, RunError
+from rlframe.runs import queue
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.lock import RunHeldError
+from rlframe.runs.status import Status
+from rlframe.system.processes import die_with, run_forked
+from rlframe.system.resources import CPU_SHARE
+from rlframe.system.signals import StopRequest, TrialPruned
+from rlframe.text import printable
+from rlframe.training.run import run_job
+
+log = logging.getLogger(__name__)
+
+STOP_FILE = "stop"
+_THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_SLOW_IMPORTS = ("rlframe.training.trainer", "torch._dynamo")  # an optimiser's constructor imports the second
+
+Pruner = Callable[[RunFolder, StopRequest, Status], None]
+"""Sees each change of a run's status, and may ask it to stop."""
+
+
+@dataclass(frozen=True)
+class Submitter:
+    """The process in which the user's command runs."""
+
+    pid: int = field(default_factory=os.getpid)
+    command: list[str] = field(default_factory=lambda: list(sys.orig_argv))
+    import_path: list[str] = field(default_factory=lambda: list(sys.path))
+
+    def stand_in_for(self) -> None:
+        """A launcher's worker must find the user's modules, and record the user's command and not its own."""
+        sys.path += [entry for entry in self.import_path if entry not in sys.path]
+        sys.orig_argv = self.command
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The run that a job is to train, as it was stored when the sweep was planned.
+
+    The job's config may read otherwise by now: the clock, or a run that it continues from, has moved on.
+    """
+
+    folder: RunFolder
+    stop: StopRequest
+    pruner: Pruner | None
+
+    def run(self) -> Status:
+        watch = partial(self.pruner, self.folder, self.stop) if self.pruner else lambda status: None
+        return run_job(Job(self.folder.read_settings()), self.folder, watch)
+
+
+current_assignment: ContextVar[Assignment | None] = ContextVar("current_assignment", default=None)
+
+
+@dataclass
+class SweepJob:
+    """The application's task, in a process of its own, so that a crash in a simulator ends no other job."""
+
+    task: TaskFunction
+    sweep: Path
+    pruner: Pruner | None = None
+    cpus: int | None = None
+    """Each job's share, where they run side by side on one machine."""
+    in_pool: bool = False
+    submitter: Submitter = field(default_factory=Submitter)
+
+    def __call__(self, config: DictConfig) -> Any:
+        """Returns what the task does, or None if the run was pruned or is no longer this sweep's."""
+        folder = RunFolder(HydraConfig.get().sweep.subdir)
+        is_pool_worker = self.in_pool and os.getpid() != self.submitter.pid
+        with _pool_worker_stop(self.submitter.pid) if is_pool_worker else StopRequest() as stop:
+            if not queue.is_queued_by(self.sweep, folder):
+                return None
+            outcome, value = "interrupted", None
+            if not (stop.interruption or (self.sweep / STOP_FILE).exists()):
+                # In a pool, one line at each end, since the summaries of parallel runs would interleave.
+                say = _say if is_pool_worker else lambda state, folder: None
+                say("started", folder)
+                outcome, value = self._run(config, folder, stop)
+                say(outcome, folder)
+        if (
+            outcome == "interrupted" and stop.interruption and not is_pool_worker
+        ):  # joblib would kill the rest
+            stop.interruption.run = folder.path
+            raise stop.interruption
+        if outcome in ("interrupted", "failed"):
+            raise RunError(value or f"{folder} stopped before the end.")
+        return value
+
+    def _run(self, config: DictConfig, folder: RunFolder, stop: StopRequest) -> tuple[str, Any]:
+        result, code = run_with_torch(
+            partial(self._in_child, config, Assignment(folder, stop, self.pruner)),
+            stop,
+            should_stop=(self.sweep / STOP_FILE).exists,
+        )
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        outcome, value = result or ("failed", f"The run's process {cause}.")
+        if outcome == "failed":
+            log.info(f"Failed: {value}\n  log      {folder}/{folder.log_file.name}")
+            queue.record_failure(folder, value)
+        if "SUBMITIT_EXECUTOR" not in os.environ:  # otherwise the job may yet be requeued
+            queue.withdraw(folder, self.sweep)
+        return outcome, value
+
+    def _in_child(self, config: DictConfig, assignment: Assignment) -> tuple[str, Any]:
+        if self.cpus:
+            # joblib sets these to the job's share, and each env worker would inherit that many threads.
+            ours = [name for name in _THREAD_POOLS if name not in HydraConfig.get().job.env_set]
+            os.environ.update(dict.fromkeys(ours, "1") | {CPU_SHARE: str(self.cpus)})
+        self.submitter.stand_in_for()
+        current_assignment.set(assignment)
+        try:
+            return "finished", self.task(config)
+        except TrialPruned:
+            return "pruned", None
+        except Interrupted:
+            return "interrupted", None
+        except RunHeldError as error:
+            log.info(f"Left alone: {error}")
+            return "left alone", None
+        except (Exception, SystemExit) as error:
+            return "failed", str(error) if isinstance(
+                error, RlframeError
+            ) else f"{type(error).__name__}: {error}"
+
+
+def run_with_torch(
+    work: Callable[[], Any], stop: StopRequest, should_stop: Callable[[], bool] = lambda: False
+) -> tuple[Any, int]:
+    """The parent imports torch for all its children, and never computes: OpenMP does not survive a fork."""
+    for module in _SLOW_IMPORTS:
+        importlib.import_module(module)
+    return run_forked(work, stop, should_stop)
+
+
+@cache
+def _pool_worker_stop(submitter: int) -> StopRequest:
+    """Held for the worker's life: between two jobs, Ctrl-C would otherwise break the whole pool."""
+    die_with(submitter)
+    StopRequest(quiet=True).__enter__()
+    return StopRequest()  # whose `with` gives the one above
+
+
+def _say(state: str, folder: RunFolder) -> None:
+    print(printable(f"{state:<12} {folder}") + "\n", end="", flush=True)  # one write keeps the line whole

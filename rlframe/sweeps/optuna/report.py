@@ -1,0 +1,76 @@
+"""What a study tells the user about its trials, and the best one as an experiment config."""
+
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from optuna.study import Study
+from optuna.trial import FrozenTrial, TrialState
+
+from rlframe.config.presets import options
+from rlframe.errors import RunError
+from rlframe.runs.folder import RunFolder
+from rlframe.sweeps.plan import Planner
+from rlframe.text import format_return, plural, printable
+
+log = logging.getLogger(__name__)
+
+BEST_FILE = "experiment/best.yaml"
+_GROUPS = ("algo", "env", "buffer")
+_WORDS = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
+
+
+def conclude(study: Study, folder: Path) -> None:
+    trials = [trial for trial in study.trials if trial.state in _WORDS]
+    counts = ", ".join(f"{n} {word}" for word, n in Counter(_WORDS[each.state] for each in trials).items())
+    log.info("\n".join(["", *map(trial_row, trials), "", f"{plural(len(trials), 'trial')}: {counts}"]))
+    if not study.get_trials(states=[TrialState.COMPLETE]):
+        raise RunError("No trial completed. Once the cause is fixed, raise hydra.sweeper.n_trials for more.")
+    best, shown = study.best_trial, str(RunFolder(folder))
+    score = format_return(study.best_value)
+    log.info(f"Best: trial {best.number}, with {score}. Its settings: {shown}/{BEST_FILE}")
+    log.info(f"  python -m rlframe --config-dir {shlex.quote(shown)} experiment=best")
+
+
+def trial_row(trial: FrozenTrial) -> str:
+    values = (
+        f"{key}={format(value, '.4g' if isinstance(value, float) else '')}"
+        for key, value in trial.params.items()
+    )
+    score = format_return(trial.values[0]) if trial.state == TrialState.COMPLETE else ""
+    remarks = [f"      {line}" for line in (trial.user_attrs.get("remark") or "").splitlines()]
+    row = f"trial {trial.number:<3} {_WORDS[trial.state]:<8} {score:>9}  {' '.join(values)}"
+    return "\n".join(map(printable, [row, *remarks]))
+
+
+def experiment_text(planner: Planner, overrides: Sequence[str], comment: str) -> str:
+    """The groups, and whatever differs from them. `experiment=` this file then names the same run."""
+    values: Any = OmegaConf.to_container(planner.compose(overrides))
+    hydra = values.pop("hydra")
+    choices = hydra["runtime"]["choices"]
+    groups: dict[str, Any] = {group: choices[group] for group in _GROUPS if choices.get(group)}
+    groups["callbacks"] = [name for name in values.get("callbacks") or {} if name in options("callbacks")]
+    chosen = [f"{group}={choice}".replace("'", "") for group, choice in groups.items()]
+    plain = planner.loader.load_configuration("config", chosen, RunMode.RUN)
+
+    changed = _difference(values, OmegaConf.to_container(plain))
+    changed.pop("output_dir", None)
+    job = hydra["job"]
+    if env_set := {name: value for name, value in job["env_set"].items() if name not in job["env_copy"]}:
+        changed["hydra"] = {"job": {"env_set": env_set}}
+    defaults = [{f"override /{group}": choice} for group, choice in groups.items()]
+    return f"# @package _global_\n# {comment}\n{OmegaConf.to_yaml({'defaults': defaults} | changed)}"
+
+
+def _difference(values: dict[str, Any], plain: Any) -> dict[str, Any]:
+    changed = {}
+    for key, value in values.items():
+        if key not in plain or value != plain[key]:
+            is_section = isinstance(value, dict) and isinstance(plain.get(key), dict)
+            changed[key] = _difference(value, plain[key]) if is_section else value
+    return changed

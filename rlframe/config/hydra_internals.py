@@ -10,6 +10,7 @@
 
 import argparse
 import copy
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -150,6 +151,7 @@ class _Loader(ConfigLoaderImpl):
             self._names_an_env = any(each.startswith("env=") for each in single)
             self._composed[key] = super().load_configuration(config_name, single, RunMode.RUN, from_shell)
             _adapt(self._composed[key].hydra)
+            _anchor_variables(self._composed[key].hydra)
         config = copy.deepcopy(self._composed[key])
         config.hydra.overrides.task = [each for each in overrides if not is_for_hydra(each)]
         return config
@@ -159,6 +161,7 @@ class _Loader(ConfigLoaderImpl):
         groups = [each for each in sweep_overrides if not _sets_a_value(each)]
         config = super().load_sweep_config(master_config, groups)
         self._apply_overrides_to_config(parse(list(filter(_sets_a_value, sweep_overrides))), config)
+        _anchor_variables(config.hydra)
         config.hydra.overrides.task = task = [each for each in sweep_overrides if not is_for_hydra(each)]
         style = config.hydra.job.config.override_dirname
         config.hydra.job.override_dirname = get_overrides_dirname(parse(task), **style)
@@ -190,6 +193,13 @@ def _is_experiment(default: ResultDefault) -> bool:
 def _sets_a_value(override: str) -> bool:
     key = key_of(override)
     return key in _TOP_LEVEL_VALUES or ("." in key and "/" not in key and "@" not in key)
+
+
+def _anchor_variables(hydra: DictConfig) -> None:
+    """Hydra resolves env_set in a copy without the job's config, which its own resolver still reaches."""
+    written: Any = OmegaConf.to_container(hydra.job.env_set)
+    for name, value in written.items():
+        hydra.job.env_set[name] = re.sub(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}", r"${hydra:..\1}", value)
 
 
 def _adapt(hydra: DictConfig) -> None:

@@ -14,7 +14,9 @@ from rlframe.config.overrides import key_of
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, did_you_mean
 
-_REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.-]++)(?!:)")
+_REFERENCE = re.compile(
+    r"\$\{\s*(?:hydra:\.\.|oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.-]++)(?!:)"
+)
 _UNNAMED_RUN_FOLDER = "/<run folder>"  # its name follows from the settings, which may refer to it
 
 

@@ -85,7 +85,8 @@ def digests_of_used() -> dict[str, str]:
     description = _Description()
     description.digest(_in_use)
     named = (each for each in description.met if isinstance(each, type | FunctionType))
-    return {f"{each.__module__}.{each.__qualname__}": _Description().digest(each) for each in named}
+    top_level = (each for each in named if each.__qualname__.isidentifier())
+    return {f"{each.__module__}.{each.__qualname__}": _Description().digest(each) for each in top_level}
 
 
 def current_digest(name: str) -> str | None:

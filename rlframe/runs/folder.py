@@ -112,7 +112,7 @@ class RunFolder:
             text = "".join((self.hydra / name).read_text("utf-8") for name in ("config.yaml", "hydra.yaml"))
             if "env_set: {}" in text:
                 return {}
-            hydra = OmegaConf.create(text.replace("${hydra:", "${hydra.")).hydra
+            hydra = OmegaConf.create(text.replace("${hydra:..", "${").replace("${hydra:", "${hydra.")).hydra
             hydra.runtime.cwd, hydra.runtime.output_dir = str(Path.cwd()), str(self.path)
             return {
                 name: str(value)

@@ -6,6 +6,7 @@ torch is imported only once there is training to do.
 import errno
 import logging
 import os
+import re
 import shlex
 import traceback
 from collections.abc import Iterator
@@ -114,18 +115,19 @@ def start_over(folder: RunFolder) -> None:
 
 
 def warn_of_other_variables(job: Job, folder: RunFolder) -> None:
+    if not (job.composed and folder.hydra.is_dir()):
+        return
+    hydra_job = job.composed["hydra"]["job"]
+    # Such as ${hydra:job.num}, which is meant to differ from one command to the next.
+    passing = [name for name, value in hydra_job["env_set"].items() if re.search(r"\$\{hydra[:.]\w", value)]
     with suppress(UsageError, OSError):
-        if job.composed and folder.hydra.is_dir():
-            before, copied = folder.read_env_set(), job.composed["hydra"]["job"]["env_copy"]
-            names = [name for name in before | job.env_set if before.get(name) != job.env_set.get(name)]
-            written = job.composed["hydra"]["job"]["env_set"]
-            if changed := [
-                name for name in names if name not in copied and "${hydra" not in written.get(name, "")
-            ]:
-                log.warning(
-                    f"hydra.job.env_set differs from this run's last command in {', '.join(changed)}, and is "
-                    "outside its identity. If that changes what is learned, add name=<any text>."
-                )
+        before = folder.read_env_set()
+        names = sorted((before | job.env_set).keys() - {*passing, *hydra_job["env_copy"]})
+        if changed := [name for name in names if before.get(name) != job.env_set.get(name)]:
+            log.warning(
+                f"hydra.job.env_set differs from this run's last command in {', '.join(changed)}, and is "
+                "outside its identity. If that changes what is learned, add name=<any text>."
+            )
 
 
 def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:

@@ -1,10 +1,9 @@
 import inspect
-import textwrap
 from functools import cache
-from pathlib import Path
 
 import hydra
 import pytest
+from sweeping import write
 
 from rlframe import RlframeError
 from rlframe.config.compose import compose_job
@@ -21,11 +20,6 @@ def settings(*overrides):
 @cache
 def identity(*overrides):
     return run_id(settings(*overrides))
-
-
-def write(path, text, **options):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(textwrap.dedent(text).lstrip("\n"), **options)
 
 
 @pytest.mark.parametrize("algo", options("algo"))

@@ -1,9 +1,11 @@
 """Envs that let a test decide how long a run lasts and how it scores. Workers import this: no torch."""
 
+import json
 import os
 import time
 from pathlib import Path
 
+from hydra.experimental.callback import Callback
 from toys import Walk
 
 
@@ -38,3 +40,41 @@ class ReportingWalk(Walk):
     def __init__(self):
         super().__init__()
         Path(f"threads{os.getpid()}.txt").write_text(os.environ.get("OMP_NUM_THREADS", ""))
+
+
+class FileWalk(Walk):
+    """Reads its length from a file, and can leave a note in another."""
+
+    def __init__(self, length_file, note=None):
+        super().__init__(length=int(Path(length_file).read_text()))
+        if note:
+            Path(note).write_text("made")
+
+
+class LicensedWalk(Walk):
+    """Like a simulator that reads a variable as it starts."""
+
+    def __init__(self):
+        super().__init__(length=int(os.environ["WALK_LENGTH"]))
+
+
+class Recorder(Callback):
+    """Writes down each of Hydra's events, with the state of the job's run at that moment."""
+
+    def on_job_start(self, config, **kwargs):
+        self._note("start", config)
+
+    def on_job_end(self, config, job_return, **kwargs):
+        value = job_return._return_value
+        self._note(job_return.status.name, config, value if isinstance(value, float) else str(value))
+
+    def on_multirun_end(self, config, **kwargs):
+        self._write(["sweep end"])
+
+    def _note(self, event, config, *more):
+        file = Path(config.hydra.runtime.output_dir) / "status.json"
+        self._write([event, config.seed, file.exists() and json.loads(file.read_text())["state"], *more])
+
+    def _write(self, event):
+        with Path("events.jsonl").open("a") as file:
+            print(json.dumps(event), file=file)

@@ -1,6 +1,8 @@
 """What the tests of sweeps share."""
 
 import json
+import textwrap
+from pathlib import Path
 
 from cases import CLIPPED, TINY
 from hydra.types import RunMode
@@ -12,6 +14,11 @@ from rlframe.sweeps.plan import Planner
 
 QUICK = [*TINY, "algo=ppo", *CLIPPED]
 HELD = "env.id=sweep_toys.HeldWalk"
+
+
+def write(path, text, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(textwrap.dedent(text).lstrip("\n"), **options)
 
 
 def finish(command, code=0):

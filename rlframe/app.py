@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import ConfigCompositionException, InstantiationException, OverrideParseException
+from hydra.errors import ConfigCompositionException, HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from rlframe.cli.terminal import printing_messages, showing_progress
 from rlframe.config.compose import AS_RLFRAME, checked_job, composing
@@ -38,6 +39,8 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
             config = hydra.compose_config(config_name, first_job(overrides), RunMode.RUN)
         corrections = _keeping_to_the_run_folder(config)
         if multirun or (multirun is None and config.hydra.mode == RunMode.MULTIRUN):
+            if _is_silenced_sweeper(config):
+                overrides.insert(1, "hydra/hydra_logging=default")  # before the user's, which still win
             hydra.multirun(config_name, Task(), [*overrides, *corrections, "hydra.mode=MULTIRUN"])
             return None
         _refuse_settings_of_a_sweep(typed)
@@ -94,8 +97,9 @@ def _explaining_hydras_errors(overrides: Sequence[str]) -> Iterator[None]:
     """Narrower than `composing`, since the user's env runs inside and its errors keep their traceback."""
     try:
         yield
-    except (ConfigCompositionException, OverrideParseException, InstantiationException) as error:
-        if isinstance(error, InstantiationException) and "full_key: hydra." not in str(error):
+    except (HydraException, OmegaConfBaseException) as error:
+        is_about_a_job = isinstance(error, ConfigCompositionException | OverrideParseException)
+        if not (is_about_a_job or "full_key: hydra." in str(error)):
             raise
         with composing(overrides):
             raise
@@ -111,6 +115,12 @@ def _keeping_to_the_run_folder(config: DictConfig) -> list[str]:
         log.warning("hydra.run.dir has no effect: run folders are named by their settings, under output_dir.")
         overrides.append("hydra.run.dir=${run_folder:}")
     return overrides
+
+
+def _is_silenced_sweeper(config: DictConfig) -> bool:
+    """Sweepers other than rlframe's report their progress and their best trial through Hydra's log."""
+    is_ours = ".rlframe_plugins." in str(config.hydra.sweeper.get("_target_"))
+    return not is_ours and config.hydra.runtime.choices["hydra/hydra_logging"] == "none"
 
 
 def _refuse_settings_of_a_sweep(overrides: Sequence[str]) -> None:

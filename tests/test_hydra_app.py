@@ -63,9 +63,12 @@ def test_each_job_of_a_sweep_has_its_own_config_variables_and_outcome(start, tmp
     assert "name=... too" in finish(start("-m", *PPO, LICENSED[0], *lengths[:2]), code=2)
 
 
-def test_resume_sets_the_variables_again_and_other_values_get_a_warning(interrupt, train, command, capsys):
+def test_resume_and_eval_set_the_variables_again_and_other_values_get_a_warning(
+    interrupt, train, command, capsys
+):
     run = interrupt(200, *PPO, *LICENSED, INTERRUPTIBLE)
     assert "1 finished" in command("resume", run)
+    assert "return" in command("eval", run, "--episodes", "1")
     assert "env_set" not in capsys.readouterr().err
     train(*PPO, LICENSED[0], "+hydra.job.env_set.WALK_LENGTH='8'", INTERRUPTIBLE)
     assert "hydra.job.env_set differs from this run's last command in WALK_LENGTH" in capsys.readouterr().err

@@ -3,9 +3,9 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
-import site
 import subprocess
 import sys
 import urllib.parse
@@ -13,12 +13,15 @@ import urllib.request
 import venv
 from pathlib import Path
 
+import hydra
 import pytest
 from cases import CASES, PPO, SAC, TINY, WALK
 from comparing import differences, only_run, progress
 from processes import Command, wait_until
+from sweeping import write
 
 ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples/thermostat"
 
 
 def run(*command, **options):
@@ -28,24 +31,69 @@ def run(*command, **options):
     return result.stdout
 
 
+def new_python(folder):
+    """An interpreter with the dependencies and no rlframe, whose editable install needs its own .pth file."""
+    venv.create(folder)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(str(Path(hydra.__file__).parents[1]))
+    return folder / "bin/python"
+
+
 @pytest.fixture
 def bare_python(tmp_path):
-    """An interpreter with the dependencies and no rlframe, whose editable install needs its own .pth file."""
-    venv.create(tmp_path / "venv")
-    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
-    return tmp_path / "venv/bin/python"
+    return new_python(tmp_path / "venv")
 
 
-def test_the_wheel_trains_anywhere_with_the_users_own_files(bare_python, tmp_path):
-    source = tmp_path / "source"
+@pytest.fixture(scope="module")
+def wheel_python(tmp_path_factory):
+    """An interpreter that has rlframe from a wheel, and cannot see its source."""
+    folder = tmp_path_factory.mktemp("wheel")
+    python, source = new_python(folder / "venv"), folder / "source"
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info", "tests")
     )
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
-    run(bare_python, "-m", "pip", "install", "--no-deps", "--ignore-installed", *tmp_path.glob("*.whl"))
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source)
+    run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", *folder.glob("*.whl"))
     shutil.rmtree(source)
+    return python
 
+
+def follow(page, python, project):
+    """Saves each of the page's blocks that starts with a file's name, and runs each of its commands."""
+    outputs = []
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        if language == "sh":
+            for line in block.splitlines():
+                outputs.append(
+                    run("bash", "-c", f"PATH={shlex.quote(str(python.parent))}:$PATH; {line}", cwd=project)
+                )
+        else:
+            name, _, text = block.removeprefix("# ").partition("\n")
+            write(project / name, text)
+    return "".join(outputs)
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
+    output = follow(ROOT / "docs/tutorial.md", wheel_python, tmp_path)
+    assert output.count("Already finished") == 2 and "6 runs: 6 finished" in output
+    assert re.search(r"The room ends at (19|20|21) degrees", output)
+    assert (tmp_path / "figure/curves.png").stat().st_size > 10_000
+    for name in ("thermostat.py", "conf/env/thermostat.yaml", "conf/presets/ppo.yaml"):
+        assert (tmp_path / name).read_text() == (EXAMPLE / name).read_text()
+
+
+@pytest.mark.slow
+def test_the_example_project_runs_as_its_readme_says(wheel_python, tmp_path):
+    project = shutil.copytree(EXAMPLE, tmp_path / "project", ignore=shutil.ignore_patterns("outputs"))
+    output = follow(project / "README.md", wheel_python, project)
+    assert "2 trials: 2 complete" in output and output.count("Already finished") == 1
+    cold, warm = map(int, re.findall(r"the heater is at (\d+)%", output))
+    assert cold > warm + 30
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_anywhere_with_the_users_own_files(wheel_python, tmp_path):
     project = tmp_path / "my project"
     files = {
         "my_envs.py": (ROOT / "tests/helpers/toys.py").read_text(),
@@ -58,7 +106,7 @@ def test_the_wheel_trains_anywhere_with_the_users_own_files(bare_python, tmp_pat
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(text)
     choices = ["algo=mine", "env=walk", "callbacks=[checkpoint,eval,shrink]", "env.workers=1"]
-    run(bare_python.with_name("rlframe"), *TINY, *SAC[1:], *choices, cwd=project)
+    run(wheel_python.with_name("rlframe"), *TINY, *SAC[1:], *choices, cwd=project)
 
     folder = only_run(project / "outputs")
     assert folder.parent == project / "outputs/my_envs_Walk-v0/mine"
@@ -66,6 +114,7 @@ def test_the_wheel_trains_anywhere_with_the_users_own_files(bare_python, tmp_pat
     assert set(json.loads((folder / "provenance.json").read_text())["code"]) == {"my_envs", "my_callbacks"}
 
 
+@pytest.mark.slow
 def test_stock_sb3_loads_the_best_model_and_trains_on(bare_python, train):
     options = ["env.id=Pendulum-v1", "env.frame_stack=1"]
     runs = [train(*CASES[case], *options) for case in ("sac", "ppo", "td3")]
@@ -93,6 +142,7 @@ def test_a_stored_config_runs_again(train, tmp_path):
     assert differences(only_run(tmp_path / "again"), first) == []
 
 
+@pytest.mark.slow
 def test_a_tensorboard_server_shows_one_curve_and_the_hparams_table(start, train, tmp_path):
     assert start(*SAC, *WALK, kill_at=("step", 280)).wait() < 0
     runs = [train(*SAC, *WALK), train(*PPO, *WALK)]

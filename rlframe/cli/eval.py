@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import env_override
 from hydra.errors import HydraException
 
 from rlframe.cli.arguments import count, user_path
@@ -38,7 +39,8 @@ def main(arguments: list[str]) -> None:
     results = []
     for run in runs:
         try:
-            with redirect_stdout(sys.stderr):  # envs and pygame print, and stdout may be JSON
+            # Envs and pygame print, and stdout may be JSON.
+            with redirect_stdout(sys.stderr), env_override(run.read_env_set()):
                 results.append(_evaluate(run, options))
         except RlframeError as error:
             if len(runs) == 1:

@@ -13,7 +13,7 @@ import copy
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from hydra import version
 from hydra._internal.callbacks import Callbacks
@@ -45,7 +45,7 @@ _LAUNCHERS = {
     f"{_SUBMITIT}.SlurmLauncher": f"{_PLUGINS}.SlurmLauncher",
     f"{_SUBMITIT}.LocalLauncher": f"{_PLUGINS}.SubmititLocalLauncher",
 }
-_built_in_files: dict[str, ConfigResult | None] = {}  # parsed once in a process
+_built_in_files: dict[str, ConfigResult] = {}  # parsed once in a process
 
 
 def create_hydra(config_path: str | None = None, config_dir: str | None = None) -> Hydra:
@@ -108,7 +108,9 @@ class _Files(ConfigRepository):
         source = self._find_object_source(config_path, ObjectType.CONFIG)
         if source and source.full_path() in (_BUILT_IN, "pkg://hydra.conf"):
             if config_path not in _built_in_files:
-                _built_in_files[config_path] = super().load_config(config_path)
+                _built_in_files[config_path] = file = cast(ConfigResult, super().load_config(config_path))
+                # Or Hydra would merge it with a plugin's schema of that name, such as hydra-optuna-sweeper's.
+                file.is_schema_source = True
             return copy.deepcopy(_built_in_files[config_path])
         result = copy.deepcopy(self._once(super().load_config, config_path))
         if result and config_path.startswith("experiment/"):

@@ -59,11 +59,12 @@ class Submitit:
         from submitit.core.utils import FailedJobError
 
         executor, ids = self._executor(), []
+        surroundings = _outside_this_job if self._cluster == "slurm" else _ignoring_ctrl_c
         for first in range(0, len(job_overrides), _LARGEST_ARRAY):
             chunk = enumerate(job_overrides[first : first + _LARGEST_ARRAY], first_number + first)
             tasks = [self._array_task(overrides, number) for number, overrides in chunk]
             try:
-                with self._submitting():
+                with surroundings(), redirect_stderr(StringIO()):  # submitit prints what it also raises
                     jobs = executor.submit_array(tasks)
             except FailedJobError as error:
                 raise UsageError(
@@ -111,24 +112,6 @@ class Submitit:
             **{key if key in _COMMON_OPTIONS else f"{cluster}_{key}": value for key, value in options.items()}
         )
         return executor
-
-    @contextmanager
-    def _submitting(self) -> Iterator[None]:
-        # Jobs submitted from a job would inherit its allocation's variables, which srun then contradicts.
-        names = [name for name in os.environ if name.startswith("SLURM_") and name != "SLURM_CONF"]
-        allocation = (
-            {name: os.environ.pop(name) for name in names if self._cluster == "slurm"}
-            if slurm.own_job()
-            else {}
-        )
-        # submitit's local controllers inherit this, and would otherwise kill their jobs on Ctrl-C.
-        on_ctrl_c = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
-            with redirect_stderr(StringIO()):  # submitit prints what it also raises
-                yield
-        finally:
-            signal.signal(signal.SIGINT, on_ctrl_c)
-            os.environ.update(allocation)
 
 
 def check_options(cluster: str, options: DictConfig, log_folder: Path) -> None:
@@ -212,6 +195,27 @@ def _result_of(job: "submitit.Job", overrides: Sequence[str]) -> JobReturn:
     failure = JobReturn(list(overrides), status=JobStatus.FAILED)
     failure.return_value = RunError(f"Job {job.job_id} failed or was cancelled. See {job.paths.folder}.")
     return failure
+
+
+@contextmanager
+def _outside_this_job() -> Iterator[None]:
+    """Jobs submitted from a job would inherit its allocation's variables, which srun then contradicts."""
+    names = [name for name in os.environ if name.startswith("SLURM_") and name != "SLURM_CONF"]
+    allocation = {name: os.environ.pop(name) for name in names} if slurm.own_job() else {}
+    try:
+        yield
+    finally:
+        os.environ.update(allocation)
+
+
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """submitit's local controllers inherit this, and would otherwise kill their jobs."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _log_to_stdout() -> None:

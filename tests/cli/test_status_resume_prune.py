@@ -73,7 +73,7 @@ TREES = st.recursive(
 )
 
 
-def test_skimming_reads_what_yaml_does(tmp_path):
+def test_the_overview_reads_what_yaml_does(tmp_path):
     folder = RunFolder(tmp_path)
 
     @given(TREES, TREES)
@@ -144,3 +144,11 @@ def test_prune_spares_a_source_until_it_has_been_taken_in(key, train, verb, tmp_
     assert "has yet to start from it" in verb("prune", "outputs", "--yes")
     assert "1 run: 1 finished" in verb("resume", "outputs")
     assert "Freed" in verb("prune", "outputs", "--yes") and not (source / "buffer").exists()
+
+
+def test_resume_refuses_a_change_that_would_make_another_run(interrupt, verb):
+    early_stop = ["callbacks=[checkpoint,eval,early_stop]", "callbacks.early_stop.patience=99"]
+    run = interrupt(200, *PPO, *WALK, *early_stop, INTERRUPTIBLE)
+    before = files_of(run)
+    assert "would make it another run" in verb("resume", run, "callbacks.eval.every=777", code=2)
+    assert files_of(run) == before

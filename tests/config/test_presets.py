@@ -6,6 +6,7 @@ import gymnasium as gym
 import hydra
 import pytest
 from omegaconf import OmegaConf
+from sweeping import write
 
 import rlframe
 from rlframe.config.compose import compose_job
@@ -28,6 +29,7 @@ def test_every_preset_validates_and_each_value_reaches_the_config(algo):
         for key, value in flatten(preset).items():
             assert select(values, key, select(values["algo"], key)) == value, f"{name}: {key}"
         job = make_job(config)
+        assert job.settings == make_job(OmegaConf.create(values)).settings
         assert job.notes == []
         assert job.settings.total_timesteps // job.settings.callbacks.eval.every in range(4, 101), name
 
@@ -71,3 +73,29 @@ def test_a_preset_trains(overrides):
     status = json.loads((rlframe.train([*overrides, *BRIEFLY]) / "status.json").read_text())
     assert status["state"] == "finished"
     assert status["n_updates"] > 0
+
+
+def test_a_users_presets_add_to_the_built_in_ones_and_win_over_them():
+    write("conf/presets/sac.yaml", "Pendulum-v1: {gamma: 0.5, env: {n: 3}}\nmine.Maze: {learning_rate: 1e-2}")
+    for slow_path in ([], ["name=${algo.name}"]):  # with any other interpolation, OmegaConf resolves them all
+        settings = compose_job(slow_path).settings
+        assert (settings.algo.gamma, settings.env.n, settings.algo.tau) == (0.5, 3, 0.02)
+    assert compose_job(["env.id=mine.Maze"]).settings.algo.learning_rate == 1e-2
+    assert compose_job(["algo.gamma=0.7"]).settings.algo.gamma == 0.7
+    assert compose_job(["preset=none"]).settings.algo.gamma == 0.99
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("Pendulum-v1: {gama: 0.5}", "cannot set gama. Did you mean gamma"),
+        ("Pendulum-v1: {clip_range: 0.5}", "cannot set clip_range"),
+        ("Pendulum-v1: {env: {kwargs: {g: 3}}}", "cannot set env.kwargs.g"),
+        ("Pendulum-v1: {env.n: 3}", "as nested keys"),
+        ("gamma: 0.5", "under its env id"),
+    ],
+)
+def test_a_users_preset_that_would_be_ignored_is_refused(text, says):
+    write("conf/presets/sac.yaml", text)
+    with pytest.raises(rlframe.RlframeError, match=says):
+        compose_job([])

@@ -239,3 +239,11 @@ def test_a_study_takes_over_the_jobs_of_a_killed_submitter(cluster, tmp_path):
     output = cluster.run(*study).stdout
     assert "3 trials: 3 complete" in output and re.findall(r"Submitted (\d)", output) == ["1"]
     assert states(tmp_path / "outputs") == ["finished"] * 3
+
+
+def test_another_sweeper_gets_the_results_and_failures_of_slurm_jobs(cluster, tmp_path):
+    sweep = [*RLFRAME, "-m", *QUICK, "env.id=toys.FaultyWalk", "env.kwargs.after=50", "hydra/launcher=slurm"]
+    sweep += ["env.kwargs.fault=none,die", "hydra/sweeper=basic", "hydra.sweeper.max_batch_size=2"]
+    result = cluster.run(*sweep, check=False)
+    assert result.returncode == 1 and re.search(r"Error: Job \d+_1 failed", result.stderr), result.stderr
+    assert "finished" in states(tmp_path / "outputs")

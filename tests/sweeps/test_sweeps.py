@@ -3,14 +3,16 @@
 import json
 import os
 import re
+import shlex
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from cases import PPO, WALK
 from comparing import differences, status
 from processes import cli, wait_until
-from sweeping import HELD, QUICK, finish, planner_for, states, stored, training, twin
+from sweeping import HELD, QUICK, finish, planner_for, states, stored, training, twin, write
 
 from rlframe.config.compose import compose_job
 from rlframe.config.overrides import normalize_override
@@ -88,6 +90,7 @@ def test_a_sweep_over_algorithms_takes_keys_that_the_default_one_lacks(start, tm
         (["-m", "hydra.sweeper.wait=false"], "needs hydra/launcher=slurm"),
         (["-m", "hydra/launcher=submitit_local", "hydra.launcher.nodes=2"], "one task on one node"),
         (["-m", "hydra/launcher=submitit_local", "output_dir=outputs/50%j"], "Set hydra.sweep.dir"),
+        (["-m", "+hydra.sweeper.params.seed=${nope}"], "Interpolation key 'nope' not found"),
         (["hydra/launcher=local"], "Add -m"),
         (["seed=0,1"], "needs -m"),
     ],
@@ -134,17 +137,19 @@ def test_ctrl_c_and_a_kill_leave_a_sweep_that_goes_on(start, train, tmp_path):
     assert differences(first, train(*LONG, "seed=0", out="calm")) == []
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_submitter_stops_parallel_jobs_at_a_checkpoint(start, train, tmp_path):
     outputs, hold = tmp_path / "outputs", tmp_path / "hold"
     hold.touch()
     command = start("-m", *LONG, "seed=0,1,2", "hydra/launcher=local", "hydra.launcher.n_jobs=2")
     wait_until(lambda: len(training(outputs)) == 2)
-    running = training(outputs)
+    running, submitted = training(outputs), shlex.join(psutil.Process(command.pid).cmdline())
     os.kill(command.pid, signal.SIGTERM)
     assert "3 runs: 3 interrupted" in finish(command, code=143)
     assert all(RunFolder(run).checkpoint_steps()[-1] == status(run)["step"] for run in running)
-    hardware = json.loads((running[0] / "provenance.json").read_text())["hardware"]
-    assert hardware["cpus"] == max(1, usable_cpus() // 2)
+    provenance = json.loads((running[0] / "provenance.json").read_text())
+    assert provenance["hardware"]["cpus"] == max(1, usable_cpus() // 2)
+    assert provenance["command"] == submitted
 
     hold.unlink()
     finish(start("-m", *LONG, "seed=0", "hydra/launcher=submitit_local"))
@@ -158,3 +163,15 @@ def test_the_local_launcher_runs_one_at_a_time_jobs_that_each_need_every_core(st
     assert re.findall(r"^(PPO on|Finished)", output, re.MULTILINE) == ["PPO on", "Finished"] * 2
     assert {path.read_text() for path in tmp_path.glob("threads*.txt")} <= {"1", ""}
     assert sum(path.read_text() == "1" for path in tmp_path.glob("threads*.txt")) >= 2
+
+
+def test_an_edit_to_a_config_does_not_reach_the_jobs_that_wait(start, tmp_path):
+    outputs, hold = tmp_path / "outputs", tmp_path / "hold"
+    write("conf/experiment/first.yaml", "algo: {gamma: 0.5}")
+    write("conf/experiment/second.yaml", "algo: {gamma: 0.6}")
+    hold.touch()
+    command = start("-m", *PPO, HELD, "env.workers=0", "experiment=first,second")
+    wait_until(lambda: states(outputs) == ["queued", "running"])
+    write("conf/experiment/second.yaml", "not: [even YAML")
+    hold.unlink()
+    assert re.search(r"finished .* algo.gamma=0.6", finish(command))

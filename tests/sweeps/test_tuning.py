@@ -53,13 +53,16 @@ def test_hydras_grammar_gives_distributions(space_of):
     assert (space.fixed, space.seeds) == (["env.n=2"], [["seed=3"], ["seed=4"]])
 
 
-@pytest.mark.parametrize("algo", DEFAULT_SPACES)
+@pytest.mark.parametrize(
+    "algo", [each if each == "sac" else pytest.param(each, marks=pytest.mark.slow) for each in DEFAULT_SPACES]
+)
 def test_each_default_space_is_valid_and_leaves_the_users_keys_alone(algo, space_of):
     planner, space = space_of(f"algo={algo}", "algo.learning_rate=1e-3")
     assert set(space.searched) == DEFAULT_SPACES[algo].keys() - {"algo.learning_rate"}
     assert len(planner.runs(space.extremes())) > 1
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_its_trials_and_stops_at_the_total(start, train, tmp_path):
     outputs, hold = tmp_path / "outputs", tmp_path / "hold"
     study = [

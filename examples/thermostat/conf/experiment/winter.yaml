@@ -1,0 +1,3 @@
+# @package _global_
+env:
+  kwargs: {draught: 0.15}

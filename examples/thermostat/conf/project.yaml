@@ -1,0 +1,12 @@
+# The project's primary config, for --config-name project.
+defaults:
+  - config
+  - _self_
+  - override algo: ppo
+  - override env: thermostat
+
+width: 32  # a key of our own, which the next setting reads
+
+algo:
+  policy_kwargs:
+    net_arch: ["${width}", "${width}"]

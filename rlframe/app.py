@@ -3,13 +3,14 @@
 import logging
 import os
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import ConfigCompositionException, HydraException, OverrideParseException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -94,12 +95,11 @@ def _after_any_other_job(job: Job, folder: RunFolder) -> Job:
 
 @contextmanager
 def _explaining_hydras_errors(overrides: Sequence[str]) -> Iterator[None]:
-    """Narrower than `composing`, since the user's env runs inside and its errors keep their traceback."""
+    """As `composing` does, but an error from within the task may be the user's, and keeps its traceback."""
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
-        is_about_a_job = isinstance(error, ConfigCompositionException | OverrideParseException)
-        if not (is_about_a_job or "full_key: hydra." in str(error)):
+        if any(frame.f_code is Task.__call__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise
         with composing(overrides):
             raise

@@ -158,6 +158,7 @@ def test_a_notebooks_env_resumes_elsewhere_and_a_new_definition_is_a_new_run(not
     finish(Command(["resume", run], tmp_path / "resume.txt"))
     assert (status(run)["state"], status(run)["resumes"]) == ("finished", 1)
 
+    assert "toys" in json.loads((run / "provenance.json").read_text())["code"]  # which Maze builds on
     assert rlframe.train([*QUICK, INTERRUPTIBLE], env=notebook(CELL).Maze) == run
     other = rlframe.train([*QUICK, INTERRUPTIBLE], env=notebook(CELL.replace("1.0", "50.0")).Maze)
     assert status(other)["eval_return"] > status(run)["eval_return"] + 100

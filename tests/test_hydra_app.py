@@ -63,9 +63,7 @@ def test_each_job_of_a_sweep_has_its_own_config_variables_and_outcome(start, tmp
     assert "name=... too" in finish(start("-m", *PPO, LICENSED[0], *lengths[:2]), code=2)
 
 
-def test_resume_and_eval_set_the_variables_again_and_other_values_get_a_warning(
-    interrupt, train, command, capsys
-):
+def test_a_run_remembers_its_variables(interrupt, train, command, capsys):
     run = interrupt(200, *PPO, *LICENSED, INTERRUPTIBLE)
     assert "1 finished" in command("resume", run)
     assert "return" in command("eval", run, "--episodes", "1")

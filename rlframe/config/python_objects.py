@@ -20,7 +20,9 @@ _BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slot
 
 # By env.id: what `rlframe.train(env=...)` was given, or the file in a run's folder that holds it.
 _envs: dict[str, Callable[..., Any] | Path] = {}
+# Of the run that is being built: what its settings name, and the modules that those things refer to.
 _in_use: list[Any] = []
+_modules_in_use: set[str] = set()
 
 
 def import_path(thing: Any) -> str | None:
@@ -49,7 +51,10 @@ def id_for_env(creator: Any) -> str:
 
 def find_env(env_id: str) -> Callable[..., Any] | None:
     found = _envs.get(env_id)
-    return pickle.loads(found.read_bytes()) if isinstance(found, Path) else found
+    creator = pickle.loads(found.read_bytes()) if isinstance(found, Path) else found
+    if creator:
+        _note_modules_behind(creator)
+    return creator
 
 
 def pickled_env(env_id: str) -> bytes | None:
@@ -74,10 +79,16 @@ def offer_pickled_env(env_id: str, file: Path) -> None:
 def note_use(thing: Any) -> None:
     if not _is_in_a_library(thing) and not any(thing is other for other in _in_use):
         _in_use.append(thing)
+        _note_modules_behind(thing)
 
 
 def forget_uses() -> None:
     _in_use.clear()
+    _modules_in_use.clear()
+
+
+def modules_in_use() -> set[str]:
+    return set(_modules_in_use)
 
 
 def digests_of_used() -> dict[str, str]:
@@ -96,6 +107,12 @@ def current_digest(name: str) -> str | None:
     return None if thing is None else _Description().digest(thing)
 
 
+def _note_modules_behind(thing: Any) -> None:
+    description = _Description()
+    description.digest(thing)
+    _modules_in_use.update(description.modules)
+
+
 def _is_in_a_library(thing: Any) -> bool:
     name = getattr(thing, "__module__", None) or ""
     return name != "__main__" and getattr(sys.modules.get(name), "__spec__", None) is not None
@@ -106,6 +123,8 @@ class _Description:
 
     def __init__(self) -> None:
         self.met: list[Any] = []
+        self.modules: set[str] = set()
+        """Those that it refers to. What they hold counts only by name."""
 
     def digest(self, thing: Any) -> str:
         return hashlib.sha256(repr(self._of(thing)).encode()).hexdigest()
@@ -114,6 +133,7 @@ class _Description:
         if isinstance(thing, _PLAIN):
             return repr(thing)
         if isinstance(thing, ModuleType):
+            self.modules.add(thing.__name__)
             return thing.__name__
         if isinstance(thing, set | frozenset):
             return sorted(repr(self._of(item)) for item in thing)
@@ -125,6 +145,7 @@ class _Description:
             thing, "__qualname__", ""
         )  # a closure or a lambda, which its name leaves open
         if isinstance(thing, type | FunctionType) and _is_in_a_library(thing) and not is_inner:
+            self.modules.add(thing.__module__)
             return thing.__module__, thing.__qualname__
         if any(thing is other for other in self.met):
             return "met before"

@@ -80,7 +80,7 @@ def latest_start(path: Path) -> dict[str, Any]:
 def digest_modules(names: Iterable[str]) -> Digests:
     """Of those loaded modules that are neither installed packages nor rlframe, and of definitions in use."""
     digests, stdlib = {}, sysconfig.get_path("stdlib")
-    for name in sorted(set(names)):
+    for name in sorted({*names, *python_objects.modules_in_use()}):
         file = str(vars(sys.modules[name]).get("__file__")) if name in sys.modules else ""
         ours = name.partition(".")[0] == "rlframe"
         installed = "-packages/" in file or file.startswith(stdlib)  # site- or dist-packages

@@ -113,6 +113,7 @@ def test_failing_jobs_neither_stop_nor_hide_the_others(start, tmp_path):
     assert sorted(each["resumes"] for each in stored(tmp_path / "outputs").values()) == [0, 1, 1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_kill_leave_a_sweep_that_goes_on(start, train, tmp_path):
     outputs, hold, sweep = tmp_path / "outputs", tmp_path / "hold", ["-m", *LONG, "seed=0,1"]
     hold.touch()
@@ -157,6 +158,7 @@ def test_a_signal_to_the_submitter_stops_parallel_jobs_at_a_checkpoint(start, tr
     assert differences(twin(calm, outputs), calm) == []
 
 
+@pytest.mark.slow
 def test_the_local_launcher_runs_one_at_a_time_jobs_that_each_need_every_core(start, tmp_path):
     sweep = ["-m", *PPO, "env.id=sweep_toys.ReportingWalk", "env.workers=1", f"threads={usable_cpus()}"]
     output = finish(start(*sweep, "seed=0,1", "hydra/launcher=local"))

@@ -8,17 +8,19 @@ import json
 import os
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from rlframe.envs.snapshot import pickling
 from rlframe.runs.retention import BUFFER_INDEX
 from rlframe.runs.store import fsync
 
 EXTRAS, WHOLE = "buffer.npz", "buffer.pkl"  # in a checkpoint, beside the index
+ATTRIBUTES_MARK = b"attributes: "  # then a line of JSON with their names, and a pickle for each
 
 # A save gets a file of its own, which limits what one bad byte costs. Past this many files it
 # appends to the last one, up to this share of the buffer, so that the count stays bounded.
@@ -126,3 +128,13 @@ def _chunks(start: int, end: int, record: np.dtype) -> Iterator[tuple[int, int]]
 def read_index(checkpoint: Path) -> RowIndex | None:
     file = checkpoint / BUFFER_INDEX
     return RowIndex.from_json(json.loads(file.read_bytes())) if file.exists() else None
+
+
+def read_attributes(file: Path, resolve: Callable[[str], Any]) -> dict[str, Any] | None:
+    """Of a buffer that was pickled whole, less those with names that `resolve` lacks. None for format 1."""
+    with file.open("rb") as opened:
+        if opened.read(len(ATTRIBUTES_MARK)) != ATTRIBUTES_MARK:
+            return None
+        keys = json.loads(opened.readline())
+        pairs = zip(keys, pickling.loads(opened, resolve), strict=False)
+        return {key: value for key, (value, unknown) in pairs if not unknown}

@@ -15,11 +15,11 @@ import numpy as np
 
 from rlframe.algos.generators import preserving_generators
 from rlframe.algos.pace import multiples_between
-from rlframe.checkpoint.checkpoint import LiveRun
 from rlframe.checkpoint.model import refuse_if_diverged
+from rlframe.checkpoint.run import Run
 from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.errors import RunError
-from rlframe.policy.evaluate import Scorer, Scores
+from rlframe.policy.evaluate import Scores
 from rlframe.policy.files import MODEL, SPACES, STATISTICS, TOP, read_policy, write_policy
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
@@ -132,7 +132,7 @@ class Shelf:
 
 
 class BestModel:
-    def __init__(self, run: LiveRun, settings: BestModelSettings) -> None:
+    def __init__(self, run: Run, settings: BestModelSettings) -> None:
         self._run, self._settings = run, settings
         self._looked_at = run.model.num_timesteps
         self._shelf = Shelf(run.folder, settings)
@@ -158,16 +158,21 @@ class BestModel:
             self._offer({"step": step, **record, "source": "train", "proxy": True})
 
     def offer_scores(self, scores: Scores) -> None:
-        self._offer(record_of(self._run.model.num_timesteps, scores, self._run.settings))
+        if self._settings.source == "eval":
+            self._offer(record_of(self._run.model.num_timesteps, scores, self._run.settings))
 
-    def rescore_if_stale(self, scorer: Scorer, each_step: Callable[[], None]) -> None:
+    def rescore_if_stale(self, each_step: Callable[[], None]) -> None:
         """Scores made under other evaluation settings do not compare with the ones to come."""
-        run = self._run
+        run, evaluator = self._run, self._run.evaluator
+        if evaluator is None or self._settings.source != "eval":
+            return
         for path, old in list(self._shelf.records.items()):
             if old.get("scored_with") == scoring_settings(run.settings):
                 continue
             with preserving_generators(run.model):
-                scores = scorer.score(*read_policy(path, run.settings, str(run.model.device)), each_step)
+                scores = evaluator.evaluate(
+                    *read_policy(path, run.settings, str(run.model.device)), each_step
+                )
             self._shelf.copy_in(path, path, record_of(old["step"], scores, run.settings))
             log.info(
                 f"The evaluation settings have changed, so {path.relative_to(run.folder.path)} was scored "

@@ -3,14 +3,14 @@
 import time
 
 from rlframe.algos.pace import multiples_between
-from rlframe.checkpoint.checkpoint import LiveRun
 from rlframe.checkpoint.model import refuse_if_diverged
+from rlframe.checkpoint.run import Run
 from rlframe.config.schema import CheckpointSettings
 from rlframe.runs.retention import drop_checkpoints
 
 
 class Checkpointer:
-    def __init__(self, run: LiveRun, settings: CheckpointSettings) -> None:
+    def __init__(self, run: Run, settings: CheckpointSettings) -> None:
         self._run, self._settings = run, settings
         self._saved_step = run.model.num_timesteps
         self._saved_at = time.monotonic()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.checkpoint.run import Run
 from rlframe.config.schema import EarlyStopSettings
 
 
@@ -19,7 +19,7 @@ def reason_to_stop(means: list[float], settings: EarlyStopSettings) -> str | Non
 
 
 class EarlyStop:
-    def __init__(self, run: LiveRun, settings: EarlyStopSettings) -> None:
+    def __init__(self, run: Run, settings: EarlyStopSettings) -> None:
         self._run, self._settings = run, settings
 
     def at_boundary(self, step: int, is_last: bool) -> None:

@@ -5,16 +5,17 @@ from collections.abc import Callable
 import numpy as np
 
 from rlframe.algos.pace import multiples_between
-from rlframe.checkpoint.checkpoint import LiveRun
+from rlframe.callbacks.best_model import BestModel
 from rlframe.checkpoint.model import refuse_if_diverged
-from rlframe.policy.evaluate import Scorer, Scores
+from rlframe.checkpoint.run import Run
 
 
 class Evaluation:
-    def __init__(self, run: LiveRun, every: int, scorer: Scorer, each_step: Callable[[], None]) -> None:
+    def __init__(self, run: Run, best: BestModel | None, each_step: Callable[[], None]) -> None:
         """`each_step` may raise to abandon an evaluation, which is then still due on resume."""
-        self._run, self._every, self._scorer, self._each_step = run, every, scorer, each_step
-        self.listeners: list[Callable[[Scores], None]] = []
+        assert run.evaluator is not None and run.settings.callbacks.eval is not None
+        self._run, self._best, self._each_step = run, best, each_step
+        self._evaluator, self._every = run.evaluator, run.settings.callbacks.eval.every
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         model, history = self._run.model, self._run.history
@@ -22,11 +23,11 @@ class Evaluation:
         if not (multiples_between(self._every, evaluated, step) or (is_last and step > evaluated)):
             return
         refuse_if_diverged(model)
-        scores = self._scorer.score(model, model.get_vec_normalize_env(), self._each_step)
+        scores = self._evaluator.evaluate(model, model.get_vec_normalize_env(), self._each_step)
         history.add_evaluation(step, scores.returns, scores.lengths, scores.successes)
         model.logger.record("eval/mean_reward", scores.mean_return)
         model.logger.record("eval/mean_ep_length", float(np.mean(scores.lengths)))
         if scores.success_rate is not None:
             model.logger.record("eval/success_rate", scores.success_rate)
-        for listener in self.listeners:
-            listener(scores)
+        if self._best:
+            self._best.offer_scores(scores)

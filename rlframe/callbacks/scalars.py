@@ -4,12 +4,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe.algos.pace import multiples_between
-from rlframe.checkpoint.checkpoint import LiveRun
 from rlframe.checkpoint.model import refuse_if_diverged
+from rlframe.checkpoint.run import Run
 
 
 class Scalars:
-    def __init__(self, run: LiveRun) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         every, total = run.settings.log_every, run.settings.total_timesteps
         self._every = min(max(total // 200, 100), 10_000) if every == "auto" else every

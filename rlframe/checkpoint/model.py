@@ -1,8 +1,9 @@
-"""The model's state: weights and optimisers in SB3's own zip, and its other attributes beside it."""
+"""Reading and setting the private state of an SB3 model: weights, counters and open episodes."""
 
 import inspect
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,43 +12,31 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
-from rlframe.checkpoint.attributes import Attributes
+from rlframe.envs.journal import digest
+from rlframe.envs.snapshot.contents import CONTENT, tensor_memory
 from rlframe.errors import RunError
-
-_REBUILT = {"observation_space", "action_space", "policy_class", "policy_kwargs", "start_time"}
-_REBUILT |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_stats_window_size"}
 
 # These follow settings outside `algo`, or where the run began.
 _OF_THIS_RUN = {"seed", "buffer_size", "learning_starts", "_total_timesteps", "_num_timesteps_at_start"}
 _OF_OPEN_EPISODES = {"_last_obs", "_last_original_obs", "_last_episode_starts", "_last_lstm_states"}
 
 
-def save_attributes(model: BaseAlgorithm) -> bytes:
-    """All of them rather than a list, which covers a subclass's counters and a callback's edits."""
-    return _attributes(model).save()
-
-
-def load_attributes(model: BaseAlgorithm, saved: bytes) -> None:
-    _attributes(model).load(saved)
-    for name in ("ep_info_buffer", "ep_success_buffer"):
-        setattr(model, name, deque(getattr(model, name), maxlen=model._stats_window_size))
-
-
-def carry_attributes(
-    model: BaseAlgorithm, saved: bytes, *, hyperparameters: bool, episodes: bool, noise: bool
-) -> None:
-    """From another run. Its counters always come along; the flags say what else is still valid."""
+def carried_attributes(
+    model: BaseAlgorithm, *, hyperparameters: bool, episodes: bool, noise: bool
+) -> Callable[[str], bool]:
+    """Which of another run's attributes to take. Its counters always; the flags say what else is valid."""
     arguments = {name for cls in type(model).__mro__ for name in inspect.signature(cls.__init__).parameters}  # type: ignore[misc]
+    set_by_constructor = {name for name, value in vars(model).items() if not _is_blank(value)} | arguments
 
     def carries(name: str) -> bool:
         if name in _OF_OPEN_EPISODES or name == "action_noise":
             return noise if name == "action_noise" else episodes
-        is_counter = name not in arguments and _is_blank(vars(model).get(name, 0))
-        return name not in _OF_THIS_RUN and (hyperparameters or is_counter)
+        return name not in _OF_THIS_RUN and (hyperparameters or name not in set_by_constructor)
 
-    attributes = _attributes(model)
-    entries = {name: entry for name, entry in attributes.loads(saved)["model"].items() if carries(name)}
-    load_attributes(model, attributes.dumps({"model": entries}))
+    return carries
+
+
+def count_from_here(model: BaseAlgorithm) -> None:
     model._num_timesteps_at_start = model.num_timesteps
     model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
 
@@ -60,7 +49,13 @@ def _is_blank(value: Any) -> bool:
 def load_parameters(model: BaseAlgorithm, zip_file: Path) -> None:
     """In place. SB3's `load` would reseed the generators, and `set_parameters` omits `log_ent_coef`."""
     _, parameters, variables = load_from_zip_file(zip_file, load_data=False, device=model.device)
+    parts = [recursive_getattr(model, name) for name in parameters]
+    groups = {part: part.param_groups for part in parts if isinstance(part, torch.optim.Optimizer)}
     model.set_parameters(parameters)
+    for optimizer, own in groups.items():  # torch makes new groups, and a callback may hold the old
+        for group, loaded in zip(own, optimizer.param_groups, strict=True):
+            group.update(loaded, params=group["params"])
+        optimizer.param_groups = own
     for name, saved in (variables or {}).items():
         if saved is not None:
             with torch.no_grad():
@@ -89,6 +84,19 @@ def set_elapsed(model: BaseAlgorithm, seconds: float) -> None:
     model.start_time = time.time_ns() - int(seconds * 1e9)
 
 
+def keep_window_size(model: BaseAlgorithm) -> None:
+    """Format 1 brings the recent episodes back with the `stats_window_size` of their time."""
+    for name in ("ep_info_buffer", "ep_success_buffer"):
+        if getattr(model, name).maxlen != model._stats_window_size:
+            setattr(model, name, deque(getattr(model, name), maxlen=model._stats_window_size))
+
+
+def digest_of_learning(model: BaseAlgorithm) -> str:
+    """Of the weights, and of the observations, which move even while the weights wait for an update."""
+    weights = [tensor_memory(parameter).get(CONTENT) for parameter in model.policy.parameters()]
+    return f"{digest([[block.digest() for block in weights if block], model._last_obs]):016x}"
+
+
 def update_count(model: BaseAlgorithm) -> int:
     return model._n_updates
 
@@ -107,9 +115,3 @@ def refuse_if_diverged(model: BaseAlgorithm) -> None:
             f"Training diverged by step {step:,}: the weights hold NaN or infinity. "
             "A lower algo.learning_rate or env.normalize=true often helps."
         )
-
-
-def _attributes(model: BaseAlgorithm) -> Attributes:
-    in_zip = {name.partition(".")[0] for names in model._get_torch_save_params() for name in names}
-    unsaved = set(model._excluded_save_params()) - {"_last_lstm_states"}
-    return Attributes({"model": model}, model, skip=_REBUILT | in_zip | unsaved)

@@ -20,7 +20,7 @@ from rlframe.buffers.storage import (
     read_rows,
     write_rows,
 )
-from rlframe.checkpoint.attributes import Attributes
+from rlframe.checkpoint.learner import LearnerState
 from rlframe.runs.retention import BUFFER_INDEX
 
 _REBUILT = ("env", "device", "observation_space", "action_space")
@@ -33,17 +33,19 @@ def damaged_segments(checkpoint: Path, rows_folder: Path) -> list[Segment]:
 
 
 class BufferState:
-    def __init__(self, model: OffPolicyAlgorithm, rows_folder: Path) -> None:
+    def __init__(self, model: OffPolicyAlgorithm, learner: LearnerState, rows_folder: Path) -> None:
         assert model.replay_buffer is not None
+        self._learner = learner
         self._model, self._buffer, self._folder = model, model.replay_buffer, rows_folder
         self._saved: RowIndex | None = None
         self._saved_step = 0
 
-    def save(self, checkpoint: Path) -> None:
+    def save(self, checkpoint: Path) -> list[str]:
+        """Returns what could not be saved."""
         buffer = self._buffer
         if type(buffer) not in STOCK_CLASSES:
-            (checkpoint / WHOLE).write_bytes(self._attributes().save())
-            return
+            parts = {key: part for key, part in vars(buffer).items() if key not in _REBUILT}
+            return self._learner.save_buffer(checkpoint / WHOLE, parts)
         # `pos` cannot show a full lap, so the steps say how many rows are new.
         step = self._model.num_timesteps
         end = self._saved.end + (step - self._saved_step) // buffer.n_envs if self._saved else -1
@@ -52,9 +54,10 @@ class BufferState:
         index = write_rows(self._folder, row_arrays(buffer), end, self._saved)
         (checkpoint / BUFFER_INDEX).write_text(json.dumps(index.to_json()))
         np.savez(checkpoint / EXTRAS, allow_pickle=False, **self._extras())
-        if isinstance(buffer, HerReplayBuffer) and buffer.copy_info_dict:
-            (checkpoint / WHOLE).write_bytes(self._attributes(only="infos").save())
         self._saved, self._saved_step = index, step
+        if isinstance(buffer, HerReplayBuffer) and buffer.copy_info_dict:
+            return self._learner.save_buffer(checkpoint / WHOLE, {"infos": buffer.infos})
+        return []
 
     def load(self, checkpoint: Path, damaged: list[Segment]) -> str | None:
         """Returns the reason if the buffer is not as it was."""
@@ -62,7 +65,7 @@ class BufferState:
         if index and damaged:
             return self._salvage(index, damaged)
         if (checkpoint / WHOLE).exists():
-            self._attributes().load((checkpoint / WHOLE).read_bytes())
+            self._learner.load_buffer(checkpoint / WHOLE)
         elif index is None:
             return "the replay buffer was not saved, or was pruned"
         if index is None:
@@ -74,6 +77,9 @@ class BufferState:
                 return "something had rewritten old rows of the replay buffer, and only new rows are saved"
         self._saved, self._saved_step = index, self._model.num_timesteps
         return None
+
+    def load_from_other_run(self, checkpoint: Path, rows_folder: Path) -> str | None:
+        return BufferState(self._model, self._learner, rows_folder).load(checkpoint, [])
 
     def truncate_open_episodes(self) -> None:
         """Ends each column's episode at its newest row, so that what is added next is not joined to it."""
@@ -144,7 +150,3 @@ class BufferState:
             for row in range(0, size, max(1, size // _SAMPLED_ROWS)):
                 crc = zlib.crc32(array[row, row % self._buffer.n_envs].tobytes(), crc)
         return crc
-
-    def _attributes(self, only: str | None = None) -> Attributes:
-        skip = vars(self._buffer).keys() - {only} if only else _REBUILT
-        return Attributes({"model.replay_buffer": self._buffer}, self._model, skip)

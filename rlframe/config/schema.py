@@ -39,6 +39,8 @@ class EnvSettings(Section):
     workers: Annotated[
         Annotated[CountOrZero, Field(le=1024)] | Auto, expecting("auto, or 0 to 1024 processes")
     ] = "auto"
+    restore: Literal["auto", "replay", "snapshot", "reset"] = "auto"
+    seed_resets: bool = False
     kwargs: Kwargs = Field(default_factory=dict)
     eval_kwargs: Kwargs = Field(default_factory=dict)
     atari: bool = False

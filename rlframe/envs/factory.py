@@ -19,6 +19,7 @@ from rlframe.config.targets import (
     locate,
     require_extra,
 )
+from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
 
 _TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
@@ -67,6 +68,8 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
 
         kwargs.setdefault("frameskip", 1)  # the wrapper skips frames, and must see each one
         wrappers.insert(0, AtariWrapper)
+    if settings.seed_resets:
+        wrappers.insert(0, SeedEveryReset)
     return Recipe(spec, kwargs, wrappers)
 
 

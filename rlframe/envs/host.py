@@ -1,93 +1,336 @@
-"""Several envs in one process: the trainer's, or a worker's."""
+"""The envs of one process, the trainer's or a worker's: stepping them, and taking and loading snapshots."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+import gc
+import math
+import pickle
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, SupportsFloat
 
+import gymnasium as gym
 import numpy as np
+import psutil
 from gymnasium import spaces
+from gymnasium.envs.registration import load_env_creator
 
+from rlframe.envs import fields
 from rlframe.envs.factory import Recipe, creator_of
-from rlframe.envs.journal import RestoreError
-from rlframe.envs.seeding import global_states, preserving_globals, seed_globals, set_global_states
-from rlframe.envs.slot import Slot
+from rlframe.envs.journal import pack, unpack
+from rlframe.envs.seeding import (
+    GeneratorWatch,
+    global_states,
+    preserving_globals,
+    seed_globals,
+    set_global_states,
+)
+from rlframe.envs.snapshot import Baseline
+from rlframe.envs.wrappers import AtariState, RawScore, around_simulator, is_gymnasiums_box2d, layers_of
+from rlframe.errors import RunError
+
+_NUMBERS = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+_MOST_EPISODE_CALLS = 110_000
+_TRIAL_STEPS, _TRIAL_SECONDS = 30, 0.5
+
+
+def code_of(recipe: Recipe) -> Baseline:
+    """The classes and modules that the env's own code names."""
+    registered = [load_env_creator(wrapper.entry_point) for wrapper in recipe.spec.additional_wrappers]
+    parts = [creator_of(recipe.spec), *registered, *recipe.wrappers, recipe.spec.kwargs, recipe.kwargs]
+    return Baseline({f"recipe{index}": part for index, part in enumerate(parts)})
+
+
+class HostedEnv:
+    """One env that resets itself and reports raw scores, as it would in SB3's DummyVecEnv under a Monitor."""
+
+    def __init__(self, recipe: Recipe, index: int) -> None:
+        self._recipe, self.name = recipe, f"env{index}"
+        made = recipe.make()
+        self.bare, self.score = made.unwrapped, RawScore(made)
+        *_, innermost, _ = layers_of(self.score)
+        self.simulator = innermost.env = around_simulator(self.bare)  # type: ignore[attr-defined]
+        self.env = recipe.wrap(self.score)
+        self.before_reset: Callable[[], None] = lambda: None
+
+    def layers(self) -> dict[str, gym.Env]:
+        """Named by class, so that a wrapper that a later Gymnasium adds does not shift the others."""
+        named: dict[str, gym.Env] = {}
+        for layer in layers_of(self.env):
+            name = type(layer).__name__
+            named[name + "+" * sum(key.rstrip("+") == name for key in named)] = layer
+        return dict(reversed(named.items()))
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:  # for envs that sample their own spaces
+            self.bare.action_space.seed(seed)
+            self.bare.observation_space.seed(seed)
+        return self.env.reset(seed=seed, **({"options": options} if options else {}))
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, dict[str, Any], dict[str, Any] | None]:
+        """The last item is the info of the reset, if there was one."""
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if not math.isfinite(reward):
+            if not np.isfinite(action).all():
+                raise RunError(
+                    f"Training diverged: the policy chose {action}. Try a lower algo.learning_rate."
+                )
+            raise RunError(f"{self._recipe.spec.id} returned the reward {reward} for the action {action}.")
+        info = {key: value if type(value) in _NUMBERS else _copied(value) for key, value in info.items()}
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if not (terminated or truncated):
+            return observation, reward, False, info, None
+        info["terminal_observation"] = copy.deepcopy(observation)
+        info.pop("episode", None)
+        episode, resets = {"r": round(self.score.score, 6), "l": self.score.length}, self.score.resets
+        self.before_reset()
+        observation, reset_info = self.env.reset()
+        if self.score.resets != resets:  # otherwise only a life was lost, and the game goes on
+            info["episode"] = episode
+        return observation, reward, True, info, reset_info
+
+    def set_attr(self, name: str, value: Any) -> Any:
+        return self.env.set_wrapper_attr(name, value)
+
+    def env_method(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.env.get_wrapper_attr(name)(*args, **kwargs)
+
+    def wrap_again(self) -> None:
+        self.env = self._recipe.wrap(self.score)
+
+
+class _OpenEpisode:
+    """Stands in for an env whose simulator no snapshot can hold, as with Box2D or PyBullet.
+
+    A reset builds that simulator's state anew. So this keeps a snapshot from just before a recent reset
+    and the calls since, and loading plays those again before it lays the newer snapshot on top.
+    """
+
+    def __init__(self, env: HostedEnv, baseline: Baseline, watch: GeneratorWatch | None, envs: int) -> None:
+        self._env, self._baseline, self._watch, self._envs = env, baseline, watch, envs
+        self._start: Any = None
+        self._calls: list[Any] | None = []
+        self._snapshot_due_at = 0.0
+        env.before_reset = self._start_again
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def record(*args: Any) -> Any:
+            watch, calls = self._watch, self._calls
+            before, packed = watch and watch.read(), None
+            with suppress(Exception):  # the journal says which call could not be saved
+                packed = pack(method, args)
+            reply = getattr(self._env, method)(*args)
+            if calls is not None and calls is self._calls and packed:
+                calls.append((method, packed, before and watch.needed(before)))  # type: ignore[union-attr]
+                self._calls = calls if len(calls) < _MOST_EPISODE_CALLS else None
+            return reply
+
+        vars(self)[method] = record
+        return record
+
+    def state_dict(self) -> tuple[Any, list[Any] | None]:
+        return self._start, copy.copy(self._calls)
+
+    def load_state_dict(self, state: tuple[Any, list[Any] | None]) -> None:
+        start, calls = state
+        if calls is None:
+            raise RunError(f"an episode had more than {_MOST_EPISODE_CALLS:,} steps")
+        self._snapshot_due_at = math.inf
+        if start:
+            self._baseline.load(start[0])
+            set_global_states(start[1])
+            self._env.env.reset()
+        for method, packed, generators in calls:
+            if generators and self._watch:
+                self._watch.put(generators)
+            getattr(self._env, method)(*unpack(method, packed))
+        self._start, self._calls, self._snapshot_due_at = start, list(calls), 0.0
+        if self._watch:
+            self._watch.forget()
+
+    def _start_again(self) -> None:
+        if (began := time.perf_counter()) < self._snapshot_due_at and self._calls is not None:
+            return
+        with preserving_globals():
+            self._start = self._baseline.save(only=(self._env.name, None)), global_states()
+        self._calls = []
+        if self._watch:
+            self._watch.forget()
+        # Together the envs spend a hundredth of the time on this.
+        self._snapshot_due_at = began + (time.perf_counter() - began) * 100 * self._envs
 
 
 class Host:
-    """Each method is a request that the pool may send."""
+    """Each public method is a request that the pool may send."""
 
-    def __init__(self) -> None:
-        self._slots: list[Slot] = []
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._envs: list[HostedEnv] = []
+        self._callees: list[Any] = []
+        self._baseline: Baseline | None = None
 
-    def build(
-        self, recipe: Recipe, count: int, seed: int, for_eval: bool
-    ) -> tuple[spaces.Space, spaces.Space]:
-        creator_of(recipe.spec)  # imports its module, and torch if that does
+    def build(self, indices: range, seed: int) -> tuple[spaces.Space, spaces.Space, dict[str, Any], Any]:
+        creator_of(self._recipe.spec)  # imports its module, and torch if that does
         seed_globals(seed)  # a constructor may draw from them
-        for _ in range(count):
-            self._slots.append(Slot(recipe, for_eval=for_eval))
-        self._space = self._slots[0].env.observation_space
-        return self._space, self._slots[0].env.action_space
+        for index in indices:
+            self._envs.append(HostedEnv(self._recipe, index))
+        self._callees, first = list(self._envs), self._envs[0].env
+        self._space = first.observation_space
+        return self._space, first.action_space, first.metadata, first.render_mode
+
+    def warm_up(self) -> tuple[Any, bool]:
+        """Builds an env and closes it. Returns what `build` does, and whether a fork would now be whole."""
+        creator_of(self._recipe.spec)
+        before = _ties_of_this_process()
+        description = self.build(range(1), 0)
+        self.close()
+        gc.collect(1)  # an env may leave its files for the collector to close
+        return description, _ties_of_this_process() == before
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, tuple[dict, ...]]:
-        results = list(map(Slot.reset, self._slots, seeds, options))
+        results = [env.reset(*own) for env, *own in zip(self._callees, seeds, options, strict=True)]
         observations, infos = zip(*results, strict=True)
-        return _batch(self._space, observations), infos
+        return batch(self._space, observations), infos
 
     def step(
         self, actions: np.ndarray
     ) -> tuple[Any, np.ndarray, np.ndarray, tuple[dict, ...], tuple[Any, ...]]:
-        results = [slot.step(action) for slot, action in zip(self._slots, actions, strict=True)]
+        results = [env.step(action) for env, action in zip(self._callees, actions, strict=True)]
         observations, rewards, dones, infos, reset_infos = zip(*results, strict=True)
         rewards_array = np.array(rewards, np.float32).reshape(-1)
-        return _batch(self._space, observations), rewards_array, np.array(dones), infos, reset_infos
-
-    def rewind(self, seed: int) -> None:
-        seed_globals(seed)
-        for slot in self._slots:
-            slot.rewind()
-
-    def running_scores(self) -> list[tuple[float, int]]:
-        return [(slot.tally.score, slot.tally.length) for slot in self._slots]
-
-    def save(self) -> tuple[list[bytes], Any]:
-        with preserving_globals():  # a user's state_dict must not make checkpoints change the run
-            return [slot.save() for slot in self._slots], global_states()
-
-    def load(self, states: Sequence[bytes], generators: Any) -> list[bool | str]:
-        """For each env, why it could not be restored, or else whether it uses the global generators."""
-        outcomes: list[bool | str] = []
-        for slot, state in zip(self._slots, states, strict=True):
-            try:
-                outcomes.append(slot.load(state))
-            except RestoreError as error:
-                outcomes.append(str(error))
-            except Exception as error:  # its class has changed, say; the run can still go on
-                outcomes.append(f"restoring it raised {error!r}")
-        if generators:
-            set_global_states(generators)
-        return outcomes
+        return batch(self._space, observations), rewards_array, np.array(dones), infos, reset_infos
 
     def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
-        return [self._slots[index].env.get_wrapper_attr(name) for index in indices]
+        return [self._envs[index].env.get_wrapper_attr(name) for index in indices]
 
     def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
-        return [self._slots[index].env.has_wrapper_attr(name) for index in indices]
+        return [self._envs[index].env.has_wrapper_attr(name) for index in indices]
 
     def set_attr(self, indices: Sequence[int], name: str, value: Any) -> list[Any]:
-        return [self._slots[index].env.set_wrapper_attr(name, value) for index in indices]
+        return [self._callees[index].set_attr(name, value) for index in indices]
 
-    def call(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        return [method(*args, **kwargs) for method in self.get_attr(indices, name)]
+    def env_method(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        return [self._callees[index].env_method(name, args, kwargs) for index in indices]
+
+    def query(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """A method that changes nothing, and so needs no record."""
+        return [self._envs[index].env_method(name, args, kwargs) for index in indices]
 
     def is_wrapped(self, indices: Sequence[int], wrapper_class: type) -> list[bool]:
-        return [self._slots[index].is_wrapped(wrapper_class) for index in indices]
+        wrappers = (list(layers_of(self._envs[index].env))[:-1] for index in indices)
+        return [any(isinstance(layer, wrapper_class) for layer in layers) for layers in wrappers]
+
+    def running_scores(self) -> list[tuple[float, int]]:
+        """The raw return and the length of each env's open episode."""
+        return [(env.score.score, env.score.length) for env in self._envs]
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self._recipe, *args)
+
+    def wrap_again(self) -> None:
+        for env in self._envs:
+            env.wrap_again()
+
+    def time_a_step(self) -> float | None:
+        """In seconds. None if the env uses what the process shares, or refuses sampled actions."""
+        env, before, code = self._envs[0].env, global_states(), code_of(self._recipe)
+        durations: list[float] = []
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        with suppress(Exception):
+            while len(durations) < _TRIAL_STEPS and sum(durations) < _TRIAL_SECONDS:
+                action, start = env.action_space.sample(), time.perf_counter()
+                _, _, terminated, truncated, _ = env.step(action)
+                durations.append(time.perf_counter() - start)
+                if terminated or truncated:
+                    env.reset()
+        is_apart = global_states() == before and not code.save(only=[None])["shares_state"]
+        return statistics.median(durations) if durations and is_apart else None
+
+    def layers(self) -> dict[str, gym.Env]:
+        return {f"{env.name}.{name}": layer for env in self._envs for name, layer in env.layers().items()}
+
+    def start(self) -> tuple[bool, bool]:
+        """Returns whether any of the code is the user's, and whether that uses torch."""
+        layers = self.layers()
+        emulators = {
+            f"{name}.emulator": each.emulator for name, each in layers.items() if type(each) is AtariState
+        }
+        self._baseline = baseline = Baseline(layers, emulators)
+        self._generators_at_start = global_states()
+        is_users, uses_torch = baseline.has_users_code, "torch" in baseline.packages
+        self._callees = [
+            _OpenEpisode(env, baseline, GeneratorWatch(uses_torch) if is_users else None, len(self._envs))
+            if baseline.has_gaps(env.name)
+            else env
+            for env in self._envs
+        ]
+        return is_users, uses_torch
+
+    def snapshot(self) -> dict[str, Any]:
+        assert self._baseline is not None
+        with preserving_globals():  # a user's state_dict must not make checkpoints change the run
+            objects = self._baseline.save()
+        unsaved = objects["unsaved"] + objects["outside"]
+        if is_gymnasiums_box2d(self._envs[0].bare):  # each of whose episodes has a new world
+            unsaved = [text for text in unsaved if "SwigPyObject" not in text]
+        generators = global_states()
+        return {
+            "objects": objects,
+            "episodes": {name: episode.state_dict() for name, episode in self._open_episodes().items()},
+            "generators": None if generators == self._generators_at_start else generators,
+            "unsaved": unsaved,
+        }
+
+    def load(self, snapshots: Sequence[dict[str, Any]], generators: Any, how: str) -> None:
+        """The earlier pool may have shared its envs out otherwise. `how` is the pool's method."""
+        assert self._baseline is not None
+        episodes = self._open_episodes()
+        if how == "settle" and (episodes or any(snapshot["unsaved"] for snapshot in snapshots)):
+            return  # attributes may be handles to native code, and only this process's are good
+        for snapshot in snapshots:
+            for name in snapshot["episodes"].keys() & episodes.keys() if how == "load" else ():
+                episodes[name].load_state_dict(snapshot["episodes"][name])
+        for snapshot in snapshots:
+            self._baseline.load(snapshot["objects"], after_replay=how == "settle")
+        if generators:
+            set_global_states(generators)
+
+    def began_otherwise(self, snapshots: Sequence[dict[str, Any]]) -> list[str]:
+        assert self._baseline is not None
+        return [name for each in snapshots for name in self._baseline.began_otherwise(each["objects"])]
+
+    def load_format_1(self, states: Sequence[bytes], generators: Any) -> None:
+        for env, state in zip(self._envs, states, strict=True):
+            fields.load_env(env.layers(), env.simulator, state)
+        if generators:
+            set_global_states(generators)
 
     def close(self) -> None:
-        while self._slots:
-            self._slots.pop().env.close()
+        self._callees = []
+        while self._envs:
+            self._envs.pop().env.close()
+
+    def _open_episodes(self) -> dict[str, _OpenEpisode]:
+        pairs = zip(self._envs, self._callees, strict=True)
+        return {env.name: callee for env, callee in pairs if callee is not env}
 
 
-def _batch(space: spaces.Space, observations: Sequence[Any]) -> Any:
+def batch(space: spaces.Space, observations: Sequence[Any]) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _batch(part, [each[key] for each in observations]) for key, part in space.items()}
+        return {key: batch(part, [each[key] for each in observations]) for key, part in space.items()}
     return np.array(observations, space.dtype).reshape(len(observations), *(space.shape or ()))
+
+
+def _ties_of_this_process() -> tuple[int, int]:
+    process = psutil.Process()
+    return process.num_threads(), process.num_fds()
+
+
+def _copied(value: Any) -> Any:
+    """An env may write its next step's values into the same array."""
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, pickle.PicklingError):  # a handle to the simulator, say
+        return value

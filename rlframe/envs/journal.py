@@ -1,173 +1,344 @@
-"""Bringing a simulator that cannot be pickled back to mid-episode, by playing the episode again."""
+"""The journal: each call to the envs with a digest of the reply, so that a resume can repeat and check it.
 
-import copy
-import hashlib
-from typing import Any, SupportsFloat
+The whole journal is kept in a file for as long as replaying it would be affordable. Besides that it is cut
+into stretches, each of which starts with a snapshot, and a checkpoint holds the last few of those.
+"""
 
-import gymnasium as gym
+import os
+import pickle
+import secrets
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol, TypedDict
+
+import cloudpickle
 import numpy as np
+import xxhash
 
-from rlframe.envs.fields import Fields
-from rlframe.envs.seeding import global_states, set_global_states
-from rlframe.envs.tally import HiddenWrapper
+from rlframe.config.values import format_bytes
+from rlframe.envs.seeding import GeneratorWatch
 
-MAX_STEPS = 110_000  # Atari games are cut at 108,000 frames
-_MAX_STEPS_ON_GLOBAL_GENERATORS = 5_000  # each such step keeps some 30 kB of generator state
-_MAX_FIELD_BYTES = 16_384
-_SCALARS = (bool, int, float, str, type(None))
-_CONSTANT = {"spec", "metadata", "_ezpickle_args", "_ezpickle_kwargs", "_np_random"}
+REPLAY_LIMIT_SECONDS = 600
+MOST_BYTES = {"auto": 256 << 20, "replay": 4 << 30}
+_STRETCH_SECONDS, _STRETCH_CALLS = 0.5, 2_000
+_SNAPSHOTS_SHARE_OF_TIME = 0.01
+_KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20
+_THIS_PROCESS = secrets.token_hex(8)
 
-
-class RestoreError(Exception):
-    """An env did not come back as it was."""
-
-
-def digest(value: Any) -> str:
-    """Of an observation, or of any nesting of arrays and numbers."""
-    if isinstance(value, dict):
-        value = [value[key] for key in sorted(value)]
-    if isinstance(value, list | tuple):
-        return hashlib.sha256("".join(map(digest, value)).encode()).hexdigest()
-    array = np.asarray(value)
-    return hashlib.sha256(repr(value).encode() if array.dtype == object else array.tobytes()).hexdigest()
+Call = tuple[str, Any, int, dict[int, Any] | None]
+"""The method, its packed arguments, the digest of the reply, and the global generators that it drew from."""
 
 
-def is_from_library(env: gym.Env) -> bool:
-    return type(env).__module__.startswith(("gymnasium.", "ale_py."))
+class Envs(Protocol):
+    """What lies behind a journal. It also has reset, step, set_attr and env_method, called by name."""
+
+    num_envs: int
+
+    def start(self) -> GeneratorWatch | None:
+        """Marks the state that snapshots are changes to. Returns a watch if the envs need one."""
+
+    def snapshot(self) -> dict[str, Any]:
+        """With the key `unsaved` for what it is known to lack, and `draws` if global generators were used."""
+
+    def load(self, snapshot: dict[str, Any]) -> None: ...
+
+    def settle(self, snapshot: dict[str, Any]) -> None:
+        """After a replay up to this snapshot, sets right what something other than a call had changed."""
+
+    def carry_over(self, snapshot: dict[str, Any]) -> None:
+        """Loads what outlasts a reset, without a step."""
+
+    def began_otherwise(self, snapshot: dict[str, Any]) -> list[str]:
+        """The generators that were seeded differently in the envs that the snapshot is of."""
+
+    def rebuild(self) -> None: ...
 
 
-class Journal(HiddenWrapper):
-    """Sits directly on the bare env and notes all that its current episode depends on.
+class Stretch(TypedDict):
+    snapshot: dict[str, Any] | None
+    """None if the stretch has a call that could not be recorded."""
+    calls: list[bytes]
+    first_call: int
+    end_call: int
+    seconds: float
+    has_reset: bool
 
-    Wrappers draw from the env's generator between steps, so each step notes that generator's state.
-    """
 
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        self.recording = True
-        self._start: dict[str, Any] | None = None
-        self._steps: list[tuple[Any, Any, Any]] = []
-        self._max_steps = MAX_STEPS
-        self._observation: Any = None
-        self._reward_sum = 0.0
-        self._is_users = not is_from_library(env)  # the libraries' envs leave the global generators alone
-        self._fields = Fields({}, {"env": env})
-        self._opaque = set(_CONSTANT)
+class WholeJournal(TypedDict):
+    """How much of which file in journal/ leads up to a checkpoint."""
 
-    @property
-    def is_complete(self) -> bool:
-        return self._start is not None
+    file: str
+    size: int
+    crc32: int
+    seconds: float
 
-    @property
-    def uses_globals(self) -> bool:
-        return self._start is not None and any([self._start["globals"], *(step[2] for step in self._steps)])
 
-    def stop_recording(self) -> None:
-        self.recording = False
-        self.forget_episode()
+class MismatchError(Exception):
+    """An env did not reply as it had. The text says to which call."""
 
-    def forget_episode(self) -> None:
-        self._start, self._steps = None, []
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        _renew_box2d_world(self.env)
-        if not self.recording:
-            return self.env.reset(seed=seed, options=options)
-        emulator = getattr(self.env, "ale", None)
-        start = {
-            "arguments": {"seed": seed, "options": copy.deepcopy(options)},
-            "fields": self._small_fields(),
-            "generator": self.np_random.bit_generator.state,
-            # Sticky actions draw from the emulator's own generator, which a reset leaves as it is.
-            "emulator": emulator.cloneState(include_rng=True) if emulator else None,
-        }
-        before = global_states() if self._is_users else None
-        self._observation, info = self.env.reset(seed=seed, options=options)
-        self._start = start | {"globals": before if before and before != global_states() else None}
-        self._steps, self._max_steps, self._reward_sum = [], MAX_STEPS, 0.0
-        return self._observation, info
+class Journal:
+    def __init__(self, envs: Envs) -> None:
+        self.envs = envs
+        self._mode: str | None = None
+        self._watch: GeneratorWatch | None = GeneratorWatch(with_torch=True)
+        self._opening: list[Call] = []
+        """The calls before `start`, which every process makes for itself."""
+        self._calls: list[Call] | None = self._opening
+        self._seconds, self._has_reset = 0.0, False
+        self._snapshot: dict[str, Any] | None = None
+        self._snapshot_due_at = float("inf")
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        if self._start is None:
-            return self.env.step(action)
-        noted_action, generator = copy.copy(action), self.np_random.bit_generator.state
-        if self._steps and generator == self._steps[-1][1]:
-            generator = self._steps[-1][1]  # one object for a run of equal states keeps the journal small
-        before = global_states() if self._is_users else None
-        result = self.env.step(action)
-        drew = before is not None and before != global_states()
-        self._steps.append((noted_action, generator, before if drew else None))
-        self._observation = result[0]
-        self._reward_sum += float(result[1])
-        if drew:
-            self._max_steps = _MAX_STEPS_ON_GLOBAL_GENERATORS
-        if len(self._steps) > self._max_steps:
-            self.forget_episode()
-        return result
+    def call(self, method: str, *args: Any) -> Any:
+        if self._calls is None:
+            return getattr(self.envs, method)(*args)
+        try:
+            packed = pack(method, args)  # first, since an env may write to its action
+        except Exception as error:
+            packed = None
+            self._break_off(f"the arguments of a call to {method} could not be saved ({error})")
+        watch = self._watch
+        before, began = watch and watch.read(), time.perf_counter()
+        reply = getattr(self.envs, method)(*args)
+        now = time.perf_counter()
+        self._seconds += now - began
+        if method == "reset" or (method == "step" and b"\1" in reply[2].tobytes()):
+            self._has_reset = True
+        if packed is not None:
+            self._calls.append((method, packed, _digest_of(method, reply), before and watch.needed(before)))  # type: ignore[arg-type,union-attr]
+        if now >= self._snapshot_due_at and self._is_long_enough():
+            self._close_stretch()
+        return reply
 
-    def save(self) -> dict[str, Any]:
+    def start(self, folder: Path, mode: str) -> None:
+        """Call once the envs have been reset and the callbacks have started."""
+        self._folder, self._mode, self._watch = folder, mode, self.envs.start()
+        self._calls = None if mode == "reset" else []
+        self._kept: list[Stretch] = []
+        self._count, self._seconds, self._has_reset, self._has_ever_reset = 0, 0.0, False, False
+        self._unwritten: list[bytes] = []
+        self._whole: WholeJournal | str = f"env.restore={mode} keeps no journal of the whole run"
+        if mode in MOST_BYTES:
+            self._whole = WholeJournal(file=f"{secrets.token_hex(4)}.calls", size=0, crc32=0, seconds=0.0)
+        self._take_snapshot()
+
+    def stop(self) -> None:
+        """For a run without checkpoints."""
+        self._calls, self._opening = None, []
+
+    def start_again(self) -> None:
+        """With new envs, after a replay that failed."""
+        assert self._mode is not None
+        self.envs.rebuild()
+        for method, packed, _, generators in self._opening:
+            self._repeat(method, packed, generators)
+        self.start(self._folder, self._mode)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also appends to the file of the whole journal, which all checkpoints share."""
+        self._close_stretch()
+        if not isinstance(self._whole, str) and self._unwritten:
+            self._write_whole(self._whole)
         return {
-            "start": self._start,
-            "steps": self._steps,
-            "digest": self._digest(),
-            "end": self._small_fields(),
+            "whole": self._whole if isinstance(self._whole, str) else self._whole.copy(),
+            "stretches": _joined(self._kept),
+            "end": self._end,
+            "calls": self._count,
+            "has_ever_reset": self._has_ever_reset,
+            "first_reply": self.first_reply,
+            "process": (_THIS_PROCESS, os.getpid()),
+            "hash_seed": hash("rlframe"),
         }
 
-    def replay(self, saved: dict[str, Any]) -> None:
-        """Moves the global generators: the caller restores them afterwards."""
-        start = saved["start"]
-        self.recording = True
-        self._set_fields(start["fields"])
-        if start["emulator"] is not None:
-            self.env.ale.restoreState(start["emulator"])  # type: ignore[attr-defined]
-        self._set_generators(start["generator"], start["globals"])
-        self.reset(**start["arguments"])
-        for action, generator, global_generators in saved["steps"]:
-            self._set_generators(generator, global_generators)
-            self.step(action)
-        if self._digest() != saved["digest"]:
-            raise RestoreError("playing its episode again led to another observation")
-        self._set_fields(saved["end"], after_replay=True)
+    def load_state_dict(self, state: dict[str, Any], folder: Path) -> None:
+        """Goes on with a journal whose envs have been brought back. `folder` may be another run's."""
+        self._kept, self._count, self._has_ever_reset = (
+            state["stretches"],
+            state["calls"],
+            state["has_ever_reset"],
+        )
+        self._snapshot = self._end = state["end"]
+        if self._watch:
+            self._watch.forget()
+            self._watch.has_seen_draws |= state["end"]["draws"]
+        if isinstance(self._whole, str):
+            return
+        self._whole = whole = state["whole"]
+        if isinstance(whole, str):
+            return
+        file = folder / whole["file"]
+        if whole["size"] > (file.stat().st_size if file.exists() else 0):
+            self._whole = f"{folder.name}/{file.name} was missing or cut short"
+        elif folder != self._folder and whole["size"]:
+            self._unwritten = [file.read_bytes()[: whole["size"]]]
+            self._whole = whole | {"size": 0, "crc32": 0}
 
-    def _digest(self) -> str:
-        return digest([self._observation, self._reward_sum])
+    def remove_other_files(self) -> None:
+        """Call after a checkpoint. An older one then comes back from its snapshots."""
+        for file in self._folder.glob("*"):
+            if isinstance(self._whole, str) or file.name != self._whole["file"]:
+                file.unlink()
 
-    def _set_generators(self, own: Any, global_generators: Any) -> None:
-        self.np_random.bit_generator.state = own
-        if global_generators:
-            set_global_states(global_generators)
+    @property
+    def first_reply(self) -> int | None:
+        return self._opening[0][2] if self._opening else None
 
-    def _small_fields(self) -> dict[str, Any]:
-        """What an env carries from one episode to the next: counters, curricula, its own generators."""
-        fields = {}
-        for name, value in vars(self.env).items():
-            if name in self._opaque:
-                continue
-            if type(value) in _SCALARS:
-                fields[name] = value
-            elif self._is_users:  # library envs carry nothing else over, and reset often
-                try:
-                    fields[name] = self._fields.dumps(value, _MAX_FIELD_BYTES)
-                except Exception:
-                    self._opaque.add(name)
-        return fields
+    def is_of_this_process(self, state: dict[str, Any]) -> bool:
+        return bool(state["process"] == (_THIS_PROCESS, os.getpid()))
 
-    def _set_fields(self, fields: dict[str, Any], after_replay: bool = False) -> None:
-        current = vars(self.env)
-        for name, value in fields.items():
-            if not isinstance(value, bytes):
-                # A None from before the first reset must not replace a simulator that is running now.
-                if type(current.get(name)) in _SCALARS:
-                    current[name] = value
-            # The replay has rebuilt the arrays, and one may be a view into the simulator.
-            elif (
-                not (after_replay and isinstance(current.get(name), np.ndarray)) and name not in self._opaque
-            ):
-                current[name] = self._fields.loads(value)
+    def replay(self, calls: bytes | list[Call]) -> Iterator[int]:
+        """Yields the transitions that each call has checked. Raises MismatchError."""
+        for method, packed, expected, generators in (
+            pickle.loads(calls) if isinstance(calls, bytes) else calls
+        ):
+            if _digest_of(method, self._repeat(method, packed, generators)) != expected:
+                raise MismatchError(unpack(method, packed)[1] if method == "env_method" else method)
+            yield self.envs.num_envs * (method == "step")
+
+    def _repeat(self, method: str, packed: Any, generators: dict[int, Any] | None) -> Any:
+        if generators:
+            (self._watch or GeneratorWatch(with_torch=False)).put(generators)
+        return getattr(self.envs, method)(*unpack(method, packed))
+
+    def _is_long_enough(self) -> bool:
+        assert self._calls is not None
+        leaves_the_start = self._mode == "snapshot" and not self._count
+        return leaves_the_start or self._seconds >= _STRETCH_SECONDS or len(self._calls) >= _STRETCH_CALLS
+
+    def _close_stretch(self) -> None:
+        if self._calls:
+            calls, first = pickle.dumps(self._calls), self._count
+            self._count += len(self._calls)
+            self._has_ever_reset |= self._has_reset
+            stretch = Stretch(
+                snapshot=self._snapshot,
+                calls=[calls],
+                first_call=first,
+                end_call=self._count,
+                seconds=self._seconds,
+                has_reset=self._has_reset,
+            )
+            self._kept = _worth_keeping([*self._kept, stretch]) if self._snapshot else []
+            self._add_to_whole(calls)
+            self._calls = []
+        self._seconds, self._has_reset = 0.0, False
+        self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        began = time.perf_counter()
+        self._end = self.envs.snapshot()
+        self._snapshot = self._end
+        now = time.perf_counter()
+        is_first = self._mode == "snapshot" and not self._count
+        self._snapshot_due_at = now + (0 if is_first else (now - began) / _SNAPSHOTS_SHARE_OF_TIME)
+        if self._watch:
+            self._watch.forget()
+
+    def _add_to_whole(self, calls: bytes) -> None:
+        if isinstance(whole := self._whole, str):
+            return
+        self._unwritten.append(calls)
+        whole["seconds"] += self._seconds
+        most = MOST_BYTES[str(self._mode)]
+        if self._mode == "auto" and whole["seconds"] > REPLAY_LIMIT_SECONDS:
+            self._whole = f"replaying the whole run would take over {REPLAY_LIMIT_SECONDS} s"
+        elif whole["size"] + sum(map(len, self._unwritten)) > most:
+            self._whole = f"the journal of the whole run had outgrown {format_bytes(most)}"
+        if isinstance(self._whole, str):
+            self._unwritten = []
+
+    def _write_whole(self, whole: WholeJournal) -> None:
+        self._folder.mkdir(exist_ok=True)
+        added = b"".join(self._unwritten)
+        with (self._folder / whole["file"]).open("ab") as file:
+            file.truncate(whole["size"])  # a kill may have left more than any checkpoint counts
+            file.write(added)
+            file.flush()
+            os.fsync(file.fileno())
+        whole["size"], whole["crc32"] = whole["size"] + len(added), zlib.crc32(added, whole["crc32"])
+        self._unwritten = []
+
+    def _break_off(self, reason: str) -> None:
+        if self._mode is not None:
+            self._whole, self._unwritten, self._snapshot, self._kept = reason, [], None, []
 
 
-def _renew_box2d_world(env: Any) -> None:
-    """BipedalWalker reuses its world, whose contact order then depends on all earlier episodes."""
-    if type(env).__name__ == "BipedalWalker" and env.terrain:
-        env._destroy()
-        env.world = type(env.world)()
+def read_whole(folder: Path, whole: WholeJournal) -> Iterator[list[Call]]:
+    if not whole["size"]:
+        return
+    with (folder / whole["file"]).open("rb") as file:
+        crc = 0
+        while block := file.read(min(1 << 20, whole["size"] - file.tell())):
+            crc = zlib.crc32(block, crc)
+        if crc != whole["crc32"]:
+            raise OSError(f"{folder.name}/{whole['file']} is damaged")
+        file.seek(0)
+        while file.tell() < whole["size"]:
+            yield pickle.load(file)
+
+
+def pack(method: str, args: tuple[Any, ...]) -> Any:
+    """A copy that is quick to make, and small when pickled."""
+    if method == "step":
+        return args[0].tobytes(), args[0].dtype, args[0].shape
+    return cloudpickle.dumps(args)
+
+
+def unpack(method: str, packed: Any) -> tuple[Any, ...]:
+    if method == "step":
+        data, dtype, shape = packed
+        return (np.frombuffer(data, dtype).reshape(shape).copy()[()],)
+    return tuple(pickle.loads(packed))
+
+
+def _worth_keeping(stretches: list[Stretch]) -> list[Stretch]:
+    """From the last with a reset on. If that is too much, that one and the newest two."""
+    with_reset = [index for index, stretch in enumerate(stretches) if stretch["has_reset"]]
+    if not with_reset:
+        return stretches[-2:]
+    kept = stretches[with_reset[-1] :]
+    seconds, size = sum(each["seconds"] for each in kept), sum(len(b) for each in kept for b in each["calls"])
+    return kept if seconds <= _KEPT_SECONDS and size <= _KEPT_BYTES else [kept[0], *kept[1:][-2:]]
+
+
+def _joined(stretches: list[Stretch]) -> list[Stretch]:
+    """A stretch that follows on from another needs no snapshot of its own."""
+    joined: list[Stretch] = []
+    for stretch in stretches:
+        if joined and (last := joined[-1])["end_call"] == stretch["first_call"]:
+            last["calls"], last["end_call"] = last["calls"] + stretch["calls"], stretch["end_call"]
+            last["seconds"] += stretch["seconds"]
+            last["has_reset"] |= stretch["has_reset"]
+        else:
+            joined.append(stretch.copy())
+    return joined
+
+
+def _digest_of(method: str, reply: Any) -> int:
+    """Infos are left out, since many hold timings."""
+    if method == "reset":
+        return digest(reply[0])
+    if method != "step":
+        return digest(reply)
+    observations, rewards, dones, infos, _ = reply
+    ends = dones.tobytes()
+    seed = xxhash.xxh3_64_intdigest(rewards.tobytes() + ends)
+    if b"\1" in ends:
+        seed = digest([info.get("terminal_observation") for info in infos], seed)
+    return digest(observations, seed)
+
+
+def digest(value: Any, seed: int = 0) -> int:
+    """Of the numbers and text in any nesting of arrays, lists and dicts."""
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return xxhash.xxh3_64_intdigest(value.tobytes(), seed)
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple | np.ndarray):
+        for item in value:
+            seed = digest(item, seed)
+        return seed
+    is_data = isinstance(value, int | float | str | np.generic)
+    return xxhash.xxh3_64_intdigest(str(value).encode(errors="replace"), seed) if is_data else seed

@@ -1,8 +1,9 @@
-"""The vector env: `env.n` envs shared out among hosts."""
+"""The training envs as one vector env: `env.n` of them, shared out among hosts, behind a journal."""
 
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,135 +11,257 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from rlframe.envs.factory import Recipe
-from rlframe.envs.worker import InProcess, Worker
+from rlframe.envs.host import code_of
+from rlframe.envs.journal import Journal
+from rlframe.envs.seeding import GeneratorWatch
+from rlframe.envs.snapshot.contents import Kind, kind_of
+from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
+
+# By Gymnasium's rules these change nothing. HER calls the first with a whole batch at each update.
+_QUERIES = ("compute_reward", "render")
+_MOST_OBJECTS_WATCHED = 10_000
 
 
 class EnvPool(VecEnv):
     """Steps like SB3's DummyVecEnv over Monitor, whatever the number of workers."""
 
-    def __init__(self, recipe: Recipe, n: int, workers: int, seed: int, *, for_eval: bool = False) -> None:
+    def __init__(self, recipe: Recipe, n: int, workers: int, seed: int) -> None:
         self.recipe, self.workers = recipe, workers
         self.on_episode: Callable[[dict[str, Any]], None] = lambda episode: None
-        bounds = [n * index // max(workers, 1) for index in range(max(workers, 1) + 1)]
-        self._shares = [slice(*pair) for pair in itertools.pairwise(bounds)]
-        self._hosts: list[InProcess | Worker] = []
+        self.hosts = Hosts(recipe, n, workers, seed)
+        self.journal = Journal(self.hosts)
         try:
-            for share in self._shares:
-                description = f"envs {share.start} to {share.stop - 1} of {recipe.spec.id}"
-                self._hosts.append(Worker(description) if workers else InProcess())
-            builds = [
-                (recipe, share.stop - share.start, seed + share.start, for_eval) for share in self._shares
-            ]
+            observation_space, action_space, metadata, _ = self.hosts.build()
             # Copies, so that in-process too the model's random actions leave the first env's space alone.
-            super().__init__(n, *copy.deepcopy(self._ask("build", builds)[0]))
+            super().__init__(n, copy.deepcopy(observation_space), copy.deepcopy(action_space))
         except BaseException:
             self.close()
             raise
-        self.metadata = self.get_attr("metadata", 0)[0]
+        self.metadata = metadata
 
     def reset(self) -> VecEnvObs:
-        replies = self._ask("reset", [(self._seeds[share], self._options[share]) for share in self._shares])
+        observations, self.reset_infos = self.journal.call("reset", self._seeds, self._options)
         self._reset_seeds()
         self._reset_options()
-        observations, infos = zip(*replies, strict=True)
-        self.reset_infos = _chain(infos)
-        return _join(observations)
+        return observations
 
     def step_async(self, actions: np.ndarray) -> None:
-        for host, share in zip(self._hosts, self._shares, strict=True):
-            host.send("step", actions[share])
+        self._actions = np.asarray(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, infos, reset_infos = zip(*self._replies(self._hosts), strict=True)
-        all_dones, all_infos = _join(dones), _chain(infos)
-        if all_dones.any():
-            for index, reset_info in enumerate(_chain(reset_infos)):
-                if reset_info is not None:
-                    self.reset_infos[index] = reset_info
-                    if "episode" in all_infos[index]:
-                        self.on_episode(all_infos[index]["episode"])
-        return _join(observations), _join(rewards), all_dones, all_infos
-
-    def rewind(self, seed: int) -> None:
-        """Makes an evaluation pool as it was built, with env i about to start from `seed + i`."""
-        self._ask("rewind", [(seed + share.start,) for share in self._shares])
-        self.seed(seed)
-
-    def running_scores(self) -> list[tuple[float, int]]:
-        """The raw return and the length of each env's open episode."""
-        return _chain(self._ask("running_scores", [()] * len(self._hosts)))
-
-    def save(self) -> dict[str, Any]:
-        envs, generators = zip(*self._ask("save", [()] * len(self._hosts)), strict=True)
-        return {"envs": _chain(envs), "generators": generators, "workers": self.workers}
-
-    def load(self, state: dict[str, Any]) -> list[bool | str]:
-        """For each env, why it could not be restored, or else whether it uses the global generators."""
-        generators = state["generators"] if state["workers"] == self.workers else [None] * len(self._hosts)
-        requests = [(state["envs"][share], own) for share, own in zip(self._shares, generators, strict=True)]
-        return _chain(self._ask("load", requests))
+        observations, rewards, dones, infos, reset_infos = self.journal.call("step", self._actions)
+        for index, reset_info in enumerate(reset_infos):
+            if reset_info is not None:
+                self.reset_infos[index] = reset_info
+                if "episode" in infos[index]:
+                    self.on_episode(infos[index]["episode"])
+        return observations, rewards, dones, infos
 
     def close(self) -> None:
-        while self._hosts:
-            self._hosts.pop().close()
+        self.hosts.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._ask_envs(None, "has_attr", attr_name))
+        return all(self.hosts.ask_envs("has_attr", self._listed(None), attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._ask_envs(indices, "get_attr", attr_name)
+        return self.hosts.get_attr(self._listed(indices), attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._ask_envs(indices, "set_attr", attr_name, value)
+        self.journal.call("set_attr", self._listed(indices), attr_name, value)
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        return self._ask_envs(indices, "call", method_name, args, kwargs)
+        if method_name in _QUERIES:
+            return self.hosts.ask_envs("query", self._listed(indices), method_name, args, kwargs)
+        return list(self.journal.call("env_method", self._listed(indices), method_name, args, kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:  # SB3 asks in order to know whether infos report episodes
             return [True for _ in self._get_indices(indices)]
-        return self._ask_envs(indices, "is_wrapped", wrapper_class)
+        return self.hosts.ask_envs("is_wrapped", self._listed(indices), wrapper_class)
+
+    def _listed(self, indices: VecEnvIndices) -> list[int]:
+        return [int(index) % self.num_envs for index in self._get_indices(indices)]
+
+
+class Hosts:
+    """What lies behind the pool's journal. Each call goes to the hosts, and their replies are joined."""
+
+    def __init__(self, recipe: Recipe, n: int, workers: int, seed: int) -> None:
+        self._recipe, self.num_envs, self._workers, self._seed = recipe, n, workers, seed
+        bounds = [n * index // max(workers, 1) for index in range(max(workers, 1) + 1)]
+        self._shares = [slice(*pair) for pair in itertools.pairwise(bounds)]
+        self._hosts: list[AnyHost] = []
+        self._watch: GeneratorWatch | None = None
+        self._is_reached_into = False
+        self._given: dict[int, Any] = {}
+        """Objects that a callback has handed to in-process envs, and may go on changing."""
+        # A worker is simply started again. In this process, envs leave traces on classes and in modules.
+        self._code = None if workers else code_of(recipe)
+        self._undo_building = self._code and self._code.remember()
+        self._redo_callbacks: Callable[[], None] | None = None
+
+    def build(self) -> Any:
+        for share in self._shares:
+            description = f"envs {share.start} to {share.stop - 1} of {self._recipe.spec.id}"
+            self._hosts.append(
+                Worker.spawn(self._recipe, description) if self._workers else InProcess(self._recipe)
+            )
+        indices = range(self.num_envs)
+        return self._ask("build", [(indices[share], self._seed + share.start) for share in self._shares])[0]
+
+    def rebuild(self) -> None:
+        with suppress(Exception):  # the failed attempt may have left an env that cannot even close
+            self.close()
+        self._hosts = []
+        if self._undo_building:
+            self._undo_building()
+        self.build()
+
+    def close(self) -> None:
+        while self._hosts:
+            self._hosts.pop().close()
+
+    def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, list[dict]]:
+        results = self._ask("reset", [(seeds[share], options[share]) for share in self._shares])
+        observations, infos = zip(*results, strict=True)
+        return join(observations), _chain(infos)
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, list[dict], Sequence[Any]]:
+        if len(self._hosts) == 1:
+            observations, rewards, dones, infos, reset_infos = self._hosts[0].ask("step", actions)
+            return observations, rewards, dones, list(infos), reset_infos
+        results = self._ask("step", [(actions[share],) for share in self._shares])
+        observations, rewards, dones, infos, reset_infos = zip(*results, strict=True)
+        return join(observations), join(rewards), join(dones), _chain(infos), _chain(reset_infos)
+
+    def get_attr(self, indices: list[int], name: str) -> list[Any]:
+        return self._note_exchange(self.ask_envs("get_attr", indices, name))
+
+    def set_attr(self, indices: list[int], name: str, value: Any) -> None:
+        self._note_exchange([value], is_given=True)
+        self.ask_envs("set_attr", indices, name, value)
+
+    def env_method(self, indices: list[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        self._note_exchange([*args, *kwargs.values()], is_given=True)
+        return self.ask_envs("env_method", indices, name, args, kwargs)
+
+    def ask_envs(self, method: str, indices: list[int], *args: Any) -> list[Any]:
+        asked, order = [], []
+        for host, share in zip(self._hosts, self._shares, strict=True):
+            if own := [index for index in indices if share.start <= index < share.stop]:
+                host.send(method, [index - share.start for index in own], *args)
+                asked.append(host)
+                order += own
+        answers = dict(zip(order, _chain(replies(asked)), strict=True))
+        return [answers[index] for index in indices]
+
+    def start(self) -> GeneratorWatch | None:
+        if self._redo_callbacks:  # what they set on the env's class when they started
+            self._redo_callbacks()
+        elif self._code:
+            self._redo_callbacks = self._code.remember(only_atoms=True)
+        is_users, uses_torch = self._ask_all("start")[0]
+        self._watch = GeneratorWatch(uses_torch) if is_users and not self._workers else None
+        return self._watch
+
+    def snapshot(self) -> dict[str, Any]:
+        hosts = self._ask_all("snapshot")
+        if not self._workers:  # the generators are the learner's too, and the journal notes them call by call
+            hosts[0]["generators"] = None
+        draws = any(host["generators"] for host in hosts) or bool(self._watch and self._watch.has_seen_draws)
+        shares_state = any(host["objects"]["shares_state"] for host in hosts)
+        return {
+            "hosts": hosts,
+            "workers": self._workers,
+            "unsaved": _chain(host["unsaved"] for host in hosts),
+            "draws": draws,
+            "shares_state": shares_state,
+            "is_shared": shares_state or self._is_reached_into,
+        }
+
+    def load(self, snapshot: dict[str, Any]) -> None:
+        self._load(snapshot, "load")
+
+    def settle(self, snapshot: dict[str, Any]) -> None:
+        self._load(snapshot, "settle")
+
+    def carry_over(self, snapshot: dict[str, Any]) -> None:
+        self._load(snapshot, "carry_over")
+
+    def began_otherwise(self, snapshot: dict[str, Any]) -> list[str]:
+        return _chain(self._ask("began_otherwise", [(hosts,) for hosts in self._sources(snapshot)]))
+
+    def load_format_1(self, state: dict[str, Any]) -> None:
+        generators = state["generators"] if state["workers"] == self._workers else [None] * len(self._hosts)
+        self._ask(
+            "load_format_1", zip((state["envs"][share] for share in self._shares), generators, strict=True)
+        )
+
+    def layers(self) -> dict[str, Any]:
+        """The envs and wrappers that are in this process, by name."""
+        return {} if self._workers else self._hosts[0].ask("layers")
+
+    def given_objects(self) -> dict[tuple[str, str], Any]:
+        """Those that an env holds now, by its name and the attribute's."""
+        layers = self.layers() if self._given else {}
+        held = {
+            (name, key): value
+            for name, layer in layers.items()
+            for key, value in vars(layer).items()
+            if id(value) in self._given
+        }
+        self._given = {id(value): value for value in held.values()}
+        return held
+
+    def give_again(self, objects: dict[tuple[str, str], Any]) -> None:
+        """A replay has given the envs copies, and these are the objects that the restored callbacks hold."""
+        layers = self.layers()
+        for (name, key), value in objects.items():
+            if name in layers:
+                vars(layers[name])[key] = self._given[id(value)] = value
+
+    def _note_exchange(self, values: list[Any], is_given: bool = False) -> list[Any]:
+        for value in () if self._workers else values:
+            if kind_of(value) is not Kind.ATOM:
+                self._is_reached_into = True
+                if is_given:
+                    self._given[id(value)] = value
+        if len(self._given) > _MOST_OBJECTS_WATCHED + 4 * self.num_envs:
+            self.given_objects()
+        return values
+
+    def _load(self, snapshot: dict[str, Any], how: str) -> None:
+        is_alike = snapshot["workers"] == self._workers
+        self._is_reached_into |= snapshot["is_shared"]
+        requests = [
+            (hosts, hosts[0]["generators"] if is_alike else None, how) for hosts in self._sources(snapshot)
+        ]
+        self._ask("load", requests)
+
+    def _sources(self, snapshot: dict[str, Any]) -> list[list[dict[str, Any]]]:
+        """For each host, the snapshots that may hold its envs."""
+        hosts = snapshot["hosts"]
+        return [[host] for host in hosts] if len(hosts) == len(self._hosts) else [hosts] * len(self._hosts)
 
     def _ask(self, method: str, arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
         for host, own in zip(self._hosts, arguments, strict=True):
             host.send(method, *own)
-        return self._replies(self._hosts)
+        return replies(self._hosts)
 
-    def _ask_envs(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
-        wanted = [index % self.num_envs for index in self._get_indices(indices)]
-        asked, order = [], []
-        for host, share in zip(self._hosts, self._shares, strict=True):
-            if own := [index for index in wanted if share.start <= index < share.stop]:
-                host.send(method, [index - share.start for index in own], *args)
-                asked.append(host)
-                order += own
-        answers = dict(zip(order, _chain(self._replies(asked)), strict=True))
-        return [answers[index] for index in wanted]
-
-    @staticmethod
-    def _replies(hosts: Iterable[InProcess | Worker]) -> list[Any]:
-        """Reads every reply before raising, so that none is taken for the answer to the next request."""
-        replies, errors = [], []
-        for host in hosts:
-            try:
-                replies.append(host.receive())
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
-        return replies
+    def _ask_all(self, method: str) -> list[Any]:
+        return self._ask(method, [()] * len(self._hosts))
 
 
 def _chain(lists: Iterable[Iterable[Any]]) -> list[Any]:
     return list(itertools.chain.from_iterable(lists))
 
 
-def _join(batches: Sequence[Any]) -> Any:
+def join(batches: Sequence[Any]) -> Any:
     if len(batches) == 1:
         return batches[0]
     if isinstance(batches[0], dict):

@@ -1,13 +1,18 @@
 """Seeds for env streams, and the global generators that some envs draw from."""
 
+import ctypes
 import random
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
+
+_TWISTER_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position among them
 
 
 class Stream(IntEnum):
@@ -59,3 +64,64 @@ def preserving_globals() -> Iterator[None]:
         yield
     finally:
         set_global_states(states)
+
+
+class GeneratorWatch:
+    """Notes what a call needs of the global generators, which envs share with the learner in its process.
+
+    It looks at their memory, since asking Python and NumPy for their states takes longer than a cheap step.
+    """
+
+    def __init__(self, with_torch: bool) -> None:
+        self._python: Any = random.random.__self__  # type: ignore[attr-defined]
+        self._twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        self._torch = _torch().default_generator if with_torch and _torch() else None
+        is_twister = isinstance(self._twister, np.random.MT19937)
+        self._python_words = _memory(id(self._python) + object.__basicsize__, _TWISTER_BYTES)
+        self._numpy_words = _memory(self._twister.ctypes.state_address, _TWISTER_BYTES * is_twister)
+        self._numpy_spare = _memory(id(np.random.random.__self__) + _offset_of_spare_normal(), 16)  # type: ignore[attr-defined]
+        self._left: list[Any] = [None] * 3
+        self.has_seen_draws = False
+
+    def read(self) -> tuple[Any, ...]:
+        return (
+            (self._python_words.raw, self._python.gauss_next),
+            (self._numpy_words.raw, self._numpy_spare.raw),
+            self._torch and self._torch.get_state().numpy().tobytes(),
+        )
+
+    def needed(self, before: tuple[Any, ...]) -> dict[int, Any] | None:
+        """Call after the call. Leaves out a generator that no one else has moved since the last one."""
+        after = self.read()
+        if after == before:
+            return None
+        self.has_seen_draws = True
+        drawn = [index for index in range(3) if after[index] != before[index]]
+        states = {index: before[index] for index in drawn if before[index] != self._left[index]}
+        for index in drawn:
+            self._left[index] = after[index]
+        return states or None
+
+    def forget(self) -> None:
+        """The calls from here on may be replayed without the earlier ones."""
+        self._left = [None] * 3
+
+    def put(self, states: dict[int, Any]) -> None:
+        if 0 in states:
+            self._python_words.raw, self._python.gauss_next = states[0]
+        if 1 in states:
+            self._numpy_words.raw, self._numpy_spare.raw = states[1]
+        if 2 in states:
+            _torch().set_rng_state(_torch().frombuffer(bytearray(states[2]), dtype=_torch().uint8))
+
+
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
+@cache
+def _offset_of_spare_normal() -> int:
+    """NumPy makes normal numbers in pairs, and keeps the second behind a flag of 8 bytes."""
+    probe, spare = np.random.RandomState(), 1234.5678
+    probe.set_state((*probe.get_state()[:3], 1, spare))  # type: ignore[arg-type,index]
+    return ctypes.string_at(id(probe), type(probe).__basicsize__).index(struct.pack("d", spare)) - 8

@@ -1,8 +1,10 @@
-"""Scoring a policy: episodes side by side in separate envs, from the same start states each time."""
+"""Evaluating a policy: episodes side by side in separate envs, from the same start states each time."""
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,17 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.generators import preserving_generators, seed_generators
 from rlframe.config.schema import EnvSettings, EvalSettings
+from rlframe.config.targets import locate
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.pool import EnvPool
-from rlframe.envs.seeding import preserving_globals
+from rlframe.envs.isolated import EpisodePool, IsolatedHosts
+from rlframe.envs.snapshot import Baseline
+from rlframe.envs.snapshot.contents import CONTENT
+from rlframe.envs.snapshot.walk import OwnCode
 from rlframe.envs.vec_wrappers import wrap_frozen
 
 log = logging.getLogger(__name__)
 
-_MAX_ENVS = 20
+_BATCH = 20
 
 
 @dataclass
@@ -39,36 +44,53 @@ class Scores:
         return float(np.mean(self.successes)) if self.successes else None
 
 
-class Scorer:
-    """Episode i starts from `seed + i`."""
+class Evaluator:
+    """Episode i starts from `seed + i`, in a new env. Make it before any env is built in this process."""
 
     def __init__(
-        self, env: EnvSettings, settings: EvalSettings, seed: int, workers: int, max_envs: int | None = None
+        self,
+        env: EnvSettings,
+        settings: EvalSettings,
+        seed: int,
+        workers: int,
+        max_envs: int | None = None,
+        *,
+        warn: bool = True,
     ) -> None:
         self._env, self._settings, self._seed = env, settings, seed
-        self._warned_of_cut = False
-        # Asking for a worker for each env says that the simulator needs a process to itself.
-        count = min(settings.episodes, max_envs or (workers if env.workers == env.n else _MAX_ENVS))
-        with preserving_globals():
-            self.pool = EnvPool(
-                make_recipe(env, for_eval=True), count, min(workers, count), seed, for_eval=True
-            )
+        self._warned_of_cut = not warn
+        # Asking for a worker for each env may mean that the simulator allows no more instances.
+        self._max_envs = max_envs or (env.n if env.workers == env.n else _BATCH)
+        recipe = make_recipe(env, for_eval=True)
+        self._hosts = IsolatedHosts(recipe, f"an evaluation of {recipe.spec.id}", in_parallel=workers > 0)
 
-    def score(
+    @cached_property
+    def pool(self) -> EpisodePool:
+        return EpisodePool(self._hosts, min(self._settings.episodes, _BATCH))
+
+    def evaluate(
         self,
         model: BaseAlgorithm,
         statistics: VecNormalize | None,
         each_step: Callable[[], None] = lambda: None,
     ) -> Scores:
         episodes: list[dict[str, Any]] = []
-        with preserving_generators(model):
-            while (done := len(episodes)) < self._settings.episodes:
-                self.pool.rewind(self._seed + done)
-                seed_generators(model, self._seed + done)
-                env = wrap_frozen(self.pool, self._env, statistics)
-                episodes += self._play(
-                    model, env, min(env.num_envs, self._settings.episodes - done), each_step
-                )
+        total, batch = self._settings.episodes, self.pool.num_envs
+        with preserving_generators(model), closing(self.pool):
+            undo = self._remember_users_code(model)
+            while (done := len(episodes)) < total:
+                # An episode keeps its row and its batch's seed, however few are played at once.
+                first_row = done % batch
+                rows = range(first_row, min(first_row + min(self._max_envs, total - done), batch))
+                seed = self._seed + done - first_row
+                self.pool.deal({row: seed + row for row in rows})
+                seed_generators(model, seed)
+                try:
+                    episodes += self._play(
+                        model, wrap_frozen(self.pool, self._env, statistics), rows, each_step
+                    )
+                finally:
+                    undo()
         reports_success = any(episode["success"] is not None for episode in episodes)
         return Scores(
             [float(episode["r"]) for episode in episodes],
@@ -77,12 +99,23 @@ class Scorer:
         )
 
     def close(self) -> None:
-        self.pool.close()
+        self._hosts.close()
+
+    def _remember_users_code(self, model: BaseAlgorithm) -> Callable[[], None]:
+        """Networks and vector wrappers run in this process, and a user's may keep statistics."""
+        wrappers = [locate(wrapper["_target_"], "env.vec_wrappers") for wrapper in self._env.vec_wrappers]
+        modules = list(model.policy.modules())
+        if not any(OwnCode([part]).is_own(part) for part in (*wrappers, *modules)):
+            return lambda: None
+        skip = {id(weights): (CONTENT, "grad") for weights in model.policy.parameters()}
+        skip |= {id(module): ("optimizer",) for module in modules}  # type: ignore[misc]
+        roots = {f"part{index}": part for index, part in enumerate([*wrappers, *modules])}
+        return Baseline(roots, {"model": model, "env": model.get_env()}, skip).remember()
 
     def _play(
-        self, model: BaseAlgorithm, env: VecEnv, count: int, each_step: Callable[[], None]
+        self, model: BaseAlgorithm, env: VecEnv, rows: range, each_step: Callable[[], None]
     ) -> list[dict]:
-        """One episode from each of `count` envs: taking the first to end would favour short ones."""
+        """One episode from each row: taking the first to end would favour short ones."""
         if model.use_sde:  # safe in training too, which draws its noise anew at each collection
             explorer: Any = getattr(model, "actor", model.policy)
             explorer.reset_noise(env.num_envs)
@@ -94,18 +127,18 @@ class Scorer:
             masks = {"action_masks": get_action_masks(env)} if isinstance(model, MaskablePPO) else {}
             actions, state = model.predict(observations, state, starts, self._settings.deterministic, **masks)
             observations, _, starts, infos = env.step(actions)
-            for index in np.flatnonzero(starts[:count]).tolist():
-                if "episode" in infos[index]:
+            for row in np.flatnonzero(starts).tolist():
+                if "episode" in infos[row]:
                     episodes.setdefault(
-                        index, infos[index]["episode"] | {"success": infos[index].get("is_success")}
+                        row, infos[row]["episode"] | {"success": infos[row].get("is_success")}
                     )
-            if len(episodes) == count:
+            if all(row in episodes for row in rows):
                 break
         else:
             self._warn_of_cut()
-            for index, (score, length) in enumerate(self.pool.running_scores()[:count]):
-                episodes.setdefault(index, {"r": score, "l": length, "success": None})
-        return [episodes[index] for index in range(count)]
+            for row, (score, length) in self.pool.running_scores().items():
+                episodes.setdefault(row, {"r": score, "l": length, "success": None})
+        return [episodes[row] for row in rows]
 
     def _warn_of_cut(self) -> None:
         if not self._warned_of_cut:

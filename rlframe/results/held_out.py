@@ -13,11 +13,11 @@ from rlframe.algos.build import algorithm_class
 from rlframe.algos.checks import can_sample_actions
 from rlframe.callbacks.best_model import Shelf, record_of
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
-from rlframe.envs.pool import EnvPool
+from rlframe.envs.isolated import EpisodePool
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import UsageError
 from rlframe.policy.agent import find_policy, saved_policies
-from rlframe.policy.evaluate import Scorer, Scores
+from rlframe.policy.evaluate import Evaluator, Scores
 from rlframe.policy.files import read_policy
 from rlframe.results.statistics import bootstrap_interval
 from rlframe.runs import store
@@ -43,7 +43,7 @@ def score_held_out(
     run: RunFolder,
     policy: Path,
     options: EvalOptions,
-    each_step: Callable[[EnvPool], None] = lambda pool: None,
+    each_step: Callable[[EpisodePool], None] = lambda pool: None,
 ) -> dict[str, Any]:
     stored = run.read_settings()
     settings = _with_options(stored, options)
@@ -51,8 +51,10 @@ def score_held_out(
     seed = first_seed(settings.seed, Stream.HELD_OUT, options.seed)
     if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
-    with closing(_scorer(stored, settings, options, seed)) as scorer:
-        scores = scorer.score(*read_policy(policy, settings, options.device), lambda: each_step(scorer.pool))
+    with closing(_evaluator(stored, settings, options, seed)) as evaluator:
+        scores = evaluator.evaluate(
+            *read_policy(policy, settings, options.device), lambda: each_step(evaluator.pool)
+        )
     return {
         "run": str(run.path),
         "model": str(policy.relative_to(run.path)),
@@ -78,9 +80,9 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
             log.warning(f"{error}, and is left out.")
     if not by_step:
         raise UsageError(f"{run} has no usable model.")
-    with closing(_scorer(stored, settings, options, first_seed(settings.seed, Stream.EVAL))) as scorer:
+    with closing(_evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))) as evaluator:
         records = [
-            record_of(step, scorer.score(*read_policy(policy, settings, options.device)), settings)
+            record_of(step, evaluator.evaluate(*read_policy(policy, settings, options.device)), settings)
             for step, policy in sorted(by_step.items())
         ]
     winner = max(records, key=shelf.rank)
@@ -112,12 +114,12 @@ def _with_options(settings: Settings, options: EvalOptions) -> Settings:
     )
 
 
-def _scorer(stored: Settings, settings: Settings, options: EvalOptions, seed: int) -> Scorer:
+def _evaluator(stored: Settings, settings: Settings, options: EvalOptions, seed: int) -> Evaluator:
     # A run that had no evaluation may have a simulator that allows no more instances than it trained on.
     max_envs = options.max_envs or (None if stored.callbacks.eval else stored.env.n)
     workers = 0 if stored.env.workers == "auto" or max_envs == 1 else stored.env.workers
     assert settings.callbacks.eval is not None
-    return Scorer(settings.env, settings.callbacks.eval, seed, workers, max_envs)
+    return Evaluator(settings.env, settings.callbacks.eval, seed, workers, max_envs)
 
 
 def _summary(scores: Scores) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from rlframe.errors import UsageError
 from rlframe.runs.store import writing_atomically
 
 if TYPE_CHECKING:
-    from rlframe.envs.pool import EnvPool
+    from rlframe.envs.isolated import EpisodePool
 
 FORMATS = (".mp4", ".gif")
 _ATARI_FRAMES_PER_SECOND = 15  # 60, less the frames that are skipped
@@ -46,7 +46,7 @@ def check_renders(env: EnvSettings) -> None:
 
 
 @contextmanager
-def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EnvPool"], None]]:
+def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EpisodePool"], None]]:
     """Yields a function that adds the first env's frame. The file appears only once it is whole."""
     import imageio.v2 as imageio
 
@@ -54,7 +54,7 @@ def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EnvPool"], None]]
     is_gif, frames = suffix == ".gif", 0
     writer: Any = None
 
-    def add_frame(pool: "EnvPool") -> None:
+    def add_frame(pool: "EpisodePool") -> None:
         nonlocal writer, frames
         if (frame := pool.env_method("render", indices=0)[0]) is None:
             raise UsageError(

@@ -42,6 +42,8 @@ class RunFolder:
         self.hydra = self.path / ".hydra"
         self.checkpoints = self.path / "checkpoints"
         self.buffer = self.path / "buffer"
+        self.journal = self.path / "journal"
+        self.digests_file = self.path / "digests.txt"
         self.best = self.path / "best"
         self.final = self.path / "final"
 

@@ -26,6 +26,7 @@ OUTSIDE = (
     "algo.on_policy",
     "algo.stats_window_size",
     "env.workers",
+    "env.restore",
     "env.eval_kwargs",
     "callbacks.checkpoint",
     "callbacks.eval",
@@ -34,7 +35,7 @@ OUTSIDE = (
 
 # A key added after the first release, and the value at which older runs behaved. At that value it
 # stays out of the hash, so that they keep their identity. Null and [] are neutral without an entry.
-NEUTRAL: dict[str, Any] = {}
+NEUTRAL: dict[str, Any] = {"env.seed_resets": False}
 
 # The user's own code receives these, and may tell null or [] from an absent argument.
 _VERBATIM = ("env.kwargs", "buffer.kwargs", "callbacks")

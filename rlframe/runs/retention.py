@@ -40,8 +40,8 @@ def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
 
 
 def freeable_bytes(folder: RunFolder) -> int:
-    """Of the buffer, and of every checkpoint but the last."""
-    steps, files = folder.checkpoint_steps(), list(folder.buffer.glob("*"))
+    """Of the buffer, the envs' journal, and every checkpoint but the last."""
+    steps, files = folder.checkpoint_steps(), [*folder.buffer.glob("*"), *folder.journal.glob("*")]
     for step in steps:
         files += folder.checkpoint(step).glob(_BUFFER_FILES if step == steps[-1] else "*")
     return sum(file.stat().st_size for file in files if file.is_file())
@@ -58,6 +58,7 @@ def free_disk(folder: RunFolder) -> None:
         if folder.buffer.is_symlink():
             folder.buffer.unlink()
         store.discard(folder.buffer)
+        store.discard(folder.journal)
 
 
 def _recommit_without_buffer(checkpoint: Path) -> None:

@@ -19,6 +19,19 @@ from rlframe.text import format_return
 State = Literal["queued", "running", "interrupted", "finished", "failed"]
 
 
+class Verified(BaseModel):
+    """The evidence that the last resume found."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    envs_by: Literal["replay", "snapshot", "reset"]
+    env_transitions: int = 0
+    """Repeated, each with the reply that the envs had given before."""
+    weight_digests: int = 0
+    """Noted before the interruption, and matched since."""
+    weights_until_step: int | None = None
+
+
 class Status(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
@@ -42,6 +55,7 @@ class Status(BaseModel):
     resumes: int = 0
     exact: bool = True
     inexact_reasons: list[str] = Field(default_factory=list)
+    verified: Verified | None = None
     stopped_early: str | None = None
     pruned: str | None = None
     """Why a tuning study gave this run up."""
@@ -61,6 +75,7 @@ class Status(BaseModel):
 
     def mark_running(self) -> None:
         self._become("running")
+        self.format = FORMAT  # that of the checkpoints to come
 
     def mark_finished(self) -> None:
         self._become("finished")

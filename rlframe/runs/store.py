@@ -15,7 +15,7 @@ from typing import Any
 
 from rlframe.errors import RunError, UsageError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 

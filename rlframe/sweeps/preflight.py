@@ -63,12 +63,12 @@ def _findings(runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool)
 
 def _build(settings: Settings, check_device: bool) -> Finding | None:
     from rlframe.algos import checks
-    from rlframe.training.assembly import assembled
+    from rlframe.training.build import build
 
     try:
         if check_device:
             checks.check_device(settings.device)
-        with assembled(_miniature(settings), {}):
+        with build(_miniature(settings), {}):
             return None
     except UsageError as error:
         return "input", str(error)
@@ -85,7 +85,8 @@ def _is_raised_by_rlframe(error: BaseException) -> bool:
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     is_stdlib = [file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file for file in files]
     innermost = [file for file, skip in zip(files, is_stdlib, strict=True) if not skip][-1]
-    return error.__cause__ is None and Path(innermost).is_relative_to(Path(rlframe.__file__).parent)
+    is_passed_on = error.__cause__ or hasattr(error, "__notes__")  # a worker's traceback is in a note
+    return not is_passed_on and Path(innermost).is_relative_to(Path(rlframe.__file__).parent)
 
 
 def _miniature(settings: Settings) -> Settings:

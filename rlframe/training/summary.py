@@ -6,19 +6,19 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe.algos.build import BuiltModel
 from rlframe.buffers.sizing import BufferPlan, HeadStart
+from rlframe.checkpoint.run import Run
 from rlframe.config.presets import find_preset
-from rlframe.config.schema import Settings
 from rlframe.config.values import format_bytes
 from rlframe.runs.folder import RunFolder
 from rlframe.system.resources import usable_cpus
 from rlframe.text import plural
-from rlframe.training.assembly import Parts
 
 
-def opening_summary(settings: Settings, folder: RunFolder, parts: Parts, head_start: HeadStart) -> str:
-    built, env, conditions = parts.built, settings.env, parts.conditions
+def opening_summary(run: Run, folder: RunFolder) -> str:
+    settings, head_start = run.settings, run.head_start
+    built, env, conditions = run.built, settings.env, run.conditions
     tuned = settings.preset == "auto" and find_preset(settings.algo.name, env.id)
-    hosts = f"in {plural(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
+    hosts = f"in {plural(run.pool.workers, 'worker')}" if run.pool.workers else "in-process"
     best = settings.callbacks.best_model
     threads = plural(conditions["threads"], "thread")
     if settings.threads == "auto" and conditions["threads"] == 1 < usable_cpus() and _is_wide(built.model):

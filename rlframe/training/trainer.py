@@ -1,59 +1,216 @@
-"""Build, restore, learn, finish."""
+"""One run from top to bottom: build, restore, learn, finish."""
 
 import logging
-from contextlib import closing
+import time
+from collections.abc import Callable
 
-from rlframe.checkpoint.checkpoint import LiveRun
-from rlframe.checkpoint.model import refuse_if_diverged
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+
+from rlframe.algos.hooks import call_at_boundaries
+from rlframe.callbacks.best_model import BestModel
+from rlframe.callbacks.checkpoint import Checkpointer
+from rlframe.callbacks.early_stop import EarlyStop
+from rlframe.callbacks.evaluation import Evaluation
+from rlframe.callbacks.progress import Progress
+from rlframe.callbacks.scalars import Scalars
+from rlframe.checkpoint.model import refuse_if_diverged, update_count
+from rlframe.checkpoint.resume import Checkpoint, newest_good_checkpoint
+from rlframe.checkpoint.run import Run
 from rlframe.config.job import Job
-from rlframe.loggers.history import History
+from rlframe.errors import Interrupted, RlframeError
 from rlframe.policy.files import write_policy
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.retention import drop_checkpoints
 from rlframe.runs.status import OnProgress, Status
-from rlframe.system.signals import StopRequest
-from rlframe.training.assembly import Parts, assembled
-from rlframe.training.learning import learn
-from rlframe.training.observers import Observers
-from rlframe.training.start import Start
+from rlframe.system.signals import StopRequest, TrialPruned
+from rlframe.training.build import build
 from rlframe.training.summary import opening_summary
+from rlframe.warmstart.start import WarmStart
 
 log = logging.getLogger(__name__)
 
+_SECONDS_FOR_EVIDENCE = 2.0
+
 
 def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress) -> None:
-    settings, start = job.settings, Start(job.settings, folder)
-    with assembled(settings, start.conditions, start.head_start) as parts:
-        start.check(parts)
-        _open(job, folder, status, parts, start)
-        with closing(History(folder, settings, start.history)) as history:
-            model = parts.built.model
-            model.set_logger(history.logger)
-            parts.pool.on_episode = history.add_episode
-            run = LiveRun(folder, settings, model, parts.pool, parts.callbacks, history, parts.conditions)
-            run.head_start = start.head_start
-
-            def begin() -> Observers:
-                start.restore(run)
-                return Observers(run, parts.scorer, status, stop, on_progress)
-
-            learn(run, begin)
+    checkpoint = newest_good_checkpoint(folder)
+    start = checkpoint or WarmStart(job.settings)
+    with build(job.settings, start.conditions, start.head_start) as run:
+        if isinstance(start, WarmStart):
+            start.check(run)
+        _announce(job, folder, status, run, checkpoint)
+        if checkpoint:  # later ones are damaged, and describe the history that is about to be cut
+            drop_checkpoints(folder, [step for step in folder.checkpoint_steps() if step > checkpoint.step])
+        with run.writing_to(folder, checkpoint.state["history"] if checkpoint else None):
+            _Trainer(run, start, status, stop, on_progress).learn()
             _finish(run, status)
 
 
-def _open(job: Job, folder: RunFolder, status: Status, parts: Parts, start: Start) -> None:
-    log.info(opening_summary(job.settings, folder, parts, start.head_start))
-    for note in [*job.notes, *parts.built.notes]:
+class _Trainer(BaseCallback):
+    """Calls SB3's own `learn`, restores the run once that has set itself up, and stops at each boundary."""
+
+    def __init__(
+        self,
+        run: Run,
+        start: Checkpoint | WarmStart,
+        status: Status,
+        stop: StopRequest,
+        on_progress: OnProgress,
+    ) -> None:
+        super().__init__()
+        self._run, self._start, self._status, self._stop, self._on_progress = (
+            run,
+            start,
+            status,
+            stop,
+            on_progress,
+        )
+        self._overrun: _Overrun | None = None
+        self._left_boundary_at = time.monotonic()
+
+    def learn(self) -> None:
+        run = self._run
+        total, callback = run.settings.total_timesteps, CallbackList([*run.callbacks.values(), self])
+        try:
+            run.model.learn(total, callback, log_interval=None)  # type: ignore[arg-type]
+        except _StopEarly:
+            callback.on_training_end()
+        except Exception as error:
+            if self._overrun:  # a resume will meet the error itself
+                raise self._overrun.interruption from None
+            if not isinstance(error, RlframeError):
+                refuse_if_diverged(run.model)  # torch reports NaN as a puzzling ValueError
+            raise
+        finally:
+            if self._overrun:
+                self._overrun.end()
+        if self._overrun:
+            raise self._overrun.interruption
+        if run.model.num_timesteps < total and not run.stopped_early:
+            run.stopped_early = "a callback returned False"
+        self._run_callbacks(is_last=True)
+        self._progress.refresh()
+
+    def _on_training_start(self) -> None:
+        run, settings = self._run, self._run.settings.callbacks
+        call_at_boundaries(run.model, self._at_boundary)
+        run.start_tracking()
+        self._start.restore(run, self._stop.check)
+
+        best = BestModel(run, settings.best_model) if settings.best_model else None
+        evaluation = Evaluation(run, best, self._stop.check) if run.evaluator else None
+        early_stop = EarlyStop(run, settings.early_stop) if settings.early_stop else None
+        self._checkpointer = Checkpointer(run, settings.checkpoint) if settings.checkpoint else None
+        self._progress = Progress(run, self._status, best, self._on_progress)
+        # The checkpoint comes after all that writes history, so that it covers this boundary's.
+        in_order = (best, evaluation, early_stop, Scalars(run), self._checkpointer, self._progress)
+        self._callbacks: list[Callable[[int, bool], None]] = [each.at_boundary for each in in_order if each]
+        if not self._checkpointer:
+            run.pool.journal.stop()
+        elif isinstance(self._start, WarmStart) and self._start.has_sources:
+            self._checkpointer.save()  # from here on the run does not need its sources
+        if best:
+            best.rescore_if_stale(self._stop.check)
+        self._progress.refresh()
+        self._status.write(run.folder.status_file)
+
+    def _on_step(self) -> bool:
+        if self._overrun:
+            self._overrun.at_step()
+        return True
+
+    def _at_boundary(self) -> None:
+        if self._overrun:
+            return self._overrun.at_boundary()
+        run, seconds_between = self._run, time.monotonic() - self._left_boundary_at
+        if not run.stopped_early:
+            try:
+                self._run_callbacks(is_last=False)
+            except Interrupted as interruption:
+                is_worth_it = self._checkpointer and seconds_between < _SECONDS_FOR_EVIDENCE
+                if not (is_worth_it and _Overrun.is_of_use(run, interruption)):
+                    raise
+                self._overrun = _Overrun(run, interruption)
+        if run.stopped_early:
+            raise _StopEarly
+        self._left_boundary_at = time.monotonic()
+        return None
+
+    def _run_callbacks(self, is_last: bool) -> None:
+        run = self._run
+        if problem := run.digests.at_boundary():
+            run.mark_inexact([problem])
+        try:
+            for at_boundary in self._callbacks:
+                at_boundary(run.model.num_timesteps, is_last)
+            if not is_last:
+                self._stop.check()
+        except Interrupted:
+            if self._checkpointer:
+                self._checkpointer.save()
+            self._progress.refresh()
+            raise
+
+
+class _StopEarly(Exception):
+    """Leaves `learn` at a boundary."""
+
+
+class _Overrun:
+    """After its checkpoint, an interrupted run trains on briefly and unlogged, to leave digests."""
+
+    def __init__(self, run: Run, interruption: Interrupted) -> None:
+        self._run, self.interruption = run, interruption
+        self._deadline = time.monotonic() + _SECONDS_FOR_EVIDENCE
+        self._updates, self._episodes = update_count(run.model), 0
+        self._writers, run.model.logger.output_formats = run.model.logger.output_formats, []
+        run.pool.on_episode = self._count_episode
+
+    @staticmethod
+    def is_of_use(run: Run, interruption: Interrupted) -> bool:
+        is_needed = not (run.inexact_reasons or run.digests.has_more_to_match or run.stopped_early)
+        return is_needed and run.settings.env.restore != "reset" and not isinstance(interruption, TrialPruned)
+
+    def at_step(self) -> None:
+        if (
+            time.monotonic() > self._deadline
+            or self._run.model.num_timesteps >= self._run.settings.total_timesteps
+        ):
+            raise self.interruption
+
+    def at_boundary(self) -> None:
+        is_enough = self._episodes and update_count(self._run.model) > self._updates
+        self._run.digests.at_boundary(always=bool(is_enough))
+        if is_enough:
+            raise self.interruption
+
+    def end(self) -> None:
+        self._run.model.logger.output_formats = self._writers
+
+    def _count_episode(self, episode: object) -> None:
+        self._episodes += 1
+
+
+def _announce(job: Job, folder: RunFolder, status: Status, run: Run, checkpoint: Checkpoint | None) -> None:
+    log.info(opening_summary(run, folder))
+    for note in [*job.notes, *run.built.notes]:
         log.info(f"Note: {note}")
-    start.announce(status)
+    if checkpoint:
+        status.resumes += 1
+        log.info(f"Resuming from step {checkpoint.step:,}.")
+    elif status.step:
+        log.warning(
+            f"This run reached step {status.step:,} but has no checkpoint. "
+            f"Starting from step {run.head_start.step:,}."
+        )
     status.mark_running()
     folder.write_settings(job.settings)
     status.write(folder.status_file)
-    provenance.record_start(folder.provenance_file, **parts.conditions)
-    start.drop_later_checkpoints()
+    provenance.record_start(folder.provenance_file, **run.conditions)
 
 
-def _finish(run: LiveRun, status: Status) -> None:
+def _finish(run: Run, status: Status) -> None:
     refuse_if_diverged(run.model)
     finished = status.model_copy()
     finished.mark_finished()

@@ -1,22 +1,22 @@
-"""Carrying on from another run's checkpoint under new settings: all of its state but the buffer."""
+"""`continue_from`: carrying on from another run's checkpoint, under new settings."""
 
 import logging
-import pickle
-from typing import Any
+from collections.abc import Callable
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlframe.algos.generators import seed_generators, set_generator_states
 from rlframe.buffers.vec_normalize import adopt_statistics, estimate_from_buffer, read_statistics
 from rlframe.checkpoint import model as model_state
-from rlframe.checkpoint.attributes import callback_attributes
-from rlframe.checkpoint.checkpoint import STATE, LiveRun
-from rlframe.checkpoint.envs import load_envs
+from rlframe.checkpoint.resume import Checkpoint, env_restorer
+from rlframe.checkpoint.run import Run
 from rlframe.config.schema import Settings
+from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import UsageError
 from rlframe.policy.files import MODEL, STATISTICS
 from rlframe.policy.model_zip import read_spaces
+from rlframe.runs.provenance import changed_modules
 from rlframe.warmstart.init_from import SavedWeights
 from rlframe.warmstart.source_run import SourceRun
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def has_same_envs(old: Settings, new: Settings) -> bool:
-    envs = [each.env.model_dump(exclude={"workers", "eval_kwargs"}) for each in (old, new)]
+    envs = [each.env.model_dump(exclude={"workers", "eval_kwargs", "restore"}) for each in (old, new)]
     return envs[0] == envs[1] and old.seed == new.seed
 
 
@@ -58,53 +58,75 @@ class Continuation:
         if file and (normalizer := model.get_vec_normalize_env()) is not None:
             self._statistics = read_statistics(file, normalizer)
 
-    def restore(self, run: LiveRun) -> None:
+    def restore(self, run: Run, each_step: Callable[[], None]) -> None:
         """Call once `learn` has set itself up and the buffer is filled."""
         model, old, new = run.model, self._source.settings, run.settings
-        state = pickle.loads((self._source.checkpoint / STATE).read_bytes())
+        checkpoint = Checkpoint(self._source.checkpoint, self._source.manifest, [])
+        restorer = env_restorer(run, each_step)
+        mid_episode = self._restore_envs(run, checkpoint, restorer)
+        self._restore_learner(run, checkpoint, mid_episode)
         self._weights.load_networks()
         if afresh := self._weights.load_optimizers():
             log.info(f"Note: the optimiser has changed, so {' and '.join(afresh)} start without moments.")
-        same_callbacks = old.callbacks.own == new.callbacks.own
-        if same_callbacks:
-            callback_attributes(run.callbacks, model).load(state["callbacks"])
-        elif old.callbacks.own.keys() & new.callbacks.own.keys():
+        if old.callbacks.own != new.callbacks.own and old.callbacks.own.keys() & new.callbacks.own.keys():
             log.info("Note: your callbacks have changed, so all of them start afresh.")
-
-        mid_episode = self._restore_envs(run, state)
-        model_state.carry_attributes(
-            model,
-            state["model"],
-            hyperparameters=(old.algo, old.env.n) == (new.algo, new.env.n) and same_callbacks,
-            episodes=mid_episode,
-            noise=mid_episode and old.algo.action_noise == new.algo.action_noise,
-        )
         if mid_episode:
-            set_generator_states(model, state["generators"])
+            set_generator_states(model, checkpoint.state["generators"])
             return
         self._restore_statistics(run)
         if run.buffer:
             run.buffer.truncate_open_episodes()
         seed = first_seed(new.seed, Stream.RESTART, self._source.step)
         seed_generators(model, seed)
-        model_state.start_new_episodes(model, seed)
+        restorer.start_new_episodes(lambda: model_state.start_new_episodes(model, seed))
 
-    def _restore_envs(self, run: LiveRun, state: dict[str, Any]) -> bool:
+    def _restore_envs(self, run: Run, checkpoint: Checkpoint, restorer: EnvRestorer) -> bool:
+        """Returns whether they are back in their episodes."""
         source, normalizer = self._source, run.model.get_vec_normalize_env()
         lacks_statistics = normalizer is not None and not (source.checkpoint / STATISTICS).exists()
         # A callback that stops a run does so after the envs have stepped and before the model has seen it.
-        if not has_same_envs(source.settings, run.settings) or lacks_statistics or state["stopped_early"]:
+        if (
+            not has_same_envs(source.settings, run.settings)
+            or lacks_statistics
+            or checkpoint.state["stopped_early"]
+        ):
             log.info("The envs start new episodes.")
             return False
+        restored = checkpoint.restore_envs(run, restorer, has_changed=True)
+        for problem in restored.problems:
+            log.warning(f"continue_from: {problem}.")
+        return restored.method != "reset"
+
+    def _restore_learner(self, run: Run, checkpoint: Checkpoint, mid_episode: bool) -> None:
+        model, old, new = run.model, self._source.settings, run.settings
+        same_callbacks = old.callbacks.own == new.callbacks.own
+        same_learning = (old.algo, old.env.n) == (new.algo, new.env.n) and same_callbacks
+        same_noise = mid_episode and old.algo.action_noise == new.algo.action_noise
+        carries = model_state.carried_attributes(
+            model, hyperparameters=same_learning, episodes=mid_episode, noise=same_noise
+        )
+        same_code = not changed_modules(checkpoint.conditions["code"])
+        valid = {
+            "policy": True,
+            "optimizer": same_learning,
+            "wrappers": mid_episode,
+            "statistics": mid_episode,
+        }
+
+        def wanted(part: str, attribute: str, is_change: bool) -> bool:
+            if not is_change and not (same_code and (part == "callbacks" or same_learning)):
+                return False
+            return carries(attribute) if part == "model" else valid.get(part, same_callbacks)
+
+        normalizer = model.get_vec_normalize_env()
         gamma = normalizer.gamma if normalizer else None  # which follows algo.gamma
-        mid_episode, problem = load_envs(run.model, run.pool, state["envs"])
+        for problem in run.learner.load_state_dict(checkpoint.state, wanted):
+            log.warning(f"continue_from: {problem}.")
         if normalizer and gamma is not None:
             normalizer.gamma = gamma
-        if problem:
-            log.warning(f"continue_from: {problem}.")
-        return mid_episode
+        model_state.count_from_here(model)
 
-    def _restore_statistics(self, run: LiveRun) -> None:
+    def _restore_statistics(self, run: Run) -> None:
         normalizer, buffer = run.model.get_vec_normalize_env(), getattr(run.model, "replay_buffer", None)
         if normalizer is None:
             return

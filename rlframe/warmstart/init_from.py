@@ -1,6 +1,7 @@
-"""Another model's weights and optimiser moments, taken over under this model's hyperparameters."""
+"""`init_from`: another model's weights, taken over under this model's hyperparameters."""
 
 import inspect
+import logging
 import pickle
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +12,52 @@ from gymnasium import spaces
 from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+from stable_baselines3.common.vec_env import VecNormalize
 
+from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics
+from rlframe.config.schema import Settings
+from rlframe.config.sources import Source, statistics_beside, verify
 from rlframe.envs.vec_wrappers import parts_of
-from rlframe.errors import UsageError
+from rlframe.errors import UsageError, about
 from rlframe.policy.model_zip import read_description, read_spaces
+
+log = logging.getLogger(__name__)
 
 _SAME_NETWORK = "Give the algo, algo.policy_kwargs and algo.use_sde that it was trained with."
 _FROM_SETTINGS = ("ent_coef_tensor",)  # saved as a variable, and yet a hyperparameter
+
+
+class InitialWeights:
+    def __init__(self, source: Source, settings: Settings, model: BaseAlgorithm) -> None:
+        self._settings, self._model = settings, model
+        self._path = verify(
+            source, "normalised weights" if settings.env.normalize else "weights", "init_from"
+        )
+        self._statistics: VecNormalize | None = None
+        with about(f"init_from: {self._path}"):
+            self._weights = SavedWeights(self._path, model)
+            normalizer = model.get_vec_normalize_env()
+            if (file := statistics_beside(self._path)) and normalizer is not None:
+                self._statistics = read_statistics(file, normalizer)
+
+    def apply(self) -> None:
+        names_a_start = str(self._settings.algo.ent_coef).startswith("auto_")
+        self._weights.load_networks(with_variables=not names_a_start)
+        normalizer = self._model.get_vec_normalize_env()
+        what = "weights" if self._statistics is None else "weights and normalisation statistics"
+        log.info(f"Starting from the {what} of {self._path}.")
+        if normalizer is not None and self._statistics is not None:
+            adopt_statistics(normalizer, self._statistics)
+        elif normalizer is not None:
+            log.warning(
+                "init_from has no vecnormalize.pkl beside it, so the statistics start from nothing. "
+                "If it was trained on raw observations, set env.normalize=false."
+            )
+        elif statistics_beside(self._path):
+            log.warning(
+                "init_from has a vecnormalize.pkl beside it, which this run does not use. "
+                "If it was trained on normalised observations, set env.normalize=true."
+            )
 
 
 class SavedWeights:

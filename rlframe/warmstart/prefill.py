@@ -113,13 +113,13 @@ class InitialBuffer:
             self._explain(packing, whole, buffer.handle_timeout_termination)
         self._prefill = []
 
-    def fill(self, model: OffPolicyAlgorithm) -> None:
+    def fill(self, model: OffPolicyAlgorithm, state: BufferState | None) -> None:
         assert model.replay_buffer is not None
         if self._packed:
             fill(model.replay_buffer, *self._packed, leave_open=self._keeps_columns)
-        elif self._continued and self.held:
-            state = BufferState(model, self._continued.folder.buffer)
-            if problem := state.load(self._continued.checkpoint, []):
+        elif state and (source := self._continued) and self.held:
+            problem = state.load_from_other_run(source.checkpoint, source.folder.buffer)
+            if problem:
                 log.warning(f"continue_from: {problem}.")
         for message in self._messages:
             log.info(message)

@@ -9,8 +9,9 @@ import numpy as np
 
 from rlframe.buffers.dataset import Dataset
 from rlframe.buffers.formats.sb3 import RingBuffer
-from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_index, read_rows
+from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_attributes, read_index, read_rows
 from rlframe.config.sources import Source, run_folder_of
+from rlframe.envs.snapshot import pickling
 from rlframe.errors import UsageError
 from rlframe.policy.model_zip import read_spaces
 from rlframe.runs import store
@@ -107,7 +108,11 @@ class SourceRun:
 
     def _buffer_attributes(self) -> dict[str, Any]:
         """Those of a buffer that was pickled whole, less any references to the parts of a live model."""
-        with (self.checkpoint / WHOLE).open("rb") as file:
+        if (
+            attributes := read_attributes(self.checkpoint / WHOLE, {pickling.DEVICE: "cpu"}.__getitem__)
+        ) is not None:
+            return attributes
+        with (self.checkpoint / WHOLE).open("rb") as file:  # format 1
             (entries,) = _WithoutReferences(file).load().values()
         return {name: value for name, (_, value) in entries.items()}
 

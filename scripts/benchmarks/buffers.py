@@ -22,7 +22,7 @@ import rlframe
 from rlframe.buffers.formats.npz import write_npz
 from rlframe.buffers.replay import row_arrays
 from rlframe.config.compose import compose_job
-from rlframe.training.assembly import assembled
+from rlframe.training.build import build
 from rlframe.warmstart.prefill import InitialBuffer
 from rlframe.warmstart.source_run import SourceRun
 
@@ -54,14 +54,14 @@ def memory(field: str) -> int:
 
 def measure(name: str, rows: int, source: str) -> None:
     overrides = [*BASE, "env.n=20", f"buffer.size={rows}"]
-    with assembled(compose_job(overrides).settings, {}) as parts:
+    with build(compose_job(overrides).settings, {}) as parts:
         model = parts.built.model
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         before, wall, cpu = memory("VmRSS"), time.perf_counter(), time.process_time()
         settings = compose_job([*overrides, source]).settings
         initial = InitialBuffer(settings, settings.continue_from and SourceRun(settings.continue_from))
         initial.check(model, parts.pool)
-        initial.fill(model)
+        initial.fill(model, None)
         wall, cpu, peak = time.perf_counter() - wall, time.process_time() - cpu, memory("VmHWM") - before
         size = sum(array.nbytes for array in row_arrays(model.replay_buffer).values())
         assert model.replay_buffer.full

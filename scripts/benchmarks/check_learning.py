@@ -14,7 +14,7 @@ from contextlib import closing, redirect_stdout, suppress
 import rlframe
 from rlframe.config.schema import EvalSettings
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.policy.evaluate import Scorer
+from rlframe.policy.evaluate import Evaluator
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
 
@@ -41,8 +41,8 @@ def train(overrides: str, seed: int) -> RunFolder:
 def held_out_return(run: RunFolder) -> float:
     settings, agent = run.read_settings(), rlframe.load(run.path, "best")
     seed = first_seed(settings.seed, Stream.HELD_OUT)
-    with closing(Scorer(settings.env, EvalSettings(episodes=50), seed, workers=0)) as scorer:
-        return scorer.score(agent.model, agent.vec_normalize).mean_return
+    with closing(Evaluator(settings.env, EvalSettings(episodes=50), seed, workers=0)) as evaluator:
+        return evaluator.evaluate(agent.model, agent.vec_normalize).mean_return
 
 
 def main(suite: str) -> None:

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 from cases import CASES, INTERRUPTIBLE, NORMALIZED, PPO, SAC, WALK
-from comparing import episodes, events, progress, status, weights
+from comparing import episodes, events, only_run, progress, status, weights
 from stable_baselines3.common.monitor import load_results
 
 import rlframe
@@ -42,9 +42,26 @@ def test_observers_never_change_what_is_learned(case, train):
     assert {"checkpoints", "best", "evaluations.npz"}.isdisjoint(path.name for path in unobserved.iterdir())
 
 
-@pytest.mark.parametrize("env", ["toys.Walk", "toys.OpaqueWalk", "toys.GlobalWalk"])
+@pytest.mark.parametrize("case", ["class-state", "running-norm"])
+def test_evaluation_shares_no_state_with_training(case, start, tmp_path):
+    for out, every in (("seldom", 999), ("often", 53)):
+        assert start(*CASES[case], f"callbacks.eval.every={every}", out=out).wait() == 0
+    assert weights(only_run(tmp_path / "seldom") / "final") == weights(only_run(tmp_path / "often") / "final")
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        "ingredients.Mixed env.kwargs.ingredients=[Views,ClassCounter,ModuleState,GlobalGenerators,Yielding]",
+        "Pendulum-v1",
+        *(
+            pytest.param(f"toys.{name}", marks=pytest.mark.slow)
+            for name in ("Walk", "OpaqueWalk", "GlobalWalk")
+        ),
+    ],
+)
 def test_a_frozen_policy_scores_the_same_each_time(env, train):
-    run = train(*SAC, f"env.id={env}", "algo.learning_starts=1000", "callbacks.eval.episodes=23")
+    run = train(*SAC, *f"env.id={env}".split(), "algo.learning_starts=1000", "callbacks.eval.episodes=23")
     results = evaluations(run)["results"]
     assert evaluations(run)["timesteps"].tolist() == [132, 264, 393, 420]
     assert (results == results[0]).all() and len(set(results[0])) == 23

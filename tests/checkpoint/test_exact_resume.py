@@ -6,18 +6,27 @@ import pytest
 from cases import CASES
 from comparing import differences, only_run, status
 
+IN_THE_DEFAULT_SUITE = {"sac", "sac-her", "class-state", "lazy-network", "teacher"}
 
-@pytest.mark.parametrize("case", CASES)
-def test_sigkill_leaves_no_trace(case, train, start, tmp_path):
-    for step in (170, 350):
-        command = start(*CASES[case], kill_at=("step", step))
-        assert command.wait() == -signal.SIGKILL, command.output
-    run = train(*CASES[case])
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=() if case in IN_THE_DEFAULT_SUITE else pytest.mark.slow) for case in CASES],
+)
+def test_sigkill_leaves_no_trace(case, start, tmp_path):
+    """The first resume replays from the start, and the second takes a snapshot where that can be exact."""
+    last = "auto" if case == "beyond-snapshots" else "snapshot"
+    for step, restore in ((170, "auto"), (350, "auto"), (None, last)):
+        command = start(*CASES[case], f"env.restore={restore}", kill_at=step and ("step", step))
+        assert command.wait() == (-signal.SIGKILL if step else 0), command.output
+    assert start(*CASES[case], out="undisturbed").wait() == 0
+    run = only_run(tmp_path / "outputs")
 
     assert (status(run)["resumes"], status(run)["inexact_reasons"]) == (2, [])
-    assert differences(run, train(*CASES[case], out="undisturbed")) == []
+    assert differences(run, only_run(tmp_path / "undisturbed")) == []
 
 
+@pytest.mark.slow
 def test_sigkill_at_every_stage_of_a_write_leaves_no_trace(train, start, tmp_path):
     """Each attempt dies one fsync later than the last, through checkpoints, best/ and final/."""
     case = [*CASES["sac"], "total_timesteps=200", "callbacks.eval.every=67", "callbacks.checkpoint.keep=1"]

@@ -15,7 +15,6 @@ from cases import INTERRUPTIBLE, NORMALIZED, SAC, WALK
 from comparing import buffer_rows, differences, progress, status
 
 import rlframe
-from rlframe.envs import journal
 from rlframe.errors import RunError, UsageError
 from rlframe.runs.folder import RunFolder
 
@@ -44,8 +43,14 @@ def final_rows(run):
 @pytest.mark.parametrize(
     ("overrides", "on_resume", "reason"),
     [
-        ("env.id=toys.UnrepeatableWalk", "", "went two ways"),
-        ("env.id=toys.OpaqueUnrepeatableWalk", "", "led to another observation"),
+        ("env.id=toys.UnrepeatableWalk", "", "is not repeatable.*self.np_random"),
+        ("env.id=toys.OpaqueUnrepeatableWalk", "", "is not repeatable.*self.np_random"),
+        ("env.restore=reset", "", "env.restore=reset cut the open episodes short"),
+        (
+            "+callbacks.mine._target_=toy_learners.Unsaveable",
+            "",
+            r"callbacks.mine.rates \(a generator\) could not",
+        ),
         ("callbacks.checkpoint.save_replay_buffer=false", "", "buffer was not saved.*warms up again"),
         ("callbacks.checkpoint.save_vecnormalize=false", "", "statistics were not saved"),
         ("+callbacks.mine._target_=toy_learners.ScaleOldRewards", "", "rewritten old rows"),
@@ -64,13 +69,12 @@ def test_an_inexact_resume_warns_once_and_is_recorded(overrides, on_resume, reas
     assert steps == sorted(set(steps))
 
 
-def test_episodes_that_cannot_go_on_are_marked_truncated(interrupt, train, monkeypatch):
-    monkeypatch.setattr(journal, "MAX_STEPS", 20)
-    case = [*CASE, "env.id=toys.OpaqueWalk", "env.kwargs.length=null"]
+def test_episodes_that_cannot_go_on_are_marked_truncated(interrupt, train):
+    case = [*CASE, "env.kwargs.length=null"]
     interrupt(210, *case)
-    run = train(*case)
+    run = train(*case, "env.restore=reset")
 
-    assert "outgrown the journal" in status(run)["inexact_reasons"][0]
+    assert status(run)["verified"]["envs_by"] == "reset"
     rows = final_rows(run)
     assert np.flatnonzero(rows["dones"].any(axis=1)).tolist() == [210 // 3 - 1]
     assert rows["timeouts"][210 // 3 - 1].all()
@@ -155,8 +159,8 @@ def test_damaged_side_files_do_not_stop_a_resume(interrupt, train):
 
 def test_a_newer_format_is_refused_and_left_alone(interrupt, train):
     run = interrupt(210, *CASE)
-    (run / "status.json").write_text(newer := json.dumps(status(run) | {"format": 2}))
-    with pytest.raises(UsageError, match="format 2"):
+    (run / "status.json").write_text(newer := json.dumps(status(run) | {"format": 3}))
+    with pytest.raises(UsageError, match="format 3"):
         train(*CASE)
     assert (run / "status.json").read_text() == newer
 

@@ -30,6 +30,18 @@ def best(run):
     return json.loads((run / "best/best.json").read_text())
 
 
+@pytest.mark.parametrize(
+    "env",
+    ["ingredients.Mixed env.kwargs.ingredients=[ClassCounter,ModuleState,GlobalGenerators]", "Pendulum-v1"],
+)
+def test_the_scores_do_not_depend_on_how_many_envs_play_at_once(env, train, evaluate):
+    run = train(*PPO, *f"env.id={env}".split(), "total_timesteps=48", "algo.policy_kwargs.net_arch=[64]")
+    one, three, all_at_once = (
+        evaluate(run, "--episodes", 7, "--stochastic", "--envs", envs)["returns"] for envs in (1, 3, 50)
+    )
+    assert one == three == all_at_once and len(set(one)) == 7
+
+
 def test_eval_scores_fresh_episodes_with_the_models_own_statistics(train, evaluate):
     run = train(*CASES["ppo"])
     result = evaluate(run, "--episodes", 25, "--save")

@@ -122,7 +122,7 @@ def test_prune_frees_only_what_finished_runs_no_longer_need(interrupt, train, ve
         assert "Skipped" in verb("prune", "outputs", "--yes", code=1)
     after = files_of(outputs)
     changed = {path for path in before if before[path] != after.get(path)}
-    assert {path.relative_to(run).parts[0] for path in changed} == {"buffer", "checkpoints"}
+    assert {path.relative_to(run).parts[0] for path in changed} == {"buffer", "checkpoints", "journal"}
     assert status(unfinished)["state"] == "interrupted" and not (run / "buffer").exists()
     (last,) = (run / "checkpoints").iterdir()
     assert "model.zip" in store.verify(last)["files"] and not list(last.glob("buffer.*"))

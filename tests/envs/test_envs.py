@@ -15,7 +15,7 @@ from toys import VisitBonus, Walk
 
 from rlframe.config.schema import EnvSettings
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.placement import choose_workers
+from rlframe.envs.isolated import choose_workers
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.system.resources import usable_cpus
@@ -51,7 +51,9 @@ def test_workers_answer_for_their_envs_and_leave_torch_out():
         with pytest.raises(AttributeError):
             env.get_attr("nothing")
         assert env.env_method("get_wrapper_attr", "scale", indices=3) == [1.0]
-        workers = [child for child in psutil.Process().children() if "rlframe.envs.worker" in child.cmdline()]
+        workers = [
+            child for child in psutil.Process().children() if "rlframe.envs.workers" in child.cmdline()
+        ]
         assert len(workers) == 2
         assert not any("libtorch" in region.path for worker in workers for region in worker.memory_maps())
 
@@ -106,20 +108,3 @@ def test_an_atari_episode_is_a_whole_game():
         assert env.reset().shape == (1, 84, 84, 1)
         ends = ["episode" in infos[0] for _, _, dones, infos in play(env, 300) if dones[0]]
     assert ends[:5] == [False, False, False, False, True]
-
-
-@pytest.mark.parametrize("env_id", ["HalfCheetah-v5", "Humanoid-v5", "LunarLander-v3", "BipedalWalker-v3"])
-def test_a_simulator_comes_back_mid_episode_many_times(env_id):
-    """Small samples mislead: wrong methods have passed 6 of 6."""
-    options = {"kwargs": {"max_episode_steps": 47}}
-    with pool(env_id, 1, **options) as original, pool(env_id, 1, **options) as restored:
-        for env in (original, restored):
-            env.seed(1)
-            env.reset()
-        original.action_space.seed(0)
-        for _ in range(20):
-            assert restored.load(original.save()) == [False]
-            for _ in range(23):
-                action = np.array([original.action_space.sample()])
-                assert plain(original.step(action)[:3]) == plain(restored.step(action)[:3])
-            restored.step(action)

@@ -101,4 +101,33 @@ ENVS = {
     ],
 }
 
-CASES = {name: [*TINY, "threads=1", *overrides] for name, overrides in (ALGORITHMS | ENVS).items()}
+MIXED, MINE = "env.id=ingredients.Mixed", "+callbacks.mine._target_=toy_learners"
+
+# State that a copy loses. These leave traces on classes and in modules, so each run needs a new process.
+HIDDEN_STATE = {
+    "views": [*PPO, MIXED, "env.kwargs.ingredients=[Views,NewViews,Closures,Locked]"],
+    "distribution": [*SAC, MIXED, "env.kwargs.ingredients=[Distribution,GlobalGenerators,OldGenerator]"],
+    "files": [*PPO, MIXED, "env.kwargs.ingredients=[LogAndTable,Reader,Frame]"],
+    "class-state": [*SAC, MIXED, "env.kwargs.ingredients=[ClassCounter,Numbered,SharedLevel]"],
+    "module-state": [
+        *PPO,
+        MIXED,
+        "env.kwargs.ingredients=[ModuleState,NativeWithStateDict]",
+        "env.workers=2",
+    ],
+    "beyond-snapshots": [*PPO, MIXED, "env.kwargs.ingredients=[Yielding,Native]"],
+    "random-mass": [
+        *PPO,
+        "env.id=HalfCheetah-v5",
+        "env.kwargs.max_episode_steps=16",
+        "env.wrappers=[ingredients.RandomMass]",
+    ],
+    "unfreeze": [*PPO, *WALK, f"{MINE}.Unfreeze"],
+    "lazy-network": [*PPO, *WALK, f"{MINE}.LazyCuriosity"],
+    "running-norm": [*PPO, *WALK, "algo.policy_kwargs.features_extractor_class=toy_learners.RunningNorm"],
+    "new-head": [*PPO, *WALK, f"{MINE}.NewHead"],
+    "callback-module": [*SAC, *WALK, f"{MINE}.CountsInTheModule"],
+    "teacher": [*SAC, "env.id=toys.Curriculum", f"{MINE}.Teacher"],
+}
+
+CASES = {name: [*TINY, "threads=1", *each] for name, each in (ALGORITHMS | ENVS | HIDDEN_STATE).items()}

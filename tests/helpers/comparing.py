@@ -3,17 +3,23 @@
 import csv
 import hashlib
 import io
+import itertools
 import json
 import pickle
 import types
+import weakref
+from _thread import LockType
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 import torch
 from stable_baselines3.common.save_util import load_from_zip_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from rlframe.buffers.storage import read_index, read_rows
+from rlframe.buffers.storage import read_attributes, read_index, read_rows
+from rlframe.envs.snapshot import pickling
+from rlframe.envs.snapshot.contents import Block
 from rlframe.runs.folder import RunFolder
 
 CLOCK = {"time/fps", "time/time_elapsed", "seconds", "t"}
@@ -21,7 +27,10 @@ CLOCK = {"time/fps", "time/time_elapsed", "seconds", "t"}
 
 def differences(run, other):
     ours, theirs = contents(run), contents(other)
-    return [key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)]
+    # A part that changed and changed back is in a snapshot only if an earlier one had caught it changed.
+    return [key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]] + [
+        key for key in ours.keys() ^ theirs.keys() if key.startswith(("model._n_", "callbacks."))
+    ]
 
 
 def contents(run):
@@ -32,20 +41,19 @@ def contents(run):
         "final": policy(folder.final),
         "best": policy(folder.best),
         "best.json": [path.read_text() for path in folder.best.glob("best.json")],
-        "status": {k: v for k, v in status(run).items() if k not in ("resumes", "seconds")},
+        "status": {k: v for k, v in status(run).items() if k not in ("resumes", "seconds", "verified")},
         "buffer": buffer_rows(folder, checkpoint),
         "buffer extras": [dict(np.load(path)) for path in checkpoint.glob("buffer.npz")],
-        "buffer whole": [_loads(path.read_bytes()) for path in checkpoint.glob("buffer.pkl")],
+        "buffer whole": [read_attributes(path, _without_landmarks) for path in checkpoint.glob("buffer.pkl")],
         "generators": state["generators"],
-        "callbacks": _loads(state["callbacks"]),
-        "vector wrappers": _loads(state["envs"]["wrappers"]),
-        "envs": [_env(pickle.loads(saved)) for saved in state["envs"]["pool"]["envs"]],
         "progress.csv": progress(run),
         "monitor": episodes(run),
         "evaluations": [dict(np.load(path)) for path in run.glob("evaluations.npz")],
         "tensorboard": events(run),
     }
-    found |= {f"model.{key}": value for key, value in _loads(state["model"])["model"].items()}
+    found |= _parts(state["learner"])
+    for host in state["envs"]["end"]["hosts"]:
+        found |= _parts(host["objects"])
     return {key: plain(value) for key, value in found.items()}
 
 
@@ -98,8 +106,22 @@ def plain(value):
         value = value.detach().numpy()
     if isinstance(value, np.ndarray) and value.dtype != object:
         return value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, Block):
+        return value.digest()
+    if isinstance(value, np.random.SeedSequence) or type(value).__name__ == "ALEState":
+        return pickle.dumps(value)
+    if isinstance(value, np.random.RandomState):
+        return plain(value.get_state())
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
+    if isinstance(value, dict) and any(map(torch.is_tensor, value)):  # an optimiser's state
+        return plain(list(value.items()))
+    if hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
+        return plain({name: getattr(value, name) for name in value.__dataclass_fields__})
+    if isinstance(value, weakref.ref | LockType):
+        return None
+    if isinstance(value, itertools.count):
+        return repr(value)
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items() if key not in CLOCK}
     if isinstance(value, list | tuple | deque | np.ndarray):
@@ -109,15 +131,20 @@ def plain(value):
     if isinstance(value, float) and np.isnan(value):
         return "nan"
     if isinstance(value, bytes):  # a pickle, whose bytes vary with what was shared in memory
-        return plain(_loads(value)) if value.startswith(b"\x80\x04") and value.endswith(b".") else value
+        return plain(pickle.loads(value)) if value.startswith(b"\x80\x05") and value.endswith(b".") else value
     return plain(vars(value)) if hasattr(value, "__dict__") and not hasattr(value, "_value_") else value
 
 
-def _env(state):
-    return state["generator"], _loads(state["fields"]), state["journal"] and state["journal"]["digest"]
+def _parts(snapshot):
+    """Of the learner or of envs, by the path to each. What was there from the start appears as None."""
+    parts, values = {}, pickling.loads(io.BytesIO(snapshot["values"]), _without_landmarks)
+    with suppress(AttributeError):  # pandas cannot make a row of a frame that is not there
+        for (name, key, _), (value, _) in zip(snapshot["entries"], values, strict=False):
+            parts[f"{name}.{key}"] = None if key == "address" else value
+    return parts
 
 
-def _loads(saved):
-    unpickler = pickle.Unpickler(io.BytesIO(saved))
-    unpickler.persistent_load = lambda reference: reference
-    return unpickler.load()
+def _without_landmarks(name):
+    if name == pickling.DEVICE:
+        return "cpu"
+    raise KeyError(name)

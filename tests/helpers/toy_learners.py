@@ -8,7 +8,9 @@ import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from toys import Walk
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from toys import Curriculum, Walk
 
 
 class TorchWalk(Walk):
@@ -76,3 +78,108 @@ class FadingBuffer(ReplayBuffer):
     def add(self, *args, **kwargs):
         self.rewards *= self.fade
         super().add(*args, **kwargs)
+
+
+class Unsaveable(BaseCallback):
+    def _on_training_start(self):
+        self.rates = (0.99**step for step in range(10**6))
+
+    def _on_step(self):
+        self.model.gamma = next(self.rates)
+        return True
+
+
+class Unfreeze(BaseCallback):
+    def _on_training_start(self):
+        self.model.policy.mlp_extractor.policy_net.requires_grad_(False)
+
+    def _on_step(self):
+        if self.num_timesteps >= 60:
+            self.model.policy.mlp_extractor.policy_net.requires_grad_(True)
+        return True
+
+
+class LazyCuriosity(BaseCallback):
+    """Makes its network, optimiser and schedule at first use."""
+
+    network = None
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        buffer = self.model.rollout_buffer
+        seen = torch.tensor(buffer.observations)
+        if self.network is None:
+            self.network = torch.nn.Linear(seen.shape[-1], 1)
+            self.optimizer = torch.optim.Adam(self.network.parameters(), 1e-2)
+            self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda epoch: 0.9**epoch)
+        surprise = (self.network(seen)[..., 0] - seen.sum(-1)) ** 2
+        self.optimizer.zero_grad()
+        surprise.mean().backward()
+        self.optimizer.step()
+        self.schedule.step()
+        buffer.advantages += surprise.detach().numpy()
+
+
+class RunningNorm(BaseFeaturesExtractor):
+    """Its statistics are a plain attribute, and move in evaluation too."""
+
+    def __init__(self, space):
+        super().__init__(space, space.shape[0])
+        self.statistics = RunningMeanStd(shape=space.shape)
+
+    def forward(self, observations):
+        self.statistics.update(observations.numpy())
+        return (observations - torch.tensor(self.statistics.mean)).float()
+
+
+class NewHead(BaseCallback):
+    """Replaces a layer and the optimiser, and holds on to one of the optimiser's groups."""
+
+    def _on_training_start(self):
+        self.group = self.model.policy.optimizer.param_groups[0]
+
+    def _on_step(self):
+        policy = self.model.policy
+        if self.n_calls == 70:
+            policy.value_net = torch.nn.Linear(policy.value_net.in_features, 1)
+            policy.optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
+            self.group = policy.optimizer.param_groups[0]
+        self.group["eps"] = 1e-5 * self.n_calls
+        return True
+
+
+EPISODES = {"seen": 0}
+
+
+class CountsInTheModule(BaseCallback):
+    def _on_step(self):
+        EPISODES["seen"] += int(self.locals["dones"].sum())
+        self.model.gamma = 0.99 - 0.001 * EPISODES["seen"]
+        return True
+
+
+class Teacher(BaseCallback):
+    """Changes its env in every way: by calls, through an object that both hold, and on the class."""
+
+    def _on_step(self):
+        if self.n_calls % 25 == 0:
+            self.level = self.training_env.env_method("raise_level", by=2)[0]
+            self.training_env.set_attr("level", self.level - 1, indices=0)
+        if self.n_calls == 5:
+            self.goal = [0.1]
+            self.training_env.set_attr("goal", self.goal)
+        if self.n_calls == 130:
+            self.goal[0] += 1
+            Curriculum.wind += 0.5
+        return True
+
+
+class CountsInTheEnvironment(BaseCallback):
+    """Keeps state where no checkpoint can see it."""
+
+    def _on_step(self):
+        os.environ["CALLS"] = str(calls := int(os.environ.get("CALLS", 0)) + 1)
+        self.model.policy.optimizer.param_groups[0]["eps"] = 1e-5 * calls
+        return True

@@ -132,6 +132,10 @@ class GoalWalk(Walk):
         position = super().observe()
         return {"observation": position, "achieved_goal": position, "desired_goal": np.ones(2, np.float32)}
 
+    def step(self, action):
+        *reply, info = super().step(action)
+        return *reply, info | {"position": self.position}  # which the next step writes to
+
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -np.linalg.norm(achieved_goal - desired_goal, axis=-1)
 
@@ -157,6 +161,30 @@ class FaultyWalk(Walk):
             observation = observation * np.nan if self.fault == "nan_observation" else observation
             reward = np.nan if self.fault == "nan_reward" else reward
         return observation, reward, *rest
+
+
+class Curriculum(Walk):
+    """For callbacks to set things on."""
+
+    wind = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.level, self.goal = 0, [0.0]
+
+    def raise_level(self, by):
+        self.level += by
+        return self.level
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - 0.1 * self.level + self.goal[0] + Curriculum.wind, *rest
+
+
+class OldGymWalk(Walk):
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward, terminated or truncated, info
 
 
 class LonelyWalk(Walk):

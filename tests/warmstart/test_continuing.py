@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import signal
+import sys
 
 import pytest
 from cases import CASES, DISCRETE, NORMALIZED, PPO, SAC, TINY, WALK
@@ -69,6 +70,21 @@ def test_so_it_does_with_a_prefill_in_a_buffer_that_grows_with_the_total(train, 
 
     assert "is not added again" in capsys.readouterr().out
     assert set(differences(continued, train(*settings))) <= HISTORY
+
+
+def test_a_run_continues_without_a_callback_whose_code_is_gone(train, tmp_path, capsys):
+    (module := tmp_path / "gone.py").write_text(
+        "from toy_learners import ShrinkGamma\nclass Note: pass\n"
+        "class Mine(ShrinkGamma):\n    def _on_rollout_end(self): self.note = Note()\n"
+    )
+    short = train(*SOURCE, "+callbacks.mine._target_=gone.Mine")
+    module.unlink()
+    del sys.modules["gone"]
+    run = train(*SOURCE, "total_timesteps=108", f"continue_from={short}")
+    assert (
+        status(run)["n_updates"] == status(short)["n_updates"] + 2
+        and "continue_from:" not in capsys.readouterr().err
+    )
 
 
 def test_the_new_settings_win_and_the_state_carries_over(train, source):

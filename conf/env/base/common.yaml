@@ -2,6 +2,8 @@
 id: ???  # a Gymnasium id, module:Id-v0, or the import path of a class
 n: ${tuned:env.n,1}
 workers: auto  # processes that host the envs; 0 is in-process
+restore: auto  # how envs come back on a resume: auto | replay | snapshot | reset
+seed_resets: false  # give every reset a seed, for an env that otherwise takes fresh entropy
 kwargs: {}
 eval_kwargs: {}  # laid over kwargs for evaluation
 atari: auto  # the standard Atari preprocessing; auto follows the id

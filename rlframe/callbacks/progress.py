@@ -1,0 +1,59 @@
+"""Keeping the status, the progress bar and the log up to date."""
+
+import logging
+import time
+
+import numpy as np
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlframe.callbacks.best_model import BestModel
+from rlframe.checkpoint.model import recent_returns, update_count
+from rlframe.checkpoint.run import Run
+from rlframe.runs.status import OnProgress, Status
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN = {"refresh": 0.2, "status": 1.0, "line": 10.0}
+
+
+class Progress:
+    def __init__(self, run: Run, status: Status, best: BestModel | None, on_progress: OnProgress) -> None:
+        self._run, self._status, self._best, self._on_progress = run, status, best, on_progress
+        self._done_at = dict.fromkeys(_SECONDS_BETWEEN, time.monotonic())
+
+    def at_boundary(self, step: int, is_last: bool) -> None:
+        evaluations = self._run.history.evaluations
+        has_new_score = bool(evaluations) and evaluations[-1]["step"] != self._status.eval_step
+        if not (self._is_due("refresh") or has_new_score):  # a tuning study judges each score
+            return
+        self.refresh()
+        if self._is_due("status"):
+            self._status.write(self._run.folder.status_file)
+        if self._is_due("line"):
+            log.info(self._status.progress_line(), extra={"is_progress": True})
+
+    def refresh(self) -> None:
+        run, status = self._run, self._status
+        model, evaluations, returns = run.model, run.history.evaluations, recent_returns(run.model)
+        status.step, status.n_updates = model.num_timesteps, update_count(model)
+        status.first_step = run.head_start.step
+        status.seconds = round(run.history.seconds, 2)
+        status.train_return = float(np.mean(returns)) if returns else None
+        status.eval_return = float(np.mean(evaluations[-1]["results"])) if evaluations else None
+        status.eval_step = evaluations[-1]["step"] if evaluations else None
+        if self._best and self._best.record:
+            status.best_return = self._best.record["mean_return"]
+        if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
+            status.buffer_capacity = buffer.buffer_size * buffer.n_envs
+            status.buffer_rows = buffer.size() * buffer.n_envs
+        status.exact, status.inexact_reasons = not run.inexact_reasons, run.inexact_reasons
+        status.verified = run.verified
+        status.stopped_early = run.stopped_early
+        self._on_progress(status)
+
+    def _is_due(self, task: str) -> bool:
+        now = time.monotonic()
+        if now - self._done_at[task] < _SECONDS_BETWEEN[task]:
+            return False
+        self._done_at[task] = now
+        return True

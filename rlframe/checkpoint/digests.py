@@ -1,0 +1,75 @@
+"""Digests of the weights since the last checkpoint. A resume that passes the same steps must match them."""
+
+import re
+import time
+from pathlib import Path
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from rlframe.checkpoint.model import digest_of_learning
+from rlframe.runs.status import Verified
+from rlframe.runs.store import write_atomically
+
+_SECONDS_BETWEEN = 1.0
+
+
+class WeightDigests:
+    def __init__(self, file: Path, model: BaseAlgorithm) -> None:
+        self._file, self._model = file, model
+        self._expected: dict[int, str] = {}
+        self._verified: Verified | None = None
+        self._is_noting = False
+        self._boundaries, self._noted_at = 0, 0.0
+
+    @property
+    def has_more_to_match(self) -> bool:
+        return bool(self._expected)
+
+    def expect(self, verified: Verified) -> None:
+        """After a resume that may be exact. Each match is counted in `verified`."""
+        text = self._file.read_text(errors="replace") if self._file.exists() else ""
+        noted = {
+            int(step): digest for step, digest in re.findall(r"^(\d+) ([0-9a-f]{16})$", text, re.MULTILINE)
+        }
+        self._expected, self._verified = noted, verified
+        self.start_from_checkpoint()
+
+    def start_from_checkpoint(self) -> None:
+        step = self._model.num_timesteps
+        self._expected = {later: digest for later, digest in self._expected.items() if later > step}
+        self._is_noting, self._boundaries = True, 0
+        if self._expected:
+            write_atomically(self._file, "".join(map(_line, self._expected.items())).encode())
+        else:
+            self._file.unlink(missing_ok=True)
+
+    def at_boundary(self, *, always: bool = False) -> str | None:
+        """Returns the reason if the run has just proved to be inexact."""
+        step = self._model.num_timesteps
+        if self._expected:
+            return self._compare(step) if step >= min(self._expected) else None
+        self._boundaries += 1
+        # Closely at first, since a kill may come at any time, and then seldom, so that it costs nothing.
+        is_due = self._boundaries.bit_count() == 1 or time.monotonic() - self._noted_at > _SECONDS_BETWEEN
+        if self._is_noting and (is_due or always):
+            with self._file.open("a") as file:
+                file.write(_line((step, digest_of_learning(self._model))))
+            self._noted_at = time.monotonic()
+        return None
+
+    def _compare(self, step: int) -> str | None:
+        assert self._verified is not None
+        if self._expected.pop(step, None) == digest_of_learning(self._model):
+            self._verified.weight_digests += 1
+            self._verified.weights_until_step = step
+            return None
+        # The file stays until the next checkpoint, so that a resume from this one meets the same evidence.
+        self._expected, self._is_noting = {}, False
+        return (
+            f"at step {step:,} the weights or observations differ from those before the interruption. Some "
+            "state of your code was not restored, or it depends on the clock, on fresh entropy or on a GPU"
+        )
+
+
+def _line(note: tuple[int, str]) -> str:
+    return f"{note[0]} {note[1]}\n"

@@ -1,0 +1,176 @@
+"""All that the learner holds besides its weights: attributes of the model, its networks, the vector
+wrappers and the user's callbacks, and whatever their code keeps on classes and in modules."""
+
+import json
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.vec_env import VecNormalize
+
+from rlframe.buffers.replay import STOCK_CLASSES
+from rlframe.buffers.storage import ATTRIBUTES_MARK, read_attributes
+from rlframe.checkpoint.model import keep_window_size
+from rlframe.envs import fields
+from rlframe.envs.pool import EnvPool
+from rlframe.envs.snapshot import Baseline, Snapshot
+from rlframe.envs.snapshot.contents import CONTENT, offers_state
+from rlframe.envs.snapshot.landmark import OWN_STATE
+from rlframe.envs.vec_wrappers import vec_wrappers
+
+log = logging.getLogger(__name__)
+
+Wanted = Callable[[str, str, bool], bool]
+"""Takes the part (model, policy, optimizer, callbacks, wrappers, statistics, or shared for classes and
+modules), the model's attribute if it is the model, and whether the value had changed since the start."""
+
+_PARTS = ("model", "policy", "optimizer", "wrappers", "statistics", "callbacks")
+_BUILT_AGAIN = {"device", "observation_space", "action_space"}
+_OF_THE_MODEL = _BUILT_AGAIN | {"policy_class", "policy_kwargs", "start_time", "_stats_window_size"}
+_OF_THE_MODEL |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_logger"}
+_OF_A_WRAPPER = _BUILT_AGAIN | {"class_attributes", "obs_spaces", "render_mode"}
+_OF_A_CALLBACK = ("locals", "globals")
+
+
+class LearnerState:
+    """Make it once SB3 has set itself up and the callbacks have started."""
+
+    def __init__(self, model: BaseAlgorithm, callbacks: Mapping[str, BaseCallback], pool: EnvPool) -> None:
+        self._model, self._pool, self._given = model, pool, SimpleNamespace(objects={})
+        self._callbacks = dict(
+            pair for name, each in callbacks.items() for pair in _family(f"callbacks.{name}", each)
+        )
+        env = model.get_env()
+        assert env is not None
+        self._wrappers = list(vec_wrappers(env))
+        roots: dict[str, Any] = {"model": model, **self._callbacks, "callbacks.given to envs": self._given}
+        skip: dict[int, Collection[str]] = {id(each): _OF_A_CALLBACK for each in self._callbacks.values()}
+        skip[id(model)] = _OF_THE_MODEL
+        for depth, wrapper in enumerate(reversed(self._wrappers)):
+            roots["statistics" if type(wrapper) is VecNormalize else f"wrappers.{depth}"] = wrapper
+            skip[id(wrapper)] = _OF_A_WRAPPER
+        self._in_zip: dict[int, Any] = {}
+        for name, part in _in_model_zip(model):
+            roots[name] = self._in_zip[id(part)] = part
+            if not isinstance(part, torch.nn.Module):
+                skip[id(part)] = (CONTENT, "grad") if torch.is_tensor(part) else ("state",)
+        context = {"pool": pool, "logger": model.logger, **pool.hosts.layers()}
+        context |= {f"{name} space": getattr(model, f"{name}_space") for name in ("observation", "action")}
+        for name in ("replay_buffer", "rollout_buffer"):
+            buffer = vars(model).get(name)
+            if (
+                type(buffer) in STOCK_CLASSES
+            ):  # whose rows are saved apart, and whose settings a callback may edit
+                roots[f"model.{name}"] = buffer
+                rows = (key for key, part in vars(buffer).items() if isinstance(part, np.ndarray | dict))
+                skip[id(buffer)] = {*_BUILT_AGAIN, "pos", "full", *rows}
+            elif name == "replay_buffer" or type(buffer).__module__.startswith(("stable_baselines3", "sb3_")):
+                context[f"model.{name}"] = buffer
+        self._baseline = Baseline(roots, context, skip, model.device)
+
+    def state_dict(self, *, with_statistics: bool) -> Snapshot:
+        parts = [*(part for part in _PARTS if with_statistics or part != "statistics"), None]
+        # A callback may have taken a layer or an optimiser out of the model, and kept it.
+        for gone in self._in_zip.keys() - {id(part) for _, part in _in_model_zip(self._model)}:
+            self._baseline.stop_skipping(self._in_zip.pop(gone))
+        self._given.objects = {}
+        snapshot = self._baseline.save(only=parts, constants=True)
+        # An object that a callback and an env both hold must be one object again after a resume.
+        given = self._pool.hosts.given_objects()
+        if shared := {place: value for place, value in given.items() if self._baseline.holds(value)}:
+            self._given.objects = shared
+            snapshot = self._baseline.save(only=parts, constants=True)
+        return snapshot
+
+    def load_state_dict(self, state: dict[str, Any], wanted: Wanted) -> list[str]:
+        """`state` is all of state.pkl. Returns the parts that could not be saved, or have no place now."""
+        if "learner" not in state:
+            self._load_format_1(state, wanted)
+            return []
+
+        def is_wanted(name: str, key: str, how: str) -> bool:
+            part, _, rest = name.partition(".")
+            attribute = rest.partition(".")[0].partition("[")[0] or key
+            return wanted(part if part in _PARTS else "shared", attribute, how != "constant")
+
+        try:
+            misplaced = self._baseline.load(state["learner"], wanted=is_wanted)
+        except (AttributeError, ImportError) as error:  # a class has been renamed since
+            log.debug("Restoring the learner failed.", exc_info=True)
+            return [f"some of the state of your callbacks or networks could not be loaded ({error})"]
+        self._pool.hosts.give_again(self._given.objects)
+        return [
+            *(f"{text} could not be saved" for text in state["learner"]["unsaved"]),
+            *(f"{name} was saved, and is not there to be restored" for name in misplaced[:3]),
+        ]
+
+    def save_buffer(self, file: Path, attributes: dict[str, Any]) -> list[str]:
+        """Apart from the rest, so that it can be pruned and exported. Returns what could not be saved."""
+        buffer = vars(self._model)["replay_buffer"]
+        attributes = {OWN_STATE: buffer.state_dict()} if offers_state(buffer) else attributes
+        keys, values, unsaved = self._baseline.dump_parts("the replay buffer", attributes)
+        with file.open("wb") as opened:
+            opened.writelines([ATTRIBUTES_MARK, json.dumps(keys).encode(), b"\n", values])
+        return unsaved
+
+    def load_buffer(self, file: Path) -> None:
+        buffer = vars(self._model)["replay_buffer"]
+        attributes = read_attributes(file, self._baseline.resolve)
+        if attributes is None:
+            self._load_attributes(file.read_bytes(), {"model.replay_buffer": buffer})
+        elif OWN_STATE in attributes:
+            buffer.load_state_dict(attributes[OWN_STATE])
+        else:
+            vars(buffer).update(attributes)
+
+    def _load_format_1(self, state: dict[str, Any], wanted: Wanted) -> None:
+        self._load_attributes(state["model"], {"model": self._model}, lambda key: wanted("model", key, True))
+        keep_window_size(self._model)
+        if wanted("callbacks", "", True):
+            self._load_attributes(state["callbacks"], self._callbacks)
+        if wanted("wrappers", "", True):
+            self._load_attributes(state["envs"]["wrappers"], self._wrappers_of_format_1())
+
+    def _load_attributes(
+        self, saved: bytes, owners: dict[str, Any], wanted: Callable[[str], bool] = lambda key: True
+    ) -> None:
+        model, policy = self._model, self._model.policy
+        context = {"model": model, "pool": self._pool, **self._wrappers_of_format_1()}
+        context |= {
+            f"model.{name}": vars(model).get(name) for name in ("_logger", "replay_buffer", "rollout_buffer")
+        }
+        for name, part in [*policy.named_modules(), *policy.named_parameters(), *policy.named_buffers()]:
+            context |= {f"policy.{name}": part, f"optimizer.{name}": getattr(part, "optimizer", None)}
+        fields.load_attributes(saved, owners, context, wanted, model.device)
+
+    def _wrappers_of_format_1(self) -> dict[str, Any]:
+        return {f"env.{depth}": wrapper for depth, wrapper in enumerate(self._wrappers)}
+
+
+def _family(name: str, callback: BaseCallback) -> Iterator[tuple[str, BaseCallback]]:
+    """A callback and those that it triggers."""
+    yield name, callback
+    for key, value in vars(callback).items():
+        for index, child in enumerate(value if isinstance(value, list) else [value]):
+            if isinstance(child, BaseCallback) and key != "parent":
+                yield from _family(f"{name}.{key}.{index}", child)
+
+
+def _in_model_zip(model: BaseAlgorithm) -> Iterator[tuple[str, Any]]:
+    """Each network, optimiser and tensor whose numbers SB3 saves."""
+    for path in [name for names in model._get_torch_save_params() for name in names]:
+        part = recursive_getattr(model, path)
+        name = path if path.partition(".")[0] == "policy" else f"policy.{path}"
+        if isinstance(part, torch.nn.Module):
+            inner = [*part.named_modules(), *part.state_dict(keep_vars=True).items()]
+            known = ((key, each) for key, each in inner if isinstance(each, torch.nn.Module | torch.Tensor))
+            yield from ((f"{name}.{key}".rstrip("."), each) for key, each in known)
+        elif part is not None:
+            yield f"optimizer.{path}" if isinstance(part, torch.optim.Optimizer) else name, part

@@ -1,0 +1,107 @@
+"""A run in memory, with all its parts, and saving it as a checkpoint."""
+
+import logging
+import pickle
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlframe.algos.build import BuiltModel
+from rlframe.algos.generators import generator_states, preserving_generators
+from rlframe.buffers.sizing import HeadStart
+from rlframe.checkpoint.digests import WeightDigests
+from rlframe.checkpoint.learner import LearnerState
+from rlframe.checkpoint.replay_buffer import BufferState
+from rlframe.config.schema import Settings
+from rlframe.envs.pool import EnvPool
+from rlframe.loggers.history import History
+from rlframe.policy.evaluate import Evaluator
+from rlframe.policy.files import write_policy
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.status import Verified
+
+log = logging.getLogger(__name__)
+
+STATE = "state.pkl"
+
+
+@dataclass
+class Run:
+    settings: Settings
+    built: BuiltModel
+    pool: EnvPool
+    evaluator: Evaluator | None
+    callbacks: dict[str, BaseCallback]
+    """The user's own."""
+    conditions: dict[str, Any]
+    """What the arithmetic depends on besides the settings: versions, hardware, threads, the user's code."""
+    head_start: HeadStart = field(default_factory=HeadStart)
+    inexact_reasons: list[str] = field(default_factory=list)
+    verified: Verified | None = None
+    stopped_early: str | None = None
+
+    def __post_init__(self) -> None:
+        self.model = self.built.model
+        self._has_warned = False
+
+    @contextmanager
+    def writing_to(self, folder: RunFolder, history: dict[str, Any] | None) -> Iterator[None]:
+        """Opens the logs where `history` left them."""
+        self.folder, self.digests = folder, WeightDigests(folder.digests_file, self.model)
+        with closing(History(folder, self.settings, history)) as self.history:
+            self.model.set_logger(self.history.logger)
+            self.pool.on_episode = self.history.add_episode
+            yield
+
+    def start_tracking(self) -> None:
+        """Checkpoints hold the changes from this moment on, which every start of the run passes through."""
+        model = self.model
+        with preserving_generators(model):
+            self.pool.journal.start(self.folder.journal, self.settings.env.restore)
+            self.learner = LearnerState(model, self.callbacks, self.pool)
+        is_off_policy = isinstance(model, OffPolicyAlgorithm)
+        self.buffer = BufferState(model, self.learner, self.folder.buffer) if is_off_policy else None  # type: ignore[arg-type]
+
+    def mark_inexact(self, reasons: list[str]) -> None:
+        if reasons:
+            log.warning(f"This resume is not exact: {'; '.join(reasons)}.")
+        self.inexact_reasons += [reason for reason in reasons if reason not in self.inexact_reasons]
+
+    def save(self, *, with_buffer: bool, with_statistics: bool) -> None:
+        model, step = self.model, self.model.num_timesteps
+        facts = {
+            "conditions": self.conditions,
+            "inexact_reasons": self.inexact_reasons,
+            "head_start": asdict(self.head_start),
+        }
+        with store.committing(self.folder.checkpoint(step), step=step, **facts) as staging:
+            with preserving_generators(model):
+                write_policy(staging, model, with_statistics=with_statistics)
+                learner = self.learner.state_dict(with_statistics=with_statistics)
+                learner["unsaved"] += self.buffer.save(staging) if self.buffer and with_buffer else []
+                envs = self.pool.journal.state_dict()
+            state = {
+                "learner": learner,
+                "envs": envs,
+                "history": self.history.state_dict(),
+                "stopped_early": self.stopped_early,
+                "generators": generator_states(model),
+            }
+            (staging / STATE).write_bytes(pickle.dumps(state))
+        self.pool.journal.remove_other_files()
+        self.digests.start_from_checkpoint()
+        needs_snapshot = isinstance(envs["whole"], str) and self.settings.env.restore != "reset"
+        self._warn_once(learner["unsaved"] + (envs["end"]["unsaved"] if needs_snapshot else []))
+
+    def _warn_once(self, unsaved: list[str]) -> None:
+        if unsaved and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{unsaved[0]} cannot be saved, so a resume would not count as exact. "
+                "Give the class that holds it state_dict and load_state_dict."
+            )

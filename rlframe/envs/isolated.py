@@ -1,0 +1,197 @@
+"""Envs that leave no trace on training or on each other: those of evaluation, and the one that is timed.
+
+The user's env gets a process of its own for each episode, forked from one that training has never touched.
+So whatever it keeps on its class or in its module starts the same each time.
+"""
+
+import copy
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from rlframe.envs.factory import Recipe
+from rlframe.envs.host import batch, code_of
+from rlframe.envs.pool import join
+from rlframe.envs.seeding import preserving_globals
+from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
+from rlframe.system.resources import usable_cpus
+
+# A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
+_COSTLY_STEP_SECONDS = 200e-6
+_COSTLY_VECTOR_STEP_SECONDS = 1e-3
+
+
+class IsolatedHosts:
+    """Hands out hosts of one env each. Make it before any env is built in this process."""
+
+    def __init__(self, recipe: Recipe, description: str, *, in_parallel: bool = False) -> None:
+        self.recipe, code = recipe, code_of(recipe)
+        # Gymnasium's and ALE's envs share no state, and a seeded reset makes them as good as new.
+        self._is_reusable = not code.has_users_code
+        self._idle: list[AnyHost] = []
+        self._templates: list[Worker] = []
+        uses_cuda = "torch" in code.packages and sys.modules["torch"].cuda.is_initialized()
+        if self._is_reusable and not in_parallel:
+            self._new_host: Any = partial(InProcess, recipe)
+        elif uses_cuda or code.packages & {"jax", "jaxlib", "tensorflow"}:  # which do not survive a fork
+            self._new_host = partial(Worker.spawn, recipe, description)
+        else:
+            self._templates = [Worker.fork_this_process(recipe, description)]
+            self._new_host = lambda: self._templates[-1].fork()
+
+    def warm_up(self) -> Any:
+        """Builds one env, so that what its class or module caches is loaded once. Returns its spaces."""
+        host = self._new_host()
+        try:
+            with preserving_globals():
+                spaces, can_be_forked = host.ask("warm_up")
+        except BaseException:
+            host.close()
+            raise
+        if self._templates and can_be_forked:
+            self._templates.append(host)
+        else:
+            host.close()
+        return spaces
+
+    def take(self, seeds: Sequence[int]) -> list[AnyHost]:
+        reused = [self._idle.pop() for _ in seeds[: len(self._idle)]]
+        hosts = list(reused)
+        try:
+            for host in reused:
+                host.send("wrap_again")
+            for seed in seeds[len(reused) :]:
+                hosts.append(self._new_host())
+                hosts[-1].send("build", range(1), seed)
+            with preserving_globals():
+                replies(hosts)
+        except BaseException:
+            for host in hosts:
+                host.close()
+            raise
+        return hosts
+
+    def give_back(self, host: AnyHost) -> None:
+        if self._is_reusable:
+            self._idle.append(host)
+        else:
+            host.close()
+
+    def close(self) -> None:
+        for hosts in (self._idle, self._templates):
+            while hosts:
+                hosts.pop().close()
+
+
+def choose_workers(recipe: Recipe, n: int) -> int:
+    """`env.workers=auto`. A single env is never timed: its simulator may allow no second instance."""
+    most = min(n, usable_cpus())
+    if most < 2:
+        return 0
+    hosts = IsolatedHosts(recipe, f"a trial of {recipe.spec.id}")
+    try:
+        (host,) = hosts.take([0])
+        with closing(host), preserving_globals():
+            step = host.ask("time_a_step")
+    except Exception:  # training meets the same error, with a plainer traceback
+        return 0
+    finally:
+        hosts.close()
+    # Each process has its own global generators and modules, so there a timing would decide what is learned.
+    return most if step and step >= _COSTLY_STEP_SECONDS and step * n >= _COSTLY_VECTOR_STEP_SECONDS else 0
+
+
+class EpisodePool(VecEnv):
+    """A vector env whose rows each play one episode. A row without one gives a constant observation.
+
+    The policy thus sees a batch of one shape however many envs there are, and rounds and samples alike.
+    """
+
+    def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
+        self.recipe, self._hosts = hosts.recipe, hosts
+        self._playing: dict[int, AnyHost] = {}
+        observation_space, action_space, metadata, self.render_mode = hosts.warm_up()
+        super().__init__(rows, copy.deepcopy(observation_space), copy.deepcopy(action_space))
+        self.metadata = metadata
+        sampled = copy.deepcopy(observation_space)
+        sampled.seed(0)
+        self._blank = batch(observation_space, [sampled.sample()])
+
+    def deal(self, seeds: Mapping[int, int]) -> None:
+        """Gives each of these rows a new env, which the next `reset` starts from its seed."""
+        self.end_episodes()
+        self._first_seeds = seeds
+        self._playing = dict(zip(seeds, self._hosts.take(list(seeds.values())), strict=True))
+
+    def running_scores(self) -> dict[int, tuple[float, int]]:
+        return {row: host.ask("running_scores")[0] for row, host in self._playing.items()}
+
+    def end_episodes(self) -> None:
+        while self._playing:
+            self._hosts.give_back(self._playing.popitem()[1])
+
+    def reset(self) -> VecEnvObs:
+        for row, host in self._playing.items():
+            host.send("reset", [self._first_seeds[row]], [None])
+        results = dict(zip(self._playing, replies(self._playing.values()), strict=True))
+        return join([results[row][0] if row in results else self._blank for row in range(self.num_envs)])
+
+    def step_async(self, actions: np.ndarray) -> None:
+        for row, host in self._playing.items():
+            host.send("step", actions[row : row + 1])
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, infos = [self._blank] * self.num_envs, [{} for _ in range(self.num_envs)]  # type: ignore[var-annotated]
+        rewards, dones = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
+        for row, result in zip(list(self._playing), replies(self._playing.values()), strict=True):
+            observations[row], (rewards[row],), (dones[row],), (infos[row],), _ = result
+            if dones[row] and "episode" in infos[row]:
+                self._hosts.give_back(self._playing.pop(row))
+        return (
+            copy.deepcopy(observations[0]) if self.num_envs == 1 else join(observations),
+            rewards,
+            dones,
+            infos,
+        )
+
+    def close(self) -> None:
+        self.end_episodes()
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._ask_rows(None, "has_attr", attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name == "render_mode":  # which SB3 asks for before there is an env
+            return [self.render_mode for _ in self._get_indices(indices)]
+        return self._ask_rows(indices, "get_attr", attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._ask_rows(indices, "set_attr", attr_name, value)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        return self._ask_rows(indices, "env_method", method_name, args, kwargs)
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return self.env_method("render") if self._playing else []
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        if wrapper_class is Monitor:
+            return [True for _ in self._get_indices(indices)]
+        return self._ask_rows(indices, "is_wrapped", wrapper_class)
+
+    def _ask_rows(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
+        """A row without an episode repeats another's answer, such as its mask of actions."""
+        rows = list(self._get_indices(indices))
+        asked = [row for row in rows if row in self._playing]
+        if not asked and method != "set_attr":
+            asked = list(self._playing)[:1]
+        answers = {row: self._playing[row].ask(method, [0], *args)[0] for row in asked}
+        return [answers.get(row, next(iter(answers.values()), None)) for row in rows]

@@ -1,0 +1,236 @@
+"""Bringing envs back from a journal: which way to try, what counts as proof, and what to say without it."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from rlframe.envs import journal as journals
+from rlframe.envs.journal import Journal, MismatchError, read_whole
+
+log = logging.getLogger(__name__)
+
+Method = Literal["replay", "snapshot", "reset"]
+
+_FIX_FOR_DOUBT = "Give it state_dict and load_state_dict, or set env.restore=replay"
+_QUICK_SECONDS = 5
+_SECONDS_BETWEEN_NOTES = 2
+
+
+@dataclass
+class Restored:
+    method: Method = "reset"
+    """It is reset if the envs are not back in their episodes."""
+    transitions: int = 0
+    """How many were repeated, each with the reply that the live env had given."""
+    problems: list[str] = field(default_factory=list)
+
+
+class _OutOfTimeError(Exception):
+    """The replays since the last checkpoint have used up their time."""
+
+
+class EnvRestorer:
+    def __init__(
+        self, journal: Journal, env_id: str, mode: str, folder: Path, each_step: Callable[[], None]
+    ) -> None:
+        """`folder` is this run's journal/. `each_step` may raise to abandon a replay."""
+        self._journal, self._env_id, self._mode, self._each_step = journal, env_id, mode, each_step
+        self._attempts = _Attempts(folder / "attempts.json")
+        self._is_used = False
+        self._end: dict[str, Any] | None = None
+
+    def restore(self, saved: dict[str, Any], folder: Path, *, has_changed: bool) -> Restored:
+        """`has_changed` says that the code or the machine has, so that the env is not to blame."""
+        self._saved, self._folder, self._end = saved, folder, saved["end"]
+        unseeded = [] if has_changed else self._signs_of_entropy()
+        failures: dict[str, str] = {}
+        for method in self._methods(failures):
+            try:
+                transitions = self._attempt(method)
+            except MismatchError as mismatch:
+                failures[method] = f"gave another reply to {mismatch}"
+            except _OutOfTimeError:
+                failures[method] = f"did not end within {journals.REPLAY_LIMIT_SECONDS} s, over all attempts"
+            except Exception as error:
+                log.debug(f"Restoring by {method} failed.", exc_info=True)
+                failures[method] = f"raised {error!r}"
+            else:
+                self._journal.load_state_dict(saved, folder)
+                if method == "replay":
+                    return Restored(method, transitions)
+                is_unrepeatable = unseeded or (not has_changed and self._failed_by_itself(failures))
+                problems = [self._unrepeatable(unseeded)] if is_unrepeatable else []
+                if doubt := self._doubt():
+                    problems.append(self._unproven(doubt, transitions, failures))
+                return Restored(method, transitions, problems)
+        return Restored(problems=[self._why_reset(failures, unseeded, has_changed)])
+
+    def restore_format_1(self, state: dict[str, Any]) -> Restored:
+        self._is_used = True
+        try:
+            self._journal.call("load_format_1", state)
+        except Exception as error:
+            log.debug("Restoring a checkpoint of format 1 failed.", exc_info=True)
+            problem = f"{self._env_id} could not be restored ({error}), so its episodes were cut short"
+            return Restored(problems=[problem])
+        self._is_used = False
+        return Restored("snapshot")
+
+    def start_new_episodes(self, reset: Callable[[], None]) -> None:
+        """For envs that were not restored. They keep their counters and curricula if those were all saved."""
+        if self._is_used:
+            self._journal.start_again()
+        if self._end and not self._end["unsaved"]:
+            try:
+                self._journal.call("carry_over", self._end)
+                return reset()
+            except Exception:
+                log.debug("The envs could not be reset from their snapshot.", exc_info=True)
+                self._journal.start_again()
+        return reset()
+
+    def _methods(self, failures: dict[str, str]) -> list[Any]:
+        """In the order to try them. `failures` takes the reasons for those that are left out."""
+        whole, stretches = self._saved["whole"], self._saved["stretches"]
+        if self._mode == "reset":
+            return []
+        if isinstance(whole, str):
+            failures["replay"] = f"was not possible, since {whole}"
+        elif self._mode == "auto" and self._attempts.seconds >= journals.REPLAY_LIMIT_SECONDS:
+            failures["replay"] = f"had been tried for {journals.REPLAY_LIMIT_SECONDS} s, over all attempts"
+        if not stretches and (self._saved["calls"] or isinstance(whole, str)):
+            failures["snapshot"] = "was not possible, since no calls were recorded after one"
+        elif self._attempts.died_in_snapshot and self._doubt():
+            failures["snapshot"] = "was not tried again, since the process ended while it tried"
+        if self._mode != "auto" and self._mode not in failures:
+            return [self._mode]
+        prefers_replay = not isinstance(whole, str) and (
+            whole["seconds"] <= _QUICK_SECONDS or self._doubt() or not self._saved["has_ever_reset"]
+        )
+        order = ["replay", "snapshot"] if prefers_replay else ["snapshot", "replay"]
+        return [
+            each for each in order if each not in failures and (self._mode, each) != ("snapshot", "replay")
+        ]
+
+    def _attempt(self, method: str) -> int:
+        journal, saved, transitions = self._journal, self._saved, 0
+        if self._is_used:
+            journal.start_again()
+        self._is_used = True
+        if method == "replay":
+            if saved["whole"]["seconds"] > _QUICK_SECONDS:
+                log.info(
+                    f"Replaying the envs' journal, which should take {saved['whole']['seconds']:,.0f} s."
+                )
+            transitions = self._replay(
+                read_whole(self._folder, saved["whole"]), is_limited=self._mode == "auto"
+            )
+        else:
+            is_risky = bool(self._doubt())  # a stale handle to native code can crash the process
+            try:
+                self._attempts.note(died_in_snapshot=is_risky)
+                for stretch in saved["stretches"]:
+                    journal.envs.load(stretch["snapshot"])
+                    transitions += self._replay(stretch["calls"], is_limited=False)
+            finally:
+                self._attempts.note(died_in_snapshot=False)
+        journal.envs.settle(saved["end"])
+        self._is_used = False
+        return transitions
+
+    def _replay(self, batches: Iterable[Any], is_limited: bool) -> int:
+        transitions, noted_at = 0, time.monotonic()
+        for calls in batches:
+            try:
+                for checked in self._journal.replay(calls):
+                    transitions += checked
+                    self._each_step()
+                    if is_limited and (spent := time.monotonic() - noted_at) > _SECONDS_BETWEEN_NOTES:
+                        self._attempts.note(seconds=self._attempts.seconds + spent)
+                        noted_at += spent
+                        if self._attempts.seconds >= journals.REPLAY_LIMIT_SECONDS:
+                            raise _OutOfTimeError
+            except MismatchError as mismatch:
+                raise MismatchError(f"{mismatch} after {transitions:,} transitions") from None
+        return transitions
+
+    def _doubt(self) -> str | None:
+        """Why a snapshot may be wrong even if it reproduces its stretch."""
+        stretches = self._saved["stretches"]
+        snapshots = [self._saved["end"], *(stretch["snapshot"] for stretch in stretches)]
+        if unsaved := [text for snapshot in snapshots for text in snapshot["unsaved"]]:
+            return f"cannot hold {unsaved[0]}"
+        if self._saved["has_ever_reset"] and not any(stretch["has_reset"] for stretch in stretches):
+            return "was followed by no recorded reset"
+        return None
+
+    def _signs_of_entropy(self) -> list[str]:
+        """None in a process that has run these envs before, which left traces on classes and modules."""
+        if self._journal.is_of_this_process(self._saved):
+            return []
+        signs = [
+            f"{name} has no fixed seed" for name in self._journal.envs.began_otherwise(self._saved["end"])
+        ]
+        if self._saved["first_reply"] != self._journal.first_reply:
+            signs.append("its first reset gave another observation for the same seed")
+        return signs
+
+    def _failed_by_itself(self, failures: dict[str, str]) -> bool:
+        """A callback may have changed the env without a call, and then a replay has to differ."""
+        could_be_others = self._saved["end"]["is_shared"] or self._journal.is_of_this_process(self._saved)
+        return failures.get("replay", "").startswith("gave") and not could_be_others
+
+    def _unrepeatable(self, signs: list[str]) -> str:
+        sign = f": {signs[0]}" if signs else ""
+        fixes = (
+            "Draw every random number from self.np_random, or set env.seed_resets=true if it reseeds itself"
+        )
+        if self._saved["hash_seed"] != hash("rlframe"):
+            fixes += ", or PYTHONHASHSEED=0 if it iterates over a set"
+        return f"{self._env_id} is not repeatable{sign}. {fixes}; `rlframe check` tells which"
+
+    def _unproven(self, doubt: str, transitions: int, failures: dict[str, str]) -> str:
+        replay = f", and a replay from the start {failures['replay']}" if "replay" in failures else ""
+        return (
+            f"{self._env_id} came back from a snapshot that reproduced {transitions:,} transitions but "
+            f"{doubt}{replay}. {_FIX_FOR_DOUBT}"
+        )
+
+    def _why_reset(self, failures: dict[str, str], unseeded: list[str], has_changed: bool) -> str:
+        if self._mode == "reset":
+            return "env.restore=reset cut the open episodes short"
+        if not has_changed and (unseeded or self._failed_by_itself(failures)):
+            return f"the open episodes were cut short, since {self._unrepeatable(unseeded)}"
+        starts = {"replay": "the start", "snapshot": "a snapshot"}
+        tried = " and ".join(
+            f"a replay from {starts[each]} {failures[each]}" for each in starts if each in failures
+        )
+        reason = f"{self._env_id} could not be restored, so its episodes were cut short: {tried}"
+        if has_changed:
+            return reason
+        if failures.get("replay", "").startswith("gave"):
+            outside = "a callback changes it other than through set_attr or env_method"
+            return f"{reason}. Either {outside}, or {self._unrepeatable([])}"
+        if doubt := self._doubt():
+            return f"{reason}. A snapshot {doubt}. {_FIX_FOR_DOUBT}"
+        return f"{reason}. Either it keeps state that no snapshot sees, or {self._unrepeatable([])}"
+
+
+class _Attempts:
+    """What earlier processes have tried since the last checkpoint, so that no requeued job tries for ever."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self.seconds, self.died_in_snapshot = file, 0.0, False
+        with suppress(OSError, ValueError, TypeError):
+            self.seconds, self.died_in_snapshot = json.loads(file.read_bytes())
+
+    def note(self, **changes: Any) -> None:
+        if any(getattr(self, name) != value for name, value in changes.items()):
+            vars(self).update(changes)
+            self._file.parent.mkdir(exist_ok=True)
+            self._file.write_text(json.dumps([self.seconds, self.died_in_snapshot]))

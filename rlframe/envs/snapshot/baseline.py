@@ -1,0 +1,278 @@
+"""Saving what has changed in some objects since they were built, and making the same changes to new ones.
+
+A copy loses views, shared objects and whatever lives on a class or in a module. So nothing that exists
+at the start is ever copied. Each such object is a landmark, named by the path that leads to it, and a
+process that builds the same things finds the same names. A snapshot lists the parts of landmarks that
+have changed, and loading it writes those in place. Only objects that were made later are pickled.
+"""
+
+import copy
+import io
+import pickle
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypedDict
+
+from rlframe.envs.snapshot import pickling
+from rlframe.envs.snapshot.contents import (
+    CONTENT,
+    ITEMS,
+    STATE,
+    Block,
+    Items,
+    Kind,
+    is_input,
+    kind_of,
+    linked,
+    offers_state,
+    read,
+    tensor_memory,
+)
+from rlframe.envs.snapshot.landmark import OWN_STATE, Landmark, is_as_marked, is_path, mark, pickled_digest
+from rlframe.envs.snapshot.walk import Gap, Walk
+
+_LOOKS_LIKE_AN_ADDRESS = range(1 << 32, 1 << 56)
+_MOST_BYTES_TO_REMEMBER = 1 << 20
+
+_Entry = tuple[Landmark, str, str, Any]
+
+
+class Snapshot(TypedDict):
+    entries: list[tuple[str, str, str]]
+    """A landmark's name, the key of its part, and whether that is "changed", "constant" or "removed"."""
+    values: bytes
+    unsaved: list[str]
+    """What may hold state and is not in here."""
+    outside: list[str]
+    """Sockets, threads and compiled modules, behind which there may be more."""
+    shares_state: bool
+    """Whether anything on a class or in a module has changed."""
+    first_states: dict[str, int]
+    """Digests of how each random generator in use began."""
+
+
+class Baseline:
+    """Some objects as they are now, which snapshots are changes to. `Walk` explains the arguments."""
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        context: Mapping[str, Any] | None = None,
+        skip: Mapping[int, Collection[str]] | None = None,
+        device: Any = "cpu",
+    ) -> None:
+        self._walk = walk = Walk(roots, context or {}, skip or {})
+        self._landmarks = {each.name: each for each in walk.landmarks.values() if each}
+        self._names, self._device = pickling.Names(walk.objects), device
+        self._pickled_ids: set[int] = set()
+        self.has_users_code = walk.code.was_met
+        self.packages = walk.code.packages_met
+        """Those that the user's code names, or whose objects it holds."""
+
+    def has_gaps(self, root: str) -> bool:
+        """In that root, or in what all roots share."""
+        return any(gap.root in (root, None) for gap in self._walk.gaps)
+
+    def save(self, *, only: Sequence[str | None] | None = None, constants: bool = False) -> Snapshot:
+        """`only` names roots, in order. `constants` adds the small unchanged parts of the user's objects."""
+        landmarks = [each for each in self._landmarks.values() if only is None or each.root in only]
+        if only is not None:
+            landmarks.sort(key=lambda each: only.index(each.root))
+        replaced = {id(each.value) for each in landmarks if each.must_be_replaced()}
+        entries: list[_Entry] = []
+        gaps = list(self._walk.gaps)
+        for each in landmarks:
+            try:
+                entries += [(each, *part) for part in each.parts_to_save(replaced, constants)]
+            except Exception as error:
+                gaps.append(Gap(each.root, f"{each.name} (looking into it raised {error!r})"))
+            if each.is_under_state_dict and offers_state(each.value):
+                entries.append((each, OWN_STATE, "changed", each.value.state_dict()))
+        entries, values, unpickled = self._pickle(entries, replaced)
+        gaps += unpickled
+        for file in (each for each in landmarks if each.kind is Kind.FILE and is_input(each.value)):
+            if not file.read():  # which is the case while a loop reads its lines
+                gaps.append(Gap(file.root, f"{file.name} (the position in a file)", is_outside=True))
+        generators = (each for each in landmarks if STATE in each.changed and not each.is_in_space)
+        return Snapshot(
+            entries=[(landmark.name, key, how) for landmark, key, how, _ in entries],
+            values=values,
+            unsaved=[gap.description for gap in gaps if not gap.is_outside],
+            outside=[gap.description for gap in gaps if gap.is_outside],
+            shares_state=any(landmark.root is None and how != "constant" for landmark, _, how, _ in entries),
+            first_states={each.name: each.first_state() for each in generators},
+        )
+
+    def load(
+        self,
+        snapshot: Snapshot,
+        *,
+        wanted: Callable[[str, str, str], bool] = lambda name, key, how: True,
+        after_replay: bool = False,
+    ) -> list[str]:
+        """Returns the parts that have no place here. `after_replay`, what is right already stays as it is."""
+        entries, misplaced, own_states = list(snapshot["entries"]), [], []
+        while entries and not wanted(*entries[-1]):  # their classes may be gone
+            entries.pop()
+        values = pickling.loads(io.BytesIO(snapshot["values"]), self.resolve)
+        for (name, key, how), (value, unknown) in zip(entries, values, strict=False):
+            if not wanted(name, key, how):
+                continue
+            if unknown or (landmark := self._landmarks.get(name)) is None:
+                misplaced += [] if how == "constant" else [f"{name}.{key}"]
+            elif key == OWN_STATE:
+                own_states.append((landmark.value, value))
+            else:
+                self._load_part(landmark, key, how, value, after_replay)
+        for owner, state in own_states:  # which have the last word
+            if not (after_replay and self._alike(owner.state_dict(), state, set())):
+                owner.load_state_dict(state)
+        return misplaced
+
+    def remember(self, *, only_atoms: bool = False) -> Callable[[], None]:
+        """Returns a function that undoes, in this process, what changes from now on. Large arrays stay."""
+        kept, iterators = [], {}
+        for each in self._landmarks.values():
+            if each.kind is not Kind.NATIVE:
+                if each.kind is not Kind.ARRAY or each.value.nbytes <= _MOST_BYTES_TO_REMEMBER:
+                    kept.append((each, {key: _detached(part) for key, part in each.read().items()}))
+            elif each.marks[CONTENT] and isinstance(each.value, Iterator):  # such as itertools.count
+                iterators[id(each.value)] = copy.copy(each.value)
+
+        def undo() -> None:
+            for landmark, parts in kept:
+                now = landmark.read()
+                for key, part in parts.items():
+                    if only_atoms and kind_of(part) is not Kind.ATOM:
+                        continue
+                    if id(part) in iterators:
+                        landmark.write(key, copy.copy(iterators[id(part)]))
+                    elif key not in now or not is_as_marked(now[key], mark(part)):
+                        landmark.write(key, part)
+                for key in () if only_atoms else now.keys() - parts.keys():
+                    landmark.remove(key)
+
+        return undo
+
+    def dump_parts(self, owner: str, parts: Mapping[str, Any]) -> tuple[list[str], bytes, list[str]]:
+        """Copies of an object's parts, for `pickling.loads`: the keys, the values, and what was left out."""
+        holder = Landmark(owner, None, Kind.PLAIN, owner)
+        entries, values, gaps = self._pickle(
+            [(holder, key, "changed", part) for key, part in parts.items()], set()
+        )
+        return (
+            [entry[1] for entry in entries],
+            values,
+            [gap.description for gap in gaps if not gap.is_outside],
+        )
+
+    def began_otherwise(self, snapshot: Snapshot) -> list[str]:
+        """The generators that started from another state in the process that took the snapshot."""
+        first = snapshot["first_states"]
+        return [
+            name
+            for name in first
+            if name in self._landmarks and self._landmarks[name].first_state() != first[name]
+        ]
+
+    def stop_skipping(self, value: Any) -> None:
+        if landmark := self._walk.landmarks.get(id(value)):
+            landmark.skip = ()
+
+    def holds(self, value: Any) -> bool:
+        """Whether that very object is a landmark, or was pickled into the last snapshot."""
+        return id(value) in self._pickled_ids or self._walk.landmarks.get(id(value)) is not None
+
+    def resolve(self, name: str) -> Any:
+        return self._device if name == pickling.DEVICE else self._walk.objects[name]
+
+    def _pickle(self, entries: list[_Entry], replaced: set[int]) -> tuple[list[_Entry], bytes, list[Gap]]:
+        """Leaves out the entries that cannot be pickled."""
+        with suppress(pickle.PicklingError):
+            values, self._pickled_ids = pickling.dumps([entry[3] for entry in entries], self._names, replaced)
+            return entries, values, []
+        kept, gaps = [], []
+        for entry in entries:
+            try:
+                pickling.dumps([entry[3]], self._names, replaced)
+                kept.append(entry)
+            except pickle.PicklingError as error:
+                gaps += _gaps_for(entry, error)
+        values, self._pickled_ids = pickling.dumps([entry[3] for entry in kept], self._names, replaced)
+        return kept, values, gaps
+
+    def _load_part(self, landmark: Landmark, key: str, how: str, value: Any, after_replay: bool) -> None:
+        if how != "constant":
+            landmark.changed[key] = None
+        if how == "removed":
+            return landmark.remove(key)
+        has_native_code = self._walk.gaps or landmark.is_under_state_dict
+        if has_native_code and type(value) is int and value in _LOOKS_LIKE_AN_ADDRESS:
+            return None  # it would point into another process
+        # Writing an array's bytes is quicker than comparing them, and leaves all that refers to it in place.
+        if how == "constant" or ((after_replay or landmark.root is None) and type(value) is not Block):
+            parts = landmark.read()
+            # A scratch file that the replay has just made exists, and the old process's may not.
+            if key in parts and ((after_replay and is_path(value)) or self._alike(parts[key], value, set())):
+                return None
+        landmark.changed[key] = None
+        return landmark.write(key, value)
+
+    def _alike(self, ours: Any, saved: Any, assumed: set[tuple[int, int]]) -> bool:
+        if ours is saved or (id(ours), id(saved)) in assumed:
+            return True
+        cls, kind = type(ours), kind_of(ours)
+        if cls is not type(saved):
+            return False
+        if cls is Block:
+            return bool(ours.digest() == saved.digest())
+        if kind is Kind.ATOM or cls in (set, frozenset):
+            return bool(ours == saved or (ours != ours and saved != saved))
+        if kind is Kind.NATIVE:
+            return pickled_digest(ours) == pickled_digest(saved)
+        if (
+            id(ours) in self._walk.landmarks
+            or id(saved) in self._walk.landmarks
+            or kind in (Kind.CLASS, Kind.MODULE)
+        ):
+            return False
+        if kind is Kind.ARRAY and not ours.dtype.hasobject:
+            return bool(
+                (ours.shape, ours.dtype, ours.tobytes()) == (saved.shape, saved.dtype, saved.tobytes())
+            )
+        if cls is Items or kind is Kind.LINK:
+            first, second = (ours, saved) if cls is Items else (linked(ours), linked(saved))
+        else:
+            assumed.add((id(ours), id(saved)))
+            both = [
+                read(each, kind) | (tensor_memory(each) if kind is Kind.TENSOR else {})
+                for each in (ours, saved)
+            ]
+            if both[0].keys() != both[1].keys():
+                return False
+            first, second = ([contents[key] for key in both[0]] for contents in both)
+        return len(first) == len(second) and all(
+            self._alike(*pair, assumed) for pair in zip(first, second, strict=True)
+        )
+
+
+def _detached(part: Any) -> Any:
+    return Block(part.data.copy()) if type(part) is Block else part
+
+
+def _gaps_for(entry: _Entry, error: Exception) -> list[Gap]:
+    """None for a log or a lock that was opened since the start, or where `state_dict` answers for it."""
+    landmark, key, how, value = entry
+    if key != OWN_STATE and (landmark.is_under_state_dict or how == "constant"):
+        return []
+    items = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
+    kinds = {kind_of(item) for item in items} - {Kind.ATOM}
+    description = f"{landmark.name}.{key}".removesuffix(f".{ITEMS}") + f" ({error})"
+    if not kinds or not kinds <= {Kind.OUTPUT, Kind.FILE, Kind.CONNECTION}:
+        return [Gap(landmark.root, description)]
+    is_outside = Kind.CONNECTION in kinds or any(
+        kind_of(item) is Kind.FILE and is_input(item) for item in items
+    )
+    return [Gap(landmark.root, description, is_outside=True)] if is_outside else []

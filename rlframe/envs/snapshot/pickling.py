@@ -1,0 +1,274 @@
+"""Pickling that keeps what plain pickling loses: views, shared closures, and which object is which.
+
+Stored snapshots name the public functions of this module, which must therefore stay where they are.
+"""
+
+import io
+import pickle
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib import import_module
+from operator import attrgetter
+from typing import Any, BinaryIO
+
+import cloudpickle
+import numpy as np
+from gymnasium.utils import EzPickle
+from numpy.lib.array_utils import byte_bounds
+
+from rlframe.envs.snapshot.contents import Block, Kind, flat_bytes, kind_of, read, write
+
+DEVICE = "the run's device"
+_LARGE_BYTES = 1 << 20
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+class Names:
+    """The objects that are pickled as a name, since the process that loads the pickle has them too."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self.objects = objects
+        self.by_id = {id(value): name for name, value in objects.items() if not _can_be_imported(value)}
+
+    @cached_property
+    def borrowed_memory(self) -> list[tuple[int, int, np.ndarray]]:
+        """Arrays over a simulator's memory. It hands out further views of that, with no link to these."""
+        arrays = (value for value in self.objects.values() if type(value) is np.ndarray)
+        return [(*byte_bounds(array), array) for array in arrays if _borrows_memory(array)]
+
+    @cached_property
+    def tensors(self) -> list[Any]:
+        return [value for value in self.objects.values() if kind_of(value) is Kind.TENSOR]
+
+
+def dumps(values: Sequence[Any], names: Names, by_value: Collection[int] = ()) -> tuple[bytes, set[int]]:
+    """The values one after another, with what they share kept shared; and the ids of all that they hold."""
+    whole_arrays: set[int] = set()
+    while True:
+        file = io.BytesIO()
+        pickler = _Pickler(file, names, by_value, whole_arrays)
+        try:
+            for value in values:
+                pickler.dump(value)
+        except Exception as error:  # a user's __reduce__ may raise anything
+            raise pickle.PicklingError(f"a {pickler.last_class.__name__}") from error
+        pickled = set(pickler.memo.copy())
+        if not (cut_short := pickler.cut_from & pickled):
+            return file.getvalue(), pickled
+        whole_arrays |= cut_short
+
+
+def loads(file: BinaryIO, resolve: Callable[[str], Any]) -> Iterator[tuple[Any, list[str]]]:
+    """Each value in turn, with the names in it that `resolve` does not know. Take no more than there are."""
+    unpickler = _Unpickler(file)
+    unpickler.resolve = resolve
+    while True:
+        unpickler.unknown = []
+        yield unpickler.load(), unpickler.unknown
+
+
+class _Unpickler(pickle.Unpickler):
+    resolve: Callable[[str], Any]
+    unknown: list[str]
+
+    def persistent_load(self, name: str) -> Any:
+        try:
+            return self.resolve(name)
+        except KeyError:
+            self.unknown.append(name)
+            return None
+
+
+class _Storage:
+    """Stands for a tensor's memory, so that the tensors which share it are pickled with one copy."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, names: Names, by_value: Collection[int], whole: set[int]) -> None:
+        super().__init__(file, protocol=4)
+        self._names, self._by_value, self._whole_arrays = names, by_value, whole
+        self.last_class: type = object
+        self.cut_from: set[int] = set()
+        """Large arrays of which only a small view was saved. That is wrong if they turn up themselves."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        if value is DEVICE:
+            return DEVICE
+        name = self._names.by_id.get(id(value))
+        return None if name is None or id(value) in self._by_value else name
+
+    def reducer_override(self, value: Any) -> Any:
+        cls, kind = type(value), kind_of(value)
+        self.last_class = cls
+        if cls is np.ndarray:
+            return self._array(value)
+        if cls is Block:
+            return block_of, (value.data.tobytes(),)
+        if cls is _Storage:
+            return self._storage(value.tensor)
+        if kind is Kind.TENSOR and not value.is_sparse:
+            return self._tensor(value)
+        if kind in (Kind.FUNCTION, Kind.CLASS):
+            return self._code(value) or super().reducer_override(value)
+        if kind is Kind.CELL:
+            return empty_cell, (), read(value, kind), None, None, fill
+        if cls in _LOCKS:
+            return new_lock, (cls is not type(threading.Lock()),)
+        if cls is weakref.ref and value() is not None:
+            return weakref.ref, (value(),)
+        is_trainer = kind is Kind.PLAIN and cls.__module__.startswith("rlframe.training.")
+        if (
+            kind in (Kind.FILE, Kind.CONNECTION)
+            or (kind is Kind.OUTPUT and not _is_light_output(cls))
+            or is_trainer
+        ):
+            raise pickle.PicklingError
+        if kind is Kind.PLAIN and _pickles_only_in_part(value):
+            return object.__new__, (cls,), read(value, kind), None, None, fill
+        return super().reducer_override(value)
+
+    def _array(self, array: np.ndarray) -> Any:
+        base = self._base_of(array)
+        memory = flat_bytes(base) if base is not array and not array.dtype.hasobject else None
+        if memory is not None:
+            is_sliver = base.nbytes > max(_LARGE_BYTES, 16 * array.nbytes)
+            if not is_sliver or id(base) in self._names.by_id or id(base) in self._whole_arrays:
+                offset = array.ctypes.data - memory.ctypes.data
+                layout = array.shape, array.dtype, offset, array.strides, array.flags.writeable
+                return view_of, (base, *layout)
+            self.cut_from.add(id(base))
+        if array.flags.forc:
+            return NotImplemented
+        # Pickle would make a transposed image contiguous, and convolutions round by memory layout.
+        order = np.argsort([-stride for stride in array.strides], kind="stable")
+        return transposed, (np.array(array.transpose(order), order="C"), np.argsort(order).tolist())
+
+    def _base_of(self, array: np.ndarray) -> np.ndarray:
+        base = array
+        while isinstance(base.base, np.ndarray):
+            base = base.base
+        if _borrows_memory(base) and id(base) not in self._names.by_id and array.size:
+            low, high = byte_bounds(array)
+            lenders = (
+                each for start, end, each in self._names.borrowed_memory if start <= low and high <= end
+            )
+            return next(lenders, base)
+        return base
+
+    @cached_property
+    def _storages(self) -> dict[int, Any]:
+        return {_address(tensor): tensor for tensor in self._names.tensors if not tensor.is_sparse}
+
+    def _tensor(self, tensor: Any) -> Any:
+        storage = self._storages.setdefault(_address(tensor), _Storage(tensor)) if tensor.numel() else None
+        layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        arguments = type(tensor), _Storage(tensor) if storage is None else storage, *layout
+        return tensor_on, arguments, read(tensor, Kind.TENSOR), None, None, fill
+
+    def _storage(self, tensor: Any) -> Any:
+        torch = sys.modules["torch"]
+        memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+        return storage_of, (memory.cpu().numpy().tobytes(), "cpu" if tensor.is_cpu else DEVICE)
+
+    def _code(self, value: Any) -> Any:
+        """cloudpickle would give a function a copy of its globals, and copy a class of the main script."""
+        if _can_be_imported(value):
+            return (find, ("__main__", value.__qualname__)) if value.__module__ == "__main__" else None
+        module = getattr(sys.modules.get(value.__module__), "__dict__", None)
+        if not isinstance(value, types.FunctionType) or module is not value.__globals__:
+            return None
+        contents = read(value, Kind.FUNCTION)
+        return (
+            function_in,
+            (value.__module__, value.__code__, contents.pop("__closure__")),
+            contents,
+            None,
+            None,
+            fill,
+        )
+
+
+def _can_be_imported(value: Any) -> bool:
+    if kind_of(value) in (Kind.CLASS, Kind.FUNCTION):
+        with suppress(AttributeError, KeyError):
+            return attrgetter(value.__qualname__)(sys.modules[value.__module__]) is value
+    return False
+
+
+def _borrows_memory(array: np.ndarray) -> bool:
+    return array.base is not None and not isinstance(array.base, np.ndarray | bytes)
+
+
+def _address(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def _is_light_output(cls: type) -> bool:
+    """Loggers pickle as their name, and conditions and events as a new lock and a few values."""
+    return cls.__module__ in ("logging", "threading")
+
+
+def _pickles_only_in_part(value: Any) -> bool:
+    """EzPickle saves the constructor's arguments, and SB3's classes leave out their env."""
+    return isinstance(value, EzPickle) or str(getattr(value.__getstate__, "__module__", "")).startswith(
+        "stable_baselines3."
+    )
+
+
+def block_of(data: bytes) -> Block:
+    return Block(np.frombuffer(bytearray(data), np.uint8))
+
+
+def view_of(base: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:
+    if base is None:  # its name is unknown, and the value will not be used
+        return None
+    view: np.ndarray = np.ndarray(shape, dtype, flat_bytes(base), offset, strides)
+    view.flags.writeable = writeable and view.flags.writeable
+    return view
+
+
+def transposed(array: np.ndarray, order: list[int]) -> np.ndarray:
+    return array.transpose(order)
+
+
+def storage_of(data: bytes, device: Any) -> Any:
+    return import_module("torch").tensor(np.frombuffer(data, np.uint8), device=device)
+
+
+def tensor_on(cls: Any, owner: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    torch = import_module("torch")
+    if owner is None:
+        return torch.zeros(shape, dtype=dtype)
+    tensor = torch.empty(0, dtype=dtype, device=owner.device).set_(
+        owner.untyped_storage(), offset, shape, strides
+    )
+    return tensor if cls is torch.Tensor else torch.Tensor._make_subclass(cls, tensor)
+
+
+def function_in(module: str, code: types.CodeType, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, vars(import_module(module)), closure=closure)
+
+
+def find(module: str, name: str) -> Any:
+    return attrgetter(name)(import_module(module))
+
+
+def empty_cell() -> Any:
+    return types.CellType()
+
+
+def new_lock(reentrant: bool) -> Any:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def fill(value: Any, contents: dict[str, Any]) -> None:
+    for key, part in contents.items():
+        write(value, kind_of(value), key, part)

@@ -1,0 +1,253 @@
+"""Finding the landmarks: all that some objects hold, and all that their code names on classes and in modules.
+
+Only the user's code is followed. That of the libraries is known to keep no state of its own.
+"""
+
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache, partial
+from importlib.machinery import EXTENSION_SUFFIXES
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from rlframe.envs.snapshot.contents import (
+    CONTENT,
+    ITEMS,
+    Block,
+    Kind,
+    kind_of,
+    linked,
+    offers_state,
+    parts_within,
+)
+from rlframe.envs.snapshot.landmark import Landmark, mark, pickled_digest
+
+_LIBRARIES = {"rlframe", "gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "torch", "numpy", "scipy"}
+_LIBRARIES |= {"wandb", "mlflow", "tensorboard"}
+# Compiled code that keeps its state in the objects that it is given.
+_STATELESS = _LIBRARIES | {"mujoco", "Box2D", "pandas", "cv2", "PIL", "pygame", "numba", "shapely", "sklearn"}
+_RECORDS_OF_CONSTRUCTION = {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
+
+
+class Gap(NamedTuple):
+    """Something that may hold state, and that no snapshot can."""
+
+    root: str | None
+    description: str
+    is_outside: bool = False
+    """The state would be behind a socket, in a file or in compiled code."""
+
+
+class Walk:
+    """`roots` are named <root>.<anything>. `context` is known by name, and never looked into.
+
+    `skip` has, by an object's id, the keys of its parts that are saved some other way or not at all.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, Any], context: Mapping[str, Any], skip: Mapping[int, Collection[str]]
+    ) -> None:
+        self.code, self._skip = OwnCode(roots.values()), skip
+        self.objects: dict[str, Any] = {}
+        """All that has a name, the context included."""
+        self.landmarks: dict[int, Landmark | None] = {}
+        self.gaps: list[Gap] = []
+        self._shared: deque[Landmark] = deque()
+        self._held: deque[Landmark] = deque()
+        self._set_members: list[tuple[Landmark, Any]] = []
+        for name, value in {**_global_generators(), **context}.items():
+            if value is not None and id(value) not in self.landmarks:
+                self.objects[name], self.landmarks[id(value)] = value, None
+        for name, value in roots.items():
+            self._meet(value, name, None, root=name.partition(".")[0])
+        for name, value in roots.items():
+            self._meet(type(value), f"{name}.__class__", None)
+        while self._shared or self._held or self._set_members:
+            if self._shared or self._held:
+                next_up = (self._shared or self._held).popleft()
+                try:
+                    self._explore(next_up)
+                except Exception as error:  # an odd object must cost exactness at most, and never the run
+                    self.landmarks[id(next_up.value)] = None
+                    self._note_gap(next_up, f"{next_up.name} (looking into it raised {error!r})")
+            else:  # last, since a set's order differs between processes and makes poor names
+                holder, member = self._set_members.pop()
+                self._meet(member, f"{holder.name}[member]", holder)
+        for landmark in self.landmarks.values():
+            if landmark and landmark.kind is Kind.MODULE:
+                landmark.marks = landmark.read()
+
+    def _meet(self, value: Any, name: str, holder: Landmark | None, root: str | None = None) -> None:
+        kind = kind_of(value)
+        if kind is Kind.ATOM or id(value) in self.landmarks:
+            return
+        if kind is Kind.LINK:
+            for index, part in enumerate(linked(value)):
+                self._meet(part, f"{name}[{index}]", holder)
+            return
+        is_own = self.code.is_own(value)
+        is_global = kind in (Kind.CLASS, Kind.FUNCTION) and "<" not in value.__qualname__
+        if kind is Kind.MODULE or (is_global and not is_own):
+            if self.code.is_foreign_extension(value):
+                self.landmarks[id(value)] = None
+                self._note_gap(holder, f"the state of the compiled module {value.__name__}", is_outside=True)
+            return
+        if kind is Kind.CLASS and is_global:
+            name, holder = f"{value.__module__}.{value.__qualname__}", None
+        name = self._claim(name, value)
+        if root and kind in (Kind.OUTPUT, Kind.CONNECTION):  # such as W&B's callback
+            kind = Kind.PLAIN
+        if kind in (Kind.OUTPUT, Kind.CONNECTION) or (root is None and self.code.is_rlframes(value)):
+            self.landmarks[id(value)] = None
+            if kind is Kind.CONNECTION:
+                self._note_gap(holder, f"{name} (a {type(value).__name__})", is_outside=True)
+            return
+        skip = self._skip.get(id(value), ())
+        self.landmarks[id(value)] = landmark = Landmark(
+            name,
+            value,
+            kind,
+            root=root or (holder.root if holder else None),
+            is_users=is_own or bool(holder and holder.is_users),
+            is_under_state_dict=offers_state(value) or bool(holder and holder.is_under_state_dict),
+            is_in_space=isinstance(value, Space) or bool(holder and holder.is_in_space),
+            skip={*skip, *_RECORDS_OF_CONSTRUCTION} if hasattr(type(value), "unwrapped") else skip,
+        )
+        (self._held if landmark.root else self._shared).append(landmark)
+
+    def _claim(self, name: str, value: Any) -> str:
+        unique, copies = name, 1
+        while unique in self.objects:
+            unique = f"{name}~{(copies := copies + 1)}"
+        self.objects[unique] = value
+        return unique
+
+    def _explore(self, landmark: Landmark) -> None:
+        value, name = landmark.value, landmark.name
+        if landmark.kind is Kind.NATIVE:
+            arrays: list[np.ndarray] = []
+            landmark.marks = {CONTENT: pickled_digest(value, arrays)}
+            if landmark.marks[CONTENT] is None:
+                self._note_gap(landmark, f"{name} (a {type(value).__name__})")
+            for index, array in enumerate(arrays):  # a row of a DataFrame is a view of one
+                self._meet(array, f"{name}[{index}]", landmark)
+            return
+        parts = landmark.read()
+        landmark.marks = {key: mark(part) for key, part in parts.items()}
+        if isinstance(landmark.marks.get(ITEMS), int):
+            del parts[ITEMS]
+        for suffix, part in parts_within(parts, isinstance(value, dict)):
+            if isinstance(value, set):
+                self._set_members.append((landmark, part))
+            elif type(part) is not Block:
+                self._meet(part, name + suffix, landmark)
+        for cls in value.__bases__ if landmark.kind is Kind.CLASS else [type(value)]:
+            self._meet(cls, f"{name}.__class__", landmark)
+        if landmark.kind is Kind.FUNCTION and self.code.is_own(value):
+            self._follow(value.__globals__, _names_used_by(value.__code__), set())
+
+    def _follow(self, module: dict[str, Any], names: Collection[str], followed: set[int]) -> None:
+        """To the globals of those names, in this module and in the user's modules that those name."""
+        followed.add(id(module))
+        if id(module) not in self.landmarks:
+            name = self._claim(str(module.get("__name__")), module)
+            self.landmarks[id(module)] = Landmark(name, module, Kind.MODULE, None, names_in_use=set())
+        landmark = self.landmarks[id(module)]
+        if landmark is None or landmark.names_in_use is None:
+            return
+        landmark.names_in_use.update(names)
+        for name in names:
+            value = module.get(name, sys.modules.get(name))  # the second for an import inside a function
+            self._meet(value, f"{landmark.name}.{name}", landmark)
+            if kind_of(value) is Kind.MODULE and self.code.is_own(value) and id(vars(value)) not in followed:
+                self._follow(vars(value), names, followed)
+
+    def _note_gap(self, holder: Landmark | None, description: str, is_outside: bool = False) -> None:
+        if not (holder and holder.is_under_state_dict):
+            self.gaps.append(Gap(holder.root if holder else None, description, is_outside))
+
+
+class OwnCode:
+    """Modules that are not installed, and the installed packages that the roots' classes come from."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        targets = [root.func if isinstance(root, partial) else root for root in roots]
+        classes = {
+            base for each in targets for base in (each if isinstance(each, type) else type(each)).__mro__
+        }
+        packages = {_package_of(_module_of(each)) for each in (*targets, *classes)}
+        self._packages = packages - _LIBRARIES - sys.stdlib_module_names
+        self._verdicts: dict[str, bool] = {}
+        self.packages_met: set[str] = set()
+
+    @property
+    def was_met(self) -> bool:
+        return any(self._verdicts.values())
+
+    def is_own(self, value: Any) -> bool:
+        """For a module, a class or a function, or else for the class of `value`."""
+        module = _module_of(value)
+        if module not in self._verdicts:
+            package = _package_of(module)
+            self.packages_met.add(package)
+            is_own = package in self._packages or not _is_installed(module)
+            self._verdicts[module] = is_own and package not in _LIBRARIES
+        return self._verdicts[module]
+
+    def is_rlframes(self, value: Any) -> bool:
+        return _package_of(_module_of(value)) == "rlframe"
+
+    def is_foreign_extension(self, value: Any) -> bool:
+        """Such as PyBullet, whose worlds are numbers to Python."""
+        if not isinstance(value, types.ModuleType):
+            return False
+        is_compiled = str(vars(value).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
+        return is_compiled and _package_of(value.__name__) not in _STATELESS | sys.stdlib_module_names
+
+
+@lru_cache(maxsize=4096)
+def _names_used_by(code: types.CodeType) -> tuple[str, ...]:
+    """Of globals and attributes alike, since `module.name` may be either."""
+    inner = (
+        name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_used_by(each)
+    )
+    return tuple(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _module_of(value: Any) -> str:
+    cls = type(value)
+    if issubclass(cls, types.ModuleType):
+        return str(value.__name__)
+    if cls is types.FunctionType:  # whose __module__ a decorator may have copied from another
+        return str(value.__globals__.get("__name__"))
+    return str(getattr(value if issubclass(cls, type) else cls, "__module__", "builtins"))
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _is_installed(module: str) -> bool:
+    if module == "__main__":
+        return False
+    if _package_of(module) in sys.stdlib_module_names or module not in sys.modules:
+        return True
+    found = vars(sys.modules[module])
+    place = str(found.get("__file__") or next(iter(found.get("__path__", ())), "-packages/"))
+    return "-packages/" in place or place.startswith(sysconfig.get_path("stdlib"))
+
+
+def _global_generators() -> dict[str, Any]:
+    """An object that holds one, as a SciPy distribution does, must get the real one back."""
+    return {
+        "random": random.random.__self__,  # type: ignore[attr-defined]
+        "numpy.random": np.random.random.__self__,  # type: ignore[attr-defined]
+        "numpy.random.bit_generator": np.random.get_bit_generator(),  # type: ignore[attr-defined]
+        "torch.default_generator": getattr(sys.modules.get("torch"), "default_generator", None),
+    }

@@ -1,0 +1,237 @@
+"""Where a host runs: in this process, in a new one, or in a fork.
+
+A new worker does not import torch. It is started as `python -m` rather than through multiprocessing, which
+would import the user's main script again, and does not work inside joblib's workers.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from rlframe.envs.factory import Recipe
+from rlframe.envs.host import Host
+from rlframe.errors import RlframeError, RunError
+from rlframe.system.processes import die_with
+from rlframe.system.signals import STOP_SIGNALS
+
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_SECONDS_TO_CLOSE = 5
+
+
+class InProcess:
+    """A host in this process, with the interface of `Worker`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.host = Host(recipe)
+
+    def send(self, method: str, *args: Any) -> None:
+        self._request = getattr(self.host, method), args
+
+    def receive(self) -> Any:
+        method, args = self._request
+        return method(*args)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return getattr(self.host, method)(*args)
+
+    def close(self) -> None:
+        self.host.close()
+
+
+class Worker:
+    """A host in another process. `description` says what it hosts, for the message if it dies."""
+
+    def __init__(self, connection: Connection, pid: int, description: str) -> None:
+        self._connection, self._description = connection, description
+        self._process = psutil.Process(pid)
+        self._popen: subprocess.Popen | None = None
+
+    @classmethod
+    def spawn(cls, recipe: Recipe, description: str, variables: dict[str, str] | None = None) -> "Worker":
+        ours, theirs = Pipe()
+        with _holding_signals(), theirs:
+            popen = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=_ONE_THREAD | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (variables or {}),
+            )
+        worker = cls(ours, popen.pid, description)
+        worker._popen = popen
+        with suppress(OSError):  # `receive` reports the death
+            ours.send_bytes(cloudpickle.dumps(recipe))
+        return worker
+
+    @classmethod
+    def fork_this_process(cls, recipe: Recipe, description: str) -> "Worker":
+        """It has this process's classes, registrations and hash order, as they are now."""
+        ours, theirs = Pipe()
+        with theirs:
+            return cls(ours, _fork_server(recipe, theirs, ours), description)
+
+    def fork(self) -> "Worker":
+        """Of a worker that holds no env."""
+        ours, theirs = Pipe()
+        self.send("fork")
+        with theirs, suppress(OSError):
+            send_handle(self._connection, theirs.fileno(), self._process.pid)
+        return Worker(ours, self.receive(), self._description)
+
+    def send(self, method: str, *args: Any) -> None:
+        request = (pickle.dumps if method == "step" else cloudpickle.dumps)((method, args))
+        with suppress(OSError):  # `receive` reports the death
+            self._connection.send_bytes(request)
+
+    def receive(self) -> Any:
+        try:
+            result, error = self._connection.recv()
+        except (EOFError, OSError):
+            raise RunError(f"The worker that hosts {self._description} {self._cause_of_death()}") from None
+        if error:
+            raise error
+        return result
+
+    def ask(self, method: str, *args: Any) -> Any:
+        self.send(method, *args)
+        return self.receive()
+
+    def close(self) -> None:
+        """Waits for the envs to close, since the next ones may need their port or their licence."""
+        if not self._connection.closed:
+            self.send("exit")
+            with self._connection, suppress(EOFError, OSError):
+                while self._connection.poll(_SECONDS_TO_CLOSE):
+                    self._connection.recv_bytes()
+            self._end()
+
+    def _cause_of_death(self) -> str:
+        code = self._end()
+        if code is None:
+            return "ended in the middle of a call."
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        return f"{cause}. To debug the env, set env.workers=0."
+
+    def _end(self) -> int | None:
+        """Returns the exit code of a worker that was spawned."""
+        if self._popen:
+            with suppress(subprocess.TimeoutExpired):
+                return self._popen.wait(_SECONDS_TO_CLOSE)
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        if self._popen:
+            return self._popen.wait()
+        with suppress(ChildProcessError):  # a fork of a fork is its parent's to wait for
+            os.waitpid(self._process.pid, 0)
+        return None
+
+
+AnyHost = InProcess | Worker
+
+
+def replies(hosts: Iterable[AnyHost]) -> list[Any]:
+    """Reads every reply before raising, so that none is taken for the answer to the next request."""
+    results, errors = [], []
+    for host in hosts:
+        try:
+            results.append(host.receive())
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results
+
+
+@contextmanager
+def _holding_signals() -> Iterator[None]:
+    """A child inherits the mask, which shields it until it has set its handlers."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _fork_server(recipe: Recipe, connection: Connection, parents: Connection) -> int:
+    parent = os.getpid()
+    _flush()
+    with _holding_signals():
+        if pid := os.fork():
+            return pid
+        try:
+            parents.close()
+            if torch := sys.modules.get("torch"):
+                torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+            _serve(connection, parent, recipe)
+        finally:
+            _flush()
+            os._exit(0)
+
+
+def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) -> None:
+    # Terminals and SLURM send these to every process of a job. The trainer alone acts on them.
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, lambda *_: None)  # unlike SIG_IGN, not inherited by a simulator's process
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    die_with(parent)  # a closed connection is not enough: the env may be stuck in a step
+    # A child of the env that kept this end open would hide the worker's death from the trainer.
+    os.set_inheritable(connection.fileno(), False)
+    os.register_at_fork(after_in_child=connection.close)
+    host = None
+    with suppress(EOFError, OSError):  # the trainer has closed its end
+        pickled_recipe = b"" if recipe else connection.recv_bytes()
+        while True:
+            request = connection.recv_bytes()
+            try:
+                recipe = recipe or pickle.loads(pickled_recipe)
+                host = host or Host(recipe)
+                method, args = pickle.loads(request)
+                if method == "exit":
+                    break
+                result = _fork_for(recipe, connection) if method == "fork" else getattr(host, method)(*args)
+                reply = pickle.dumps((result, None))
+            except Exception as error:
+                reply = pickle.dumps((None, _portable(error)))
+            connection.send_bytes(reply)
+    if host:
+        host.close()
+    _flush()
+    connection.close()
+
+
+def _fork_for(recipe: Recipe, connection: Connection) -> int:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then clears ended children away
+    with Connection(recv_handle(connection)) as theirs:
+        return _fork_server(recipe, theirs, connection)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def _portable(error: Exception) -> Exception:
+    """The same exception where it survives pickling, carrying this process's traceback as a note."""
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    if not isinstance(error, RlframeError):
+        copy.add_note("In the env worker:\n" + "".join(traceback.format_exception(error)).rstrip())
+    return copy
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), parent=int(sys.argv[2]))

@@ -1,0 +1,129 @@
+"""The wrappers that rlframe puts around each env."""
+
+from collections.abc import Iterator
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+_BOX2D = "gymnasium.envs.box2d."
+
+
+def layers_of(env: gym.Env) -> Iterator[gym.Env]:
+    """The wrappers from the outside in, and then the bare env."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def is_gymnasiums_box2d(env: gym.Env) -> bool:
+    return any(cls.__module__.startswith(_BOX2D) for cls in type(env).__mro__)
+
+
+def around_simulator(bare: gym.Env) -> gym.Env:
+    """What a simulator needs, if anything, in order to come back from a snapshot."""
+    if type(vars(bare).get("ale")).__name__ == "ALEInterface":
+        return AtariState(bare)
+    reuses_world = any(cls.__name__ in ("BipedalWalker", "CarRacing") for cls in type(bare).__mro__)
+    return NewBox2dWorld(bare) if reuses_world and is_gymnasiums_box2d(bare) else bare
+
+
+class HiddenWrapper(gym.Wrapper):
+    """One whose attributes must not be found in place of the env's."""
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return self.env.has_wrapper_attr(name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        return self.env.set_wrapper_attr(name, value, force=force)
+
+
+class RawScore(HiddenWrapper):
+    """Sums rewards beneath the wrappers that clip them or end an episode at a lost life."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.score, self.length, self.resets = 0.0, 0, 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        self.score, self.length, self.resets = 0.0, 0, self.resets + 1
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> StepResult:
+        result = self.env.step(action)
+        self.score += float(result[1])
+        self.length += 1
+        return result
+
+
+class SeedEveryReset(HiddenWrapper):
+    """`env.seed_resets`, for envs that take fresh entropy whenever a reset has no seed."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._seeds: np.random.Generator | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        if seed is not None:
+            self._seeds = np.random.default_rng([seed, 1])  # not the stream that the env gets from it
+        elif self._seeds:
+            seed = int(self._seeds.integers(2**31))
+        return self.env.reset(seed=seed, options=options)
+
+
+class NewBox2dWorld(HiddenWrapper):
+    """In a reused world, the order of contacts depends on all earlier episodes."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        bare: Any = self.env
+        if getattr(bare, "terrain", None) or getattr(bare, "road", None):
+            bare._destroy()
+            bare.world = type(bare.world)(gravity=tuple(bare.world.gravity))
+        return self.env.reset(seed=seed, options=options)
+
+
+class AtariState(HiddenWrapper):
+    """The emulator's own state lacks the action that may stick. Playing the last frames again sets it."""
+
+    _STEPS = 32
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.emulator = vars(env)["ale"]
+        self._recent: list[tuple[Any, list[Any]]] = []
+        """Two states of the emulator, each with the actions that followed it. None stands for a reset."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        if seed is None:
+            self._note(None)
+        else:
+            self._recent = []
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> StepResult:
+        self._note(np.copy(action) if isinstance(action, np.ndarray) else int(action))
+        return self.env.step(action)
+
+    def state_dict(self) -> Any:
+        return self.emulator.cloneState(include_rng=True)
+
+    def load_state_dict(self, state: Any) -> None:
+        bare: Any = self.env
+        if self._recent:
+            self.emulator.restoreState(self._recent[0][0])
+        generator = bare.np_random.bit_generator.state  # which a random frame skip draws from
+        for action in (action for _, actions in self._recent for action in actions):
+            self.emulator.reset_game() if action is None else bare.step(action)
+        bare.np_random.bit_generator.state = generator
+        self.emulator.restoreState(state)
+
+    def _note(self, action: Any) -> None:
+        if not self._recent or len(self._recent[-1][1]) == self._STEPS:
+            self._recent = [*self._recent[-1:], (self.state_dict(), [])]
+        self._recent[-1][1].append(action)

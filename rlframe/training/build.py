@@ -1,0 +1,78 @@
+"""Building a run's parts from its settings. Bad input fails here, before anything is written."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from rlframe.algos.build import build_model
+from rlframe.buffers.sizing import HeadStart
+from rlframe.checkpoint.conditions import current_conditions, default_threads
+from rlframe.checkpoint.run import Run
+from rlframe.config.schema import Settings
+from rlframe.config.targets import factory, require_extra
+from rlframe.envs.factory import make_recipe
+from rlframe.envs.isolated import choose_workers
+from rlframe.envs.pool import EnvPool
+from rlframe.envs.seeding import Stream, first_seed
+from rlframe.envs.vec_wrappers import wrap_for_training
+from rlframe.errors import UsageError
+from rlframe.policy.evaluate import Evaluator
+
+
+@contextmanager
+def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | None = None) -> Iterator[Run]:
+    """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over."""
+    if settings.wandb.project:
+        require_extra("wandb", ["wandb"], "wandb.project")
+    modules_before = set(sys.modules)
+    recipe = make_recipe(settings.env)
+    workers = settings.env.workers
+    if workers == "auto":
+        workers = earlier["workers"] if earlier else choose_workers(recipe, settings.env.n)
+    env_seed = first_seed(settings.seed, Stream.TRAIN)
+
+    with ExitStack() as stack:
+        evaluator = None
+        if evaluation := settings.callbacks.eval:  # first, while no env has left a trace on this process
+            evaluator = Evaluator(settings.env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
+            stack.callback(evaluator.close)
+        pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
+        env = wrap_for_training(pool, settings)
+        stack.callback(env.close)
+        if evaluator:
+            _check_same_shapes(evaluator.pool, pool)
+
+        threads = settings.threads
+        if threads == "auto":
+            threads = earlier["threads"] if earlier else default_threads(env.observation_space)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+
+        env.observation_space.seed(settings.seed)  # SB3 passes a sample through a new CNN
+        built = build_model(settings, env, recipe.max_episode_steps, head_start)
+        env.seed(env_seed)  # SB3 has just set `seed + i`
+        callbacks = {name: _own_callback(name, spec) for name, spec in settings.callbacks.own.items()}
+        new_modules = set(sys.modules) - modules_before
+        conditions = current_conditions(settings, built, pool, new_modules)
+        yield Run(settings, built, pool, evaluator, callbacks, conditions, head_start or HeadStart())
+
+
+def _own_callback(name: str, spec: dict[str, Any]) -> BaseCallback:
+    callback = factory(spec, f"callbacks.{name}")()
+    if not isinstance(callback, BaseCallback):
+        raise UsageError(f"callbacks.{name}: {spec['_target_']} does not give an SB3 BaseCallback.")
+    return callback
+
+
+def _check_same_shapes(evaluation: VecEnv, training: VecEnv) -> None:
+    for kind in ("observation_space", "action_space"):
+        ours, theirs = getattr(evaluation, kind), getattr(training, kind)
+        if (type(ours), ours.shape) != (type(theirs), theirs.shape):
+            raise UsageError(
+                f"env.eval_kwargs changes the {kind} from {theirs} to {ours}. The policy needs the first."
+            )

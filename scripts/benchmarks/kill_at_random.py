@@ -1,6 +1,8 @@
-"""SIGKILLs runs at random moments, resumes them, and compares each with a run that was left alone.
+"""Kills runs at random moments, resumes them, and compares each with a run that was left alone.
 
 .venv/bin/python scripts/benchmarks/kill_at_random.py [KILLS [SEED]]
+
+Each attempt is forked from a process that has imported torch and none of the envs.
 """
 
 import itertools
@@ -9,9 +11,10 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "tests/helpers"))  # for its cases, processes and comparison
+sys.path.append(str(Path(__file__).parents[2] / "tests/helpers"))  # for the cases, processes and comparison
 
 from cases import CASES
 from comparing import differences, only_run, status
@@ -21,47 +24,52 @@ from processes import Command, wait_until
 OFTEN = ["callbacks.checkpoint.every=23"]
 
 
-def launch(case: str, folder: Path) -> Command:
+def launch(overrides: list[str], folder: Path) -> Command:
     """Returns once the run is built, since kills during Python's imports would prove little."""
+    folder.mkdir(exist_ok=True)
     (folder / "output.txt").unlink(missing_ok=True)
-    command = Command([*CASES[case], *OFTEN, f"output_dir={folder / 'outputs'}"], folder / "output.txt")
+    command = Command([*overrides, f"output_dir={folder / 'outputs'}"], folder / "output.txt")
     wait_until(lambda: "folder " in command.output or command.wait(0) is not None)
     return command
 
 
-def torture(case: str, root: Path, chance: random.Random) -> tuple[int, int, bool]:
-    """The kills, those that left a half-written file, and whether the run came through unchanged."""
-    calm, killed = root / "calm", root / "killed"
-    calm.mkdir()
-    killed.mkdir()
-    reference, start = launch(case, calm), time.monotonic()
+def torture(overrides: list[str], root: Path, chance: random.Random) -> tuple[str, Counter[str]]:
+    calm, killed, counts = root / "calm", root / "killed", Counter()
+    reference, start = launch(overrides, calm), time.monotonic()
     assert reference.wait() == 0, reference.output
-    duration, kills, inside_writes = time.monotonic() - start, 0, 0
-    while (code := (command := launch(case, killed)).wait(chance.uniform(0, 0.6 * duration))) is None:
+    window = 0.15 * (time.monotonic() - start)
+    while (code := (command := launch(overrides, killed)).wait(chance.uniform(0, window))) is None:
         if (code := command.kill()) != -signal.SIGKILL:
             break
-        kills += 1
-        duration *= 1.1  # on a machine that has slowed down, no attempt would reach a checkpoint
-        inside_writes += any(killed.rglob(".*.tmp"))
+        window *= 1.08  # or no attempt might reach a checkpoint
+        counts.update({"kills": 1, "inside a write": any(killed.rglob(".*.tmp"))})
+    if code != 0:
+        return f"LOST\n{command.output}", counts
     run = only_run(killed / "outputs")
-    same = code == 0 and status(run)["exact"] and not differences(run, only_run(calm / "outputs"))
-    return kills, inside_writes, same
+    if not status(run)["exact"]:
+        return f"inexact, and says so\n{status(run)['inexact_reasons']}", counts
+    differing = differences(run, only_run(calm / "outputs"))
+    return f"FALSELY EXACT\n{differing}" if differing else "identical", counts
 
 
-def main(wanted: int = 200, seed: int = 0) -> None:
-    chance, results = random.Random(seed), []
-    for case in itertools.cycle(chance.sample(sorted(CASES), len(CASES))):
+def main(wanted: int = 1000, seed: int = 0) -> None:
+    chance, totals, outcomes = random.Random(seed), Counter(), Counter()
+    variants = [(case, mode) for case in sorted(CASES) for mode in ("auto", "snapshot")]
+    chance.shuffle(variants)
+    # Every case comes once before any comes in its other mode.
+    first = dict(variants)
+    for case, mode in itertools.cycle(
+        [*first.items(), *(each for each in variants if each not in first.items())]
+    ):
         with tempfile.TemporaryDirectory() as root:
-            results.append(torture(case, Path(root), chance))
-        print(
-            f"{case:<32} {results[-1][0]:>2} kills  {'identical' if results[-1][2] else 'DIFFERS'}",
-            flush=True,
-        )
-        kills, inside_writes, identical = map(sum, zip(*results, strict=True))
-        if kills >= wanted:
+            outcome, counts = torture([*CASES[case], *OFTEN, f"env.restore={mode}"], Path(root), chance)
+        totals += counts
+        outcomes[outcome.partition("\n")[0]] += 1
+        print(f"{case:<32} {mode:<9} {counts['kills']:>2} kills  {outcome}", flush=True)
+        if totals["kills"] >= wanted:
             break
-    print(f"{kills} kills, {inside_writes} inside a write: {identical} of {len(results)} runs identical")
-    sys.exit(identical != len(results))
+    print(f"{totals['kills']} kills, {totals['inside a write']} inside a write. Runs: {dict(outcomes)}")
+    sys.exit(bool(outcomes["LOST"] or outcomes["FALSELY EXACT"]))
 
 
 if __name__ == "__main__":

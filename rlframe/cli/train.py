@@ -1,5 +1,6 @@
 """The command without a verb: Hydra's own command line, which trains a run or a sweep."""
 
+import argparse
 import sys
 
 import hydra
@@ -14,18 +15,11 @@ from rlframe.runs.requeue import requeueing
 
 def main(arguments: list[str]) -> None:
     with requeueing():
-        # Hydra's parser wants the overrides side by side, and users put flags among them.
-        typed = [word for word in arguments if word.startswith("~") or ("=" in word and word[0] != "-")]
-        flags, unknown = get_args_parser().parse_known_args([word for word in arguments if word not in typed])
-        if unknown := unknown + flags.overrides:
-            raise UsageError(
-                f"{unknown[0]} is not a flag. A setting is written key=value, as in algo=ppo "
-                "env.id=CartPole-v1 seed=1 total_timesteps=1e5; --help has more."
-            )
+        flags, overrides = parse_command_line(arguments)
         if flags.experimental_rerun:
             sys.argv[1:] = arguments
             return hydra.main(version_base="1.3")(app.train_config)()
-        overrides, name = list(map(normalize_override, typed)), flags.config_name or "config"
+        name = flags.config_name or "config"
         with composing(overrides):
             application = create_hydra(flags.config_path, flags.config_dir)
             flags.overrides = overrides if flags.shell_completion else [AS_RLFRAME, *first_job(overrides)]
@@ -35,3 +29,16 @@ def main(arguments: list[str]) -> None:
             raise UsageError("--resolve and --package show a config, and need --cfg job.")
         app.launch(application, name, overrides, multirun=flags.multirun or None)
     return None
+
+
+def parse_command_line(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Hydra's flags, and the overrides."""
+    # Hydra's parser wants the overrides side by side, and users put flags among them.
+    typed = [word for word in arguments if word.startswith("~") or ("=" in word and word[0] != "-")]
+    flags, unknown = get_args_parser().parse_known_args([word for word in arguments if word not in typed])
+    if unknown := unknown + flags.overrides:
+        raise UsageError(
+            f"{unknown[0]} is not a flag. A setting is written key=value, as in algo=ppo "
+            "env.id=CartPole-v1 seed=1 total_timesteps=1e5; --help has more."
+        )
+    return flags, list(map(normalize_override, typed))

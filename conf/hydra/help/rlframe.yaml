@@ -21,6 +21,7 @@ template: |
     python -m rlframe -m algo=sac hydra/sweeper=optuna hydra.sweeper.n_trials=50
 
   Manage (each takes --help)
+    python -m rlframe check OVERRIDES                      rehearse a run: is the env sound, is a resume exact?
     python -m rlframe status [DIR] [--json]                every run under DIR
     python -m rlframe resume DIR                           the unfinished ones, from their stored configs
     python -m rlframe prune DIR [--yes]                    free the disk that finished runs hold

@@ -1,0 +1,95 @@
+"""`check`: rehearse a run in a scratch folder, and say whether it can be trusted to resume."""
+
+import tempfile
+import textwrap
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydra.core.utils import env_override
+from hydra.types import RunMode
+
+from rlframe.cli.train import parse_command_line
+from rlframe.config.compose import AS_RLFRAME, checked_job, composing
+from rlframe.config.hydra_internals import create_hydra
+from rlframe.config.job import Job
+from rlframe.config.targets import import_from_working_directory
+from rlframe.errors import RunError, UsageError
+from rlframe.text import plural
+
+if TYPE_CHECKING:
+    from rlframe.envs.checks import Verdict
+
+_HELP = """usage: python -m rlframe check [--config-name NAME] [--config-dir DIR] [KEY=VALUE ...]
+
+Takes the overrides of one run, and rehearses a short version of it in a scratch folder. It tests the env's
+API, whether the env and the training repeat, whether evaluation is steady, and a resume after a kill.
+The exit code is 0 if all is well, 1 if not, and 2 for bad input."""
+
+
+def main(arguments: list[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        return print(_HELP)
+    flags, overrides = parse_command_line(arguments)
+    if flags.multirun or flags.cfg or flags.info:
+        raise UsageError(
+            "check rehearses one run. Give one value for each setting, and no -m, --cfg or --info."
+        )
+    import_from_working_directory()
+    with composing(overrides):
+        hydra = create_hydra(flags.config_path, flags.config_dir)
+        job = checked_job(
+            hydra.compose_config(flags.config_name or "config", [AS_RLFRAME, *overrides], RunMode.RUN)
+        )
+    failures = 0
+    with tempfile.TemporaryDirectory(prefix="rlframe-check-") as scratch, env_override(job.env_set):
+        for name, verdict in _verdicts(job, Path(scratch)):
+            failures += verdict.outcome == "FAIL"
+            text = "\n".join([verdict.finding, *([f"Fix: {verdict.fix}"] if verdict.fix else [])])
+            print(f"  {verdict.outcome:<5} {name:<21}{textwrap.indent(text, ' ' * 29).lstrip()}", flush=True)
+    if failures:
+        raise RunError(f"{plural(failures, 'check')} failed.")
+    return print(
+        "The env is sound, and a resume was exact. The rehearsal covered only the first few episodes."
+    )
+
+
+def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
+    from rlframe.envs.checks import Verdict, check_api, check_repeats
+    from rlframe.envs.factory import make_recipe
+
+    settings, recipe = job.settings, make_recipe(job.settings.env)
+    print(f"Checking {settings.algo.name} on {settings.env.id}.", flush=True)
+    try:
+        trial = check_api(recipe)
+    except UsageError:
+        raise
+    except Exception as error:
+        told = getattr(error, "__notes__", None) or traceback.format_exception_only(error)
+        yield "API", Verdict("FAIL", "\n".join(told).removeprefix("In the env worker:\n"))
+        return
+    yield "API", trial.verdict
+    if trial.verdict.outcome == "FAIL":
+        return
+    yield "repeatable env", (repeats := check_repeats(recipe, min(trial.steps, 1_000)))
+    if repeats.outcome == "FAIL":  # the other checks would only fail for the same reason
+        return
+
+    from rlframe.training.rehearsal import Rehearsal
+
+    rehearsal = Rehearsal(job, trial, recipe.max_episode_steps, scratch)
+    yield "repeatable training", rehearsal.train()
+    if not rehearsal.has_trained:
+        return
+    yield "steady evaluation", rehearsal.evaluate()
+    if settings.callbacks.checkpoint is None:
+        yield "resume", Verdict("FAIL", "this run saves no checkpoints", "Add checkpoint to callbacks.")
+    elif settings.env.restore == "reset":
+        yield (
+            "resume",
+            Verdict("FAIL", "env.restore=reset cuts episodes short", "Use auto, if the env allows."),
+        )
+    else:
+        for method in ("replay", "snapshot"):
+            yield f"resume by {method}", rehearsal.resume(method)

@@ -1,0 +1,193 @@
+"""What `check` asks of a whole run: a short version of it is trained, killed and resumed in new processes."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from rlframe.config.job import Job
+from rlframe.config.schema import Settings
+from rlframe.envs.checks import Trial, Verdict
+from rlframe.envs.journal import REPLAY_LIMIT_SECONDS
+from rlframe.errors import RlframeError, UsageError
+from rlframe.policy.evaluate import Evaluator
+from rlframe.policy.files import MODEL, read_policy
+from rlframe.runs.folder import RunFolder
+from rlframe.training.run import run_job
+
+_KILL_AT = "RLFRAME_REHEARSAL_KILL_AT"
+_MOST_ENVS, _UPDATES = 2, 30
+_FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS, _SECONDS_A_PART = 32, 250, 1_500, 1.0
+
+
+class KillAt(BaseCallback):
+    def _on_step(self) -> bool:
+        if self.num_timesteps >= float(os.environ.get(_KILL_AT, "inf")):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return True
+
+
+class Rehearsal:
+    """Four parts, each of an episode or more, and ending in a checkpoint. The kill is in the third."""
+
+    def __init__(self, job: Job, trial: Trial, max_episode_steps: int | None, scratch: Path) -> None:
+        self._full, self._scratch = job.settings, scratch
+        self._seconds_a_step = trial.seconds / max(trial.steps, 1)
+        n = min(job.settings.env.n, _MOST_ENVS)
+        affordable = min(_MOST_STEPS, int(_SECONDS_A_PART / n / self._seconds_a_step))
+        episode = trial.steps / max(trial.episodes, 1)
+        steps = max(_FEWEST_STEPS, min(affordable, max(_USUAL_STEPS, int(1.2 * episode) + 1)))
+        self._part = n * 2 * -(-steps // 2)  # two rollouts
+        settings = _shortened(job.settings, n, self._part, max_episode_steps or 0)
+        self._job = replace(job, settings=settings, composed=None)
+
+    def train(self) -> Verdict:
+        """Once undisturbed, and once until the kill."""
+        for name, kill_at in (("whole", None), ("killed", 2.75 * self._part)):
+            if failure := self._run(name, "auto", kill_at):
+                return failure
+        whole, killed = self._folder("whole"), self._folder("killed")
+        steps = killed.checkpoint_steps()
+        if steps and _weights(whole.checkpoint(steps[-1])) != _weights(killed.checkpoint(steps[-1])):
+            return Verdict(
+                "FAIL",
+                f"two runs of one command had different weights at step {steps[-1]:,}",
+                "Seed every generator that your env, callbacks and networks make, and keep the clock and "
+                "the order of sets out of their decisions. On a GPU, compare with device=cpu.",
+            )
+        return Verdict("ok", f"two runs had the same weights at step {max(steps, default=0):,}")
+
+    @property
+    def has_trained(self) -> bool:
+        return self._folder("whole").final.is_dir() and self._folder("killed").path.is_dir()
+
+    def evaluate(self) -> Verdict:
+        settings = self._job.settings
+        if settings.callbacks.eval is None:
+            return Verdict("note", "this run has no evaluation")
+        model, statistics = read_policy(self._folder("whole").final, settings, "cpu")
+        returns = []
+        for max_envs, times in ((None, 2), (1, 1)):
+            with closing(
+                Evaluator(settings.env, settings.callbacks.eval, 0, 0, max_envs, warn=False)
+            ) as evaluator:
+                returns += [evaluator.evaluate(model, statistics).returns for _ in range(times)]
+        if returns.count(returns[0]) == len(returns):
+            return Verdict("ok", "a frozen policy got the same returns three times")
+        means = ", ".join(f"{sum(each) / len(each):.6g}" for each in returns)
+        return Verdict(
+            "FAIL",
+            f"a frozen policy scored {means}, so the best model would be chosen partly by chance",
+            "Make the env repeatable, with env.eval_kwargs too, and keep its state out of files.",
+        )
+
+    def resume(self, method: str) -> Verdict:
+        shutil.copytree(self._folder("killed").path, self._folder(method).path)
+        if failure := self._run(method, method):
+            return failure
+        status = json.loads(self._folder(method).status_file.read_bytes())
+        if not status["exact"]:
+            finding, _, fix = "; ".join(status["inexact_reasons"]).partition(". ")
+            fix = fix.partition("; `rlframe check`")[0]
+            return self._if_it_matters(method, finding, fix.rstrip(". ") + "." if fix else None)
+        if _weights(self._folder(method).final) != _weights(self._folder("whole").final):
+            return self._if_it_matters(method, "the resumed run ended with other weights", None)
+        transitions = (status["verified"] or {}).get("env_transitions", 0)
+        return Verdict("ok", f"{transitions:,} transitions matched, and so did the final weights")
+
+    def _if_it_matters(self, method: str, finding: str, fix: str | None) -> Verdict:
+        """A way of resuming that the real run will never need is no fault."""
+        fix = fix or "Give state_dict and load_state_dict to whatever holds state that a pickle cannot."
+        mode, seconds = self._full.env.restore, self._full.total_timesteps * self._seconds_a_step
+        if mode not in ("auto", method):
+            return Verdict("note", f"{finding}. With env.restore={mode} that does not matter")
+        if (mode, method) == ("auto", "snapshot") and seconds < REPLAY_LIMIT_SECONDS / 2:
+            return Verdict(
+                "note", f"{finding}. This run is short enough to replay, in about {seconds:.0f} s", fix
+            )
+        return Verdict("FAIL", finding, fix)
+
+    def _folder(self, name: str) -> RunFolder:
+        return RunFolder(self._scratch / name)
+
+    def _run(self, name: str, restore: str, kill_at: float | None = None) -> Verdict | None:
+        """Returns what went wrong."""
+        env = self._job.settings.env.model_copy(update={"restore": restore})
+        settings = self._job.settings.model_copy(update={"env": env, "output_dir": str(self._scratch)})
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), _KILL_AT: str(kill_at or "inf")}
+        done = subprocess.run(
+            [sys.executable, "-m", __name__, self._folder(name).path],
+            input=pickle.dumps(replace(self._job, settings=settings)),
+            env=variables,
+            capture_output=True,
+        )
+        errors = done.stderr.decode(errors="replace").strip()
+        if done.returncode == UsageError.exit_code:
+            raise UsageError(errors.rpartition("Error: ")[2])
+        if done.returncode == 0 or (kill_at and done.returncode == -signal.SIGKILL):
+            return None
+        return Verdict("FAIL", f"the run ended with exit code {done.returncode}:\n{errors[-4_000:]}")
+
+
+def _shortened(settings: Settings, n: int, part: int, max_episode_steps: int) -> Settings:
+    values, total = settings.to_dict(), 4 * part
+    values |= {"total_timesteps": total, "continue_from": None, "restart": False, "wandb": {}}
+    algo, env, callbacks = values["algo"], values["env"], values["callbacks"]
+    env |= {"n": n, "workers": env["workers"] if env["workers"] == "auto" else min(env["workers"], n)}
+    callbacks |= {"early_stop": None, "rehearsal": {"_target_": f"{__name__}.KillAt"}}
+    callbacks["checkpoint"] = (callbacks["checkpoint"] or {}) | {
+        "every": part,
+        "every_minutes": None,
+        "keep": "all",
+    }
+    if evaluation := callbacks["eval"]:
+        evaluation |= {"every": total, "episodes": 2, "max_steps": min(evaluation["max_steps"], part // n)}
+    limits: dict[str, Any] = {
+        "batch_size": 64,
+        "n_epochs": 2,
+        "n_delta": 2,
+        "n_top": 2,
+        "learning_starts": part,
+    }
+    algo |= {key: min(algo[key], most) for key, most in limits.items() if key in algo}
+    if values["buffer"]:
+        rows = max(total // n, 2 * max_episode_steps) + 1
+        values["buffer"] |= {
+            "policy": "per_env",
+            "size": rows,
+            "fraction": None,
+            "limit": None,
+            "prefill": [],
+        }
+        algo |= {
+            "replay_ratio": _UPDATES / total,
+            "train_every": 1,
+            "gradient_steps": None,
+            "train_freq": None,
+        }
+    elif "rollout_size" in algo or "n_steps" in algo:
+        algo |= {"rollout_size": part // 2, "min_horizon": 1, "n_steps": None}
+    return Settings.from_dict(values)
+
+
+def _weights(folder: Path) -> bytes:
+    with zipfile.ZipFile(folder / MODEL) as archive:
+        return archive.read("policy.pth")
+
+
+if __name__ == "__main__":
+    try:
+        run_job(pickle.load(sys.stdin.buffer), RunFolder(sys.argv[1]))
+    except RlframeError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

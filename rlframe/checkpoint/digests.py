@@ -45,15 +45,15 @@ class WeightDigests:
 
     def at_boundary(self, *, always: bool = False) -> str | None:
         """Returns the reason if the run has just proved to be inexact."""
-        step = self._model.num_timesteps
         if self._expected:
+            step = self._model.num_timesteps
             return self._compare(step) if step >= min(self._expected) else None
         self._boundaries += 1
         # Closely at first, since a kill may come at any time, and then seldom, so that it costs nothing.
         is_due = self._boundaries.bit_count() == 1 or time.monotonic() - self._noted_at > _SECONDS_BETWEEN
         if self._is_noting and (is_due or always):
             with self._file.open("a") as file:
-                file.write(_line((step, digest_of_learning(self._model))))
+                file.write(_line((self._model.num_timesteps, digest_of_learning(self._model))))
             self._noted_at = time.monotonic()
         return None
 

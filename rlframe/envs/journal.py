@@ -7,15 +7,15 @@ into stretches, each of which starts with a snapshot, and a checkpoint holds the
 import os
 import pickle
 import secrets
-import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Protocol, TypedDict
 
 import cloudpickle
 import numpy as np
-import xxhash
+from xxhash import xxh3_64_intdigest
 
 from rlframe.config.values import format_bytes
 from rlframe.envs.seeding import GeneratorWatch
@@ -23,7 +23,7 @@ from rlframe.envs.seeding import GeneratorWatch
 REPLAY_LIMIT_SECONDS = 600
 MOST_BYTES = {"auto": 256 << 20, "replay": 4 << 30}
 _STRETCH_SECONDS, _STRETCH_CALLS = 0.5, 2_000
-_SNAPSHOTS_SHARE_OF_TIME = 0.01
+_SNAPSHOTS_SHARE_OF_TIME = 0.004
 _KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20
 _THIS_PROCESS = secrets.token_hex(8)
 
@@ -32,9 +32,12 @@ Call = tuple[str, Any, int, dict[int, Any] | None]
 
 
 class Envs(Protocol):
-    """What lies behind a journal. It also has reset, step, set_attr and env_method, called by name."""
+    """What lies behind a journal. It also has reset, set_attr and env_method, called by name."""
 
     num_envs: int
+
+    def step(self, actions: np.ndarray) -> Any:
+        """Returns observations, rewards, dones, infos, and the infos of any resets."""
 
     def start(self) -> GeneratorWatch | None:
         """Marks the state that snapshots are changes to. Returns a watch if the envs need one."""
@@ -91,25 +94,44 @@ class Journal:
         self._snapshot: dict[str, Any] | None = None
         self._snapshot_due_at = float("inf")
 
+    def step(self, actions: np.ndarray) -> Any:
+        """As `call("step", actions)`, written out because it runs at every step of training."""
+        if self._calls is None:
+            return self.envs.step(actions)
+        packed = (
+            actions.tobytes(),
+            actions.dtype,
+            actions.shape,
+        )  # first, since an env may write to its action
+        watch = self._watch
+        before, began = watch and watch.read(), perf_counter()
+        reply = observations, rewards, dones, _, _ = self.envs.step(actions)
+        now, ends = perf_counter(), dones.tobytes()
+        if 1 in ends or type(observations) is not np.ndarray:
+            self._has_reset |= 1 in ends
+            digested = _digest_of("step", reply)
+        else:
+            digested = xxh3_64_intdigest(observations.tobytes() + rewards.tobytes() + ends)
+        self._calls.append(("step", packed, digested, watch and watch.needed(before)))  # type: ignore[arg-type]
+        self._seconds += now - began
+        if now >= self._snapshot_due_at and self._is_long_enough():
+            self._close_stretch()
+        return reply
+
     def call(self, method: str, *args: Any) -> Any:
         if self._calls is None:
             return getattr(self.envs, method)(*args)
         try:
-            packed = pack(method, args)  # first, since an env may write to its action
+            packed = pack(method, args)
         except Exception as error:
-            packed = None
             self._break_off(f"the arguments of a call to {method} could not be saved ({error})")
+            return getattr(self.envs, method)(*args)
         watch = self._watch
-        before, began = watch and watch.read(), time.perf_counter()
+        before, began = watch and watch.read(), perf_counter()
         reply = getattr(self.envs, method)(*args)
-        now = time.perf_counter()
-        self._seconds += now - began
-        if method == "reset" or (method == "step" and b"\1" in reply[2].tobytes()):
-            self._has_reset = True
-        if packed is not None:
-            self._calls.append((method, packed, _digest_of(method, reply), before and watch.needed(before)))  # type: ignore[arg-type,union-attr]
-        if now >= self._snapshot_due_at and self._is_long_enough():
-            self._close_stretch()
+        self._seconds += perf_counter() - began
+        self._has_reset |= method == "reset"
+        self._calls.append((method, packed, _digest_of(method, reply), watch and watch.needed(before)))  # type: ignore[arg-type]
         return reply
 
     def start(self, folder: Path, mode: str) -> None:
@@ -227,10 +249,10 @@ class Journal:
         self._take_snapshot()
 
     def _take_snapshot(self) -> None:
-        began = time.perf_counter()
+        began = perf_counter()
         self._end = self.envs.snapshot()
         self._snapshot = self._end
-        now = time.perf_counter()
+        now = perf_counter()
         is_first = self._mode == "snapshot" and not self._count
         self._snapshot_due_at = now + (0 if is_first else (now - began) / _SNAPSHOTS_SHARE_OF_TIME)
         if self._watch:
@@ -323,17 +345,17 @@ def _digest_of(method: str, reply: Any) -> int:
     if method != "step":
         return digest(reply)
     observations, rewards, dones, infos, _ = reply
-    ends = dones.tobytes()
-    seed = xxhash.xxh3_64_intdigest(rewards.tobytes() + ends)
-    if b"\1" in ends:
-        seed = digest([info.get("terminal_observation") for info in infos], seed)
-    return digest(observations, seed)
+    outcome = rewards.tobytes() + dones.tobytes()
+    if type(observations) is np.ndarray and not dones.any():
+        return xxh3_64_intdigest(observations.tobytes() + outcome)
+    last_observations = [infos[index].get("terminal_observation") for index in dones.nonzero()[0]]
+    return digest([observations, last_observations], xxh3_64_intdigest(outcome))
 
 
 def digest(value: Any, seed: int = 0) -> int:
     """Of the numbers and text in any nesting of arrays, lists and dicts."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return xxhash.xxh3_64_intdigest(value.tobytes(), seed)
+        return xxh3_64_intdigest(value.tobytes(), seed)
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value, key=str)]
     if isinstance(value, list | tuple | np.ndarray):
@@ -341,4 +363,4 @@ def digest(value: Any, seed: int = 0) -> int:
             seed = digest(item, seed)
         return seed
     is_data = isinstance(value, int | float | str | np.generic)
-    return xxhash.xxh3_64_intdigest(str(value).encode(errors="replace"), seed) if is_data else seed
+    return xxh3_64_intdigest(str(value).encode(errors="replace"), seed) if is_data else seed

@@ -49,7 +49,7 @@ class EnvPool(VecEnv):
         self._actions = np.asarray(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, infos, reset_infos = self.journal.call("step", self._actions)
+        observations, rewards, dones, infos, reset_infos = self.journal.step(self._actions)
         for index, reset_info in enumerate(reset_infos):
             if reset_info is not None:
                 self.reset_infos[index] = reset_info

@@ -54,9 +54,9 @@ class Noisy(gym.RewardWrapper):
 def time_calls(owner: type, name: str, account: str) -> None:
     method = getattr(owner, name)
 
-    def timed(*args: Any, **kwargs: Any) -> Any:
+    def timed(*args: Any) -> Any:
         began = time.perf_counter()
-        result = method(*args, **kwargs)
+        result = method(*args)
         seconds[account] += time.perf_counter() - began
         return result
 
@@ -65,7 +65,7 @@ def time_calls(owner: type, name: str, account: str) -> None:
 
 def cost() -> None:
     """All that the journal adds around the envs' steps, with its snapshots, files and digests."""
-    for name in ("call", "start", "state_dict"):
+    for name in ("step", "start", "state_dict"):
         time_calls(Journal, name, "journal")
     time_calls(WeightDigests, "at_boundary", "journal")
     time_calls(Hosts, "step", "envs")

@@ -24,7 +24,7 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import xxhash
+from xxhash import xxh3_64_intdigest
 
 
 class Kind(enum.Enum):
@@ -94,7 +94,7 @@ class Block:
         self.data = data
 
     def digest(self) -> int:
-        return xxhash.xxh3_64_intdigest(self.data)  # type: ignore[arg-type]
+        return xxh3_64_intdigest(self.data)  # type: ignore[arg-type]
 
 
 def kind_of(value: Any) -> Kind:
@@ -236,7 +236,7 @@ def is_input(file: Any) -> bool:
 
 def flat_bytes(array: np.ndarray) -> np.ndarray | None:
     """The array's own memory, unless that has holes or holds objects."""
-    array = array.view(np.ndarray)
+    array = array if type(array) is np.ndarray else array.view(np.ndarray)
     if not array.flags.c_contiguous:
         array = array.transpose(np.argsort([-stride for stride in array.strides], kind="stable"))
     return (

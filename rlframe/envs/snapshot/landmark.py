@@ -39,6 +39,8 @@ class Landmark:
     """Each part as it was at the start."""
     changed: dict[str, None] = field(default_factory=dict)
     """A part stays in here for good, so that any later snapshot can be laid over an earlier one."""
+    blocks: dict[str, Block] | None = None
+    """If it is nothing but memory. They are cut once, since a simulator has hundreds of arrays."""
 
     def read(self) -> dict[str, Any]:
         value = self.value
@@ -46,6 +48,8 @@ class Landmark:
             return {
                 name: value[name] for name in sorted(self.names_in_use & value.keys()) if name[:2] != "__"
             }
+        if self.kind is Kind.MUJOCO and self.marks:
+            return {key: getattr(value, key) for key in self.marks}
         parts = contents.read(value, self.kind)
         if self.kind is Kind.TENSOR and CONTENT not in self.skip:
             parts |= contents.tensor_memory(value)
@@ -77,7 +81,14 @@ class Landmark:
         """Each key, whether that part is "changed", "constant" or "removed", and the part."""
         if self.kind is Kind.NATIVE:
             return
-        parts, marks, changed = self.read(), self.marks, self.changed
+        marks, changed = self.marks, self.changed
+        if self.blocks is not None and not constants:
+            for key, block in self.blocks.items():
+                if key in changed or block.digest() != marks[key]:
+                    changed[key] = None
+                    yield key, "changed", block
+            return
+        parts = self.read()
         constants = constants and self.is_users and not self.is_under_state_dict
         for key, part in parts.items():
             if key in changed or key not in marks or not is_as_marked(part, marks[key], replaced):

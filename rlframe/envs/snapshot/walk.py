@@ -140,6 +140,11 @@ class Walk:
             return
         parts = landmark.read()
         landmark.marks = {key: mark(part) for key, part in parts.items()}
+        if type(value) is np.ndarray and all(type(part) is Block for part in parts.values()):
+            landmark.blocks = parts
+            return
+        if landmark.kind is Kind.MUJOCO:  # its arrays are landmarks, and are never exchanged for others
+            landmark.marks = {key: part for key, part in parts.items() if type(part) is not np.ndarray}
         if isinstance(landmark.marks.get(ITEMS), int):
             del parts[ITEMS]
         for suffix, part in parts_within(parts, isinstance(value, dict)):

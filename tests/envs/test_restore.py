@@ -177,29 +177,22 @@ def test_replays_that_are_cut_off_share_one_time_limit(tmp_path):
 
 
 def test_a_snapshot_that_crashes_the_process_is_not_tried_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlframe.envs.snapshot.baseline._LOOKS_LIKE_AN_ADDRESS", ())
-    monkeypatch.setattr("ingredients.Native.bonus", _crash_at_a_strange_address)
+    def reset(self, env):
+        self.memory, self.handle = ctypes.pointer(ctypes.c_double()), os.getpid()
+
+    def bonus(self, env, push):
+        return 0.0 if self.handle == os.getpid() else os._exit(139)
+
+    monkeypatch.setattr("ingredients.Native.reset", reset)
+    monkeypatch.setattr("ingredients.Native.bonus", bonus)
     resume = partial(in_new_process, resumed, mixed("Native"), tmp_path)
     state, _ = in_new_process(live, mixed("Native"), tmp_path, [40, 80])
-    monkeypatch.setattr("ingredients.Native.reset", _reset_at_another_address)
 
     assert resume(state, "snapshot") is None
     restored, replies = resume(state, "snapshot")
     assert (
         restored.method == "reset" and "ended while it tried" in restored.problems[0] and len(replies) == 300
     )
-
-
-def _crash_at_a_strange_address(self, env, push):
-    if self.address != ctypes.addressof(self.memory.contents):
-        os._exit(139)
-    return 0.0
-
-
-def _reset_at_another_address(self, env):
-    env.np_random.normal()
-    self.memory = ctypes.pointer((ctypes.c_double * 999)())
-    self.address = ctypes.addressof(self.memory.contents)
 
 
 def test_a_damaged_journal_leaves_the_snapshots(tmp_path):

@@ -23,22 +23,23 @@ def train(
     `env` is an env class, or a function that returns a new env; it takes `env.kwargs`.
     Raises RlframeError for bad settings or a run that cannot go on, and Interrupted after a signal.
     """
-    from omegaconf import DictConfig, OmegaConf
+    from omegaconf import DictConfig
 
     from rlframe import app
     from rlframe.config.compose import composing, with_defaults
     from rlframe.config.hydra_internals import create_hydra
+    from rlframe.config.interpolation import detached
     from rlframe.config.overrides import normalize_override, overrides_from, quote
     from rlframe.config.python_objects import id_for_env
 
     env_id = None if env is None else id_for_env(env)
     if isinstance(overrides, Mapping):
-        if isinstance(algo := overrides.get("algo"), Mapping) and "_target_" in algo and "env" in overrides:
+        with composing([]):
+            settings = detached(overrides) if isinstance(overrides, DictConfig) else dict(overrides)
+        if isinstance(algo := settings.get("algo"), Mapping) and "_target_" in algo and "env" in settings:
             with composing([]):
-                config = overrides if isinstance(overrides, DictConfig) else DictConfig(dict(overrides))
-                config = with_defaults(config, env_id)
+                config = with_defaults(DictConfig(settings), env_id)
             return app.train_config(config)[0].path
-        settings: Any = OmegaConf.to_container(overrides) if isinstance(overrides, DictConfig) else overrides
         overrides = overrides_from(settings)
     words = shlex.split(overrides) if isinstance(overrides, str) else overrides
     words = [*map(normalize_override, words), *([f"env.id={quote(env_id)}"] if env_id else [])]

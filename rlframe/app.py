@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
@@ -106,7 +107,7 @@ def _explaining_hydras_errors(overrides: Sequence[str]) -> Iterator[None]:
 
 
 def _keeping_to_the_run_folder(config: DictConfig) -> list[str]:
-    """The overrides that undo what a config file may say. The command line is refused before it gets here."""
+    """The overrides that undo the settings by which Hydra would choose another folder."""
     overrides = []
     if config.hydra.job.chdir:
         log.warning("hydra.job.chdir has no effect: rlframe stays in the directory that holds your modules.")
@@ -114,6 +115,10 @@ def _keeping_to_the_run_folder(config: DictConfig) -> list[str]:
     if OmegaConf.to_container(config.hydra.run) != {"dir": "${run_folder:}"}:
         log.warning("hydra.run.dir has no effect: run folders are named by their settings, under output_dir.")
         overrides.append("hydra.run.dir=${run_folder:}")
+    written: Any = OmegaConf.to_container(config.hydra.sweep)
+    if written["subdir"] != "${run_folder:}":
+        log.warning("hydra.sweep.subdir has no effect: run folders are named by their settings.")
+        overrides.append("hydra.sweep.subdir=${run_folder:}")
     return overrides
 
 

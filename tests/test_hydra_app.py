@@ -127,9 +127,11 @@ def test_a_primary_config_of_ones_own_extends_rlframes(command, tmp_path):
 
 
 def test_the_folder_is_not_the_users_to_name(train, capsys):
-    write("conf/experiment/habit.yaml", "hydra: {run: {dir: elsewhere}, job: {chdir: true}}")
+    write(
+        "conf/experiment/habit.yaml", "hydra: {run: {dir: elsewhere}, job: {chdir: true}, sweep: {subdir: a}}"
+    )
     train(*PPO, *WALK, "experiment=habit")
-    assert capsys.readouterr().err.count("has no effect") == 2 and not Path("elsewhere").exists()
+    assert capsys.readouterr().err.count("has no effect") == 3 and not Path("elsewhere").exists()
     with pytest.raises(UsageError, match="lies inside output_dir"):
         rlframe.train(["output_dir=${hydra:runtime.output_dir}"])
     with pytest.raises(UsageError, match=r"nowhere\.Callback"):

@@ -5,6 +5,7 @@
 - It reads the YAML files again for each job, so an edit would reach the jobs that are still waiting.
 - It misses an experiment's `# @package _global_` after a comment, and lets the primary config win over it.
 - It lets a file's `env.id` win over `env=` on the command line.
+- It lets an experiment override only the groups that are listed before rlframe's primary config.
 - It composes a sweep over `algo=ppo,a2c` with the default algorithm, which lacks their keys.
 """
 
@@ -22,9 +23,10 @@ from hydra._internal.config_repository import ConfigRepository, IConfigRepositor
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
-from hydra.core.default_element import ResultDefault
+from hydra.core.default_element import GroupDefault, ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.utils import JobStatus, run_job
+from hydra.errors import ConfigCompositionException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
@@ -151,12 +153,30 @@ class _Loader(ConfigLoaderImpl):
         single = first_job(overrides) if run_mode == RunMode.MULTIRUN else overrides
         if (key := (config_name, *single)) not in self._composed:
             self._names_an_env = any(each.startswith("env=") for each in single)
-            self._composed[key] = super().load_configuration(config_name, single, RunMode.RUN, from_shell)
+            self._composed[key] = self._compose(config_name, single, from_shell)
             _adapt(self._composed[key].hydra)
             _anchor_variables(self._composed[key].hydra)
         config = copy.deepcopy(self._composed[key])
         config.hydra.overrides.task = [each for each in overrides if not is_for_hydra(each)]
         return config
+
+    def _compose(self, config_name: str | None, overrides: list[str], from_shell: bool) -> DictConfig:
+        """An experiment's choice for one of the user's own groups counts as if it had been typed."""
+        try:
+            return super().load_configuration(config_name, overrides, RunMode.RUN, from_shell)
+        except ConfigCompositionException as error:
+            found = re.match(r"In '(experiment/.+)': Could not override '(.+)'\.\nDid you mean", str(error))
+            experiment = self.repository.load_config(found[1]) if found else None
+            if not (found and experiment) or found[2] in map(key_of, overrides):
+                raise
+            choices = [
+                f"{found[2]}={'null' if each.value is None else each.value}"
+                for each in experiment.defaults_list or []
+                if isinstance(each, GroupDefault) and each.override and each.group == f"/{found[2]}"
+            ]
+            if not choices:
+                raise
+        return self._compose(config_name, [choices[-1], *overrides], from_shell)
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Merges the files once for each choice of groups, so that a finished sweep answers in seconds."""

@@ -1,16 +1,15 @@
 """What `${...}` brings into a config: the user's own top-level keys, and paths from Hydra's runtime."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 
 from rlframe.config.nested import flatten, is_under, map_text
-from rlframe.config.overrides import key_of
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, did_you_mean
 
@@ -20,7 +19,7 @@ _REFERENCE = re.compile(
 _UNNAMED_RUN_FOLDER = "/<run folder>"  # its name follows from the settings, which may refer to it
 
 
-def check_own_keys(written: dict[str, Any], overrides: Iterable[str], folders: list[Path]) -> list[str]:
+def check_own_keys(written: dict[str, Any], typed: list[str], folders: list[Path]) -> list[str]:
     """Refuses a top-level key that nothing reads. Returns notes on those that only an unused file reads."""
     leaves = flatten(written)
     unread = {key for key in leaves if key.partition(".")[0] not in {"hydra", *Settings.model_fields}}
@@ -34,7 +33,6 @@ def check_own_keys(written: dict[str, Any], overrides: Iterable[str], folders: l
     patterns = ("*.yaml", "*/*.yaml", "*/*/*.yaml")
     files = [file for folder in folders for pattern in patterns for file in folder.glob(pattern)]
     elsewhere = [target for file in files for target in _references("", file.read_text(errors="replace"))]
-    typed = list(map(key_of, overrides))
     for key in sorted(unread):
         if _is_among(key, typed) or not _is_among(key, elsewhere):
             raise UsageError(
@@ -52,6 +50,22 @@ def _references(key: str, text: str) -> Iterator[str]:
 
 def _is_among(key: str, targets: list[str]) -> bool:
     return any(is_under(key, target) or is_under(target, key) for target in targets)
+
+
+def detached(node: DictConfig | ListConfig) -> Any:
+    """A node as plain values. Its references to the config around it are resolved while that is in reach."""
+    written: Any = OmegaConf.to_container(node, enum_to_str=True)
+    root: Any = node._get_root()
+    if root is node:
+        return written
+    around = {"", *(root.keys() if isinstance(root, DictConfig) else ())}  # "" begins a relative reference
+    for key, value in list(written.items() if isinstance(written, dict) else enumerate(written)):
+        if isinstance(value, dict | list):
+            written[key] = detached(node[key])
+        elif any(target.partition(".")[0] in around for target in _REFERENCE.findall(str(value))):
+            found = node[key]
+            written[key] = detached(found) if OmegaConf.is_config(found) else found
+    return written
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -62,8 +63,8 @@ def make_job(config: DictConfig) -> Job:
     overrides = select(written, "hydra.overrides.task", [])
     values, env_set = _resolve(config, written)
     user_dirs = user_config_dirs(config)
-    notes = check_own_keys(written, overrides, user_dirs)
     typed = set(map(key_of, overrides))
+    notes = check_own_keys(written, list(typed), user_dirs)
     chosen = _chosen(written, typed)
     algo, env = values.get("algo"), values.get("env")
     if isinstance(algo, dict) and isinstance(env, dict):  # otherwise the schema says what is wrong
@@ -74,6 +75,7 @@ def make_job(config: DictConfig) -> Job:
         _settle_env(env)
         values["buffer"] = _settle_buffer(algo, values.get("buffer") or {}, chosen, notes)
         _pin_sources(values, normalized=env.get("normalize") is True)
+    _undo_chdir(values, written)
     settings = Settings.from_dict(values)
     check_output_dir(settings)
     return Job(settings, overrides, notes, env_set, written if hydra else None)
@@ -96,6 +98,13 @@ def _resolve(config: DictConfig, written: dict[str, Any]) -> tuple[dict[str, Any
         if paths := runtime_paths(written):
             values["hydra_paths"] = paths
     return values, env_set
+
+
+def _undo_chdir(values: dict[str, Any], written: dict[str, Any]) -> None:
+    """Under hydra.job.chdir a script is in a new folder each time, where it would find none of its runs."""
+    runtime, output_dir = select(written, "hydra.runtime", {}), values.get("output_dir")
+    if isinstance(output_dir, str) and Path(str(runtime.get("output_dir"))).resolve() == Path.cwd():
+        values["output_dir"] = str(runtime["cwd"] / Path(output_dir).expanduser())
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:

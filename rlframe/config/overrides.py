@@ -9,7 +9,9 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import DictConfig, ListConfig
 
+from rlframe.config.interpolation import detached
 from rlframe.config.nested import is_under
 from rlframe.config.presets import options
 from rlframe.config.python_objects import import_path
@@ -127,6 +129,8 @@ def overrides_from(settings: Mapping[str, Any]) -> list[str]:
     """{"algo": "ppo", "env": {"n": 4}, "algo.gamma": 0.9} as the command line has it."""
     overrides = []
     for key, value in settings.items():
+        if isinstance(value, DictConfig):
+            value = detached(value)
         if key == "algo" and isinstance(value, Mapping) and value.get("name") in options("algo"):
             overrides.append(f"algo={value['name']}")  # or it would be SAC under another name
         if key == "buffer" and isinstance(value, Mapping) and "policy" in value:
@@ -144,6 +148,8 @@ def overrides_from(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _in_grammar(key: str, value: Any) -> str:
+    if isinstance(value, DictConfig | ListConfig):
+        value = detached(value)
     if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's
         value = value.tolist()
     if isinstance(value, os.PathLike):

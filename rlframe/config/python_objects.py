@@ -147,8 +147,9 @@ class _Description:
         if isinstance(thing, type | FunctionType) and _is_in_a_library(thing) and not is_inner:
             self.modules.add(thing.__module__)
             return thing.__module__, thing.__qualname__
-        if any(thing is other for other in self.met):
-            return "met before"
+        for index, other in enumerate(self.met):
+            if thing is other:
+                return "met before", index
         self.met.append(thing)
         return [self._of(part) for part in _parts(thing)]
 

@@ -35,7 +35,7 @@ def train(
     env_id = None if env is None else id_for_env(env)
     if isinstance(overrides, Mapping):
         with composing([]):
-            settings = detached(overrides) if isinstance(overrides, DictConfig) else dict(overrides)
+            settings: Any = detached(overrides) if isinstance(overrides, DictConfig) else dict(overrides)
         if isinstance(algo := settings.get("algo"), Mapping) and "_target_" in algo and "env" in settings:
             with composing([]):
                 config = with_defaults(DictConfig(settings), env_id)

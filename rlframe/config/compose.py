@@ -72,6 +72,11 @@ def composing(overrides: Sequence[str]) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(_explain(error, overrides)) from None
+    except RecursionError:
+        raise UsageError(
+            "The config nests too deeply. Look for a file whose defaults list leads back to it, "
+            "or a long chain of brackets or ${...}."
+        ) from None
     except UnicodeDecodeError as error:
         raise UsageError(f"A config file is not UTF-8 text ({error}). Save it as UTF-8.") from None
 

@@ -31,6 +31,8 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
+from rlframe.config.interpolation import check_expansion
+from rlframe.config.limits import check_yaml_file
 from rlframe.config.overrides import first_job, is_for_hydra, key_of, parse
 from rlframe.config.presets import project_config_dirs
 from rlframe.config.schema import Settings
@@ -114,7 +116,7 @@ class _Files(ConfigRepository):
                 # Or Hydra would merge it with a plugin's schema of that name, such as hydra-optuna-sweeper's.
                 file.is_schema_source = True
             return copy.deepcopy(_built_in_files[config_path])
-        result = copy.deepcopy(self._once(super().load_config, config_path))
+        result = copy.deepcopy(self._once(self._load_within_limits, config_path))
         if result and config_path.startswith("experiment/"):
             result.header["package"] = result.header["package"] or "_global_"
         return result
@@ -124,6 +126,12 @@ class _Files(ConfigRepository):
 
     def group_exists(self, config_path: str) -> bool:
         return self._once(super().group_exists, config_path)
+
+    def _load_within_limits(self, config_path: str) -> ConfigResult | None:
+        source = self._find_object_source(config_path, ObjectType.CONFIG)
+        if source and source.scheme() == "file":
+            check_yaml_file(Path(source.path, source._normalize_file_name(config_path)))
+        return super().load_config(config_path)
 
     def _once(self, ask: Callable[[str], Any], config_path: str) -> Any:
         question = (ask.__name__, config_path, *(source.path for source in self.sources))
@@ -154,6 +162,7 @@ class _Loader(ConfigLoaderImpl):
         if (key := (config_name, *single)) not in self._composed:
             self._names_an_env = any(each.startswith("env=") for each in single)
             self._composed[key] = self._compose(config_name, single, from_shell)
+            check_expansion(OmegaConf.to_container(self._composed[key]))
             _adapt(self._composed[key].hydra)
             _anchor_variables(self._composed[key].hydra)
         config = copy.deepcopy(self._composed[key])

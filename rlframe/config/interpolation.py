@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 
+from rlframe.config.limits import Extent
 from rlframe.config.nested import flatten, is_under, map_text
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, did_you_mean
@@ -40,6 +41,38 @@ def check_own_keys(written: dict[str, Any], typed: list[str], folders: list[Path
                 f"{did_you_mean(key, Settings.model_fields)} Remove it; `--cfg job` lists the keys."
             )
     return [f"{key} has no effect: no setting of this run reads it." for key in sorted(unread)]
+
+
+def check_expansion(written: Any) -> None:
+    """References to references can double a config with each line. A cycle is left for OmegaConf to name."""
+    extents: dict[str, Extent] = {}
+
+    def extent_of(key: str, value: Any) -> Extent:
+        if key not in extents:
+            is_text = isinstance(value, str)
+            extents[key] = Extent()
+            extent, subject = Extent(characters=len(value) if is_text else 0), key or "The config"
+            for name, part in _parts(value).items():
+                extent.add(extent_of(f"{key}.{name}".removeprefix("."), part), subject)
+            if is_text and "${" in value:
+                for target in _references(key, re.sub(r"\[([\w.-]+)\]", r".\1", value)):
+                    extent.add(extent_of(target, _find(written, target)), subject)
+            extents[key] = extent
+        return extents[key]
+
+    extent_of("", written)
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return {str(name): part for name, part in items}
+
+
+def _find(tree: Any, key: str) -> Any:
+    for name in key.split("."):
+        is_index = isinstance(tree, list) and name.isdecimal() and int(name) < len(tree)
+        tree = tree[int(name)] if is_index else tree.get(name) if isinstance(tree, dict) else None
+    return tree
 
 
 def _references(key: str, text: str) -> Iterator[str]:

@@ -9,7 +9,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
-from rlframe.config.interpolation import as_in_its_job, check_output_dir, check_own_keys, runtime_paths
+from rlframe.config.interpolation import (
+    as_in_its_job,
+    check_expansion,
+    check_output_dir,
+    check_own_keys,
+    runtime_paths,
+)
 from rlframe.config.nested import flatten, select
 from rlframe.config.overrides import key_of
 from rlframe.config.presets import (
@@ -60,6 +66,7 @@ def make_job(config: DictConfig) -> Job:
     written, hydra = _plain(config), hydra_node(config)
     if hydra and "hydra" not in written:
         written["hydra"] = _plain(hydra)
+    check_expansion(written)
     overrides = select(written, "hydra.overrides.task", [])
     values, env_set = _resolve(config, written)
     user_dirs = user_config_dirs(config)

@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig
 
 from rlframe.config.interpolation import detached
+from rlframe.config.limits import check_sweep
 from rlframe.config.nested import is_under
 from rlframe.config.presets import options
 from rlframe.config.python_objects import import_path
@@ -81,6 +82,7 @@ def choices_of(override: Override) -> list[str]:
             f"{override.input_line}: a grid cannot hold an interval. List the values, "
             "or search it with hydra/sweeper=optuna."
         )
+    check_sweep([override])
     choices = [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
     if not choices:
         raise UsageError(f"{override.input_line} has no values, so the sweep has no runs.")

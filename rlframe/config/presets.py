@@ -10,6 +10,7 @@ from typing import Any, cast
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from rlframe.config.limits import check_yaml
 from rlframe.config.nested import flatten, is_under, map_text, select
 from rlframe.errors import UsageError, did_you_mean
 
@@ -128,6 +129,7 @@ def _laid_over(below: Any, above: Any) -> Any:
 
 @cache
 def _parse(path: Path, content: bytes) -> dict[str, Preset]:
+    check_yaml(content, path)
     presets = OmegaConf.to_container(OmegaConf.create(content.decode("utf-8-sig")))
     if not isinstance(presets, dict) or not all(isinstance(entry, dict) for entry in presets.values()):
         raise UsageError(f"{path}: a preset sits under its env id, as in `CartPole-v1: {{gamma: 0.98}}`.")

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlframe.config import python_objects
 from rlframe.config.interpolation import relocated
 from rlframe.config.job import Job
+from rlframe.config.limits import check_yaml_file
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, unwritable_output_dir
 from rlframe.runs import lock, store
@@ -72,6 +73,7 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         try:
+            check_yaml_file(self.config_file)
             values = yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader)
         except (FileNotFoundError, NotADirectoryError):
             raise UsageError(f"{self} is not a run folder: it has no config.yaml.") from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from rlframe.config.limits import check_sweep
 from rlframe.config.overrides import choices_of, parse
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
@@ -34,8 +35,9 @@ def sweep_grid(
     context: HydraContext, task: TaskFunction, master: DictConfig, overrides: Sequence[str]
 ) -> None:
     options, launch = GridOptions.of(master), choose_launch(context, task, master)
-    axes = map(choices_of, parse(options.with_params(overrides), context.config_loader))
-    combinations = list(itertools.product(*axes))
+    axes = parse(options.with_params(overrides), context.config_loader)
+    check_sweep(axes)
+    combinations = list(itertools.product(*map(choices_of, axes)))
     plan = Planner(context.config_loader, master).runs(combinations)
     if len(plan) < len(combinations):
         log.info(

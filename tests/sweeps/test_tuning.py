@@ -14,6 +14,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from processes import Command, wait_until
 from sweeping import HELD, finish, planner_for, states, stored, training
 
+from rlframe.sweeps.optuna.pruning import PruningOptions, make_pruner
 from rlframe.sweeps.optuna.space import TuningOptions, make_space
 
 STUDY = ["-m", "hydra/sweeper=optuna", *PPO, "env.workers=0"]
@@ -141,3 +142,8 @@ def test_weak_trials_are_pruned_and_a_diverged_one_fails_alone(start, tmp_path):
 def test_bad_input_starts_no_study(arguments, says, start, tmp_path):
     assert says in finish(start(*STUDY, *WALK, *arguments), code=2)
     assert not (tmp_path / "outputs").exists()
+
+
+def test_the_pruners_percentile_is_the_share_that_is_stopped():
+    completed = [{10: float(score)} for score in range(101)]
+    assert make_pruner(completed, PruningOptions(percentile=75)).thresholds == {10: 75}

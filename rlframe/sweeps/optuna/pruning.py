@@ -2,6 +2,7 @@
 
 The rule is that of Optuna's PercentilePruner, which looks only at completed trials. Those do not change
 during a round, so each job carries its thresholds, and needs neither the study nor a living submitter.
+Our percentile is the share that is stopped, and Optuna's is the share that is kept.
 """
 
 from collections.abc import Sequence

@@ -4,15 +4,18 @@ Every Hydra application imports this module, so each class imports its work from
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
+from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 from omegaconf import DictConfig
 
 
@@ -43,6 +46,14 @@ class OptunaSweeper(_Configured, Sweeper):
         from rlframe.sweeps.optuna.tuner import Tuner
 
         Tuner(*self._setup, arguments).run()
+
+
+@dataclass
+class SlurmOptions(SlurmQueueConf):
+    runs_per_job: int = 1
+
+
+ConfigStore.instance().store("slurm", SlurmOptions, "hydra/launcher/base", "hydra.launcher", "rlframe")
 
 
 class SlurmLauncher(_Configured, Launcher):

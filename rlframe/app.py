@@ -20,13 +20,15 @@ from rlframe.cli.terminal import printing_messages, showing_progress
 from rlframe.config.compose import AS_RLFRAME, checked_job, composing
 from rlframe.config.hydra_internals import Hydra, run_alone
 from rlframe.config.job import Job
-from rlframe.config.overrides import first_job, key_of
+from rlframe.config.limits import check_sweep
+from rlframe.config.overrides import first_job, key_of, parse
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder, leaving_no_empty_folder
 from rlframe.runs.identity import path_for, run_id
 from rlframe.runs.status import Status
 from rlframe.sweeps.job import Submitter, current_assignment
+from rlframe.sweeps.slots import holding_a_slot
 from rlframe.training.run import run_job
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
             config = hydra.compose_config(config_name, first_job(overrides), RunMode.RUN)
         corrections = _keeping_to_the_run_folder(config)
         if multirun or (multirun is None and config.hydra.mode == RunMode.MULTIRUN):
+            if str(config.hydra.sweeper.get("_target_")).endswith(".BasicSweeper"):
+                check_sweep(parse(typed, hydra.config_loader))
             if _is_silenced_sweeper(config):
                 overrides.insert(1, "hydra/hydra_logging=default")  # before the user's, which still win
             hydra.multirun(config_name, Task(), [*overrides, *corrections, "hydra.mode=MULTIRUN"])
@@ -81,6 +85,8 @@ def train_config(config: DictConfig) -> tuple[RunFolder, Status]:
     with showing_progress() as show:
         if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
             job = _after_any_other_job(job, folder)
+            with holding_a_slot():
+                return folder, run_job(job, folder, show)
         return folder, run_job(job, folder, show)
 
 

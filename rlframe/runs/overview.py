@@ -8,7 +8,9 @@ from typing import Any
 
 import yaml
 
+from rlframe.config.limits import check_yaml
 from rlframe.config.nested import flatten, is_under
+from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.survey import RunInfo
@@ -88,7 +90,7 @@ def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
     if info.folder.is_set_aside:
         yield "set aside by restart=true"
     if info.is_live and entry and entry.slurm_job:
-        yield f"SLURM job {entry.slurm_job}"
+        yield f"SLURM job {entry.slurm_job}{', which cannot be confirmed from here' * info.is_unconfirmed}"
     if info.error:
         yield from info.error.splitlines()
     if info.state == "failed":
@@ -120,8 +122,8 @@ def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:
         try:
             return _mapping(text, "") or None
         except (yaml.YAMLError, AttributeError):  # entries that refer to each other
-            return flatten(yaml.load(text, yaml.CSafeLoader))
-    except (OSError, ValueError, yaml.YAMLError, AttributeError):
+            return flatten(_load(text))
+    except (OSError, ValueError, yaml.YAMLError, AttributeError, RecursionError, UsageError):
         return None
 
 
@@ -136,4 +138,9 @@ def _mapping(text: str, prefix: str) -> dict[str, Any]:
 def _entry(text: str, prefix: str) -> dict[str, Any]:
     if section := _SECTION_START.match(text):
         return _mapping(text[section.end() - 1 :].replace("\n  ", "\n")[1:], f"{prefix}{section[1]}.")
-    return flatten(yaml.load(text, yaml.CSafeLoader) or {}, prefix)
+    return flatten(_load(text) or {}, prefix)
+
+
+def _load(text: str) -> Any:
+    check_yaml(text, "config.yaml")
+    return yaml.load(text, yaml.CSafeLoader)

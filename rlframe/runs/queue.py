@@ -1,8 +1,9 @@
 """Runs that wait for a job: who has queued each one, and what becomes of it if the job never reports."""
 
 import json
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +12,7 @@ from rlframe.errors import RlframeError
 from rlframe.runs import lock, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import Status
+from rlframe.system import slurm
 
 SUBMITTER_LOCK = "submitter.lock"
 
@@ -23,6 +25,12 @@ class QueueEntry:
     """The folder of the sweep that queued the run. Its submitter holds a lock there."""
     slurm_job: str | None = None
     log: str | None = None
+    cluster: str | None = None
+    """That of `slurm_job`, where it is known."""
+
+    @classmethod
+    def of_own_job(cls) -> Self:
+        return cls(slurm_job=slurm.own_job(), cluster=slurm.own_cluster())
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
@@ -57,6 +65,28 @@ def enqueue(job: Job, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | N
         status.write(folder.status_file)
         return True
     return False
+
+
+@contextmanager
+def known_to_slurm(folder: RunFolder) -> Iterator[None]:
+    """Around training in a SLURM job. Other nodes then ask SLURM about the run, even if they see no lock."""
+    before, job = QueueEntry.read(folder), slurm.own_job()
+    if job:
+        slurm.warn_of_unused_cpus()
+    if job is None or (before and before.sweep and before.slurm_job == job):
+        yield
+        return
+    entry = replace(QueueEntry.of_own_job(), sweep=before.sweep if before else None)
+    entry.write(folder)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            is_ours = QueueEntry.read(folder) == entry
+            if is_ours and before and before.sweep:
+                before.write(folder)
+            elif is_ours:
+                folder.queue_file.unlink()
 
 
 def is_queued_by(sweep: Path, folder: RunFolder) -> bool:

@@ -13,6 +13,8 @@ from rlframe.system.signals import StopRequest, raising_on_signals
 
 log = logging.getLogger(__name__)
 
+_USUAL_SIGNAL_DELAY_SECONDS = 120
+
 
 @contextmanager
 def requeueing() -> Iterator[None]:
@@ -21,41 +23,61 @@ def requeueing() -> Iterator[None]:
         with raising_on_signals():
             yield
     except Interrupted as interruption:
-        with StopRequest():  # SLURM answers a requeue with another signal
-            if requeue_if_due(interruption) and interruption.run:
-                with suppress(OSError):  # so that, until the job is back, sweeps leave its run alone
-                    QueueEntry(slurm_job=slurm.own_job()).write(RunFolder(interruption.run))
+        if slurm.own_job():
+            with StopRequest():  # SLURM answers a requeue with another signal
+                _requeue_own_script(interruption)
         raise
 
 
-def requeue_if_due(interruption: Interrupted, at_time_limit: Callable[[str], None] = slurm.requeue) -> bool:
+def _requeue_own_script(interruption: Interrupted) -> None:
+    """The run's entry makes sweeps leave it alone while SLURM is asked, and until the job is back."""
+    folder = RunFolder(interruption.run) if interruption.run else None
+    with suppress(OSError):
+        if folder:
+            QueueEntry.of_own_job().write(folder)
+    if not requeue_if_due(interruption) and folder:
+        with suppress(OSError):
+            folder.queue_file.unlink()
+
+
+def requeue_if_due(
+    interruption: Interrupted,
+    at_time_limit: Callable[[str], None] = slurm.requeue,
+    signal_delay_s: float = _USUAL_SIGNAL_DELAY_SECONDS,
+) -> bool:
     """Requeues where SLURM will not: at the time limit, and in the grace time of a preemption.
 
-    After `scancel`, `scontrol requeue` or a preemption without grace, the job is no longer RUNNING,
-    and SLURM has already decided. In a grace time it requeues only a job that is alive at the end.
     Returns False if the job simply goes on without the run, as after a `kill` or a `timeout`.
     """
     job = slurm.own_job()
     if job is None or interruption.signal == signal.SIGINT:
         return False
     try:
-        facts = slurm.describe(job)
-        is_preempted = facts.get("PreemptTime", "None") != "None"
-        is_due = is_preempted or interruption.signal == signal.SIGUSR2
-        if facts.get("JobState") != "RUNNING":
-            return True
-        if not is_due or facts.get("BatchFlag") == "0":
-            return False
-        if facts.get("Requeue") == "0":
-            log.warning(f"SLURM job {job} may not be requeued. Submit it again, with --requeue.")
-            return False
-        if not (is_preempted or can_make_progress(interruption)):
-            return False
-        log.info(f"SLURM job {job} {'is preempted' if is_preempted else 'is at its time limit'}: requeueing.")
-        (slurm.requeue if is_preempted else at_time_limit)(job)
+        # Each attempt looks at the job anew, since a requeue that timed out may have taken effect.
+        return slurm.patiently(lambda: _try_requeue(job, interruption, at_time_limit), signal_delay_s)
     except slurm.SlurmError as error:
         log.warning(f"Could not requeue SLURM job {job}: {error}. The same command resumes it.")
         return False
+
+
+def _try_requeue(job: str, interruption: Interrupted, at_time_limit: Callable[[str], None]) -> bool:
+    """After `scancel`, `scontrol requeue` or a preemption without grace, the job is no longer RUNNING,
+    and SLURM has already decided. In a grace time it requeues only a job that is alive at the end.
+    """
+    facts = slurm.describe(job)
+    is_preempted = facts.get("PreemptTime", "None") != "None"
+    is_due = is_preempted or interruption.signal == signal.SIGUSR2
+    if facts.get("JobState") != "RUNNING":
+        return True
+    if not is_due or facts.get("BatchFlag") == "0":
+        return False
+    if facts.get("Requeue") == "0":
+        log.warning(f"SLURM job {job} may not be requeued. Submit it again, with --requeue.")
+        return False
+    if not (is_preempted or can_make_progress(interruption)):
+        return False
+    log.info(f"SLURM job {job} {'is preempted' if is_preempted else 'is at its time limit'}: requeueing.")
+    (slurm.requeue if is_preempted else at_time_limit)(job)
     return True
 
 

@@ -1,6 +1,7 @@
 """The true state of runs. A killed process cannot correct its status.json, so the lock and SLURM decide."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.queue import QueueEntry
 from rlframe.runs.status import State, Status
 from rlframe.system import slurm
+from rlframe.text import plural
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,8 @@ class RunInfo:
     status: Status | None = None
     entry: QueueEntry | None = None
     error: str | None = None
+    is_unconfirmed: bool = False
+    """Its SLURM job could not be looked up, and may be gone."""
 
     @property
     def is_live(self) -> bool:
@@ -41,21 +45,33 @@ class RunInfo:
 
     def to_dict(self) -> dict[str, Any]:
         stored = self.status.model_dump(mode="json") if self.status else {}
-        job = {"slurm_job": self.entry.slurm_job} if self.entry and self.entry.slurm_job else {}
+        job: dict[str, Any] = (
+            {"slurm_job": self.entry.slurm_job} if self.entry and self.entry.slurm_job else {}
+        )
+        job |= {"unconfirmed": True} if self.is_unconfirmed else {}
         return stored | job | {"state": self.state, "error": self.error, "path": str(self.folder.path)}
 
 
 def survey(folders: Iterable[RunFolder], *, insist: bool = False) -> list[RunInfo]:
-    """If SLURM does not answer, `insist` raises SlurmError. Otherwise its jobs count as gone."""
+    """If SLURM cannot be asked about a job, `insist` raises SlurmError. Otherwise the job counts as alive."""
     infos = [_on_this_disk(folder) for folder in folders]
-    try:
-        states = slurm.job_states(job for info in infos if (job := _awaited_job(info)))
-    except slurm.SlurmError as error:
-        if insist:
-            raise
-        log.warning(f"SLURM does not answer, so runs that were queued there count as interrupted: {error}")
-        states = {}
-    return [_given_its_job(each, states.get(_awaited_job(each) or "")) for each in infos]
+    by_cluster: dict[str | None, dict[int, str]] = defaultdict(dict)
+    for index, info in enumerate(infos):
+        if info.entry and (job := _awaited_job(info)):
+            by_cluster[info.entry.cluster][index] = job
+    for cluster, jobs in by_cluster.items():
+        try:
+            states = slurm.job_states(jobs.values(), cluster)
+        except slurm.SlurmError as error:
+            if insist:
+                raise
+            _warn_of_unknown_jobs(len(jobs), cluster, error)
+            for index in jobs:
+                infos[index] = _unconfirmed(infos[index])
+        else:
+            for index, job in jobs.items():
+                infos[index] = _given_its_job(infos[index], states.get(job))
+    return infos
 
 
 def _on_this_disk(folder: RunFolder) -> RunInfo:
@@ -80,8 +96,23 @@ def _on_this_disk(folder: RunFolder) -> RunInfo:
 
 
 def _awaited_job(info: RunInfo) -> str | None:
-    job = info.entry.slurm_job if info.entry and info.state == "interrupted" else None
-    return None if job == slurm.own_job() else job  # a requeued job does not wait for itself
+    if not (info.entry and info.entry.slurm_job and info.state == "interrupted"):
+        return None
+    is_own = info.entry.slurm_job == slurm.own_job() and info.entry.cluster in (None, slurm.own_cluster())
+    return None if is_own else info.entry.slurm_job  # a requeued job does not wait for itself
+
+
+def _unconfirmed(info: RunInfo) -> RunInfo:
+    is_running = info.status is not None and info.status.state == "running"
+    return replace(info, state="running" if is_running else "queued", is_unconfirmed=True)
+
+
+def _warn_of_unknown_jobs(runs: int, cluster: str | None, error: slurm.SlurmError) -> None:
+    log.warning(
+        f"SLURM cannot be asked about {plural(runs, 'run')}{f' on the cluster {cluster}' if cluster else ''} "
+        f"({error}). They count as queued or running, and sweeps leave them alone. "
+        "If a run's job is gone, delete the .ticket in its folder."
+    )
 
 
 def _given_its_job(info: RunInfo, job_state: str | None) -> RunInfo:

@@ -22,6 +22,7 @@ from rlframe.runs import queue
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.status import Status
+from rlframe.sweeps.slots import holding_a_slot
 from rlframe.system.processes import die_with, run_forked
 from rlframe.system.resources import CPU_SHARE
 from rlframe.system.signals import StopRequest, TrialPruned
@@ -65,7 +66,8 @@ class Assignment:
 
     def run(self) -> Status:
         watch = partial(self.pruner, self.folder, self.stop) if self.pruner else lambda status: None
-        return run_job(Job(self.folder.read_settings()), self.folder, watch)
+        with holding_a_slot():
+            return run_job(Job(self.folder.read_settings()), self.folder, watch)
 
 
 current_assignment: ContextVar[Assignment | None] = ContextVar("current_assignment", default=None)

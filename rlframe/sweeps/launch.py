@@ -23,7 +23,7 @@ from rlframe.runs.overview import count_states
 from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.job import STOP_FILE, Pruner, SweepJob
 from rlframe.sweeps.plan import PlannedRun
-from rlframe.sweeps.slurm import Submitit, check_options
+from rlframe.sweeps.slurm import Submitit, check_options, sleep
 from rlframe.system import slurm
 from rlframe.system.resources import usable_cpus
 from rlframe.system.signals import StopRequest
@@ -172,13 +172,14 @@ class SubmititLaunch(Launch):
             submitit.wait(self._submit(submitit, runs, job.sweep))
 
     def _submit(self, submitit: Submitit, runs: list[PlannedRun], sweep: Path) -> list:
-        jobs = []
+        jobs, on_slurm = [], self._CLUSTER == "slurm"
+        cluster = submitit.slurm_cluster() if on_slurm else None
         for job, run in zip(submitit.submit(_overrides_of(runs, sweep)), runs, strict=True):
             jobs.append(job)
             errors = job.paths.stdout if self._options.stderr_to_stdout else job.paths.stderr
             if run.folder.queue_file.exists():  # unless it has finished already
-                slurm_job = job.job_id if self._CLUSTER == "slurm" else None
-                queue.QueueEntry(str(sweep), slurm_job, str(errors)).write(run.folder)
+                slurm_job = job.job_id if on_slurm else None
+                queue.QueueEntry(str(sweep), slurm_job, str(errors), cluster).write(run.folder)
         return jobs
 
 
@@ -233,9 +234,7 @@ def wait_for(folders: Sequence[RunFolder], stop: StopRequest) -> None:
             report = f"Waiting for SLURM to answer: {error}"
         if report != reported:
             log.info(reported := report)
-        next_look = time.monotonic() + pause
-        while time.monotonic() < next_look and not stop.interruption:
-            time.sleep(0.1)
+        sleep(pause, stop)
     for info in infos:  # SLURM soon forgets that a job failed, and the job died without saying so
         if info.state == "failed" and info.status and info.status.has_no_outcome:
             queue.record_failure(info.folder, str(info.error), info.entry)

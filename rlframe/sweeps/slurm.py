@@ -1,26 +1,26 @@
-"""The SLURM launcher: Hydra's jobs as job arrays through submitit, each of which requeues itself."""
+"""The SLURM launcher: Hydra's jobs as job arrays through submitit, within the limits of the site."""
 
 import logging
 import os
+import re
 import shutil
 import signal
-import subprocess
-import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from io import StringIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from rlframe.errors import Interrupted, RunError, UsageError
-from rlframe.runs.requeue import can_make_progress, requeue_if_due
+from rlframe.errors import RunError, UsageError
+from rlframe.sweeps.array_task import ArrayTask, failure, read_returns
 from rlframe.system import slurm
 from rlframe.system.signals import StopRequest
 from rlframe.text import plural
@@ -30,12 +30,30 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LARGEST_ARRAY = 1_000  # SLURM's default MaxArraySize is 1001
+_SBATCH_PATIENCE_SECONDS = 60
+_SUBMIT_LIMIT = re.compile(r"\w*(?:Max|Grp)Submit\w*")
+_ARRAY_LIMIT = "Invalid job array specification"
 # submitit takes these under their own names, and the others with the cluster's name in front.
 _COMMON_OPTIONS = (
     *("name", "timeout_min", "nodes", "tasks_per_node", "stderr_to_stdout"),
     *("cpus_per_task", "gpus_per_node", "mem_gb"),
 )
+_SETUP = [
+    # SLURM 22.05 and 23.02 would bind the task to one CPU.
+    'if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi',
+    "export SLURM_EXPORT_ENV=ALL",  # or, under --export=NONE, srun would drop what the user's setup has set
+]
+# The SBATCH_* variables that win over an option, where there is more to it than the option's name.
+_MEMORY = ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]
+_RIVALS = {
+    **dict.fromkeys(["mem_gb", "mem", "mem_per_cpu", "mem_per_gpu"], _MEMORY),
+    **dict.fromkeys(["timeout_min", "time"], ("TIMELIMIT",)),
+    **dict.fromkeys(["requeue", "no_requeue"], ("REQUEUE", "NO_REQUEUE")),
+    "name": ["JOB_NAME"],
+    "signal_delay_s": ["SIGNAL"],
+    "array_parallelism": ["ARRAY_INX", "WAIT"],
+    "submitit_folder": ["OUTPUT", "ERROR", "OPEN_MODE"],
+}
 
 
 class Submitit:
@@ -44,37 +62,49 @@ class Submitit:
     def __init__(self, cluster: str, context: HydraContext, task: TaskFunction, master: DictConfig) -> None:
         """`cluster` is "slurm", or "local" for submitit's stand-in on this machine."""
         self._cluster, self._context, self._task, self._master = cluster, context, task, master
-        self._options: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
         check_options(cluster, master.hydra.launcher, Path(master.hydra.sweep.dir))
+        self._options = cast(dict[str, Any], OmegaConf.to_container(master.hydra.launcher, resolve=True))
+        self._runs_per_job: int = self._options.pop("runs_per_job", 1)
+        self._extra = {
+            key.replace("-", "_"): value
+            for key, value in self._options.get("additional_parameters", {}).items()
+        }
+        if cluster == "slurm":
+            _fit_signal_delay(self._options)
+
+    def slurm_cluster(self) -> str | None:
+        """The name of the one that gets the jobs."""
+        chosen = self._extra.get("clusters") or os.getenv("SBATCH_CLUSTERS") or os.getenv("SLURM_CLUSTERS")
+        return chosen or slurm.own_cluster()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         jobs = list(self.submit(job_overrides, first_number))
         self.wait(jobs)
-        return [_result_of(job, overrides) for job, overrides in zip(jobs, job_overrides, strict=True)]
+        results = []
+        for index, (job, overrides) in enumerate(zip(jobs, job_overrides, strict=True)):
+            returns, place = read_returns(job.paths), index % self._runs_per_job
+            message = f"Job {job.job_id} failed or was cancelled. See {job.paths.folder}."
+            results.append(returns[place] if place < len(returns) else failure(list(overrides), message))
+        return results
 
     def submit(
         self, job_overrides: Sequence[Sequence[str]], first_number: int = 0
     ) -> Iterator["submitit.Job"]:
-        """Yields the jobs in order, each as soon as SLURM has its array."""
-        from submitit.core.utils import FailedJobError
-
-        executor, ids = self._executor(), []
-        surroundings = _outside_this_job if self._cluster == "slurm" else _ignoring_ctrl_c
-        for first in range(0, len(job_overrides), _LARGEST_ARRAY):
-            chunk = enumerate(job_overrides[first : first + _LARGEST_ARRAY], first_number + first)
-            tasks = [self._array_task(overrides, number) for number, overrides in chunk]
-            try:
-                with surroundings(), redirect_stderr(StringIO()):  # submitit prints what it also raises
-                    jobs = executor.submit_array(tasks)
-            except FailedJobError as error:
-                raise UsageError(
-                    f"SLURM refused the jobs. Check the hydra.launcher settings.\n{error}"
-                ) from None
-            ids += [job.job_id for job in jobs]
+        """Yields the job that has each of these, in order, as soon as it is submitted."""
+        numbered, size = list(enumerate(job_overrides, first_number)), self._runs_per_job
+        tasks = [self._array_task(numbered[first : first + size]) for first in range(0, len(numbered), size)]
+        if self._cluster != "slurm":
+            with _ignoring_ctrl_c():
+                jobs = self._executor().submit_array(tasks)
             yield from jobs
-        if self._cluster == "slurm":
-            arrays = " ".join(slurm.arrays_of(ids))
-            log.info(f"Submitted {plural(len(ids), 'run')} as SLURM job {arrays}. To stop: scancel {arrays}")
+            return
+        ids: list[str] = []
+        try:
+            for job, task in zip(self._submit_arrays(tasks), tasks, strict=True):
+                ids += [job.job_id] * len(task.configs)
+                yield from [job] * len(task.configs)
+        finally:
+            _report(ids, len(numbered))
 
     def wait(self, jobs: Sequence["submitit.Job"]) -> None:
         """submitit alone would wait for ever for a job that died on a cluster without accounting."""
@@ -83,27 +113,90 @@ class Submitit:
                 time.sleep(0.2)
             return
         for pause in slurm.pauses():
-            with suppress(slurm.SlurmError):
-                if set(slurm.job_states(job.job_id for job in jobs).values()) <= slurm.ENDED:
+            try:
+                states = slurm.job_states((job.job_id for job in jobs), self.slurm_cluster())
+                if set(states.values()) <= slurm.ENDED:
+                    return
+            except slurm.SlurmError:
+                if all(job.paths.result_pickle.exists() for job in jobs):
                     return
             time.sleep(pause)
 
-    def _array_task(self, overrides: Sequence[str], number: int) -> "ArrayTask":
-        config = self._context.config_loader.load_sweep_config(self._master, list(overrides))
-        config.hydra.job.num = number
-        return ArrayTask(config, self._context, self._task, Singleton.get_state())
+    def _submit_arrays(self, tasks: list[ArrayTask]) -> Iterator["submitit.Job"]:
+        """No command tells how many more jobs a site would take, so a refused array is halved."""
+        lanes, overridden = _Lanes(self._options["array_parallelism"]), self._overriding_variables()
+        size = largest = slurm.largest_array()
+        submitted, pauses, has_waited = 0, slurm.pauses(), False
+        with StopRequest() as stop:
+            while submitted < len(tasks):
+                stop.check()
+                count, at_once, after = lanes.next_array(min(size, len(tasks) - submitted))
+                array = tasks[submitted : submitted + count]
+                try:
+                    with _without_variables(overridden):
+                        sbatch = partial(self._sbatch, array, at_once, after)
+                        jobs = slurm.patiently(sbatch, _SBATCH_PATIENCE_SECONDS)
+                except slurm.SlurmError as error:
+                    size, limit = max(1, count // 2), _SUBMIT_LIMIT.search(str(error))
+                    if _ARRAY_LIMIT in str(error) and count > 1:
+                        largest = size
+                    elif not limit:
+                        raise _refusal(error) from None
+                    elif count == 1:
+                        if not has_waited:
+                            log.info(_waiting_for_room(limit[0], submitted, len(tasks)))
+                        has_waited = True
+                        sleep(next(pauses), stop)
+                    continue
+                lanes.add(jobs[0].job_id.partition("_")[0], at_once)
+                submitted, size = submitted + count, min(2 * size, largest)
+                yield from jobs
 
-    def _executor(self) -> "submitit.AutoExecutor":
+    def _sbatch(self, tasks: list[ArrayTask], at_once: int, after: str | None) -> list["submitit.Job"]:
+        """An sbatch that timed out may have made a job. That one finds no task to load, and ends."""
+        from submitit.core.utils import FailedJobError
+
+        executor = self._executor(
+            array_parallelism=at_once,
+            setup=[*_SETUP, *(self._options["setup"] or [])],
+            # The array before it has waited for any dependency of the user's.
+            additional_parameters=self._extra | ({"dependency": f"afterany:{after}"} if after else {}),
+        )
+        try:
+            with redirect_stderr(StringIO()):  # submitit prints what it also raises
+                return executor.submit_array(tasks)
+        except FailedJobError as error:
+            drafts = Path(self._master.hydra.sweep.dir) / ".submitit"
+            for draft in [*drafts.glob("*.pkl"), *drafts.glob(".submission_file_*")]:
+                if not draft.is_symlink():  # hours at a submit limit would leave thousands
+                    draft.unlink(missing_ok=True)
+            raise slurm.error_from(str(error).strip()) from None
+
+    def _overriding_variables(self) -> list[str]:
+        """sbatch lets SBATCH_* win over the script's lines, which are all that submitit writes."""
+        names = {}
+        for key, value in (self._options | self._extra).items():
+            setting = key if key in self._options else f"additional_parameters.{key}"
+            for name in (f"SBATCH_{rival}" for rival in _RIVALS.get(key, [key.upper()])):
+                if value is not None and name in os.environ:
+                    names[name] = setting
+        for name, setting in names.items():
+            log.info(f"Note: {name}={os.environ[name]} is ignored in favour of hydra.launcher.{setting}.")
+        return list(names)
+
+    def _array_task(self, jobs: Sequence[tuple[int, Sequence[str]]]) -> ArrayTask:
+        configs = []
+        for number, overrides in jobs:
+            configs.append(self._context.config_loader.load_sweep_config(self._master, list(overrides)))
+            configs[-1].hydra.job.num = number
+        delay = self._options.get("signal_delay_s", 0)
+        return ArrayTask(configs, self._context, self._task, Singleton.get_state(), delay)
+
+    def _executor(self, **changes: Any) -> "submitit.AutoExecutor":
         import submitit
 
-        options, cluster = dict(self._options), self._cluster
+        options, cluster = self._options | changes, self._cluster
         del options["_target_"]
-        if cluster == "slurm" and options["signal_delay_s"] >= 60 * options["timeout_min"]:
-            options["signal_delay_s"] = 30 * options["timeout_min"]
-            log.warning(
-                f"hydra.launcher.signal_delay_s is no less than the time limit, so each job would be "
-                f"stopped as it started. Using {options['signal_delay_s']} s."
-            )
         attempts = (
             {f"{cluster}_max_num_timeout": options.pop("max_num_timeout")} if cluster == "slurm" else {}
         )
@@ -114,12 +207,39 @@ class Submitit:
         return executor
 
 
+class _Lanes:
+    """Holds array_parallelism over many arrays, although SLURM throttles each one alone.
+
+    The first arrays share the number out, and each later one waits for an earlier one and takes its share.
+    """
+
+    def __init__(self, parallelism: int) -> None:
+        self._unshared = parallelism
+        self._lanes: deque[tuple[int, str]] = deque()
+
+    def next_array(self, most_tasks: int) -> tuple[int, int, str | None]:
+        """Its tasks, how many of them may run at once, and the array that must end before it starts."""
+        share, after = (min(most_tasks, self._unshared), None) if self._unshared else self._lanes[0]
+        widest = max([share, *(other for other, _ in self._lanes)])
+        return min(most_tasks, max(share, most_tasks * share // widest)), share, after  # lanes end together
+
+    def add(self, array: str, share: int) -> None:
+        if self._unshared:
+            self._unshared -= share
+        else:
+            self._lanes.popleft()
+        self._lanes.append((share, array))
+
+
 def check_options(cluster: str, options: DictConfig, log_folder: Path) -> None:
     for key in ("nodes", "tasks_per_node"):
         if options[key] != 1:
             raise UsageError(f"hydra.launcher.{key}: a run is one task on one node. Leave it at 1.")
-    if options.timeout_min < 1:
-        raise UsageError("hydra.launcher.timeout_min must be at least 1.")
+    for key in ("timeout_min", "array_parallelism", "runs_per_job"):
+        if key in options and not (isinstance(options[key], int) and options[key] >= 1):
+            raise UsageError(f"hydra.launcher.{key} must be at least 1.")
+    if cluster != "slurm" and "runs_per_job" in options:
+        raise UsageError("hydra.launcher.runs_per_job needs hydra/launcher=slurm.")
     if cluster == "slurm" and not (shutil.which("sbatch") and shutil.which("srun")):
         raise UsageError("There is no sbatch here. Submit from a login node, or use hydra/launcher=local.")
     if (
@@ -132,80 +252,56 @@ def check_options(cluster: str, options: DictConfig, log_folder: Path) -> None:
         )
 
 
-@dataclass
-class ArrayTask:
-    """What one task of an array runs. Its config was composed at submission, so no edit reaches it."""
-
-    config: DictConfig
-    context: HydraContext
-    task: TaskFunction
-    hydra_state: Any
-
-    def __call__(self) -> JobReturn:
-        import submitit
-
-        Singleton.set_state(self.hydra_state)
-        setup_globals()
-        _log_to_stdout()
-        config = self.config.copy()  # submitit pickles this task again when it requeues
-        config.hydra.job.id = submitit.JobEnvironment().job_id
-        # submitit ignores SIGTERM, and on SIGUSR2 exits inside its handler, with no time to save.
-        with StopRequest(quiet=True) as stop:
-            try:
-                result = run_job(self.task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
-            except Interrupted as interruption:
-                _requeue(interruption, stop)
-                raise SystemExit(
-                    interruption.exit_code
-                ) from None  # submitit takes a result for the job's end
-        result.return_value  # noqa: B018 - raises a failure, which SLURM would otherwise show as COMPLETED
-        return result
-
-    def checkpoint(self) -> "submitit.helpers.DelayedSubmission":
-        """submitit requeues only a task that has this."""
-        import submitit
-
-        return submitit.helpers.DelayedSubmission(self)
+def sleep(seconds: float, stop: StopRequest) -> None:
+    """Or less, if a signal comes."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end and not stop.interruption:
+        time.sleep(0.1)
 
 
-def _requeue(interruption: Interrupted, stop: StopRequest) -> None:
-    from submitit.core.utils import UncompletedJobError
-
-    def through_submitit(job: str) -> None:
-        """Its own handler counts the attempt towards max_num_timeout."""
-        try:
-            stop.replaced_handlers[signal.SIGUSR2](signal.SIGUSR2, None)
-        except UncompletedJobError:
-            log.warning("Not requeued: hydra.launcher.max_num_timeout is used up. Repeat the command.")
-        except subprocess.SubprocessError as error:
-            raise slurm.SlurmError(str(error)) from None
-
-    if os.environ.get("SUBMITIT_EXECUTOR") == "slurm":
-        requeue_if_due(interruption, through_submitit)
-    elif interruption.signal == signal.SIGUSR2 and can_make_progress(interruption):
-        through_submitit("")
+def _fit_signal_delay(options: dict[str, Any]) -> None:
+    if options["signal_delay_s"] >= 60 * options["timeout_min"]:
+        options["signal_delay_s"] = 30 * options["timeout_min"]
+        log.warning(
+            f"hydra.launcher.signal_delay_s is no less than the time limit, so each job would be "
+            f"stopped as it started. Using {options['signal_delay_s']} s."
+        )
 
 
-def _result_of(job: "submitit.Job", overrides: Sequence[str]) -> JobReturn:
-    from submitit.core.utils import FailedJobError
+def _refusal(error: slurm.SlurmError) -> Exception:
+    if isinstance(error, slurm.SlurmBusyError):
+        return RunError(f"SLURM does not answer. Repeat the command later.\n{error}")
+    return UsageError(f"SLURM refused the jobs. Check the hydra.launcher settings.\n{error}")
 
-    if job.paths.result_pickle.exists():
-        with suppress(FailedJobError):
-            return job.result()
-    failure = JobReturn(list(overrides), status=JobStatus.FAILED)
-    failure.return_value = RunError(f"Job {job.job_id} failed or was cancelled. See {job.paths.folder}.")
-    return failure
+
+def _waiting_for_room(limit: str, submitted: int, total: int) -> str:
+    return (
+        f"SLURM has {submitted:,} of {plural(total, 'job')}, and takes no more for now ({limit}). "
+        "Keep this command running: it submits the rest as jobs end. "
+        "hydra.launcher.runs_per_job makes fewer jobs."
+    )
+
+
+def _report(job_of_each_run: list[str], total: int) -> None:
+    if arrays := " ".join(slurm.arrays_of(job_of_each_run)):
+        missing = total - len(job_of_each_run)
+        runs = f"{len(job_of_each_run):,} of {total:,} runs" if missing else plural(total, "run")
+        log.info(f"Submitted {runs} as SLURM job {arrays}. To stop: scancel {arrays}")
+        if missing:
+            log.info(f"Those go on. The same command submits the other {missing:,}.")
 
 
 @contextmanager
-def _outside_this_job() -> Iterator[None]:
-    """Jobs submitted from a job would inherit its allocation's variables, which srun then contradicts."""
-    names = [name for name in os.environ if name.startswith("SLURM_") and name != "SLURM_CONF"]
-    allocation = {name: os.environ.pop(name) for name in names} if slurm.own_job() else {}
+def _without_variables(names: list[str]) -> Iterator[None]:
+    """Also without those of any job that this is: srun would contradict the allocation that they describe."""
+    if slurm.own_job():
+        kept = ("SLURM_CONF", "SLURM_CLUSTERS")
+        names = [*names, *(each for each in os.environ if each.startswith("SLURM_") and each not in kept)]
+    hidden = {name: os.environ.pop(name) for name in names}
     try:
         yield
     finally:
-        os.environ.update(allocation)
+        os.environ.update(hidden)
 
 
 @contextmanager
@@ -216,10 +312,3 @@ def _ignoring_ctrl_c() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-
-
-def _log_to_stdout() -> None:
-    printer, logger = logging.StreamHandler(sys.stdout), logging.getLogger("rlframe")
-    printer.setLevel(logging.INFO)
-    logger.addHandler(printer)
-    logger.setLevel(logging.DEBUG)

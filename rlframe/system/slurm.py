@@ -1,20 +1,60 @@
-"""SLURM's commands: which job this is, and how other jobs are doing."""
+"""SLURM's commands: which job and cluster this is, and how other jobs are doing."""
 
+import logging
 import os
 import re
-import shutil
 import subprocess
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 CRASHED = {"FAILED", "OUT_OF_MEMORY", "BOOT_FAIL"}
 ENDED = CRASHED | {"COMPLETED", "CANCELLED", "TIMEOUT", "DEADLINE", "NODE_FAIL", "PREEMPTED"}
-_PATIENCE_SECONDS = 60
+_COMMAND_SECONDS = 30
+_LEAST_ATTEMPTS = 3
 _LONGEST_PAUSE_SECONDS = 30
+_DEFAULT_LARGEST_ARRAY = 1_000
+_BUSY = re.compile(
+    r"timed out|unable to contact|temporarily|try again|zero bytes|connection|standby|communication", re.I
+)
 
 
 class SlurmError(Exception):
     """A SLURM command failed."""
+
+
+class SlurmBusyError(SlurmError):
+    """The controller did not answer. The command may have taken effect all the same."""
+
+
+def error_from(message: str) -> SlurmError:
+    return SlurmBusyError(message) if _BUSY.search(message) else SlurmError(message)
+
+
+def patiently(action: Callable[[], T], seconds: float = 0) -> T:
+    """Repeats the action while the controller is busy: for that long, and at least three times."""
+    deadline, attempt = time.monotonic() + seconds, 0
+    while True:
+        attempt += 1
+        try:
+            return action()
+        except SlurmBusyError:
+            if attempt >= _LEAST_ATTEMPTS and time.monotonic() >= deadline:
+                raise
+        time.sleep(min(0.1 * 2**attempt, 5))
+
+
+def pauses() -> Iterator[float]:
+    """Seconds to wait between queries. A long sweep has no need to ask the controller every second."""
+    began = time.monotonic()
+    while True:
+        yield min(1 + (time.monotonic() - began) / 30, _LONGEST_PAUSE_SECONDS)
 
 
 def own_job() -> str | None:
@@ -24,31 +64,46 @@ def own_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def own_cluster() -> str | None:
+    """A job's id means something only on its cluster, and several clusters may share a file system."""
+    return os.environ.get("SLURM_CLUSTER_NAME") or _site_setting(r"^ClusterName\s*= (\S+)")
+
+
+def largest_array() -> int:
+    limits = map(_site_setting, (r"^MaxArraySize\s*= (\d+)", r"\bmax_array_tasks=(\d+)"))
+    return max(1, min([_DEFAULT_LARGEST_ARRAY, *(int(limit) for limit in limits if limit)]))
+
+
+def warn_of_unused_cpus() -> None:
+    """SLURM 22.05 and 23.02 do not pass --cpus-per-task on to srun."""
+    allocated = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if allocated.isdecimal() and hasattr(os, "sched_getaffinity"):
+        bound = len(os.sched_getaffinity(0))
+        if bound < min(int(allocated), os.cpu_count() or 1):
+            log.warning(
+                f"This job has {allocated} CPUs for each task, and the run is bound to {bound}. "
+                "Start it with srun --cpus-per-task=$SLURM_CPUS_PER_TASK."
+            )
+
+
 def arrays_of(jobs: Iterable[str]) -> list[str]:
-    return sorted({job.partition("_")[0] for job in jobs})
+    return sorted({job.partition("_")[0] for job in jobs}, key=lambda array: (len(array), array))
 
 
-def job_states(jobs: Iterable[str]) -> dict[str, str]:
+def job_states(jobs: Iterable[str], cluster: str | None = None) -> dict[str, str]:
     """SLURM forgets a job some minutes after its end, and then it is left out."""
-    arrays = ",".join(arrays_of(jobs))
-    if not arrays or not shutil.which("squeue"):
+    if not (arrays := ",".join(arrays_of(jobs))):
         return {}
+    command = ["squeue", "--noheader", "--array", "--states=all", "--format=%i %T", f"--jobs={arrays}"]
+    if cluster and (cluster != own_cluster() or "SLURM_CLUSTERS" in os.environ):
+        command.append(f"--clusters={cluster}")
     try:
-        listing = _ask(
-            "squeue", "--noheader", "--array", "--states=all", "--format=%i %T", f"--jobs={arrays}"
-        )
+        listing = patiently(lambda: _ask(*command))
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return {}
         raise
     return dict(re.findall(r"^(\S+) (\S+)$", listing, re.MULTILINE))
-
-
-def pauses() -> Iterator[float]:
-    """Seconds to wait between queries. A long sweep has no need to ask the controller every second."""
-    began = time.monotonic()
-    while True:
-        yield min(1 + (time.monotonic() - began) / 30, _LONGEST_PAUSE_SECONDS)
 
 
 def describe(job: str) -> dict[str, str]:
@@ -61,15 +116,33 @@ def requeue(job: str) -> None:
     _ask("scontrol", "requeue", job)
 
 
+def _site_setting(pattern: str) -> str | None:
+    with suppress(SlurmError):
+        if found := re.search(pattern, _site_config(), re.MULTILINE):
+            return found[1]
+    return None
+
+
+@cache
+def _site_config() -> str:
+    return patiently(lambda: _ask("scontrol", "show", "config"))
+
+
 def _ask(*command: str) -> str:
     # A user's SQUEUE_PARTITION and the like would hide jobs.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
         result = subprocess.run(
-            command, capture_output=True, text=True, env=environment, timeout=_PATIENCE_SECONDS
+            command, capture_output=True, text=True, env=environment, timeout=_COMMAND_SECONDS
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except FileNotFoundError:
+        raise SlurmError(f"there is no {command[0]} here") from None
+    except OSError as error:
         raise SlurmError(str(error)) from None
+    except subprocess.TimeoutExpired:
+        raise SlurmBusyError(f"{command[0]} did not answer in {_COMMAND_SECONDS} s") from None
+    if result.returncode < 0:  # SLURM signals every process of a job
+        raise SlurmBusyError(f"{command[0]} was stopped")
     if result.returncode:
-        raise SlurmError(result.stderr.strip().rpartition("\n")[2] or f"{command[0]} was stopped")
+        raise error_from(result.stderr.strip().rpartition("\n")[2] or f"{command[0]} failed")
     return result.stdout

@@ -23,6 +23,7 @@ from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.queue import known_to_slurm
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
 from rlframe.system.signals import StopRequest, TrialPruned
@@ -54,7 +55,7 @@ def _train(
     job: Job, folder: RunFolder, found: Status | None, stop: StopRequest, on_progress: OnProgress
 ) -> Status:
     status = found or Status.of_new_run(job.settings)
-    with _logging_to(folder.log_file), _recording_the_end(folder, status, job):
+    with _logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
         folder.clean_up()
         folder.write_hydra_files(job)
         from rlframe.training.trainer import train

@@ -42,6 +42,26 @@ class ReportingWalk(Walk):
         Path(f"threads{os.getpid()}.txt").write_text(os.environ.get("OMP_NUM_THREADS", ""))
 
 
+class SlotWalk(Walk):
+    """Writes down its job's slot, and waits until a second job has done so."""
+
+    def __init__(self, job):
+        super().__init__()
+        Path(f"slot{job}.txt").write_text(os.environ["RLFRAME_SLOT"])
+        deadline = time.monotonic() + 60
+        while len(list(Path().glob("slot*.txt"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+class PlacedWalk(HeldWalk):
+    """Writes down each node on which it is made, and the CPUs that it may use there."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        if node := os.environ.get("SLURMD_NODENAME"):
+            Path(f"{node}.cpus").write_text(str(len(os.sched_getaffinity(0))))
+
+
 class FileWalk(Walk):
     """Reads its length from a file, and can leave a note in another."""
 

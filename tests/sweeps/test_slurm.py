@@ -16,7 +16,7 @@ import psutil
 import pytest
 from comparing import differences, only_run, status
 from processes import ENVIRONMENT
-from sweeping import HELD, QUICK, states, stored, training, twin
+from sweeping import HELD, QUICK, states, stored, training, twin, write
 
 import rlframe
 from rlframe.runs.folder import RunFolder
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slurm
 
 SLURM_LOCAL = Path(__file__).parents[2] / "scripts" / "slurm-local"
 RLFRAME = [sys.executable, "-m", "rlframe"]
-CPUS = 8
+CPUS = 4  # on each of two nodes
 # Held, these last far longer than a test. Released, they end in seconds.
 LONG = [
     HELD,
@@ -73,9 +73,9 @@ class Cluster:
         listed = json.loads(self.run(*RLFRAME, "status", "--json").stdout)
         return {Path(run["path"]): run for run in listed}
 
-    def preempt(self, cpus):
+    def preempt(self, cpus, nodes=1):
         """Returns once SLURM has made room for an urgent job, and that job has ended."""
-        self.run("srun", "--partition=high", f"--cpus-per-task={cpus}", "true")
+        self.run("salloc", "--partition=high", f"--nodes={nodes}", f"--cpus-per-task={cpus}", "true")
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +175,60 @@ def test_a_sweep_survives_every_interruption(cluster, tmp_path):
     assert len(list(outputs.glob(".sweeps/*"))) == 2
 
 
+def in_front_of(command, script):
+    """A prefix for a command line, under which `script` runs before each call of one of SLURM's commands."""
+    write(f"bin/{command}", f'#!/bin/bash\n{script}\nexec {shutil.which(command)} "$@"\n')
+    Path("bin", command).chmod(0o755)
+    return ["env", f"PATH={Path('bin').absolute()}:{os.environ['PATH']}"]
+
+
+def test_a_shared_job_moves_to_the_other_node_with_all_its_cpus(cluster, tmp_path):
+    outputs, hold = tmp_path / "outputs", tmp_path / "hold"
+    settings = [*LONG, "experiment=small_ppo", "env.id=sweep_toys.PlacedWalk", "env.workers=0"]
+    sweep = [*RLFRAME, "-m", *settings, "total_timesteps=16,1600", "hydra/launcher=slurm"]
+    sweep += ["hydra.launcher.runs_per_job=2", "hydra.launcher.cpus_per_task=2", "hydra.sweeper.wait=false"]
+    sweep += ["hydra.sweeper.preflight=false"]
+    time_out_once = (
+        '[[ $1 != requeue || -e timed_out ]] || { touch timed_out; echo "timed out" >&2; exit 1; }'
+    )
+    hold.touch()
+    cluster.run(*in_front_of("scontrol", time_out_once), "SBATCH_TIMELIMIT=5", *sweep)
+    until(lambda: "finished" in states(outputs) and training(outputs))
+    (job,) = cluster.jobs()
+    assert cluster.fact(job, "TimeLimit") == "01:00:00"
+
+    node = cluster.fact(job, "BatchHost")
+    cluster.run("scontrol", "update", f"node={node}", "state=drain", "reason=test")
+    try:
+        with resuming(outputs, 1, training_after=1):
+            cluster.run("scancel", "--signal=USR2", job)
+    finally:
+        cluster.run("scontrol", "update", f"node={node}", "state=resume")
+    hold.unlink()
+    until(lambda: not cluster.jobs())
+
+    assert cluster.fact(job, "JobState") == "COMPLETED" and Path("timed_out").exists()
+    cpus = str(min(2, len(os.sched_getaffinity(0))))
+    assert {path.stem: path.read_text() for path in Path().glob("*.cpus")} == {"n1": cpus, "n2": cpus}
+    calm = rlframe.train([*settings, "output_dir=calm"])
+    assert differences(twin(calm, outputs), calm) == [] and status(twin(calm, outputs))["exact"]
+
+
+def test_a_sweep_beyond_the_sites_limits_completes(cluster, tmp_path):
+    # Submit limits need SLURM's accounting, so this one is imitated: 4 jobs, which is also the largest array.
+    limit = """size=$(sed -n 's/.*--array=0-\\([0-9]*\\).*/\\1/p' "$1")
+        (( $(squeue -hr | wc -l) + size < 4 )) || { echo AssocMaxSubmitJobLimit >&2; exit 1; }"""
+    sweep = [*RLFRAME, "-m", *QUICK, HELD, "seed=range(5)", "hydra/launcher=slurm"]
+    sweep += ["hydra.launcher.array_parallelism=2", "hydra.sweeper.preflight=false"]
+    output = cluster.run(*in_front_of("sbatch", limit), *sweep).stdout
+    assert "SLURM has 4 of 5 jobs" in output and "5 runs: 5 finished" in output
+
+    arrays = re.search(r"scancel (.*)", output)[1].replace(" ", ",")
+    listed = cluster.run("squeue", "-hr", "--states=all", "--format=%S %e", f"--jobs={arrays}").stdout
+    spans = [line.split() for line in listed.splitlines()]
+    assert len(spans) == 5 and max(sum(a <= start < b for a, b in spans) for start, _ in spans) == 2
+
+
 def test_queued_jobs_keep_their_settings_and_failures_show(cluster, tmp_path):
     outputs, experiment = tmp_path / "outputs", tmp_path / "conf/experiment/small_sac.yaml"
     sweep = [*RLFRAME, "-m", "experiment=small_sac", "total_timesteps=300", "env.id=toys.FaultyWalk"]
@@ -214,12 +268,16 @@ def test_the_users_own_script_is_requeued(cluster, tmp_path):
     hold.touch()
     job = cluster.run("sbatch", "--parsable", "--partition=grace", "--time=60", script).stdout.strip()
     until(lambda: training(outputs))
+    folder = RunFolder(only_run(outputs))
+    folder.lock_file.unlink()  # as on a file system whose locks other nodes cannot see
+    assert [(run["state"], run["slurm_job"]) for run in cluster.status().values()] == [("running", job)]
 
     with resuming(outputs, 1, training_after=1):
         cluster.run("scancel", "--signal=USR2", job)
-        until(lambda: QueueEntry.read(RunFolder(only_run(outputs))) == QueueEntry(slurm_job=job))
+        until(lambda: cluster.fact(job, "Restarts") != "0")
+        assert QueueEntry.read(folder) == QueueEntry(slurm_job=job, cluster="local")
     with resuming(outputs, 1, training_after=1):
-        cluster.preempt(cpus=CPUS)
+        cluster.preempt(cpus=CPUS, nodes=2)
     hold.unlink()
     until(lambda: not cluster.jobs())
 
@@ -243,7 +301,9 @@ def test_a_study_takes_over_the_jobs_of_a_killed_submitter(cluster, tmp_path):
 
 def test_another_sweeper_gets_the_results_and_failures_of_slurm_jobs(cluster, tmp_path):
     sweep = [*RLFRAME, "-m", *QUICK, "env.id=toys.FaultyWalk", "env.kwargs.after=50", "hydra/launcher=slurm"]
-    sweep += ["env.kwargs.fault=none,die", "hydra/sweeper=basic", "hydra.sweeper.max_batch_size=2"]
-    result = cluster.run(*sweep, check=False)
-    assert result.returncode == 1 and re.search(r"Error: Job \d+_1 failed", result.stderr), result.stderr
-    assert "finished" in states(tmp_path / "outputs")
+    sweep += ["env.kwargs.fault=raise,none,die", "hydra/sweeper=basic", "hydra.sweeper.max_batch_size=3"]
+    result = cluster.run(*sweep, "hydra.launcher.runs_per_job=2", check=False)
+    assert result.returncode == 1 and re.search(r"Error: Job \d+_0 failed: a bug", result.stderr), (
+        result.stderr
+    )
+    assert states(tmp_path / "outputs") == ["failed", "finished", "running"]  # the last one died

@@ -1,0 +1,125 @@
+"""What one task of a SLURM array does on its node: Hydra's jobs one after another, and its own requeue."""
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from rlframe.errors import Interrupted, RunError
+from rlframe.runs import store
+from rlframe.runs.requeue import can_make_progress, requeue_if_due
+from rlframe.system import slurm
+from rlframe.system.signals import StopRequest
+
+if TYPE_CHECKING:
+    import submitit
+    from submitit.core.utils import JobPaths
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class ArrayTask:
+    """Its configs were composed at submission, so no edit reaches them."""
+
+    configs: list[DictConfig]
+    context: HydraContext
+    task: TaskFunction
+    hydra_state: Any
+    signal_delay_s: int
+
+    def __call__(self) -> None:
+        import cloudpickle
+        import submitit
+
+        Singleton.set_state(self.hydra_state)
+        setup_globals()
+        _log_to_stdout()
+        job = submitit.JobEnvironment()
+        returns = read_returns(job.paths)
+        if len(returns) == len(self.configs):  # the job had ended, and the user has requeued it
+            returns = []
+        ended_earlier = len(returns)
+        # submitit ignores SIGTERM, and on SIGUSR2 exits inside its handler, with no time to save.
+        with StopRequest(quiet=True) as stop:
+            try:
+                for config in self.configs[ended_earlier:]:
+                    returns.append(self._run(config, job.job_id))
+                    store.write_atomically(_returns_file(job.paths), cloudpickle.dumps(returns))
+            except Interrupted as interruption:
+                if len(returns) > ended_earlier:
+                    interruption.run = None  # the job has made progress, even if this run keeps none
+                self._requeue(interruption, stop)
+                raise SystemExit(interruption.exit_code) from None  # a result would mean that the job is over
+        for each in returns:
+            each.return_value  # noqa: B018 - raises a failure, which SLURM would otherwise show as COMPLETED
+
+    def checkpoint(self) -> "submitit.helpers.DelayedSubmission":
+        """submitit requeues only a task that has this."""
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self)
+
+    def _run(self, config: DictConfig, job_id: str) -> JobReturn:
+        config = config.copy()  # submitit pickles this task again when it requeues
+        config.hydra.job.id = job_id
+        result = run_job(self.task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
+        try:
+            result.return_value  # noqa: B018
+        except Exception as error:  # which the submitter may be unable to unpickle
+            traceback.print_exception(error)
+            result.return_value = RunError(f"Job {job_id} failed: {error}")
+        return result
+
+    def _requeue(self, interruption: Interrupted, stop: StopRequest) -> None:
+        from submitit.core.utils import UncompletedJobError
+
+        def through_submitit(job: str) -> None:
+            """Its own handler counts the attempt towards max_num_timeout, once however often it is called."""
+            try:
+                stop.replaced_handlers[signal.SIGUSR2](signal.SIGUSR2, None)
+            except UncompletedJobError:
+                log.warning("Not requeued: hydra.launcher.max_num_timeout is used up. Repeat the command.")
+            except subprocess.SubprocessError as error:  # which does not say why
+                raise slurm.SlurmBusyError(str(error)) from None
+
+        if os.environ.get("SUBMITIT_EXECUTOR") == "slurm":
+            requeue_if_due(interruption, through_submitit, self.signal_delay_s)
+        elif interruption.signal == signal.SIGUSR2 and can_make_progress(interruption):
+            through_submitit("")
+
+
+def read_returns(paths: "JobPaths") -> list[JobReturn]:
+    """Of those of the task's jobs that have ended, in their order."""
+    try:
+        return pickle.loads(_returns_file(paths).read_bytes())
+    except FileNotFoundError:
+        return []
+
+
+def failure(overrides: list[str], message: str) -> JobReturn:
+    result = JobReturn(overrides, status=JobStatus.FAILED)
+    result.return_value = RunError(message)
+    return result
+
+
+def _returns_file(paths: "JobPaths") -> Path:
+    return paths.folder / f"{paths.job_id}_returns.pkl"
+
+
+def _log_to_stdout() -> None:
+    printer, logger = logging.StreamHandler(sys.stdout), logging.getLogger("rlframe")
+    printer.setLevel(logging.INFO)
+    logger.addHandler(printer)
+    logger.setLevel(logging.DEBUG)

@@ -28,7 +28,8 @@ from rlframe.runs.folder import RunFolder, leaving_no_empty_folder
 from rlframe.runs.identity import path_for, run_id
 from rlframe.runs.status import Status
 from rlframe.sweeps.job import Submitter, current_assignment
-from rlframe.sweeps.slots import holding_a_slot
+from rlframe.system.slots import holding_a_slot
+from rlframe.system.output import ignoring_output_errors
 from rlframe.training.run import run_job
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
     """Runs a sweep, or one job, whose folder it returns. With `multirun=None`, hydra.mode decides."""
     import_from_working_directory()
     typed, overrides = overrides, [AS_RLFRAME, *overrides]
-    with printing_messages(), _explaining_hydras_errors(typed):
+    with ignoring_output_errors(), printing_messages(), _explaining_hydras_errors(typed):
         with composing(typed):
             config = hydra.compose_config(config_name, first_job(overrides), RunMode.RUN)
         corrections = _keeping_to_the_run_folder(config)

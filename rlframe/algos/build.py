@@ -1,5 +1,6 @@
 """Building a model from the settings."""
 
+import copy
 import math
 import traceback
 import warnings
@@ -19,9 +20,9 @@ from rlframe.algos.checks import (
     can_sample_actions,
     check_algorithm,
     check_buffer,
-    check_device,
     check_her_episodes,
 )
+from rlframe.algos.devices import check_device, choose_device, prepare_device
 from rlframe.algos.fast import accelerate, why_not_fast
 from rlframe.algos.hooks import keep_hooks_out_of_saves
 from rlframe.algos.pace import Pace, hold_pace, plan_pace
@@ -40,6 +41,7 @@ class BuiltModel:
     buffer: BufferPlan | None
     why_not_fast: str | None
     notes: list[str]
+    why_this_device: str | None
 
 
 def algorithm_class(settings: Settings) -> type[BaseAlgorithm]:
@@ -50,7 +52,11 @@ def algorithm_class(settings: Settings) -> type[BaseAlgorithm]:
 
 
 def build_model(
-    settings: Settings, env: VecEnv, max_episode_steps: int | None, head_start: HeadStart | None = None
+    settings: Settings,
+    env: VecEnv,
+    max_episode_steps: int | None,
+    head_start: HeadStart | None = None,
+    earlier_device: str | None = None,
 ) -> BuiltModel:
     head_start = head_start or HeadStart()
     algorithm = algorithm_class(settings)
@@ -79,16 +85,27 @@ def build_model(
             f"{algorithm.__name__} keeps no replay buffer. Say so with `on_policy: true` in its config."
         )
 
-    with _refusals_as_usage_errors(algorithm), ignoring_pace_warnings():
-        model = algorithm(env=env, seed=settings.seed, device=settings.device, **arguments)
+    def construct(device: str) -> tuple[BaseAlgorithm, str | None]:
+        with _refusals_as_usage_errors(algorithm), ignoring_pace_warnings():
+            own: dict[str, Any] = {
+                key: copy.copy(value) if isinstance(value, dict) else value
+                for key, value in arguments.items()
+            }
+            model = algorithm(env=env, seed=settings.seed, device=prepare_device(device), **own)
+        return model, "engine=sb3" if settings.engine == "sb3" else why_not_fast(model)
 
-    slow_because = "engine=sb3" if settings.engine == "sb3" else why_not_fast(model)
+    is_auto, why_this_device = settings.device == "auto", None
+    model, slow_because = construct("cpu" if is_auto else settings.device)
+    if is_auto:  # only the built model shows how large its networks are
+        device, why_this_device = choose_device(model, slow_because is None, earlier_device)
+        if device != "cpu":
+            model, slow_because = construct(device)
     if slow_because is None:
         accelerate(model)
     if isinstance(model, OffPolicyAlgorithm):
         hold_pace(model, pace, settings.algo.train_every or settings.env.n)
     keep_hooks_out_of_saves(model)
-    return BuiltModel(model, pace, plan, slow_because, notes)
+    return BuiltModel(model, pace, plan, slow_because, notes, why_this_device)
 
 
 def _run_length(settings: Settings, pace: Pace, max_episode_steps: int | None, first_step: int) -> int:

@@ -1,7 +1,6 @@
 """Combinations that SB3 would reject deep inside, or accept and ignore, explained by key."""
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from sb3_contrib import ARS, QRDQN, TQC, CrossQ, MaskablePPO
 from stable_baselines3 import DQN, SAC, TD3
@@ -12,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlframe.algos.pace import Pace
 from rlframe.buffers.sizing import BufferPlan
 from rlframe.config.schema import BufferSettings, Settings
+from rlframe.envs.vec_wrappers import parts_of
 from rlframe.errors import UsageError
 
 _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
@@ -19,13 +19,6 @@ _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
 
 def can_sample_actions(algorithm: type[BaseAlgorithm]) -> bool:
     return not issubclass(algorithm, TD3 | ARS)
-
-
-def check_device(device: str) -> None:
-    """SB3 would fall back to the CPU without a word."""
-    kind, _, index = device.partition(":")
-    if kind in ("cuda", "mps") and getattr(torch, kind).device_count() <= int(index or 0):
-        raise UsageError(f"device={device}: torch {torch.__version__} sees no such device. Set device=cpu.")
 
 
 def check_algorithm(algorithm: type[BaseAlgorithm], settings: Settings, env: VecEnv, pace: Pace) -> None:
@@ -44,6 +37,13 @@ def check_algorithm(algorithm: type[BaseAlgorithm], settings: Settings, env: Vec
         raise UsageError(f"algo.use_sde needs continuous actions, not {actions}. Set algo.use_sde=false.")
     if issubclass(algorithm, MaskablePPO) and (continuous or not env.has_attr("action_masks")):
         raise UsageError(f"{pair}: it needs discrete actions and an action_masks() method. Try algo=ppo.")
+    if settings.device == "mps" and any(
+        part.dtype == np.float64 for part in parts_of(env.observation_space).values()
+    ):
+        raise UsageError(
+            "device=mps cannot take this env's float64 observations. Set device=cpu, or add "
+            "'env.wrappers=[{_target_:gymnasium.wrappers.DtypeObservation,dtype:float32}]'."
+        )
     if issubclass(algorithm, ARS) and env.num_envs > 1:
         raise UsageError(f"env.n={env.num_envs}: ARS plays its candidates in turn in one env. Set env.n=1.")
     if issubclass(algorithm, OnPolicyAlgorithm):

@@ -8,16 +8,17 @@ import json
 import os
 import secrets
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
 from rlframe.envs.snapshot import pickling
+from rlframe.runs import store
 from rlframe.runs.retention import BUFFER_INDEX
-from rlframe.runs.store import fsync
 
 EXTRAS, WHOLE = "buffer.npz", "buffer.pkl"  # in a checkpoint, beside the index
 ATTRIBUTES_MARK = b"attributes: "  # then a line of JSON with their names, and a pickle for each
@@ -81,25 +82,31 @@ def write_rows(folder: Path, arrays: Mapping[str, np.ndarray], end: int, saved: 
             segments.append(Segment(f"{row}-{secrets.token_hex(4)}.rows", row, 0, 0))
         row = min(end, segments[-1].start + rows_per_file)
         segments[-1] = _extend(folder, segments[-1], row, arrays, record)
-    fsync(folder)
+    store.fsync(folder)
     return replace(index, segments=tuple(segments))
 
 
+@store.patient
 def is_intact(folder: Path, segment: Segment, record: np.dtype) -> bool:
-    crc = rows = 0
     try:
-        for _, chunk in read_rows(folder, segment, record):
-            crc, rows = zlib.crc32(chunk.view(np.uint8).data, crc), rows + len(chunk)
-    except OSError:
+        with (folder / segment.file).open("rb") as file:
+            deque(read_rows(file, segment, record), maxlen=0)
+    except (*store.MISSING, store.DamagedError):
         return False
-    return (crc, rows) == (segment.crc32, segment.rows)
+    return True
 
 
-def read_rows(folder: Path, segment: Segment, record: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
-    """Chunks of records, each with the number of its first row."""
-    with (folder / segment.file).open("rb") as file:
-        for start, stop in _chunks(segment.start, segment.end, record):
-            yield start, np.fromfile(file, record, count=stop - start)
+def read_rows(file: BinaryIO, segment: Segment, record: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
+    """Chunks of records, each with the number of its first row. At the end it checks their checksum."""
+    crc = 0
+    for start, stop in _chunks(segment.start, segment.end, record):
+        data = file.read((stop - start) * record.itemsize)  # NumPy's own reader takes an error for the end
+        if len(data) < (stop - start) * record.itemsize:
+            raise store.DamagedError(f"buffer/{segment.file} is missing or damaged")
+        crc = zlib.crc32(data, crc)
+        yield start, np.frombuffer(data, record)
+    if crc != segment.crc32:
+        raise store.DamagedError(f"buffer/{segment.file} is missing or damaged")
 
 
 def _extend(
@@ -126,15 +133,14 @@ def _chunks(start: int, end: int, record: np.dtype) -> Iterator[tuple[int, int]]
 
 
 def read_index(checkpoint: Path) -> RowIndex | None:
-    file = checkpoint / BUFFER_INDEX
-    return RowIndex.from_json(json.loads(file.read_bytes())) if file.exists() else None
+    content = store.read_if_there(checkpoint / BUFFER_INDEX)
+    return None if content is None else RowIndex.from_json(json.loads(content))
 
 
-def read_attributes(file: Path, resolve: Callable[[str], Any]) -> dict[str, Any] | None:
+def read_attributes(opened: BinaryIO, resolve: Callable[[str], Any]) -> dict[str, Any] | None:
     """Of a buffer that was pickled whole, less those with names that `resolve` lacks. None for format 1."""
-    with file.open("rb") as opened:
-        if opened.read(len(ATTRIBUTES_MARK)) != ATTRIBUTES_MARK:
-            return None
-        keys = json.loads(opened.readline())
-        pairs = zip(keys, pickling.loads(opened, resolve), strict=False)
-        return {key: value for key, (value, unknown) in pairs if not unknown}
+    if opened.read(len(ATTRIBUTES_MARK)) != ATTRIBUTES_MARK:
+        opened.seek(0)
+        return None
+    pairs = zip(json.loads(opened.readline()), pickling.loads(opened, resolve), strict=False)
+    return {key: value for key, (value, unknown) in pairs if not unknown}

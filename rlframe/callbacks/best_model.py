@@ -6,7 +6,6 @@ depend on the order of offers, so the run ends with the same ones either way.
 
 import json
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from rlframe.checkpoint.run import Run
 from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.errors import RunError
 from rlframe.policy.evaluate import Scores
-from rlframe.policy.files import MODEL, SPACES, STATISTICS, TOP, read_policy, write_policy
+from rlframe.policy.files import TOP, SavedPolicy, write_policy
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.text import format_return
@@ -50,7 +49,7 @@ def record_of(step: int, scores: Scores, settings: Settings) -> Record:
     }
 
 
-class Shelf:
+class Ranking:
     def __init__(self, folder: RunFolder, settings: BestModelSettings) -> None:
         self._best, self._top, self._settings = folder.best, folder.path / TOP, settings
         self.records: dict[Path, Record] = {}
@@ -62,14 +61,13 @@ class Shelf:
     def open(self) -> None:
         """Reads what is there. Only the holder of the run's lock may call it."""
         store.clean_up(self._top)
-        for path in [*self._best.parent.glob(self._best.name), *sorted(self._top.glob("[0-9]*"))]:
+        for path in [*store.entries(self._best.parent, self._best.name), *store.entries(self._top, "[0-9]*")]:
             try:
                 store.verify(path)
-                self.records[path] = json.loads((path / RECORD).read_bytes())
+                self.records[path] = json.loads(store.read_bytes(path / RECORD))
             except store.DamagedError as error:
-                aside = self._best.with_name("best.damaged")
-                store.discard(aside)
-                log.warning(f"{error}. It is now in {path.rename(aside).name}/, and out of the ranking.")
+                aside = store.set_aside(path, self._best.with_name("best.damaged"))
+                log.warning(f"{error}. It is now in {aside.name}/, and out of the ranking.")
 
     def rank(self, record: Record) -> tuple[float, ...]:
         """Of two models that both reach a task's ceiling, the one trained for longer is the safer."""
@@ -92,27 +90,22 @@ class Shelf:
             self._commit(self._best, record, write)
         self._trim()
 
-    def copy_in(self, source: Path, target: Path, record: Record) -> None:
-        def copy(staging: Path) -> None:
-            for name in (MODEL, STATISTICS, SPACES):
-                if (source / name).exists():
-                    shutil.copyfile(source / name, staging / name)
+    def copy_in(self, policy: SavedPolicy, target: Path, record: Record) -> None:
+        self._commit(target, record, policy.write)
 
-        self._commit(target, record, copy)
-
-    def promote(self, source: Path, record: Record) -> None:
+    def promote(self, policy: SavedPolicy, record: Record) -> None:
         """The model that this displaces stays in top/: there may be no other copy of it."""
         self.open()
         if self.best and self.best["step"] != record["step"]:
-            self.copy_in(self._best, self._top / str(self.best["step"]), self.best)
-        self.copy_in(source, self._best, record)
+            self.copy_in(SavedPolicy(self._best), self._top / str(self.best["step"]), self.best)
+        self.copy_in(policy, self._best, record)
 
     def settle(self) -> None:
         """Puts the right one in best/, after a change of scores or of the metric."""
         if runners := self._runners():
             record = self.records[runners[0]]
             if self.best is None or self.rank(record) > self.rank(self.best):
-                self.copy_in(runners[0], self._best, record)
+                self.copy_in(SavedPolicy(runners[0]), self._best, record)
 
     def _runners(self) -> list[Path]:
         """Best first."""
@@ -121,9 +114,10 @@ class Shelf:
 
     def _trim(self) -> None:
         for path in self._runners()[self._settings.keep :]:
-            store.discard(path)
+            store.patient(store.discard)(path)
             del self.records[path]
 
+    @store.patient
     def _commit(self, target: Path, record: Record, write: Callable[[Path], None]) -> None:
         with store.committing(target, step=record["step"]) as staging:
             write(staging)
@@ -135,12 +129,12 @@ class BestModel:
     def __init__(self, run: Run, settings: BestModelSettings) -> None:
         self._run, self._settings = run, settings
         self._looked_at = run.model.num_timesteps
-        self._shelf = Shelf(run.folder, settings)
-        self._shelf.open()
+        self._ranking = Ranking(run.folder, settings)
+        self._ranking.open()
 
     @property
     def record(self) -> Record | None:
-        return self._shelf.best
+        return self._ranking.best
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         """Ranks by the rolling training return, if that is the source."""
@@ -166,19 +160,18 @@ class BestModel:
         run, evaluator = self._run, self._run.evaluator
         if evaluator is None or self._settings.source != "eval":
             return
-        for path, old in list(self._shelf.records.items()):
+        for path, old in list(self._ranking.records.items()):
             if old.get("scored_with") == scoring_settings(run.settings):
                 continue
+            policy = SavedPolicy(path)
             with preserving_generators(run.model):
-                scores = evaluator.evaluate(
-                    *read_policy(path, run.settings, str(run.model.device)), each_step
-                )
-            self._shelf.copy_in(path, path, record_of(old["step"], scores, run.settings))
+                scores = evaluator.evaluate(*policy.load(run.settings, str(run.model.device)), each_step)
+            self._ranking.copy_in(policy, path, record_of(old["step"], scores, run.settings))
             log.info(
                 f"The evaluation settings have changed, so {path.relative_to(run.folder.path)} was scored "
                 f"again: {format_return(scores.mean_return)}, from {format_return(old['mean_return'])}."
             )
-        self._shelf.settle()
+        self._ranking.settle()
 
     def _offer(self, record: Record) -> None:
-        self._shelf.offer(record, lambda folder: write_policy(folder, self._run.model))
+        self._ranking.offer(record, lambda folder: write_policy(folder, self._run.model))

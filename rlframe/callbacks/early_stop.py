@@ -24,6 +24,5 @@ class EarlyStop:
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         evaluations = self._run.history.evaluations
-        if not is_last and evaluations and evaluations[-1]["step"] == step:
-            means = [float(np.mean(evaluation["results"])) for evaluation in evaluations]
-            self._run.stopped_early = reason_to_stop(means, self._settings)
+        if not is_last and evaluations.last_step == step:
+            self._run.stopped_early = reason_to_stop(evaluations.means, self._settings)

@@ -19,12 +19,12 @@ class Evaluation:
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         model, history = self._run.model, self._run.history
-        evaluated = history.evaluations[-1]["step"] if history.evaluations else 0
+        evaluated = history.evaluations.last_step or 0
         if not (multiples_between(self._every, evaluated, step) or (is_last and step > evaluated)):
             return
         refuse_if_diverged(model)
         scores = self._evaluator.evaluate(model, model.get_vec_normalize_env(), self._each_step)
-        history.add_evaluation(step, scores.returns, scores.lengths, scores.successes)
+        history.evaluations.add(step, history.seconds, scores.returns, scores.lengths, scores.successes)
         model.logger.record("eval/mean_reward", scores.mean_return)
         model.logger.record("eval/mean_ep_length", float(np.mean(scores.lengths)))
         if scores.success_rate is not None:

@@ -22,8 +22,7 @@ class Progress:
         self._done_at = dict.fromkeys(_SECONDS_BETWEEN, time.monotonic())
 
     def at_boundary(self, step: int, is_last: bool) -> None:
-        evaluations = self._run.history.evaluations
-        has_new_score = bool(evaluations) and evaluations[-1]["step"] != self._status.eval_step
+        has_new_score = self._run.history.evaluations.last_step != self._status.eval_step
         if not (self._is_due("refresh") or has_new_score):  # a tuning study judges each score
             return
         self.refresh()
@@ -39,14 +38,14 @@ class Progress:
         status.first_step = run.head_start.step
         status.seconds = round(run.history.seconds, 2)
         status.train_return = float(np.mean(returns)) if returns else None
-        status.eval_return = float(np.mean(evaluations[-1]["results"])) if evaluations else None
-        status.eval_step = evaluations[-1]["step"] if evaluations else None
+        status.eval_return = evaluations.means[-1] if evaluations.means else None
+        status.eval_step = evaluations.last_step
         if self._best and self._best.record:
             status.best_return = self._best.record["mean_return"]
         if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
             status.buffer_capacity = buffer.buffer_size * buffer.n_envs
             status.buffer_rows = buffer.size() * buffer.n_envs
-        status.exact, status.inexact_reasons = not run.inexact_reasons, run.inexact_reasons
+        status.exact, status.inexact_reasons = not run.reasons_so_far, run.reasons_so_far
         status.verified = run.verified
         status.stopped_early = run.stopped_early
         self._on_progress(status)

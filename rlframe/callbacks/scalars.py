@@ -16,7 +16,7 @@ class Scalars:
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         model, history = self._run.model, self._run.history
-        just_evaluated = history.evaluations and history.evaluations[-1]["step"] == step
+        just_evaluated = history.evaluations.last_step == step
         due = is_last or just_evaluated or multiples_between(self._every, history.logged_step, step)
         if not due or step == history.logged_step:
             return

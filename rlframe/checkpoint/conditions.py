@@ -10,7 +10,7 @@ from rlframe.algos.build import BuiltModel
 from rlframe.config.schema import Settings
 from rlframe.envs.factory import creator_of
 from rlframe.envs.pool import EnvPool
-from rlframe.envs.vec_wrappers import parts_of
+from rlframe.envs.vec_wrappers import has_images
 from rlframe.runs import provenance
 from rlframe.system.resources import usable_cpus
 
@@ -19,8 +19,7 @@ _MAX_DEFAULT_THREADS = 8
 
 def default_threads(observation_space: spaces.Space) -> int:
     """On one thread a run has the same bits alone and in a sweep. Convolutions are too slow for that."""
-    has_images = any(len(part.shape or ()) == 3 for part in parts_of(observation_space).values())
-    return min(usable_cpus(), _MAX_DEFAULT_THREADS) if has_images else 1
+    return min(usable_cpus(), _MAX_DEFAULT_THREADS) if has_images(observation_space) else 1
 
 
 def current_conditions(
@@ -48,7 +47,9 @@ def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for key in before
         if after.get(key, before[key]) != before[key]
     ]
-    return found + [f"the module {name} has changed" for name in provenance.changed_modules(earlier["code"])]
+    return found + [
+        f"the module {name} has changed" for name in provenance.changed_modules(earlier["code"], now["code"])
+    ]
 
 
 def _modules_named_in(value: Any) -> Iterator[str]:

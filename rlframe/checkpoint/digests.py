@@ -2,15 +2,19 @@
 
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from rlframe.checkpoint.model import digest_of_learning
+from rlframe.checkpoint.model import digest_of_learning, update_count
+from rlframe.runs import store
 from rlframe.runs.status import Verified
-from rlframe.runs.store import write_atomically
 
 _SECONDS_BETWEEN = 1.0
+UNPROVEN_ON_A_GPU = (
+    "a GPU need not repeat its arithmetic, and no digest from after an update has been matched"
+)
 
 
 class WeightDigests:
@@ -19,6 +23,8 @@ class WeightDigests:
         self._expected: dict[int, str] = {}
         self._verified: Verified | None = None
         self._is_noting = False
+        self._updates_at_resume = 0
+        self.has_matched_an_update = False
         self._boundaries, self._noted_at = 0, 0.0
 
     @property
@@ -27,19 +33,21 @@ class WeightDigests:
 
     def expect(self, verified: Verified) -> None:
         """After a resume that may be exact. Each match is counted in `verified`."""
-        text = self._file.read_text(errors="replace") if self._file.exists() else ""
+        text = (store.read_if_there(self._file) or b"").decode(errors="replace")
         noted = {
             int(step): digest for step, digest in re.findall(r"^(\d+) ([0-9a-f]{16})$", text, re.MULTILINE)
         }
         self._expected, self._verified = noted, verified
+        self._updates_at_resume = update_count(self._model)
         self.start_from_checkpoint()
 
+    @store.patient
     def start_from_checkpoint(self) -> None:
         step = self._model.num_timesteps
         self._expected = {later: digest for later, digest in self._expected.items() if later > step}
         self._is_noting, self._boundaries = True, 0
         if self._expected:
-            write_atomically(self._file, "".join(map(_line, self._expected.items())).encode())
+            store.write_atomically(self._file, "".join(map(_line, self._expected.items())).encode())
         else:
             self._file.unlink(missing_ok=True)
 
@@ -52,7 +60,7 @@ class WeightDigests:
         # Closely at first, since a kill may come at any time, and then seldom, so that it costs nothing.
         is_due = self._boundaries.bit_count() == 1 or time.monotonic() - self._noted_at > _SECONDS_BETWEEN
         if self._is_noting and (is_due or always):
-            with self._file.open("a") as file:
+            with suppress(OSError), self._file.open("a") as file:  # evidence is not worth a run
                 file.write(_line((self._model.num_timesteps, digest_of_learning(self._model))))
             self._noted_at = time.monotonic()
         return None
@@ -62,6 +70,7 @@ class WeightDigests:
         if self._expected.pop(step, None) == digest_of_learning(self._model):
             self._verified.weight_digests += 1
             self._verified.weights_until_step = step
+            self.has_matched_an_update = update_count(self._model) > self._updates_at_resume
             return None
         # The file stays until the next checkpoint, so that a resume from this one meets the same evidence.
         self._expected, self._is_noting = {}, False

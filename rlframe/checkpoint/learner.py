@@ -73,6 +73,7 @@ class LearnerState:
                 skip[id(buffer)] = {*_BUILT_AGAIN, "pos", "full", *rows}
             elif name == "replay_buffer" or type(buffer).__module__.startswith(("stable_baselines3", "sb3_")):
                 context[f"model.{name}"] = buffer
+                roots[f"model.{name}.__class__"] = type(buffer)
         self._baseline = Baseline(roots, context, skip, model.device)
 
     def state_dict(self, *, with_statistics: bool) -> Snapshot:
@@ -111,6 +112,9 @@ class LearnerState:
             *(f"{name} was saved, and is not there to be restored" for name in misplaced[:3]),
         ]
 
+    def remember_shared_state(self) -> Callable[[], None]:
+        return self._baseline.remember(only_shared=True)
+
     def save_buffer(self, file: Path, attributes: dict[str, Any]) -> list[str]:
         """Apart from the rest, so that it can be pruned and exported. Returns what could not be saved."""
         buffer = vars(self._model)["replay_buffer"]
@@ -122,7 +126,8 @@ class LearnerState:
 
     def load_buffer(self, file: Path) -> None:
         buffer = vars(self._model)["replay_buffer"]
-        attributes = read_attributes(file, self._baseline.resolve)
+        with file.open("rb") as opened:
+            attributes = read_attributes(opened, self._baseline.resolve)
         if attributes is None:
             self._load_attributes(file.read_bytes(), {"model.replay_buffer": buffer})
         elif OWN_STATE in attributes:

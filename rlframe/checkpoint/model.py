@@ -1,10 +1,10 @@
 """Reading and setting the private state of an SB3 model: weights, counters and open episodes."""
 
 import inspect
+import io
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,10 @@ def _is_blank(value: Any) -> bool:
     return type(value) in (int, float, list, dict, set, deque) and not value
 
 
-def load_parameters(model: BaseAlgorithm, zip_file: Path) -> None:
+def load_parameters(model: BaseAlgorithm, zipped: bytes) -> None:
     """In place. SB3's `load` would reseed the generators, and `set_parameters` omits `log_ent_coef`."""
-    _, parameters, variables = load_from_zip_file(zip_file, load_data=False, device=model.device)
+    # Loaded onto a GPU, the count of Adam's steps would stay there, and each update would wait for it.
+    _, parameters, variables = load_from_zip_file(io.BytesIO(zipped), load_data=False, device="cpu")
     parts = [recursive_getattr(model, name) for name in parameters]
     groups = {part: part.param_groups for part in parts if isinstance(part, torch.optim.Optimizer)}
     model.set_parameters(parameters)

@@ -1,5 +1,6 @@
 """The replay buffer's state: only the new rows for SB3's own classes, and everything for a user's."""
 
+import io
 import json
 import zlib
 from pathlib import Path
@@ -21,6 +22,7 @@ from rlframe.buffers.storage import (
     write_rows,
 )
 from rlframe.checkpoint.learner import LearnerState
+from rlframe.runs import store
 from rlframe.runs.retention import BUFFER_INDEX
 
 _REBUILT = ("env", "device", "observation_space", "action_space")
@@ -59,6 +61,7 @@ class BufferState:
             return self._learner.save_buffer(checkpoint / WHOLE, {"infos": buffer.infos})
         return []
 
+    @store.patient
     def load(self, checkpoint: Path, damaged: list[Segment]) -> str | None:
         """Returns the reason if the buffer is not as it was."""
         index = read_index(checkpoint)
@@ -71,7 +74,7 @@ class BufferState:
         if index is None:
             return None
         self._fill(index, index.segments, first_row=0)
-        with np.load(checkpoint / EXTRAS) as extras:
+        with np.load(io.BytesIO((checkpoint / EXTRAS).read_bytes())) as extras:
             self._load_extras(extras)
             if extras["sample_crc32"] != self._sample_checksum():
                 return "something had rewritten old rows of the replay buffer, and only new rows are saved"
@@ -101,11 +104,12 @@ class BufferState:
         """Puts row `first_row` at position 0, and the rest after it, round the ring."""
         buffer, arrays = self._buffer, row_arrays(self._buffer)
         for segment in segments:
-            for start, chunk in read_rows(self._folder, segment, index.record):
-                rows = np.arange(start, start + len(chunk))
-                live = slice(max(0, index.start - start), None)
-                for name, array in arrays.items():
-                    array[(rows[live] - first_row) % index.capacity] = chunk[name][live]
+            with (self._folder / segment.file).open("rb") as file:
+                for start, chunk in read_rows(file, segment, index.record):
+                    rows = np.arange(start, start + len(chunk))
+                    live = slice(max(0, index.start - start), None)
+                    for name, array in arrays.items():
+                        array[(rows[live] - first_row) % index.capacity] = chunk[name][live]
         added = segments[-1].end - first_row if segments else 0
         buffer.pos, buffer.full = added % index.capacity, added >= index.capacity
 

@@ -16,6 +16,7 @@ from rlframe.buffers.storage import Segment
 from rlframe.buffers.vec_normalize import estimate_from_buffer
 from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.conditions import changes
+from rlframe.checkpoint.digests import UNPROVEN_ON_A_GPU
 from rlframe.checkpoint.replay_buffer import damaged_segments
 from rlframe.checkpoint.run import STATE, Run
 from rlframe.envs.restore import EnvRestorer, Restored
@@ -76,7 +77,7 @@ class Checkpoint:
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        return dict(pickle.loads((self.path / STATE).read_bytes()))
+        return dict(pickle.loads(store.read_bytes(self.path / STATE)))
 
     def restore(self, run: Run, each_step: Callable[[], None]) -> None:
         """Call once `learn` has set itself up. `each_step` may raise to abandon a long replay."""
@@ -88,15 +89,15 @@ class Checkpoint:
         restorer = env_restorer(run, each_step)
         envs = self.restore_envs(run, restorer, has_changed=bool(changed))
         # After an edit, what the user's new code sets at the start counts, unless training had changed it.
-        keeps_constants = not changed_modules(self.conditions["code"])
+        keeps_constants = not changed_modules(self.conditions["code"], run.conditions["code"])
         problems = run.learner.load_state_dict(
             state, lambda part, key, is_change: is_change or keeps_constants
         )
-        model_state.load_parameters(model, self.path / MODEL)
+        model_state.load_parameters(model, store.read_bytes(self.path / MODEL))
         model_state.set_elapsed(model, run.history.seconds)
         run.history.restore_pending_scalars()
         problems = self._restore_buffer(run) + envs.problems + problems
-        lacks_statistics = run.settings.env.normalize and not (self.path / STATISTICS).exists()
+        lacks_statistics = run.settings.env.normalize and STATISTICS not in self.manifest["files"]
         if lacks_statistics:
             problems.append(_estimate_statistics(run))
         set_generator_states(model, state["generators"])  # last, since restoring the rest draws from them
@@ -105,10 +106,13 @@ class Checkpoint:
                 run.buffer.truncate_open_episodes()
             seed = first_seed(run.settings.seed, Stream.RESTART, self.step)
             restorer.start_new_episodes(lambda: model_state.start_new_episodes(model, seed))
-        run.mark_inexact(problems + changed)
         run.verified = Verified(envs_by=envs.method, env_transitions=envs.transitions)
-        if not problems + changed:
-            run.digests.expect(run.verified)
+        unproven = [envs.unproven] if envs.unproven else []
+        if problems + changed:
+            return run.mark_inexact(problems + changed + unproven)
+        run.digests.expect(run.verified)
+        run.unproven = unproven + [UNPROVEN_ON_A_GPU] * (run.conditions["device"] != "cpu")
+        return None
 
     def restore_envs(self, run: Run, restorer: EnvRestorer, *, has_changed: bool) -> Restored:
         saved, workers = self.state["envs"], run.pool.workers

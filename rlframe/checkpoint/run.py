@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -43,17 +43,20 @@ class Run:
     head_start: HeadStart = field(default_factory=HeadStart)
     inexact_reasons: list[str] = field(default_factory=list)
     verified: Verified | None = None
+    unproven: list[str] = field(default_factory=list)
+    """Reasons to be inexact that matching the digests of the weights will take away."""
     stopped_early: str | None = None
 
     def __post_init__(self) -> None:
         self.model = self.built.model
         self._has_warned = False
+        self._undo_learning: Callable[[], None] = lambda: None
 
     @contextmanager
     def writing_to(self, folder: RunFolder, history: dict[str, Any] | None) -> Iterator[None]:
         """Opens the logs where `history` left them."""
         self.folder, self.digests = folder, WeightDigests(folder.digests_file, self.model)
-        with closing(History(folder, self.settings, history)) as self.history:
+        with closing(store.patient(History)(folder, self.settings, history)) as self.history:
             self.model.set_logger(self.history.logger)
             self.pool.on_episode = self.history.add_episode
             yield
@@ -64,19 +67,42 @@ class Run:
         with preserving_generators(model):
             self.pool.journal.start(self.folder.journal, self.settings.env.restore)
             self.learner = LearnerState(model, self.callbacks, self.pool)
+        if self.settings.env.max_restarts:
+            self._undo_learning = self.learner.remember_shared_state()
         is_off_policy = isinstance(model, OffPolicyAlgorithm)
         self.buffer = BufferState(model, self.learner, self.folder.buffer) if is_off_policy else None  # type: ignore[arg-type]
+
+    def undo_traces(self) -> None:
+        """On the user's classes and modules, so that this process can start the run again like a new one."""
+        self._undo_learning()
+        self.pool.hosts.undo_building()
+
+    @property
+    def reasons_so_far(self) -> list[str]:
+        """Why the run cannot be called exact at this moment."""
+        return self.inexact_reasons + self.unproven
+
+    def compare_weights(self) -> None:
+        """Call at each boundary."""
+        if problem := self.digests.at_boundary():
+            self.mark_inexact([*self.unproven, problem])
+        elif self.unproven and not self.digests.has_more_to_match:
+            self.mark_inexact([] if self.digests.has_matched_an_update else self.unproven)
+        else:
+            return
+        self.unproven = []
 
     def mark_inexact(self, reasons: list[str]) -> None:
         if reasons:
             log.warning(f"This resume is not exact: {'; '.join(reasons)}.")
         self.inexact_reasons += [reason for reason in reasons if reason not in self.inexact_reasons]
 
+    @store.patient
     def save(self, *, with_buffer: bool, with_statistics: bool) -> None:
         model, step = self.model, self.model.num_timesteps
         facts = {
             "conditions": self.conditions,
-            "inexact_reasons": self.inexact_reasons,
+            "inexact_reasons": self.reasons_so_far,
             "head_start": asdict(self.head_start),
         }
         with store.committing(self.folder.checkpoint(step), step=step, **facts) as staging:

@@ -16,7 +16,7 @@ from rlframe.cli.arguments import count, user_path
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.results.video import FORMATS, check_renders, filming, prepare_rendering
 from rlframe.runs.folder import RunFolder, find_runs
-from rlframe.runs.store import write_json
+from rlframe.runs.store import writing_output
 from rlframe.text import format_return, plural
 from rlframe.training.run import import_from_working_directory
 
@@ -121,8 +121,8 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 
 
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
-    from rlframe.algos.checks import check_device
-    from rlframe.policy.agent import find_policy
+    from rlframe.algos.devices import check_device
+    from rlframe.policy.files import find_policy
     from rlframe.results.groups import HELD_OUT
     from rlframe.results.held_out import EvalOptions, choose_policy, score_held_out
 
@@ -145,7 +145,8 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
             hooks.append(stack.enter_context(filming(options.video, run.read_settings().env.atari)))
         result = score_held_out(run, policy, how, *hooks) | extras
     if options.save:
-        write_json(run.path / HELD_OUT, result)
+        with writing_output(run.path / HELD_OUT) as temporary:
+            temporary.write_text(json.dumps(result, indent=2) + "\n")
     return result
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from rlframe.buffers.formats.sb3 import write_sb3_pickle
 from rlframe.cli.arguments import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.errors import UsageError, about
-from rlframe.policy.model_zip import read_spaces
+from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.store import writing_output
 from rlframe.training.run import import_from_working_directory
@@ -30,10 +29,7 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     out, kind = _destination(options)
     import_from_working_directory()  # a buffer that was saved whole may refer to the user's modules
-    source = Source(**pin_run(options.run, "export"))
-    with about(options.run):
-        run = SourceRun(source, may_be_live=True)
-        dataset = run.read_buffer(newest=options.size and options.size - options.size % _envs(options, run))
+    run, dataset = _read(options)
     if dataset.ends_are_ambiguous:
         dataset.notes.append("the run had handle_timeout_termination=false, so every end is terminal.")
     with writing_output(out) as temporary:
@@ -49,6 +45,21 @@ def main(arguments: list[str]) -> None:
     print(f"Wrote {amount} (step {run.step:,}) to {out}")
     for note in dataset.notes:
         print(f"Note: {note}")
+
+
+def _read(options: argparse.Namespace) -> tuple[SourceRun, Dataset]:
+    source = Source(**pin_run(options.run, "export"))
+    while True:
+        try:
+            with about(options.run):
+                run = SourceRun(source, may_be_live=True)
+                return run, run.read_buffer(
+                    options.size and options.size - options.size % _envs(options, run)
+                )
+        except UsageError:
+            tried, source = source, Source(**pin_run(options.run, "export"))
+            if source == tried or RunFolder(source.path).checkpoint(tried.step or 0).is_dir():
+                raise  # otherwise a live run has dropped that checkpoint, and has a newer one
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -101,9 +112,7 @@ def _write_pickle(path: Path, dataset: Dataset, run: SourceRun, options: argpars
     envs = _envs(options, run)
     rows = options.size // envs if options.size else -(-run.buffer_rows()[1] * run.settings.env.n // envs)
     with about(f"A .pkl with room for {rows * envs:,} transitions (--size)"):
-        packing = write_sb3_pickle(
-            path, dataset, run.settings, read_spaces(run.checkpoint / "model.zip"), envs, rows
-        )
+        packing = write_sb3_pickle(path, dataset, run.settings, run.spaces(), envs, rows)
     dataset.notes.append(
         f"it has room for {rows * envs:,}, and suits a model with n_envs={envs} (--size, --n-envs)."
     )
@@ -127,8 +136,8 @@ def _write_minari(path: Path, dataset: Dataset, run: SourceRun, name: str) -> No
 
 def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
     """Undoes what the buffer did to the columns, and returns the spaces that they are in."""
-    observations, actions = read_spaces(run.checkpoint / "model.zip")
-    parts, raw = _parts(observations), _parts(pickle.loads((run.checkpoint / "spaces.pkl").read_bytes())[0])
+    observations, actions = run.spaces()
+    parts, raw = _parts(observations), _parts(run.raw_observation_space())
     for key, space in parts.items():
         # VecNormalize declares an image as clipped floats, and the buffer holds its bytes in that type.
         is_image = key in raw and raw[key].dtype == np.uint8 and space.dtype == np.float32

@@ -25,6 +25,7 @@ from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.grid import GridOptions, complete
 from rlframe.sweeps.launch import choose_launch
 from rlframe.sweeps.plan import PlannedRun
+from rlframe.system.output import ignoring_output_errors
 from rlframe.text import plural
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)  # a habit; harmless
     options = parser.parse_intermixed_args(arguments)
     import_from_working_directory()
-    with requeueing(), composing(options.overrides):
+    with ignoring_output_errors(), requeueing(), composing(options.overrides):
         _resume(Path(options.dir).expanduser().absolute(), options.overrides)
 
 

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rlframe.errors import Interrupted, RlframeError
+from rlframe.runs.store import is_storage_error
+from rlframe.system.output import ignoring_output_errors
 
 if TYPE_CHECKING:
     from rlframe.runs.status import Status
@@ -49,16 +51,21 @@ def reporting_errors() -> Iterator[None]:
     try:
         with printing_messages():
             yield
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
     except RlframeError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        with ignoring_output_errors():
+            print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:
-        if _stdout_has_no_reader():  # as in `status | head`
+    except OSError as error:
+        if is_storage_error(error):
+            print(f"Error: {error}. Nothing was lost; try again.", file=sys.stderr)
+            sys.exit(RlframeError.exit_code)
+        if isinstance(error, BrokenPipeError) and _stdout_has_no_reader():  # as in `status | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
             sys.exit(128 + signal.SIGPIPE)
         raise
@@ -74,8 +81,8 @@ def _stdout_has_no_reader() -> bool:
 @contextmanager
 def showing_progress() -> Iterator[Callable[["Status"], None]]:
     """A bar on a terminal, and elsewhere the log's plain lines."""
-    with printing_messages() as printer:
-        if not sys.stdout.isatty():
+    with ignoring_output_errors(), printing_messages() as printer:
+        if not (sys.stdout and sys.stdout.isatty()):
             yield lambda status: None
             return
         from rich import progress

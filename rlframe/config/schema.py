@@ -41,6 +41,8 @@ class EnvSettings(Section):
     ] = "auto"
     restore: Literal["auto", "replay", "snapshot", "reset"] = "auto"
     seed_resets: bool = False
+    step_timeout: Positive | None = None
+    max_restarts: Annotated[CountOrZero, Field(le=1_000)] = 0
     kwargs: Kwargs = Field(default_factory=dict)
     eval_kwargs: Kwargs = Field(default_factory=dict)
     atari: bool = False

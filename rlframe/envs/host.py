@@ -47,6 +47,7 @@ class HostedEnv:
 
     def __init__(self, recipe: Recipe, index: int) -> None:
         self._recipe, self.name = recipe, f"env{index}"
+        self.description = f"env {index} of {recipe.spec.id}"
         made = recipe.make()
         self.bare, self.score = made.unwrapped, RawScore(made)
         *_, innermost, _ = layers_of(self.score)

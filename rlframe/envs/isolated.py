@@ -5,12 +5,14 @@ So whatever it keeps on its class or in its module starts the same each time.
 """
 
 import copy
+import pickle
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
@@ -22,6 +24,7 @@ from rlframe.envs.seeding import preserving_globals
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
 from rlframe.system.resources import usable_cpus
 
+_AVERSE_TO_FORKS = {"jax", "jaxlib", "tensorflow"}
 # A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
 _COSTLY_STEP_SECONDS = 200e-6
 _COSTLY_VECTOR_STEP_SECONDS = 1e-3
@@ -39,7 +42,7 @@ class IsolatedHosts:
         uses_cuda = "torch" in code.packages and sys.modules["torch"].cuda.is_initialized()
         if self._is_reusable and not in_parallel:
             self._new_host: Any = partial(InProcess, recipe)
-        elif uses_cuda or code.packages & {"jax", "jaxlib", "tensorflow"}:  # which do not survive a fork
+        elif (uses_cuda or code.has_ties or code.packages & _AVERSE_TO_FORKS) and _can_be_sent(recipe):
             self._new_host = partial(Worker.spawn, recipe, description)
         else:
             self._templates = [Worker.fork_this_process(recipe, description)]
@@ -78,7 +81,7 @@ class IsolatedHosts:
         return hosts
 
     def give_back(self, host: AnyHost) -> None:
-        if self._is_reusable:
+        if self._is_reusable and not getattr(host, "last_request", None):
             self._idle.append(host)
         else:
             host.close()
@@ -87,6 +90,13 @@ class IsolatedHosts:
         for hosts in (self._idle, self._templates):
             while hosts:
                 hosts.pop().close()
+
+
+def _can_be_sent(recipe: Recipe) -> bool:
+    """A class of the main script travels with its globals, and those may include a socket."""
+    with suppress(TypeError, pickle.PicklingError):
+        return bool(cloudpickle.dumps(recipe))
+    return False
 
 
 def choose_workers(recipe: Recipe, n: int) -> int:

@@ -4,6 +4,7 @@ The whole journal is kept in a file for as long as replaying it would be afforda
 into stretches, each of which starts with a snapshot, and a checkpoint holds the last few of those.
 """
 
+import io
 import os
 import pickle
 import secrets
@@ -19,9 +20,10 @@ from xxhash import xxh3_64_intdigest
 
 from rlframe.config.values import format_bytes
 from rlframe.envs.seeding import GeneratorWatch
+from rlframe.runs import store
 
 REPLAY_LIMIT_SECONDS = 600
-MOST_BYTES = {"auto": 256 << 20, "replay": 4 << 30}
+MOST_BYTES = {"auto": 256 << 20, "replay": 2 << 30}
 _STRETCH_SECONDS, _STRETCH_CALLS = 0.5, 2_000
 _SNAPSHOTS_SHARE_OF_TIME = 0.004
 _KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20
@@ -174,6 +176,7 @@ class Journal:
             "hash_seed": hash("rlframe"),
         }
 
+    @store.patient
     def load_state_dict(self, state: dict[str, Any], folder: Path) -> None:
         """Goes on with a journal whose envs have been brought back. `folder` may be another run's."""
         self._kept, self._count, self._has_ever_reset = (
@@ -199,7 +202,7 @@ class Journal:
 
     def remove_other_files(self) -> None:
         """Call after a checkpoint. An older one then comes back from its snapshots."""
-        for file in self._folder.glob("*"):
+        for file in store.entries(self._folder):
             if isinstance(self._whole, str) or file.name != self._whole["file"]:
                 file.unlink()
 
@@ -274,11 +277,7 @@ class Journal:
     def _write_whole(self, whole: WholeJournal) -> None:
         self._folder.mkdir(exist_ok=True)
         added = b"".join(self._unwritten)
-        with (self._folder / whole["file"]).open("ab") as file:
-            file.truncate(whole["size"])  # a kill may have left more than any checkpoint counts
-            file.write(added)
-            file.flush()
-            os.fsync(file.fileno())
+        store.write_at(self._folder / whole["file"], whole["size"], added, sync=True)
         whole["size"], whole["crc32"] = whole["size"] + len(added), zlib.crc32(added, whole["crc32"])
         self._unwritten = []
 
@@ -288,17 +287,12 @@ class Journal:
 
 
 def read_whole(folder: Path, whole: WholeJournal) -> Iterator[list[Call]]:
-    if not whole["size"]:
-        return
-    with (folder / whole["file"]).open("rb") as file:
-        crc = 0
-        while block := file.read(min(1 << 20, whole["size"] - file.tell())):
-            crc = zlib.crc32(block, crc)
-        if crc != whole["crc32"]:
-            raise OSError(f"{folder.name}/{whole['file']} is damaged")
-        file.seek(0)
-        while file.tell() < whole["size"]:
-            yield pickle.load(file)
+    content = (store.read_if_there(folder / whole["file"]) or b"")[: whole["size"]]
+    if (len(content), zlib.crc32(content)) != (whole["size"], whole["crc32"]):
+        raise store.DamagedError(f"{folder.name}/{whole['file']} is missing or damaged")
+    file = io.BytesIO(content)
+    while file.tell() < len(content):
+        yield pickle.load(file)
 
 
 def pack(method: str, args: tuple[Any, ...]) -> Any:

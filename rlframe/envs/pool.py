@@ -102,7 +102,7 @@ class Hosts:
         """Objects that a callback has handed to in-process envs, and may go on changing."""
         # A worker is simply started again. In this process, envs leave traces on classes and in modules.
         self._code = None if workers else code_of(recipe)
-        self._undo_building = self._code and self._code.remember()
+        self.undo_building = self._code.remember() if self._code else lambda: None
         self._redo_callbacks: Callable[[], None] | None = None
 
     def build(self) -> Any:
@@ -118,8 +118,7 @@ class Hosts:
         with suppress(Exception):  # the failed attempt may have left an env that cannot even close
             self.close()
         self._hosts = []
-        if self._undo_building:
-            self._undo_building()
+        self.undo_building()
         self.build()
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from rlframe.envs import journal as journals
 from rlframe.envs.journal import Journal, MismatchError, read_whole
+from rlframe.runs import store
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class Restored:
     transitions: int = 0
     """How many were repeated, each with the reply that the live env had given."""
     problems: list[str] = field(default_factory=list)
+    unproven: str | None = None
+    """The problem, unless the run goes on to match the digests of its weights."""
 
 
 class _OutOfTimeError(Exception):
@@ -57,6 +60,10 @@ class EnvRestorer:
             except _OutOfTimeError:
                 failures[method] = f"did not end within {journals.REPLAY_LIMIT_SECONDS} s, over all attempts"
             except Exception as error:
+                if store.is_storage_error(
+                    error
+                ):  # the journal may well be intact, so a later attempt is exact
+                    raise
                 log.debug(f"Restoring by {method} failed.", exc_info=True)
                 failures[method] = f"raised {error!r}"
             else:
@@ -68,6 +75,8 @@ class EnvRestorer:
                 if doubt := self._doubt():
                     problems.append(self._unproven(doubt, transitions, failures))
                 return Restored(method, transitions, problems)
+        if not unseeded and self._load_unchecked(failures):
+            return Restored("snapshot", unproven=self._changed_from_outside())
         return Restored(problems=[self._why_reset(failures, unseeded, has_changed)])
 
     def restore_format_1(self, state: dict[str, Any]) -> Restored:
@@ -99,7 +108,7 @@ class EnvRestorer:
         whole, stretches = self._saved["whole"], self._saved["stretches"]
         if self._mode == "reset":
             return []
-        if isinstance(whole, str):
+        if isinstance(whole, str) and self._mode != "snapshot":
             failures["replay"] = f"was not possible, since {whole}"
         elif self._mode == "auto" and self._attempts.seconds >= journals.REPLAY_LIMIT_SECONDS:
             failures["replay"] = f"had been tried for {journals.REPLAY_LIMIT_SECONDS} s, over all attempts"
@@ -142,6 +151,27 @@ class EnvRestorer:
         journal.envs.settle(saved["end"])
         self._is_used = False
         return transitions
+
+    def _load_unchecked(self, failures: dict[str, str]) -> bool:
+        """No replay can match if a callback has changed the env without a call. The last snapshot can."""
+        end = self._saved["end"]
+        if not (end["is_shared"] and not end["unsaved"] and failures.get("snapshot", "").startswith("gave")):
+            return False
+        self._journal.start_again()
+        try:
+            self._journal.call("load", end)
+        except Exception:
+            log.debug("Loading the last snapshot failed.", exc_info=True)
+            return False
+        self._is_used = False
+        return True
+
+    def _changed_from_outside(self) -> str:
+        return (
+            f"{self._env_id} went on from its last snapshot without proof, since no replay matched. Either "
+            "a callback changes an object that the env holds, rather than giving it each new value through "
+            f"set_attr or env_method, or {self._unrepeatable([])}"
+        )
 
     def _replay(self, batches: Iterable[Any], is_limited: bool) -> int:
         transitions, noted_at = 0, time.monotonic()
@@ -213,11 +243,8 @@ class EnvRestorer:
         reason = f"{self._env_id} could not be restored, so its episodes were cut short: {tried}"
         if has_changed:
             return reason
-        if failures.get("replay", "").startswith("gave"):
-            outside = "a callback changes it other than through set_attr or env_method"
-            return f"{reason}. Either {outside}, or {self._unrepeatable([])}"
         if doubt := self._doubt():
-            return f"{reason}. A snapshot {doubt}. {_FIX_FOR_DOUBT}"
+            return f"{reason}. A snapshot {doubt}. `rlframe check` says what would help"
         return f"{reason}. Either it keeps state that no snapshot sees, or {self._unrepeatable([])}"
 
 
@@ -226,11 +253,11 @@ class _Attempts:
 
     def __init__(self, file: Path) -> None:
         self._file, self.seconds, self.died_in_snapshot = file, 0.0, False
-        with suppress(OSError, ValueError, TypeError):
-            self.seconds, self.died_in_snapshot = json.loads(file.read_bytes())
+        with suppress(*store.MISSING, ValueError, TypeError):
+            self.seconds, self.died_in_snapshot = json.loads(store.read_bytes(file))
 
     def note(self, **changes: Any) -> None:
         if any(getattr(self, name) != value for name, value in changes.items()):
             vars(self).update(changes)
-            self._file.parent.mkdir(exist_ok=True)
-            self._file.write_text(json.dumps([self.seconds, self.died_in_snapshot]))
+            store.patient(self._file.parent.mkdir)(exist_ok=True)
+            store.write_json(self._file, [self.seconds, self.died_in_snapshot])

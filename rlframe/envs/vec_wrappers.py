@@ -29,6 +29,10 @@ def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
     return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}  # type: ignore[dict-item]
 
 
+def has_images(space: spaces.Space) -> bool:
+    return any(len(part.shape or ()) == 3 for part in parts_of(space).values())
+
+
 def vec_wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
     while isinstance(env, VecEnvWrapper):
         yield env

@@ -22,11 +22,12 @@ import psutil
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
 from rlframe.errors import RlframeError, RunError
+from rlframe.system.output import ignoring_output_errors
 from rlframe.system.processes import die_with
 from rlframe.system.signals import STOP_SIGNALS
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_SECONDS_TO_CLOSE = 5
+_SECONDS_TO_CLOSE, _SECONDS_TO_FINISH_A_CALL = 5, 0.1
 
 
 class InProcess:
@@ -53,9 +54,11 @@ class Worker:
     """A host in another process. `description` says what it hosts, for the message if it dies."""
 
     def __init__(self, connection: Connection, pid: int, description: str) -> None:
-        self._connection, self._description = connection, description
+        self._connection, self.description = connection, description
         self._process = psutil.Process(pid)
         self._popen: subprocess.Popen | None = None
+        self.last_request: str | None = None
+        """None once it has been answered."""
 
     @classmethod
     def spawn(cls, recipe: Recipe, description: str, variables: dict[str, str] | None = None) -> "Worker":
@@ -86,10 +89,11 @@ class Worker:
         self.send("fork")
         with theirs, suppress(OSError):
             send_handle(self._connection, theirs.fileno(), self._process.pid)
-        return Worker(ours, self.receive(), self._description)
+        return Worker(ours, self.receive(), self.description)
 
     def send(self, method: str, *args: Any) -> None:
         request = (pickle.dumps if method == "step" else cloudpickle.dumps)((method, args))
+        self.last_request = method
         with suppress(OSError):  # `receive` reports the death
             self._connection.send_bytes(request)
 
@@ -97,7 +101,8 @@ class Worker:
         try:
             result, error = self._connection.recv()
         except (EOFError, OSError):
-            raise RunError(f"The worker that hosts {self._description} {self._cause_of_death()}") from None
+            raise RunError(f"The worker that hosts {self.description} {self._cause_of_death()}") from None
+        self.last_request = None
         if error:
             raise error
         return result
@@ -109,6 +114,9 @@ class Worker:
     def close(self) -> None:
         """Waits for the envs to close, since the next ones may need their port or their licence."""
         if not self._connection.closed:
+            if self.last_request and not self._connection.poll(_SECONDS_TO_FINISH_A_CALL):
+                with suppress(psutil.NoSuchProcess):
+                    self._process.kill()
             self.send("exit")
             with self._connection, suppress(EOFError, OSError):
                 while self._connection.poll(_SECONDS_TO_CLOSE):
@@ -183,13 +191,14 @@ def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) ->
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: None)  # unlike SIG_IGN, not inherited by a simulator's process
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     die_with(parent)  # a closed connection is not enough: the env may be stuck in a step
     # A child of the env that kept this end open would hide the worker's death from the trainer.
     os.set_inheritable(connection.fileno(), False)
     os.register_at_fork(after_in_child=connection.close)
     host = None
-    with suppress(EOFError, OSError):  # the trainer has closed its end
+    with ignoring_output_errors(), suppress(EOFError, OSError):  # the trainer has closed its end
         pickled_recipe = b"" if recipe else connection.recv_bytes()
         while True:
             request = connection.recv_bytes()
@@ -200,7 +209,7 @@ def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) ->
                 if method == "exit":
                     break
                 result = _fork_for(recipe, connection) if method == "fork" else getattr(host, method)(*args)
-                reply = pickle.dumps((result, None))
+                reply = _pickled_reply(result, has_infos=method in ("step", "reset"))
             except Exception as error:
                 reply = pickle.dumps((None, _portable(error)))
             connection.send_bytes(reply)
@@ -214,6 +223,22 @@ def _fork_for(recipe: Recipe, connection: Connection) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then clears ended children away
     with Connection(recv_handle(connection)) as theirs:
         return _fork_server(recipe, theirs, connection)
+
+
+def _pickled_reply(result: Any, has_infos: bool) -> bytes:
+    """An info may hold what in-process envs get away with: a lambda, or a handle, which becomes None."""
+    with suppress(Exception):
+        return pickle.dumps((result, None))
+    return bytes(cloudpickle.dumps((_without_handles(result) if has_infos else result, None)))
+
+
+def _without_handles(value: Any) -> Any:
+    with suppress(Exception):
+        cloudpickle.dumps(value)
+        return value
+    if isinstance(value, dict):
+        return {key: _without_handles(part) for key, part in value.items()}
+    return list(map(_without_handles, value)) if isinstance(value, list | tuple) else None
 
 
 def _flush() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 
-from rlframe.runs.store import fsync, write_atomically
+from rlframe.runs import store
 from rlframe.text import spreadsheet_cell
 
 
@@ -18,7 +18,7 @@ class ProgressCsv(KVWriter):
     """SB3's own writer empties the file on opening, and rewrites it in place for a new column."""
 
     def __init__(self, path: Path, position: dict[str, Any] | None) -> None:
-        self._path = path
+        self._path, self._rows, self._size = path, 0, 0
         self._columns: list[str] = list(position["columns"]) if position else []
         self._rewrite(position["rows"] if position else 0)
 
@@ -28,58 +28,61 @@ class ProgressCsv(KVWriter):
         values = filter_excluded_keys(key_values, key_excluded, "csv")
         row = {key: value for key, value in values.items() if np.isscalar(value) or _is_0d(value)}
         if new_columns := sorted(row.keys() - self._columns):
-            self._file.close()
             self._columns += new_columns
             self._rewrite(self._rows)
-        csv.writer(self._file).writerow([_as_cell(row.get(column)) for column in self._columns])
-        self._file.flush()
-        self._rows += 1
+        line = _as_lines([[_as_cell(row.get(column)) for column in self._columns]])
+        store.write_at(self._path, self._size, line)
+        self._rows, self._size = self._rows + 1, self._size + len(line)
 
     def position(self) -> dict[str, Any]:
-        fsync(self._path)
+        store.fsync(self._path)
         return {"columns": list(self._columns), "rows": self._rows}
 
     def close(self) -> None:
-        self._file.close()
+        """No file is kept open."""
 
     def _rewrite(self, rows_to_keep: int) -> None:
         """Columns are only ever appended, so old rows are padded or cut on the right."""
-        width, text = len(self._columns), io.StringIO()
+        width = len(self._columns)
         rows = list(csv.reader(io.StringIO(_whole_lines(self._path).decode(errors="replace"), newline="")))
         kept = [(row + [""] * width)[:width] for row in rows[1 : rows_to_keep + 1]]
-        csv.writer(text).writerows([self._columns, *kept] if width else [])
-        write_atomically(self._path, text.getvalue().encode())
-        self._rows = len(kept)
-        self._file = self._path.open("a", newline="", encoding="utf-8")
+        content = _as_lines([self._columns, *kept] if width else [])
+        store.write_atomically(self._path, content)
+        self._rows, self._size = len(kept), len(content)
 
 
 class MonitorCsv:
     """Episodes in the format of SB3's Monitor, which `load_results` reads."""
 
     def __init__(self, path: Path, size: int | None, env_id: str) -> None:
-        self._path = path
         kept = _whole_lines(path, size) if size else b""
         header = f"#{json.dumps({'t_start': time.time(), 'env_id': env_id})}\nr,l,t\n".encode()
-        write_atomically(path, kept if kept.count(b"\n") >= 2 else header)
-        self._file = path.open("a")
+        content = kept if kept.count(b"\n") >= 2 else header
+        store.write_atomically(path, content)
+        self._path, self._size, self._pending = path, len(content), bytearray()
 
     def write(self, episode: dict[str, Any]) -> None:
-        self._file.write(f"{episode['r']},{episode['l']},{episode['t']}\n")
+        self._pending += f"{episode['r']},{episode['l']},{episode['t']}\n".encode()
 
     def flush(self) -> None:
-        self._file.flush()
+        if self._pending:
+            store.write_at(self._path, self._size, bytes(self._pending))
+            self._size += len(self._pending)
+            self._pending.clear()
 
     def position(self) -> int:
         self.flush()
-        fsync(self._path)
-        return self._path.stat().st_size
+        store.fsync(self._path)
+        return self._size
 
-    def close(self) -> None:
-        self._file.close()
+
+def _as_lines(rows: list[list[Any]]) -> bytes:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue().encode()
 
 
 def _whole_lines(path: Path, size: int | None = None) -> bytes:
-    content = path.read_bytes()[:size] if path.exists() else b""
+    content = (store.read_if_there(path) or b"")[:size]
     return content[: content.rfind(b"\n") + 1]
 
 

@@ -2,18 +2,16 @@
 
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.logger import Logger
 
 from rlframe.config.schema import Settings
 from rlframe.loggers.csv import MonitorCsv, ProgressCsv
+from rlframe.loggers.evaluations import Evaluations
 from rlframe.loggers.tensorboard import TensorBoardWriter
 from rlframe.loggers.wandb import WandbWriter
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.store import writing_atomically
 
 _PENDING = ("name_to_value", "name_to_count", "name_to_excluded")
 
@@ -22,19 +20,17 @@ class History:
     def __init__(self, folder: RunFolder, settings: Settings, saved: dict[str, Any] | None) -> None:
         """Opens the files where `saved` left them, or empty."""
         self._saved = saved = saved or {}
-        self._evaluations_file = folder.path / "evaluations.npz"
         self._origin = time.monotonic() - saved.get("seconds", 0.0)
         self.logged_step: int = saved.get("logged_step", 0)
-        self.evaluations: list[dict[str, Any]] = saved.get("evaluations", [])
+        self.evaluations = Evaluations(folder.path / "evaluations.npz", saved.get("evaluations", []))
         best_model = settings.callbacks.best_model
         self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
-        _write_evaluations(self._evaluations_file, self.evaluations)
         self._progress = ProgressCsv(folder.path / "progress.csv", saved.get("progress"))
         self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
         self._tensorboard = TensorBoardWriter(folder.path / "tb", saved.get("events"))
         self.logger = Logger(str(folder.path), [self._progress, self._tensorboard])
         if settings.wandb.project:
-            self.logger.output_formats.append(WandbWriter(folder, settings))
+            self.logger.output_formats.append(WandbWriter(folder, settings, is_resuming=bool(saved)))
         if not saved:
             self._tensorboard.write_settings(folder, settings)
 
@@ -48,20 +44,6 @@ class History:
         self._monitor.write(episode)
         self.recent_returns.append(episode["r"])
 
-    def add_evaluation(
-        self, step: int, returns: list[float], lengths: list[int], successes: list[bool]
-    ) -> None:
-        self.evaluations.append(
-            {
-                "step": step,
-                "results": returns,
-                "ep_lengths": lengths,
-                "successes": successes,
-                "seconds": self.seconds,
-            }
-        )
-        _write_evaluations(self._evaluations_file, self.evaluations)
-
     def mark_logged(self, step: int) -> None:
         self.logged_step = step
         self._monitor.flush()
@@ -71,7 +53,7 @@ class History:
         return {
             "seconds": self.seconds,
             "logged_step": self.logged_step,
-            "evaluations": self.evaluations,
+            "evaluations": self.evaluations.state_dict(),
             "recent_returns": list(self.recent_returns),
             "progress": self._progress.position(),
             "monitor": self._monitor.position(),
@@ -89,20 +71,8 @@ class History:
             getattr(self.logger, name).update(values)
 
     def close(self) -> None:
-        self._monitor.close()
-        self.logger.close()
-
-
-def _write_evaluations(path: Path, evaluations: list[dict[str, Any]]) -> None:
-    """In the layout of SB3's EvalCallback. Rows are padded with NaN if the episode count has changed."""
-    if not evaluations:
-        path.unlink(missing_ok=True)
-        return
-    width = max(len(evaluation["results"]) for evaluation in evaluations)
-    arrays: dict[str, Any] = {"timesteps": [evaluation["step"] for evaluation in evaluations]}
-    for key in ("results", "ep_lengths", "successes"):
-        if any(evaluation[key] for evaluation in evaluations):
-            arrays[key] = [row[key] + [np.nan] * (width - len(row[key])) for row in evaluations]
-    arrays["seconds"] = [evaluation["seconds"] for evaluation in evaluations]
-    with writing_atomically(path) as temporary, temporary.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        try:
+            self._monitor.flush()
+            self.evaluations.write()
+        finally:
+            self.logger.close()

@@ -1,6 +1,9 @@
 """Sending the scalars to Weights & Biases, as one run across resumes."""
 
+import logging
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,45 +12,69 @@ from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 from rlframe.config.schema import Settings
 from rlframe.envs.seeding import preserving_globals
 from rlframe.errors import UsageError
+from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import learning_settings
-from rlframe.runs.store import write_atomically
+
+log = logging.getLogger(__name__)
 
 
 class WandbWriter(KVWriter):
-    def __init__(self, folder: RunFolder, settings: Settings) -> None:
+    """Once a run has begun, no error of W&B's ends it. The run's own files have everything."""
+
+    def __init__(self, folder: RunFolder, settings: Settings, is_resuming: bool) -> None:
         import wandb
 
         # The settings' hash would not do: restart=true makes another run with the same one.
         id_file = folder.path / "wandb_id.txt"
         if not id_file.exists():
-            write_atomically(id_file, secrets.token_hex(8).encode())
-        try:
-            with preserving_globals():
-                self._run = wandb.init(
-                    **settings.wandb.model_dump(),
-                    id=id_file.read_text().strip(),
-                    resume="allow",
-                    name=f"{settings.algo.name}/{folder.path.name}",
-                    config=learning_settings(settings),
-                    dir=folder.path,
-                    reinit="create_new",
-                    settings=wandb.Settings(console="off", silent=True),
+            store.write_atomically(id_file, secrets.token_hex(8).encode())
+        arguments: dict[str, Any] = settings.wandb.model_dump() | {
+            "id": store.read_bytes(id_file).decode().strip(),
+            "resume": "allow",
+            "name": f"{settings.algo.name}/{folder.path.name}",
+            "config": learning_settings(settings),
+            "dir": folder.path,
+            "reinit": "create_new",
+        }
+        self._run: Any = None
+        self._has_warned = False
+        for mode in dict.fromkeys([settings.wandb.mode, "offline"]):
+            arguments["mode"] = mode
+            try:
+                with preserving_globals():
+                    self._run = wandb.init(**arguments, settings=wandb.Settings(console="off", silent=True))
+                return
+            except Exception as error:
+                if isinstance(error, wandb.errors.UsageError) and not is_resuming:
+                    fix = "" if mode == "offline" else "\nRun `wandb login`, or set wandb.mode=offline."
+                    raise UsageError(f"wandb: {error}{fix}") from None
+                instead = (
+                    "without W&B"
+                    if mode == "offline"
+                    else f"offline, for `wandb sync {folder}/wandb/offline-*`"
                 )
-        except wandb.errors.Error as error:
-            fix = (
-                "" if settings.wandb.mode == "offline" else "\nRun `wandb login`, or set wandb.mode=offline."
-            )
-            raise UsageError(f"wandb: {error}{fix}") from None
+                log.warning(f"wandb: {error}. The run goes on {instead}.")
 
     def write(
         self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
     ) -> None:
         values = filter_excluded_keys(key_values, key_excluded, "tensorboard")
-        # W&B cannot be cut back. It has the steps that a kill lost already, and an exact resume repeats them.
-        if step >= self._run.step:
-            with preserving_globals():
+        with self._warning_of_errors(), preserving_globals():
+            # W&B cannot be cut back. It has the steps that a kill lost, and an exact resume repeats them.
+            if self._run and step >= self._run.step:
                 self._run.log({key: value for key, value in values.items() if np.isscalar(value)}, step, True)
 
     def close(self) -> None:
-        self._run.finish()
+        with self._warning_of_errors():
+            if self._run:
+                self._run.finish()
+
+    @contextmanager
+    def _warning_of_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                log.warning(f"wandb: {error!r}. The run goes on, and W&B may lack some of its scalars.")
+            self._has_warned = True

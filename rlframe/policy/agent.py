@@ -1,7 +1,6 @@
 """A saved policy that takes raw observations: what `rlframe.load` returns."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -12,9 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from rlframe.config.schema import Settings
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.vec_wrappers import parts_of, wrap_frozen
-from rlframe.errors import UsageError
-from rlframe.policy.files import TOP, read_policy, read_raw_spaces
-from rlframe.runs import store
+from rlframe.policy.files import SavedPolicy, find_policy
 from rlframe.runs.folder import RunFolder
 
 
@@ -24,34 +21,13 @@ def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device:
     return Agent(find_policy(run, which), settings, device)
 
 
-def saved_policies(run: RunFolder) -> dict[str, Path]:
-    """By name: best, final, and then steps, newest first."""
-    by_step = {int(path.name): path for path in run.path.glob(f"{TOP}/[0-9]*")}
-    by_step |= {step: run.checkpoint(step) for step in run.checkpoint_steps()}
-    folders = {"best": run.best, "final": run.final}
-    folders |= {str(step): by_step[step] for step in sorted(by_step, reverse=True)}
-    return {name: path for name, folder in folders.items() if (path := store.committed(folder))}
-
-
-def find_policy(run: RunFolder, which: str | int | None) -> Path:
-    """The verified folder of that name; by default the first that exists."""
-    saved = saved_policies(run)
-    if not saved:
-        raise UsageError(f"{run} has not saved a model yet.")
-    name = next(iter(saved)) if which is None else str(which)
-    if name not in saved:
-        raise UsageError(f"{run} has no model {name}. It has: {', '.join(saved)}.")
-    store.verify(saved[name])
-    return saved[name]
-
-
 class Agent:
     """`model` is the SB3 model, and `vec_normalize` its frozen statistics, if it has any."""
 
-    def __init__(self, folder: Path, settings: Settings, device: str) -> None:
-        self.model, self.vec_normalize = read_policy(folder, settings, device)
+    def __init__(self, policy: SavedPolicy, settings: Settings, device: str) -> None:
+        self.model, self.vec_normalize = policy.load(settings, device)
         self._settings = settings
-        self._spaces = read_raw_spaces(folder)
+        self._spaces = policy.raw_spaces()
         self.reset()
 
     def reset(self) -> None:

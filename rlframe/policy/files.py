@@ -1,5 +1,6 @@
 """A policy on disk, as in best/, final/ and each checkpoint: files that stock SB3 loads."""
 
+import io
 import pickle
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rlframe.algos.build import algorithm_class, ignoring_pace_warnings
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
 
 MODEL, STATISTICS, SPACES = "model.zip", "vecnormalize.pkl", "spaces.pkl"
 TOP = "top"  # the run's folder of its k best policies, by step
@@ -27,24 +30,63 @@ _FOR_PREDICTION: dict[str, Any] = {
 def write_policy(folder: Path, model: BaseAlgorithm, *, with_statistics: bool = True) -> None:
     env, statistics = model.get_env(), model.get_vec_normalize_env()
     assert env is not None
-    model.save(folder / MODEL)
+    model.save(zipped := io.BytesIO())  # given a path, SB3 answers some errors by writing under another name
+    (folder / MODEL).write_bytes(zipped.getbuffer())
     if statistics is not None and with_statistics:
-        statistics.save(str(folder / STATISTICS))
+        (folder / STATISTICS).write_bytes(pickle.dumps(statistics))
     (folder / SPACES).write_bytes(pickle.dumps((env.unwrapped.observation_space, env.unwrapped.action_space)))
 
 
-def read_policy(folder: Path, settings: Settings, device: str) -> tuple[BaseAlgorithm, VecNormalize | None]:
-    if settings.env.normalize and not (folder / STATISTICS).exists():
-        raise UsageError(
-            f"{folder} has no {STATISTICS}, without which its policy cannot read observations. "
-            "It was saved with callbacks.checkpoint.save_vecnormalize=false; use best or final."
-        )
-    with ignoring_pace_warnings():
-        model = algorithm_class(settings).load(folder / MODEL, device=device, custom_objects=_FOR_PREDICTION)
-    return model, pickle.loads((folder / STATISTICS).read_bytes()) if settings.env.normalize else None
+class SavedPolicy:
+    """Read and verified in one piece, so that a run may go on to replace or delete the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        manifest, self.files = store.read_committed(folder, (MODEL, STATISTICS, SPACES))
+        self.step: int = manifest["step"]
+
+    def load(self, settings: Settings, device: str) -> tuple[BaseAlgorithm, VecNormalize | None]:
+        if settings.env.normalize and STATISTICS not in self.files:
+            raise UsageError(
+                f"{self.folder} has no {STATISTICS}, without which its policy cannot read observations. "
+                "It was saved with callbacks.checkpoint.save_vecnormalize=false; use best or final."
+            )
+        with ignoring_pace_warnings():
+            zipped = io.BytesIO(self.files[MODEL])
+            model = algorithm_class(settings).load(zipped, device=device, custom_objects=_FOR_PREDICTION)
+        return model, pickle.loads(self.files[STATISTICS]) if settings.env.normalize else None
+
+    def raw_spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        """Of observations and actions, beneath the vector wrappers."""
+        observation_space, action_space = pickle.loads(self.files[SPACES])
+        return observation_space, action_space
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
 
 
-def read_raw_spaces(folder: Path) -> tuple[spaces.Space, spaces.Space]:
-    """Of observations and actions, beneath the vector wrappers."""
-    observation_space, action_space = pickle.loads((folder / SPACES).read_bytes())
-    return observation_space, action_space
+@store.patient
+def saved_policies(run: RunFolder) -> dict[str, Path]:
+    """By name: best, final, and then steps, newest first."""
+    by_step = {int(path.name): path for path in store.entries(run.path / TOP) if path.name.isdecimal()}
+    by_step |= {step: run.checkpoint(step) for step in run.checkpoint_steps()}
+    folders = {"best": run.best, "final": run.final}
+    folders |= {str(step): by_step[step] for step in sorted(by_step, reverse=True)}
+    return {name: path for name, folder in folders.items() if (path := store.committed(folder))}
+
+
+def find_policy(run: RunFolder, which: str | int | None) -> SavedPolicy:
+    """The one of that name; by default the first that exists."""
+    while True:
+        saved = saved_policies(run)
+        if not saved:
+            raise UsageError(f"{run} has not saved a model yet.")
+        name = next(iter(saved)) if which is None else str(which)
+        if name not in saved:
+            raise UsageError(f"{run} has no model {name}. It has: {', '.join(saved)}.")
+        try:
+            return SavedPolicy(saved[name])
+        except store.DamagedError:
+            if saved[name].is_dir():  # otherwise the run has just dropped it
+                raise

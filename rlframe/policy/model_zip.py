@@ -5,14 +5,14 @@ import json
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gymnasium import spaces
 
 from rlframe.errors import UsageError
 
 
-def read_description(zip_file: Path) -> dict[str, Any]:
+def read_description(zip_file: Path | BinaryIO) -> dict[str, Any]:
     """The model's attributes. Those that JSON cannot hold are pickles, with a text form beside each."""
     try:
         with zipfile.ZipFile(zip_file) as archive:
@@ -21,7 +21,7 @@ def read_description(zip_file: Path) -> dict[str, Any]:
         raise UsageError("it is not a whole .zip from an SB3 model's save().") from None
 
 
-def read_spaces(zip_file: Path) -> tuple[spaces.Space, spaces.Space]:
+def read_spaces(zip_file: Path | BinaryIO) -> tuple[spaces.Space, spaces.Space]:
     """Of observations and actions, as the policy saw them."""
     description = read_description(zip_file)
     observations, actions = (

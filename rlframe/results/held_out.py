@@ -1,24 +1,22 @@
 """Scoring saved policies on start states that had no part in training or in choosing them."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlframe.algos.build import algorithm_class
 from rlframe.algos.checks import can_sample_actions
-from rlframe.callbacks.best_model import Shelf, record_of
+from rlframe.callbacks.best_model import Ranking, Record, record_of
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.envs.isolated import EpisodePool
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import UsageError
-from rlframe.policy.agent import find_policy, saved_policies
 from rlframe.policy.evaluate import Evaluator, Scores
-from rlframe.policy.files import read_policy
+from rlframe.policy.files import TOP, SavedPolicy, find_policy, saved_policies
 from rlframe.results.statistics import bootstrap_interval
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
@@ -41,7 +39,7 @@ class EvalOptions:
 
 def score_held_out(
     run: RunFolder,
-    policy: Path,
+    policy: SavedPolicy,
     options: EvalOptions,
     each_step: Callable[[EpisodePool], None] = lambda pool: None,
 ) -> dict[str, Any]:
@@ -52,13 +50,11 @@ def score_held_out(
     if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
     with closing(_evaluator(stored, settings, options, seed)) as evaluator:
-        scores = evaluator.evaluate(
-            *read_policy(policy, settings, options.device), lambda: each_step(evaluator.pool)
-        )
+        scores = evaluator.evaluate(*policy.load(settings, options.device), lambda: each_step(evaluator.pool))
     return {
         "run": str(run.path),
-        "model": str(policy.relative_to(run.path)),
-        "step": store.read_manifest(policy)["step"],
+        "model": str(policy.folder.relative_to(run.path)),
+        "step": policy.step,
         "deterministic": settings.callbacks.eval.deterministic,
         "env_kwargs": settings.env.eval_kwargs,
         "first_seed": seed,
@@ -66,36 +62,46 @@ def score_held_out(
     }
 
 
-def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[Path, list[dict[str, Any]]]:
+def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[SavedPolicy, list[Record]]:
     """The best of all the run's saved policies by the evaluation's own start states, and each one's score."""
     stored = run.read_settings()
     settings = _with_options(stored, options)
-    shelf = Shelf(run, settings.callbacks.best_model or BestModelSettings())
-    by_step = {}
-    for name in reversed(saved_policies(run)):
+    ranking = Ranking(run, settings.callbacks.best_model or BestModelSettings())
+    with ExitStack() as stack:
+        if promote:
+            stack.enter_context(run.claimed())
+            run.clean_up()  # after a promote that was killed
+            store.clean_up(run.path / TOP)
+        evaluator = _evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))
+        stack.callback(evaluator.close)
+        records: dict[int, Record] = {}
+        for policy in _usable_policies(run):
+            if policy.step not in records:
+                scores = evaluator.evaluate(*policy.load(settings, options.device))
+                records[policy.step] = record_of(policy.step, scores, settings)
+                if max(records.values(), key=ranking.rank) is records[policy.step]:
+                    winner = policy
+        if not records:
+            raise UsageError(f"{run} has no usable model.")
+        if promote:
+            if options.env_kwargs:
+                log.warning("With --env-kwarg, this run's best return no longer compares with other runs'.")
+            ranking.promote(winner, records[winner.step])
+            winner.folder = run.best
+            if status := run.read_status():
+                status.best_return = records[winner.step]["mean_return"]
+                status.write(run.status_file)
+    return winner, [records[step] for step in sorted(records)]
+
+
+def _usable_policies(run: RunFolder) -> Iterator[SavedPolicy]:
+    for name in saved_policies(run):
         try:
-            policy = find_policy(run, name)
-            by_step[store.read_manifest(policy)["step"]] = policy
+            yield find_policy(run, name)
         except store.DamagedError as error:
             log.warning(f"{error}, and is left out.")
-    if not by_step:
-        raise UsageError(f"{run} has no usable model.")
-    with closing(_evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))) as evaluator:
-        records = [
-            record_of(step, evaluator.evaluate(*read_policy(policy, settings, options.device)), settings)
-            for step, policy in sorted(by_step.items())
-        ]
-    winner = max(records, key=shelf.rank)
-    if not promote:
-        return by_step[winner["step"]], records
-    if options.env_kwargs:
-        log.warning("With --env-kwarg, this run's best return no longer compares with other runs'.")
-    with run.claimed():
-        shelf.promote(by_step[winner["step"]], winner)
-        if status := run.read_status():
-            status.best_return = winner["mean_return"]
-            status.write(run.status_file)
-    return run.best, records
+        except UsageError:
+            log.info(f"The run has dropped its model {name} meanwhile.")
 
 
 def _evaluation(settings: Settings, options: EvalOptions) -> EvalSettings:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -45,6 +46,7 @@ class RunFolder:
         self.buffer = self.path / "buffer"
         self.journal = self.path / "journal"
         self.digests_file = self.path / "digests.txt"
+        self.damaged = self.path / "damaged"
         self.best = self.path / "best"
         self.final = self.path / "final"
 
@@ -55,11 +57,12 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         """Oldest first."""
-        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+        return sorted(int(path.name) for path in store.entries(self.checkpoints) if path.name.isdecimal())
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / str(step)
 
+    @store.patient
     def read_status(self) -> Status | None:
         """None for a run that has not started. `final/` keeps a copy, in case status.json is lost."""
         try:
@@ -73,8 +76,8 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         try:
-            check_yaml_file(self.config_file)
-            values = yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader)
+            store.patient(check_yaml_file)(self.config_file)
+            values = yaml.load(store.read_bytes(self.config_file), yaml.CSafeLoader)
         except (FileNotFoundError, NotADirectoryError):
             raise UsageError(f"{self} is not a run folder: it has no config.yaml.") from None
         except yaml.YAMLError:
@@ -98,6 +101,7 @@ class RunFolder:
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         store.write_atomically(self.config_file, text.encode())
 
+    @store.patient
     def write_hydra_files(self, job: Job) -> None:
         """.hydra/, as Hydra writes it, unless the user has set hydra.output_subdir=null."""
         config = dict(job.composed or {})
@@ -149,18 +153,21 @@ class RunFolder:
         is_new = not self.exists
         with leaving_no_empty_folder(self.path):
             try:
-                if is_new:
-                    self._create()
-                self.lock_file.open("a").close()
+                self._create() if is_new else store.patient(self.lock_file.open)("a").close()
             except OSError as error:
                 raise unwritable_output_dir(error) from None
-            with lock.holding(self.lock_file):
-                try:
-                    yield
-                except UsageError:
-                    if is_new and not self.checkpoint_steps():
-                        shutil.rmtree(self.path)
-                    raise
+            doomed = None
+            try:
+                with lock.holding(self.lock_file):
+                    try:
+                        yield
+                    except UsageError:
+                        if is_new and not self.checkpoint_steps():
+                            doomed = self.path.rename(self.path.with_name(f".{secrets.token_hex(4)}.tmp"))
+                        raise
+            finally:
+                if doomed:  # only now, since NFS would keep the open lock file
+                    shutil.rmtree(doomed, ignore_errors=True)
 
     def _create(self) -> None:
         """Under a lock on the hash, since two commands may have chosen two labels for it."""

@@ -27,6 +27,8 @@ OUTSIDE = (
     "algo.stats_window_size",
     "env.workers",
     "env.restore",
+    "env.step_timeout",
+    "env.max_restarts",
     "env.eval_kwargs",
     "callbacks.checkpoint",
     "callbacks.eval",

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rlframe.config import python_objects
-from rlframe.runs.store import write_json
+from rlframe.runs.store import MISSING, read_bytes, write_json
 from rlframe.system.resources import usable_cpus, usable_memory
 
 _PACKAGES = ("rlframe", "stable-baselines3", "sb3-contrib", "torch", "numpy", "gymnasium")
@@ -36,18 +36,21 @@ def versions() -> dict[str, str]:
     return found
 
 
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
+def processor(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+    facts = {
+        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in reversed(lines))
+    }
+    if "CPU part" in facts and "model name" not in facts:  # as on arm64
+        return f"{platform.machine()}, implementer {facts.get('CPU implementer')}, part {facts['CPU part']}"
+    return facts.get("model name") or platform.processor() or platform.machine()
 
 
 def read_provenance(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged: it describes the run, and resuming does not need it."""
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return dict(json.loads(read_bytes(path)))
+    except (*MISSING, ValueError, TypeError):
         return {}
 
 
@@ -90,13 +93,15 @@ def digest_modules(names: Iterable[str]) -> Digests:
     return digests | {name: {"path": "", "sha256": digest} for name, digest in used.items()}
 
 
-def changed_modules(recorded: Digests) -> list[str]:
+def changed_modules(recorded: Digests, at_build: Digests | None = None) -> list[str]:
     """Found without importing them, since they may import torch."""
     changed = []
     for name, entry in recorded.items():
         if entry["path"]:
             path = _source_of(name) or Path(entry["path"])
             digest = _sha256(path) if path.is_file() else None
+        elif at_build and name in at_build:  # since then its env has run, and may have moved what it reads
+            digest = at_build[name]["sha256"]
         else:
             digest = python_objects.current_digest(name)
         if digest not in (None, entry["sha256"]):

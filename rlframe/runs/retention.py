@@ -12,20 +12,50 @@ from rlframe.runs.folder import RunFolder
 
 BUFFER_INDEX = "buffer.json"
 _BUFFER_FILES = "buffer.*"
+_SUSPECT_ROWS = "rows.txt"
 
 
+@store.patient
 def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
     for step in steps:
         store.discard(folder.checkpoint(step))
-    needed = set()
-    for step in folder.checkpoint_steps():
-        # A checkpoint without a readable index has no buffer, or can never be restored.
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            index = json.loads((folder.checkpoint(step) / BUFFER_INDEX).read_bytes())
-            needed |= {segment["file"] for segment in index["segments"]}
-    for file in folder.buffer.glob("*.rows"):
-        if file.name not in needed:
-            file.unlink()
+    if unneeded := _unneeded_rows(folder):
+        suspect = (store.read_if_there(folder.damaged / _SUSPECT_ROWS) or b"").decode().split()
+        for file in unneeded:
+            store.set_aside(file, folder.damaged / file.name) if file.name in suspect else file.unlink()
+
+
+@store.patient
+def set_damage_aside(folder: RunFolder, resumed_step: int, has_damaged_rows: bool) -> None:
+    """The checkpoints after the one that a run resumes from go to damaged/, and so do their rows.
+
+    If that one lacks some rows itself, all that are there now go once no checkpoint needs them.
+    """
+    later = [step for step in folder.checkpoint_steps() if step > resumed_step]
+    if not (later or has_damaged_rows):
+        return
+    needed = set() if has_damaged_rows else _rows_of(folder.checkpoint(resumed_step))
+    suspect = [file.name for file in store.entries(folder.buffer, "*.rows") if file.name not in needed]
+    folder.damaged.mkdir(exist_ok=True)
+    with (folder.damaged / _SUSPECT_ROWS).open("a") as file:
+        file.writelines(f"{name}\n" for name in suspect)
+    for step in later:
+        store.set_aside(folder.checkpoint(step), folder.damaged / str(step))
+    drop_checkpoints(folder, [])
+
+
+def _unneeded_rows(folder: RunFolder) -> list[Path]:
+    needed = {name for step in folder.checkpoint_steps() for name in _rows_of(folder.checkpoint(step))}
+    return [file for file in store.entries(folder.buffer, "*.rows") if file.name not in needed]
+
+
+def _rows_of(checkpoint: Path) -> set[str]:
+    """A checkpoint without a valid index has no buffer, or can never be restored."""
+    with suppress(*store.MISSING, ValueError, KeyError, TypeError):
+        return {
+            segment["file"] for segment in json.loads(store.read_bytes(checkpoint / BUFFER_INDEX))["segments"]
+        }
+    return set()
 
 
 def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
@@ -39,20 +69,24 @@ def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
     return {source.run_id for source in sources if source and source.run_id}
 
 
+@store.patient
 def freeable_bytes(folder: RunFolder) -> int:
-    """Of the buffer, the envs' journal, and every checkpoint but the last."""
-    steps, files = folder.checkpoint_steps(), [*folder.buffer.glob("*"), *folder.journal.glob("*")]
-    for step in steps:
-        files += folder.checkpoint(step).glob(_BUFFER_FILES if step == steps[-1] else "*")
-    return sum(file.stat().st_size for file in files if file.is_file())
+    """Of the buffer, the envs' journal, every checkpoint but the last, and what a kill left half deleted."""
+    steps = folder.checkpoint_steps()
+    leftovers = [*store.leftovers(folder.path), *store.leftovers(folder.checkpoints)]
+    whole = [folder.buffer, folder.journal, *map(folder.checkpoint, steps[:-1]), *leftovers]
+    files = [file for each in whole for file in store.entries(each)]
+    files += store.entries(folder.checkpoint(steps[-1]), _BUFFER_FILES) if steps else []
+    return sum(file.stat().st_size for file in files if file.is_file()) or len(leftovers)
 
 
+@store.patient
 def free_disk(folder: RunFolder) -> None:
     with folder.claimed():
         folder.clean_up()
         store.verify(folder.final)  # otherwise a checkpoint may be the only good model
         steps = folder.checkpoint_steps()
-        if steps and any(folder.checkpoint(steps[-1]).glob(_BUFFER_FILES)):
+        if steps and store.entries(folder.checkpoint(steps[-1]), _BUFFER_FILES):
             _recommit_without_buffer(folder.checkpoint(steps[-1]))
         drop_checkpoints(folder, steps[:-1])
         if folder.buffer.is_symlink():
@@ -63,8 +97,8 @@ def free_disk(folder: RunFolder) -> None:
 
 def _recommit_without_buffer(checkpoint: Path) -> None:
     """It is then what save_replay_buffer=false writes, rather than a damaged checkpoint."""
-    manifest = store.verify(checkpoint)
-    facts = {key: value for key, value in manifest.items() if key != "files"}
+    facts = store.verify(checkpoint)
+    kept = [name for name in facts.pop("files") if not Path(name).match(_BUFFER_FILES)]
     with store.committing(checkpoint, **facts) as staging:
-        ignored = shutil.ignore_patterns(_BUFFER_FILES, store.MANIFEST)
-        shutil.copytree(checkpoint, staging, ignore=ignored, dirs_exist_ok=True)
+        for name in kept:
+            shutil.copyfile(checkpoint / name, staging / name)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rlframe.config.schema import Settings
 from rlframe.runs.identity import run_id
-from rlframe.runs.store import FORMAT, DamagedError, refuse_newer_format, write_json
+from rlframe.runs.store import FORMAT, MISSING, DamagedError, read_bytes, refuse_newer_format, write_json
 from rlframe.text import format_return
 
 State = Literal["queued", "running", "interrupted", "finished", "failed"]
@@ -92,10 +92,10 @@ class Status(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            values = json.loads(path.read_bytes())
+            values = json.loads(read_bytes(path))
             refuse_newer_format(values["format"], path.parent)
             return cls.model_validate(values)
-        except (OSError, ValueError, KeyError, TypeError):
+        except (*MISSING, ValueError, KeyError, TypeError):
             raise DamagedError(f"{path} is missing or damaged") from None
 
     def write(self, path: Path) -> None:

@@ -1,26 +1,82 @@
 """Writing a file or a folder whole or not at all: under a temporary name, then fsync, then rename.
 
-A committed folder has a manifest.json with the format version and a checksum of every file.
+A committed folder has a manifest.json with the format version and a checksum of every file. Only a missing
+file, a short one or a wrong checksum is damage. Network file systems report other errors for intact files.
 """
 
+import errno
+import itertools
 import json
 import os
 import secrets
 import shutil
+import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from rlframe.errors import RunError, UsageError
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.5)
+_WILL_NOT_PASS = (*DISK_IS_FULL, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG)
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class DamagedError(RunError):
     """A file is missing or is not what was written."""
+
+
+def patient(function: Callable[P, T]) -> Callable[P, T]:
+    """Tries again for 3 s after an error that may pass. `function` must be safe to repeat."""
+
+    @wraps(function)
+    def trying_again(*args: P.args, **kwargs: P.kwargs) -> T:
+        pauses = list(_PAUSES)
+        while True:
+            try:
+                return function(*args, **kwargs)
+            except OSError as error:
+                is_final = isinstance(error, MISSING) or error.errno in _WILL_NOT_PASS or not pauses
+                if is_final or is_storage_error(error):
+                    vars(error)["is_from_storage"] = True
+                    raise
+            time.sleep(pauses.pop(0))
+
+    return trying_again
+
+
+def is_storage_error(error: BaseException) -> bool:
+    """One that `patient` has given up on. It needs a message, where the user's own keep their traceback."""
+    return hasattr(error, "is_from_storage")
+
+
+@patient
+def read_bytes(path: Path) -> bytes:
+    return path.read_bytes()
+
+
+def read_if_there(path: Path) -> bytes | None:
+    with suppress(*MISSING):
+        return read_bytes(path)
+    return None
+
+
+@patient
+def entries(folder: Path, pattern: str = "*") -> list[Path]:
+    """Sorted. Unlike `glob`, it never takes a folder that it cannot read for an empty one."""
+    with suppress(*MISSING):
+        return sorted(path for path in folder.iterdir() if path.match(pattern))
+    return []
 
 
 def refuse_newer_format(version: Any, where: Path) -> None:
@@ -44,7 +100,7 @@ def writing_atomically(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
 
     `clean_up` removes what ends in .tmp. Give another `suffix` to write in a run's folder without its lock.
     """
-    temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}{suffix}")
+    temporary = _temporary(path, suffix)
     try:
         yield temporary
         fsync(temporary)
@@ -53,9 +109,22 @@ def writing_atomically(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
         _remove(temporary)
 
 
+@patient
 def write_atomically(path: Path, content: bytes, suffix: str = ".tmp") -> None:
     with writing_atomically(path, suffix) as temporary:
         temporary.write_bytes(content)
+
+
+@patient
+def write_at(path: Path, size: int, content: bytes, *, sync: bool = False) -> None:
+    """Appends to the first `size` bytes, so that nothing stays of an attempt that failed or was killed."""
+    with path.open("ab") as file:
+        if file.tell() != size:
+            file.truncate(size)
+        file.write(content)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def write_json(path: Path, values: Any, suffix: str = ".tmp") -> None:
@@ -76,9 +145,10 @@ def writing_output(path: Path) -> Iterator[Path]:
 @contextmanager
 def committing(folder: Path, **facts: Any) -> Iterator[Path]:
     """Yields an empty folder that replaces `folder`, whole or not at all. `facts` go in its manifest."""
-    staging = folder.with_name(f".{folder.name}.tmp")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+    staging = _temporary(folder)
+    if folder.name.isdecimal():  # but never the run's own folder, which someone may have deleted
+        folder.parent.mkdir(exist_ok=True)
+    staging.mkdir()
     try:
         yield staging
         files = {path.name: _checksum(path) for path in sorted(staging.iterdir())}
@@ -88,12 +158,13 @@ def committing(folder: Path, **facts: Any) -> Iterator[Path]:
             fsync(path)
         # A folder cannot be renamed over another, so the old one steps aside until the new one is in.
         if folder.exists():
+            discard(_previous(folder))
             folder.rename(_previous(folder))
         staging.rename(folder)
         fsync(folder.parent)
         discard(_previous(folder))
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        _remove(staging)
 
 
 def committed(folder: Path) -> Path | None:
@@ -103,9 +174,9 @@ def committed(folder: Path) -> Path | None:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(read_bytes(folder / MANIFEST))
         intact = manifest.pop("crc32") == _own_checksum(manifest)
-    except (OSError, ValueError, KeyError, AttributeError, TypeError):
+    except (*MISSING, ValueError, KeyError, AttributeError, TypeError):
         intact = False
     if not intact:
         raise DamagedError(f"{folder / MANIFEST} is missing or damaged")
@@ -113,40 +184,76 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+@patient
 def verify(folder: Path) -> dict[str, Any]:
     """The manifest, once every file matches it."""
     manifest = read_manifest(folder)
     for name, expected in manifest["files"].items():
-        if not (folder / name).is_file() or _checksum(folder / name) != expected:
-            raise DamagedError(f"{folder / name} is missing or damaged")
+        with suppress(*MISSING):
+            if _checksum(folder / name) == expected:
+                continue
+        raise DamagedError(f"{folder / name} is missing or damaged")
     return manifest
+
+
+def read_committed(folder: Path, names: Collection[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The manifest and those of the files that it lists, from one commit even while a run replaces it."""
+    before = None
+    while True:
+        manifest = None
+        try:
+            manifest = read_manifest(folder)
+            files = {name: read_if_there(folder / name) or b"" for name in names if name in manifest["files"]}
+            for name, content in files.items():
+                if manifest["files"][name] != {"bytes": len(content), "crc32": zlib.crc32(content)}:
+                    raise DamagedError(f"{folder / name} is missing or damaged")
+            return manifest, files
+        except DamagedError:
+            if before == [manifest]:  # nothing has been committed meanwhile
+                raise
+            before = [manifest]
+            time.sleep(_PAUSES[0])
 
 
 def discard(folder: Path) -> None:
     """Renames before deleting, so that a kill leaves a leftover rather than half a commit."""
     if folder.exists():
-        doomed = folder.with_name(f".{folder.name}.discarded.tmp")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(folder.rename(doomed))
+        _remove(folder.rename(_temporary(folder)))
 
 
+@patient
+def set_aside(path: Path, target: Path) -> Path:
+    """Renames damaged data to `target`, or to that name with a number. It may still be worth something."""
+    target.parent.mkdir(exist_ok=True)
+    names = itertools.chain([target], (target.with_name(f"{target.name}.{n}") for n in itertools.count(2)))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def leftovers(parent: Path) -> list[Path]:
+    return [*entries(parent, ".*.previous"), *entries(parent, ".*.tmp")]
+
+
+@patient
 def clean_up(parent: Path) -> None:
     """Finishes or undoes what a kill left in `parent`. Only the holder of the run's lock may call it."""
-    for previous in parent.glob(".*.previous"):
-        folder = parent / previous.name[1:].removesuffix(".previous")
-        if folder.exists():
-            discard(previous)
+    for leftover in leftovers(parent):
+        folder = parent / leftover.name[1:].removesuffix(".previous")
+        if leftover.suffix == ".tmp":
+            _remove(leftover)
+        elif folder.exists():
+            discard(leftover)
         else:
-            previous.rename(folder)
-    for leftover in parent.glob(".*.tmp"):
-        _remove(leftover)
+            leftover.rename(folder)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    """NFS keeps a file that someone has open, and so its folder. A later `clean_up` tries again."""
+    with suppress(OSError):
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+
+
+def _temporary(path: Path, suffix: str = ".tmp") -> Path:
+    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}{suffix}")
 
 
 def _previous(folder: Path) -> Path:

@@ -62,12 +62,12 @@ def _findings(runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool)
 
 
 def _build(settings: Settings, check_device: bool) -> Finding | None:
-    from rlframe.algos import checks
+    from rlframe.algos import devices
     from rlframe.training.build import build
 
     try:
         if check_device:
-            checks.check_device(settings.device)
+            devices.check_device(settings.device)
         with build(_miniature(settings), {}):
             return None
     except UsageError as error:

@@ -5,13 +5,13 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 from rlframe.errors import Interrupted
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 _ECHO_SECONDS = 0.02  # `timeout` and some launchers send one Ctrl-C both to the process and to its group
 
 
@@ -43,7 +43,9 @@ class StopRequest:
         if threading.current_thread() is not threading.main_thread():  # no other may set handlers
             return self
         if StopRequest._active is None:
-            self.replaced_handlers = {signum: signal.signal(signum, self._note) for signum in STOP_SIGNALS}
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            wanted = (each for each in STOP_SIGNALS if not (under_nohup and each == signal.SIGHUP))
+            self.replaced_handlers = {signum: signal.signal(signum, self._note) for signum in wanted}
             StopRequest._active = self
         return StopRequest._active
 
@@ -77,7 +79,8 @@ class StopRequest:
 
     def _say(self, message: bytes) -> None:
         if not self._quiet and os.getpid() == self._process:
-            os.write(2, message)  # the signal may have arrived inside a print
+            with suppress(OSError):  # the same Ctrl-C has ended `tee`
+                os.write(2, message)  # the signal may have arrived inside a print
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
         torch.set_num_threads(threads)
 
         env.observation_space.seed(settings.seed)  # SB3 passes a sample through a new CNN
-        built = build_model(settings, env, recipe.max_episode_steps, head_start)
+        built = build_model(settings, env, recipe.max_episode_steps, head_start, earlier.get("device"))
         env.seed(env_seed)  # SB3 has just set `seed + i`
         callbacks = {name: _own_callback(name, spec) for name, spec in settings.callbacks.own.items()}
         new_modules = set(sys.modules) - modules_before

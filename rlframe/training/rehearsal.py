@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -21,7 +22,7 @@ from rlframe.envs.checks import Trial, Verdict
 from rlframe.envs.journal import REPLAY_LIMIT_SECONDS
 from rlframe.errors import RlframeError, UsageError
 from rlframe.policy.evaluate import Evaluator
-from rlframe.policy.files import MODEL, read_policy
+from rlframe.policy.files import MODEL, SavedPolicy
 from rlframe.runs.folder import RunFolder
 from rlframe.training.run import run_job
 
@@ -75,7 +76,7 @@ class Rehearsal:
         settings = self._job.settings
         if settings.callbacks.eval is None:
             return Verdict("note", "this run has no evaluation")
-        model, statistics = read_policy(self._folder("whole").final, settings, "cpu")
+        model, statistics = SavedPolicy(self._folder("whole").final).load(settings, "cpu")
         returns = []
         for max_envs, times in ((None, 2), (1, 1)):
             with closing(
@@ -98,7 +99,7 @@ class Rehearsal:
         status = json.loads(self._folder(method).status_file.read_bytes())
         if not status["exact"]:
             finding, _, fix = "; ".join(status["inexact_reasons"]).partition(". ")
-            fix = fix.partition("; `rlframe check`")[0]
+            fix = re.split(r"[;.] `rlframe check`", fix)[0]
             return self._if_it_matters(method, finding, fix.rstrip(". ") + "." if fix else None)
         if _weights(self._folder(method).final) != _weights(self._folder("whole").final):
             return self._if_it_matters(method, "the resumed run ended with other weights", None)

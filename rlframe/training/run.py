@@ -3,7 +3,6 @@
 torch is imported only once there is training to do.
 """
 
-import errno
 import logging
 import os
 import re
@@ -21,11 +20,12 @@ from rlframe.config.interpolation import relocated
 from rlframe.config.job import Job
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
-from rlframe.runs import provenance
+from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.queue import known_to_slurm
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
+from rlframe.system.output import ignoring_output_errors
 from rlframe.system.signals import StopRequest, TrialPruned
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status
     warn_of_other_variables(job, folder)
     status = _read_status(folder)
     if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only
-        with StopRequest() as stop, folder.claimed(), env_override(job.env_set):
+        with ignoring_output_errors(), StopRequest() as stop, folder.claimed(), env_override(job.env_set):
             status = _read_status(folder)
             if status is None or status.state != "finished":
                 return _train(job, folder, status, stop, on_progress)
@@ -61,7 +61,7 @@ def _train(
         from rlframe.training.trainer import train
 
         train(job, folder, status, stop, on_progress)
-        folder.queue_file.unlink(missing_ok=True)
+        store.patient(folder.queue_file.unlink)(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status
 
@@ -71,10 +71,10 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
     was = status.state
     try:
         yield
-    except BaseException as error:
+    except BaseException as caught:
+        error = _explained(caught, folder) if isinstance(caught, OSError) else caught
         if isinstance(error, UsageError) and status.state == was and was != "queued":
             raise  # bad input such as a missing device: the run is as it was
-        steps = folder.checkpoint_steps()
         if isinstance(error, Interrupted):
             error.run = folder.path
         if isinstance(error, TrialPruned):
@@ -82,6 +82,7 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
             log.info(f"Pruned: {error.reason}.")
         elif isinstance(error, Interrupted):
             status.mark_interrupted()
+            steps = folder.checkpoint_steps()
             kept = f"The same command resumes from step {steps[-1]:,}" if steps else _NOTHING_KEPT
             log.info(f"Interrupted by {error.signal.name}. {kept}.")
         else:
@@ -92,12 +93,28 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
             if not folder.config_file.exists():
                 folder.write_settings(job.settings)
             status.write(folder.status_file)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise RunError(
-                f"Cannot write to {folder}: {error.strerror}. "
-                "Free some space and repeat the command, which resumes from the last checkpoint."
-            ) from None
-        raise
+        if error is caught:
+            raise
+        raise error from None
+
+
+def _explained(error: OSError, folder: RunFolder) -> BaseException:
+    """A message for trouble with the run's own files. An error in the user's code stays as it is."""
+    is_ours = store.is_storage_error(error) or str(error.filename).startswith(str(folder.path))
+    if isinstance(error, FileNotFoundError) and is_ours and not os.path.lexists(folder.lock_file):
+        return RunError(
+            f"{folder} was deleted or moved while the run was training. If it was moved, resume it there."
+        )
+    if error.errno in store.DISK_IS_FULL:
+        return RunError(
+            f"Cannot write to {folder}: {error.strerror}. "
+            "Free some space and repeat the command, which resumes from the last checkpoint."
+        )
+    if is_ours:
+        return RunError(
+            f"Cannot use {folder}: {error}. Everything is in place, and the same command resumes the run."
+        )
+    return error
 
 
 def _read_status(folder: RunFolder) -> Status | None:
@@ -155,11 +172,21 @@ def _closing_summary(folder: RunFolder, status: Status, headline: str) -> str:
     return "\n".join(lines)
 
 
+class _LogFile(logging.FileHandler):
+    """A disk that fails is reported once, by whatever the run cannot do without."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler = _LogFile(path, encoding="utf-8", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported once
     logger = logging.getLogger("rlframe")
     logger.setLevel(logging.DEBUG)
     logger.addHandler(handler)

@@ -5,6 +5,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe.algos.build import BuiltModel
+from rlframe.algos.devices import largest_product
 from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
 from rlframe.config.presets import find_preset
@@ -23,10 +24,11 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
     threads = plural(conditions["threads"], "thread")
     if settings.threads == "auto" and conditions["threads"] == 1 < usable_cpus() and _is_wide(built.model):
         threads += " (with idle cores, networks this wide gain from threads=2)"
+    device = conditions["device"] + (f" ({built.why_this_device})" if built.why_this_device else "")
     rows = {
         "folder": str(folder),
         "envs": f"{env.n} {hosts}" + (", normalised" if env.normalize else ""),
-        "device": f"{conditions['device']}, {threads}",
+        "device": f"{device}, {threads}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
         "preset": f"tuned for {settings.algo.name} on {env.id}" if tuned else "none: SB3's defaults",
         "updates": _updates(built, head_start),
@@ -40,8 +42,7 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
 
 
 def _is_wide(model: BaseAlgorithm) -> bool:
-    widest = max(parameter.numel() for parameter in model.policy.parameters())
-    return model.device.type == "cpu" and widest * (getattr(model, "batch_size", 0) or 0) >= 256**3
+    return model.device.type == "cpu" and largest_product(model) >= 256**3
 
 
 def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:

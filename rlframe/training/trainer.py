@@ -1,8 +1,12 @@
 """One run from top to bottom: build, restore, learn, finish."""
 
+import itertools
 import logging
+import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
@@ -17,11 +21,12 @@ from rlframe.checkpoint.model import refuse_if_diverged, update_count
 from rlframe.checkpoint.resume import Checkpoint, newest_good_checkpoint
 from rlframe.checkpoint.run import Run
 from rlframe.config.job import Job
-from rlframe.errors import Interrupted, RlframeError
+from rlframe.envs.watchdog import came_from_an_env, watching_envs
+from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.policy.files import write_policy
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.retention import drop_checkpoints
+from rlframe.runs.retention import set_damage_aside
 from rlframe.runs.status import OnProgress, Status
 from rlframe.system.signals import StopRequest, TrialPruned
 from rlframe.training.build import build
@@ -34,14 +39,38 @@ _SECONDS_FOR_EVIDENCE = 2.0
 
 
 def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress) -> None:
+    """Starts again from the last checkpoint when an env fails, as often as `env.max_restarts` allows."""
+    env = job.settings.env
+    for restart in itertools.count(1):
+        try:
+            with (
+                ExitStack() as traces,
+                watching_envs(stop, env.step_timeout, partial(_leave, folder, status)),
+            ):
+                return _train(job, folder, status, stop, on_progress, traces)
+        except Exception as error:
+            if restart > env.max_restarts or isinstance(error, UsageError) or not came_from_an_env(error):
+                raise
+            stop.check()
+            log.debug("An env failed.", exc_info=True)
+            cause = str(error) if isinstance(error, RlframeError) else f"{env.id} raised {error!r}."
+            log.warning(f"{cause} Restart {restart} of {env.max_restarts}.")
+    return None
+
+
+def _train(
+    job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress, traces: ExitStack
+) -> None:
     checkpoint = newest_good_checkpoint(folder)
     start = checkpoint or WarmStart(job.settings)
     with build(job.settings, start.conditions, start.head_start) as run:
+        if job.settings.env.max_restarts:
+            traces.push(lambda failure, *_: run.undo_traces() if failure else None)
         if isinstance(start, WarmStart):
             start.check(run)
         _announce(job, folder, status, run, checkpoint)
         if checkpoint:  # later ones are damaged, and describe the history that is about to be cut
-            drop_checkpoints(folder, [step for step in folder.checkpoint_steps() if step > checkpoint.step])
+            set_damage_aside(folder, checkpoint.step, bool(checkpoint.damaged_rows))
         with run.writing_to(folder, checkpoint.state["history"] if checkpoint else None):
             _Trainer(run, start, status, stop, on_progress).learn()
             _finish(run, status)
@@ -139,8 +168,7 @@ class _Trainer(BaseCallback):
 
     def _run_callbacks(self, is_last: bool) -> None:
         run = self._run
-        if problem := run.digests.at_boundary():
-            run.mark_inexact([problem])
+        run.compare_weights()
         try:
             for at_boundary in self._callbacks:
                 at_boundary(run.model.num_timesteps, is_last)
@@ -210,6 +238,7 @@ def _announce(job: Job, folder: RunFolder, status: Status, run: Run, checkpoint:
     provenance.record_start(folder.provenance_file, **run.conditions)
 
 
+@store.patient
 def _finish(run: Run, status: Status) -> None:
     refuse_if_diverged(run.model)
     finished = status.model_copy()
@@ -218,3 +247,14 @@ def _finish(run: Run, status: Status) -> None:
         write_policy(staging, run.model)
     status.mark_finished()
     status.write(run.folder.status_file)
+
+
+def _leave(folder: RunFolder, status: Status, reason: Interrupted | RunError) -> None:
+    """For an env that is stuck in native code, where no exception can reach it. As safe as any kill."""
+    status.mark_interrupted() if isinstance(reason, Interrupted) else status.mark_failed(str(reason))
+    log.warning(
+        f"Leaving at once: {str(reason).rstrip('.')}. The same command resumes from the last checkpoint."
+    )
+    with suppress(OSError):
+        status.write(folder.status_file)
+    os._exit(reason.exit_code)

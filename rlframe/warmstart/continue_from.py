@@ -16,6 +16,7 @@ from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import UsageError
 from rlframe.policy.files import MODEL, STATISTICS
 from rlframe.policy.model_zip import read_spaces
+from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.provenance import changed_modules
 from rlframe.warmstart.init_from import SavedWeights
 from rlframe.warmstart.source_run import SourceRun
@@ -24,7 +25,8 @@ log = logging.getLogger(__name__)
 
 
 def has_same_envs(old: Settings, new: Settings) -> bool:
-    envs = [each.env.model_dump(exclude={"workers", "eval_kwargs", "restore"}) for each in (old, new)]
+    outside = {key.removeprefix("env.") for key in OUTSIDE if key.startswith("env.")}
+    envs = [each.env.model_dump(exclude=outside) for each in (old, new)]
     return envs[0] == envs[1] and old.seed == new.seed
 
 
@@ -93,7 +95,7 @@ class Continuation:
             log.info("The envs start new episodes.")
             return False
         restored = checkpoint.restore_envs(run, restorer, has_changed=True)
-        for problem in restored.problems:
+        for problem in filter(None, [*restored.problems, restored.unproven]):
             log.warning(f"continue_from: {problem}.")
         return restored.method != "reset"
 
@@ -105,7 +107,7 @@ class Continuation:
         carries = model_state.carried_attributes(
             model, hyperparameters=same_learning, episodes=mid_episode, noise=same_noise
         )
-        same_code = not changed_modules(checkpoint.conditions["code"])
+        same_code = not changed_modules(checkpoint.conditions["code"], run.conditions["code"])
         valid = {
             "policy": True,
             "optimizer": same_learning,

@@ -68,9 +68,7 @@ class SavedWeights:
         self._parameters: dict[str, Any]
         description = read_description(zip_file)
         try:
-            _, self._parameters, variables = load_from_zip_file(
-                zip_file, load_data=False, device=model.device
-            )
+            _, self._parameters, variables = load_from_zip_file(zip_file, load_data=False, device="cpu")
         except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError):
             self._parameters = {}
         if "policy" not in self._parameters:

@@ -1,15 +1,18 @@
 """Another run's checkpoint, as something to start from or to export."""
 
+import io
+import json
 import pickle
-import zlib
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from rlframe.buffers.dataset import Dataset
 from rlframe.buffers.formats.sb3 import RingBuffer
-from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_attributes, read_index, read_rows
+from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_attributes, read_rows
 from rlframe.config.sources import Source, run_folder_of
 from rlframe.envs.snapshot import pickling
 from rlframe.errors import UsageError
@@ -19,6 +22,8 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.retention import BUFFER_INDEX
 from rlframe.system.resources import refuse_beyond_memory
+
+_READ_AT_ONCE = ("model.zip", "spaces.pkl", BUFFER_INDEX, EXTRAS, WHOLE)
 
 
 class SourceRun:
@@ -41,11 +46,15 @@ class SourceRun:
                 )
             if not self.checkpoint.is_dir():
                 raise UsageError(self._why_no_checkpoint())
-            self.manifest = store.verify(self.checkpoint)
+            self.manifest, self._files = store.read_committed(self.checkpoint, _READ_AT_ONCE)
+            if not may_be_live:
+                store.verify(self.checkpoint)
         except store.DamagedError as error:
             raise UsageError(
                 f"{error}. Name another of its checkpoints, or restore it from a copy."
             ) from None
+        index = self._files.get(BUFFER_INDEX)
+        self._index = RowIndex.from_json(json.loads(index)) if index else None
         self.notes = []
         if names_a_run and not folder.final.is_dir():
             self.notes.append(
@@ -55,11 +64,18 @@ class SourceRun:
 
     @property
     def has_buffer(self) -> bool:
-        return any((self.checkpoint / name).exists() for name in (BUFFER_INDEX, WHOLE))
+        return BUFFER_INDEX in self._files or WHOLE in self._files
+
+    def spaces(self) -> tuple[Space, Space]:
+        """Of observations and actions, as the policy saw them."""
+        return read_spaces(io.BytesIO(self._files["model.zip"]))
+
+    def raw_observation_space(self) -> Space:
+        return pickle.loads(self._files["spaces.pkl"])[0]
 
     def buffer_rows(self) -> tuple[int, int]:
         """The rows for each env that the buffer held, and that it had room for."""
-        if index := read_index(self.checkpoint):
+        if index := self._index:
             return index.end - index.start, index.capacity
         saved = self._buffer_attributes()
         if "buffer_size" not in saved:
@@ -73,33 +89,38 @@ class SourceRun:
             raise UsageError(f"it is a run of {self.settings.algo.name}, which keeps no replay buffer.")
         if not self.has_buffer:
             raise UsageError("it did not save its buffer (callbacks.checkpoint.save_replay_buffer=false).")
-        index = read_index(self.checkpoint)
+        index = self._index
         ring = self._read_rows(index) if index else RingBuffer.from_attributes(self._buffer_attributes())
         keeps_timeouts = self.settings.buffer.kwargs.get("handle_timeout_termination", True)
-        return ring.into_dataset(read_spaces(self.checkpoint / "model.zip")[1], keeps_timeouts, newest)
+        return ring.into_dataset(self.spaces()[1], keeps_timeouts, newest)
 
+    @store.patient
     def _read_rows(self, index: RowIndex) -> RingBuffer:
         height, record = index.end - index.start, index.record
         refuse_beyond_memory(height * record.itemsize)
         names = record.names or ()
         # One row more, for the newest observation of a memory-optimised buffer.
         arrays = {name: np.zeros((height + 1, *record[name].shape), record[name].base) for name in names}
-        for segment in index.segments:
-            crc = 0
-            try:
-                for start, chunk in read_rows(self.folder.buffer, segment, record):
-                    crc = zlib.crc32(chunk.view(np.uint8).data, crc)
-                    live, row = chunk[max(0, index.start - start) :], max(0, start - index.start)
-                    for name, array in arrays.items():
-                        array[row : row + len(live)] = live[name]
-            except OSError:
-                crc = -1
-            if crc != segment.crc32:
-                raise UsageError(f"buffer/{segment.file} is missing or damaged. Restore it from a copy.")
-        if (self.checkpoint / WHOLE).exists():
+        with ExitStack() as stack:
+            try:  # all are opened first, since an open file outlasts a live run's deleting it
+                files = [
+                    stack.enter_context((self.folder.buffer / each.file).open("rb"))
+                    for each in index.segments
+                ]
+                for file, segment in zip(files, index.segments, strict=True):
+                    for start, chunk in read_rows(file, segment, record):
+                        live, row = chunk[max(0, index.start - start) :], max(0, start - index.start)
+                        for name, array in arrays.items():
+                            array[row : row + len(live)] = live[name]
+            except FileNotFoundError as error:
+                missing = f"buffer/{Path(error.filename).name} is missing or damaged"
+                raise UsageError(f"{missing}. Restore it from a copy.") from None
+            except store.DamagedError as error:
+                raise UsageError(f"{error}. Restore it from a copy.") from None
+        if WHOLE in self._files:
             infos = self._buffer_attributes()["infos"]
             arrays["infos"] = infos[np.arange(index.start, index.end + 1) % index.capacity]
-        with np.load(self.checkpoint / EXTRAS) as extras:
+        with np.load(io.BytesIO(self._files[EXTRAS])) as extras:
             if "next_observation" not in extras:
                 return RingBuffer(arrays, 0, height)
             arrays["observations"][height] = extras["next_observation"]
@@ -108,12 +129,10 @@ class SourceRun:
 
     def _buffer_attributes(self) -> dict[str, Any]:
         """Those of a buffer that was pickled whole, less any references to the parts of a live model."""
-        if (
-            attributes := read_attributes(self.checkpoint / WHOLE, {pickling.DEVICE: "cpu"}.__getitem__)
-        ) is not None:
+        file = io.BytesIO(self._files[WHOLE])
+        if (attributes := read_attributes(file, {pickling.DEVICE: "cpu"}.__getitem__)) is not None:
             return attributes
-        with (self.checkpoint / WHOLE).open("rb") as file:  # format 1
-            (entries,) = _WithoutReferences(file).load().values()
+        (entries,) = _WithoutReferences(file).load().values()  # format 1
         return {name: value for name, (_, value) in entries.items()}
 
     def _why_no_checkpoint(self) -> str:

@@ -1,5 +1,6 @@
 """A buffer's rows on disk."""
 
+import io
 import json
 import tempfile
 from pathlib import Path
@@ -14,7 +15,11 @@ from rlframe.buffers.storage import RowIndex, is_intact, read_rows, write_rows
 
 def live_rows(folder, index):
     assert all(is_intact(folder, segment, index.record) for segment in index.segments)
-    chunks = [chunk["row"][:, 0] for s in index.segments for _, chunk in read_rows(folder, s, index.record)]
+    chunks = [
+        chunk["row"][:, 0]
+        for s in index.segments
+        for _, chunk in read_rows(io.BytesIO((folder / s.file).read_bytes()), s, index.record)
+    ]
     return np.concatenate(chunks)[index.start - index.end :].tolist()
 
 

@@ -2,11 +2,14 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from cases import INTERRUPTIBLE, PPO, SAC, WALK
+from cases import INTERRUPTIBLE, PPO, SAC, TINY, WALK
 from comparing import buffer_rows, differences, episodes, only_run, progress, status
+from processes import ENVIRONMENT
 
 import rlframe
 from rlframe.buffers.storage import read_attributes
@@ -47,6 +50,34 @@ def test_a_graceful_stop_leaves_evidence_and_no_other_trace(interrupt, train, mo
     assert "at step 240" in status(train(*case, HIDDEN, out="hidden"))["inexact_reasons"][0]
 
 
+def test_a_callback_that_reaches_into_its_envs_is_exact_once_the_weights_match(interrupt, train):
+    case = [*PPO, "env.id=toys.Curriculum", INTERRUPTIBLE, "+callbacks.mine._target_=toy_learners.ReachesIn"]
+    undisturbed = train(*case, out="undisturbed")
+    interrupt(150, *case)
+    assert differences(train(*case), undisturbed) == []
+
+    (interrupt(150, *case, out="no evidence") / "digests.txt").unlink()
+    run = train(*case, out="no evidence")
+    assert (
+        differences(run, undisturbed) == ["status"] and "without proof" in status(run)["inexact_reasons"][0]
+    )
+
+
+@pytest.mark.slow
+def test_a_class_of_the_main_script_that_draws_from_its_globals_is_not_taken_for_edited(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, numpy, rlframe, toys\n"
+        "NOISE = numpy.random.default_rng(0)\n"
+        "class Mine(toys.Walk):\n"
+        "    def noise(self): return NOISE.normal(size=2)\n"
+        "rlframe.train(sys.argv[1:])\n"
+    )
+    for step in ("150", ""):
+        command = [sys.executable, "script.py", *TINY, *PPO, INTERRUPTIBLE, "env.id=__main__.Mine"]
+        subprocess.run(command, env=ENVIRONMENT | {"SIGNAL_AT": step}, capture_output=True)
+    assert [status(only_run(tmp_path / "outputs"))[key] for key in ("resumes", "inexact_reasons")] == [1, []]
+
+
 def test_hardware_is_not_stepped_for_the_sake_of_evidence(interrupt):
     assert not (interrupt(150, *PPO, *WALK, INTERRUPTIBLE, "env.restore=reset") / "digests.txt").exists()
 
@@ -58,7 +89,8 @@ def test_data_that_never_changes_is_not_written(train):
 
 def test_each_row_keeps_its_own_info_when_the_env_reuses_an_array(train):
     run = train(*SAC, "env.id=toys:GoalWalk-v0", "buffer.her=true", "buffer.kwargs.copy_info_dict=true")
-    infos = read_attributes(run / "checkpoints/420/buffer.pkl", {}.__getitem__)["infos"]
+    with (run / "checkpoints/420/buffer.pkl").open("rb") as file:
+        infos = read_attributes(file, {}.__getitem__)["infos"]
     assert len({info["position"].tobytes() for info in infos.ravel()}) == infos.size
 
 

@@ -11,7 +11,7 @@ from cases import CASES, PPO, TINY, WALK
 from comparing import status, weights
 
 import rlframe
-from rlframe.callbacks.best_model import Shelf
+from rlframe.callbacks.best_model import Ranking
 from rlframe.cli import eval as eval_verb
 from rlframe.errors import RunError, UsageError
 
@@ -83,7 +83,7 @@ def test_a_policy_that_cannot_sample_is_not_called_stochastic(train, evaluate, c
 def test_promoting_keeps_the_model_that_it_displaces(train, evaluate, monkeypatch):
     run = train(*PPO, *WALK)
     step, old = best(run)["step"], weights(run / "best")
-    monkeypatch.setattr(Shelf, "rank", lambda self, record: record["step"] != step)
+    monkeypatch.setattr(Ranking, "rank", lambda self, record: record["step"] != step)
     assert evaluate(run, "--model", "all", "--episodes", 2, "--promote")["step"] != step
     assert weights(run / f"top/{step}") == old != weights(run / "best")
 

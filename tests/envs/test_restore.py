@@ -178,10 +178,10 @@ def test_replays_that_are_cut_off_share_one_time_limit(tmp_path):
 
 def test_a_snapshot_that_crashes_the_process_is_not_tried_twice(tmp_path, monkeypatch):
     def reset(self, env):
-        self.memory, self.handle = ctypes.pointer(ctypes.c_double()), os.getpid()
+        self.memory, self.handle = ctypes.pointer(ctypes.c_double()), (os.getpid(), env.episodes)
 
     def bonus(self, env, push):
-        return 0.0 if self.handle == os.getpid() else os._exit(139)
+        return 0.0 if self.handle[0] == os.getpid() else os._exit(139)
 
     monkeypatch.setattr("ingredients.Native.reset", reset)
     monkeypatch.setattr("ingredients.Native.bonus", bonus)

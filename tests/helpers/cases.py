@@ -127,6 +127,8 @@ HIDDEN_STATE = {
     "running-norm": [*PPO, *WALK, "algo.policy_kwargs.features_extractor_class=toy_learners.RunningNorm"],
     "new-head": [*PPO, *WALK, f"{MINE}.NewHead"],
     "callback-module": [*SAC, *WALK, f"{MINE}.CountsInTheModule"],
+    "tensor-hook": [*PPO, *WALK, f"{MINE}.HalvesGradients"],
+    "buffer-class-state": [*SAC, *WALK, "buffer._target_=toy_learners.AnnealedBuffer"],
     "teacher": [*SAC, "env.id=toys.Curriculum", f"{MINE}.Teacher"],
 }
 

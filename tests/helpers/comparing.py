@@ -44,7 +44,10 @@ def contents(run):
         "status": {k: v for k, v in status(run).items() if k not in ("resumes", "seconds", "verified")},
         "buffer": buffer_rows(folder, checkpoint),
         "buffer extras": [dict(np.load(path)) for path in checkpoint.glob("buffer.npz")],
-        "buffer whole": [read_attributes(path, _without_landmarks) for path in checkpoint.glob("buffer.pkl")],
+        "buffer whole": [
+            read_attributes(io.BytesIO(path.read_bytes()), _without_landmarks)
+            for path in checkpoint.glob("buffer.pkl")
+        ],
         "generators": state["generators"],
         "progress.csv": progress(run),
         "monitor": episodes(run),
@@ -80,7 +83,11 @@ def buffer_rows(folder, checkpoint):
     if (index := read_index(checkpoint)) is None:
         return None
     chunks = [
-        chunk for segment in index.segments for _, chunk in read_rows(folder.buffer, segment, index.record)
+        chunk
+        for segment in index.segments
+        for _, chunk in read_rows(
+            io.BytesIO((folder.buffer / segment.file).read_bytes()), segment, index.record
+        )
     ]
     return np.concatenate(chunks)[index.start - index.end :]
 

@@ -183,3 +183,37 @@ class CountsInTheEnvironment(BaseCallback):
         os.environ["CALLS"] = str(calls := int(os.environ.get("CALLS", 0)) + 1)
         self.model.policy.optimizer.param_groups[0]["eps"] = 1e-5 * calls
         return True
+
+
+class ReachesIn(BaseCallback):
+    """Changes its envs with no call that a journal could record, and counts in large numbers."""
+
+    operations = 0
+
+    def _on_step(self):
+        self.operations += 10**11
+        for env in self.training_env.get_attr("unwrapped"):
+            env.level = self.operations // 10**12
+        return True
+
+    def state_dict(self):
+        return None
+
+    def load_state_dict(self, state):
+        pass
+
+
+class HalvesGradients(BaseCallback):
+    def _on_step(self):
+        if self.n_calls == 20:
+            self.model.policy.action_net.weight.register_hook(lambda gradient: gradient * 0.5 + 0.01)
+        return True
+
+
+class AnnealedBuffer(ReplayBuffer):
+    samples = 0
+
+    def sample(self, batch_size, env=None):
+        AnnealedBuffer.samples += 1
+        batch = super().sample(batch_size, env)
+        return batch._replace(rewards=batch.rewards * 0.99**AnnealedBuffer.samples)

@@ -1,5 +1,6 @@
 """Envs and wrappers of the kinds that users write. Workers import this, so it leaves torch out."""
 
+import ctypes
 import os
 import random
 import threading
@@ -155,12 +156,39 @@ class FaultyWalk(Walk):
                 raise ZeroDivisionError("a bug in the user's env")
             if self.fault == "die":
                 os._exit(3)
+            if self.fault == "hang_natively":  # Python's signal handlers wait for this call
+                Path("hanging").touch()
+                mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+                libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)
             if self.fault == "hang":
                 Path("hanging").touch()
                 time.sleep(600)
             observation = observation * np.nan if self.fault == "nan_observation" else observation
             reward = np.nan if self.fault == "nan_reward" else reward
         return observation, reward, *rest
+
+
+class FlakyWalk(Walk):
+    """Fails at its 60th step, for as long as there is a file named fault-<how> to take."""
+
+    steps_in_all = 0
+
+    def step(self, action):
+        FlakyWalk.steps_in_all += 1
+        for fault in sorted(Path().glob("fault-*"))[:1] if FlakyWalk.steps_in_all == 60 else ():
+            fault.unlink()
+            if "die" in fault.name:
+                os._exit(3)
+            time.sleep(600 if "hang" in fault.name else 0)
+            raise ConnectionError("the simulator went away")
+        observation, reward, *rest = super().step(action)
+        return observation, reward + FlakyWalk.steps_in_all / 100, *rest
+
+
+class ChattyWalk(Walk):
+    def step(self, action):
+        print("a step", flush=True)
+        return super().step(action)
 
 
 class Curriculum(Walk):

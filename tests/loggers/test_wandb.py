@@ -1,7 +1,9 @@
 """Weights & Biases, offline."""
 
+from types import SimpleNamespace
+
 from cases import INTERRUPTIBLE, PPO, WALK
-from comparing import differences, progress
+from comparing import differences, progress, status
 
 
 def test_wandb_gets_one_run_across_a_resume(interrupt, train, tmp_path, monkeypatch):
@@ -20,6 +22,21 @@ def test_wandb_gets_one_run_across_a_resume(interrupt, train, tmp_path, monkeypa
     steps = [record.history.step.num for record in records if record.HasField("history")]
     assert steps == [int(row["time/total_timesteps"]) for row in progress(run)]
     assert differences(run, train(*case, out="unlogged")) == []
+
+
+def test_no_error_of_wandbs_ends_a_run(train, monkeypatch, capsys):
+    import wandb
+
+    def fail(*args, **kwargs):
+        raise wandb.errors.CommError("the service is gone")
+
+    def init(mode, **settings):
+        return fail() if mode != "offline" else SimpleNamespace(step=0, log=fail, finish=fail)
+
+    monkeypatch.setattr(wandb, "init", init)
+    assert status(train(*PPO, *WALK, "wandb.project=test"))["state"] == "finished"
+    warnings = capsys.readouterr().err
+    assert "goes on offline" in warnings and warnings.count("may lack some of its scalars") == 1
 
 
 def wandb_records(content):

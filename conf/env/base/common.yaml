@@ -4,6 +4,8 @@ n: ${tuned:env.n,1}
 workers: auto  # processes that host the envs; 0 is in-process
 restore: auto  # how envs come back on a resume: auto | replay | snapshot | reset
 seed_resets: false  # give every reset a seed, for an env that otherwise takes fresh entropy
+step_timeout: null  # seconds after which a step or a reset counts as failed
+max_restarts: 0  # how often one command goes back to the last checkpoint after an env has failed
 kwargs: {}
 eval_kwargs: {}  # laid over kwargs for evaluation
 atari: auto  # the standard Atari preprocessing; auto follows the id

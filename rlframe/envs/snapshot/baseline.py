@@ -9,8 +9,10 @@ have changed, and loading it writes those in place. Only objects that were made 
 import copy
 import io
 import pickle
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypedDict
 
 from rlframe.envs.snapshot import pickling
@@ -21,6 +23,7 @@ from rlframe.envs.snapshot.contents import (
     Block,
     Items,
     Kind,
+    find_contacts,
     is_input,
     kind_of,
     linked,
@@ -31,7 +34,6 @@ from rlframe.envs.snapshot.contents import (
 from rlframe.envs.snapshot.landmark import OWN_STATE, Landmark, is_as_marked, is_path, mark, pickled_digest
 from rlframe.envs.snapshot.walk import Gap, Walk
 
-_LOOKS_LIKE_AN_ADDRESS = range(1 << 32, 1 << 56)
 _MOST_BYTES_TO_REMEMBER = 1 << 20
 
 _Entry = tuple[Landmark, str, str, Any]
@@ -66,6 +68,8 @@ class Baseline:
         self._names, self._device = pickling.Names(walk.objects), device
         self._pickled_ids: set[int] = set()
         self.has_users_code = walk.code.was_met
+        self.has_ties = walk.has_ties
+        """Whether it holds what a fork would lose or share: a thread, a socket, a file that is being read."""
         self.packages = walk.code.packages_met
         """Those that the user's code names, or whose objects it holds."""
 
@@ -88,6 +92,7 @@ class Baseline:
                 gaps.append(Gap(each.root, f"{each.name} (looking into it raised {error!r})"))
             if each.is_under_state_dict and offers_state(each.value):
                 entries.append((each, OWN_STATE, "changed", each.value.state_dict()))
+        entries = [entry for entry in entries if not self._is_handle(entry)]
         entries, values, unpickled = self._pickle(entries, replaced)
         gaps += unpickled
         for file in (each for each in landmarks if each.kind is Kind.FILE and is_input(each.value)):
@@ -124,15 +129,20 @@ class Baseline:
                 own_states.append((landmark.value, value))
             else:
                 self._load_part(landmark, key, how, value, after_replay)
+        for landmark in () if after_replay else self._landmarks.values():
+            if landmark.kind is Kind.MUJOCO:
+                find_contacts(landmark.value)
         for owner, state in own_states:  # which have the last word
             if not (after_replay and self._alike(owner.state_dict(), state, set())):
                 owner.load_state_dict(state)
         return misplaced
 
-    def remember(self, *, only_atoms: bool = False) -> Callable[[], None]:
+    def remember(self, *, only_atoms: bool = False, only_shared: bool = False) -> Callable[[], None]:
         """Returns a function that undoes, in this process, what changes from now on. Large arrays stay."""
         kept, iterators = [], {}
         for each in self._landmarks.values():
+            if only_shared and each.root is not None:
+                continue
             if each.kind is not Kind.NATIVE:
                 if each.kind is not Kind.ARRAY or each.value.nbytes <= _MOST_BYTES_TO_REMEMBER:
                     kept.append((each, {key: _detached(part) for key, part in each.read().items()}))
@@ -186,6 +196,12 @@ class Baseline:
     def resolve(self, name: str) -> Any:
         return self._device if name == pickling.DEVICE else self._walk.objects[name]
 
+    def _is_handle(self, entry: _Entry) -> bool:
+        """An address that native code was given means nothing in another process."""
+        landmark, _, _, value = entry
+        may_be = type(value) is int and value > 1 << 32 and (self._walk.gaps or landmark.is_under_state_dict)
+        return bool(may_be) and _is_mapped(value)
+
     def _pickle(self, entries: list[_Entry], replaced: set[int]) -> tuple[list[_Entry], bytes, list[Gap]]:
         """Leaves out the entries that cannot be pickled."""
         with suppress(pickle.PicklingError):
@@ -206,9 +222,6 @@ class Baseline:
             landmark.changed[key] = None
         if how == "removed":
             return landmark.remove(key)
-        has_native_code = self._walk.gaps or landmark.is_under_state_dict
-        if has_native_code and type(value) is int and value in _LOOKS_LIKE_AN_ADDRESS:
-            return None  # it would point into another process
         # Writing an array's bytes is quicker than comparing them, and leaves all that refers to it in place.
         if how == "constant" or ((after_replay or landmark.root is None) and type(value) is not Block):
             parts = landmark.read()
@@ -254,6 +267,15 @@ class Baseline:
         return len(first) == len(second) and all(
             self._alike(*pair, assumed) for pair in zip(first, second, strict=True)
         )
+
+
+def _is_mapped(address: int) -> bool:
+    with suppress(FileNotFoundError):
+        regions = re.findall(
+            r"^([0-9a-f]+)-([0-9a-f]+)", Path("/proc/self/maps").read_text("latin-1"), re.MULTILINE
+        )
+        return any(int(start, 16) <= address < int(end, 16) for start, end in regions)
+    return False
 
 
 def _detached(part: Any) -> Any:

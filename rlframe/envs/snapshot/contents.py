@@ -60,6 +60,7 @@ _LINKS = (
 )
 _CONTAINERS = (list, dict, set, deque, bytearray, OrderedDict, defaultdict)
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MUJOCO = {"MjModel", "MjData", "MjOption", "MjStatistic"}
 
 # By the start of the name of the class or of one of its bases.
@@ -67,13 +68,16 @@ _OUTPUTS = (
     "_thread.lock", "_thread.RLock", "threading.", "multiprocessing.synchronize.", "logging.", "tempfile.",
     "csv.DictWriter", "_csv.writer", "tqdm.", "rich.", "matplotlib.", "pygame.time.", "glfw.", "imageio.",
     "wandb.", "mlflow.", "tensorboard", "torch.utils.tensorboard.", "stable_baselines3.common.logger.",
-    "gymnasium.envs.mujoco.mujoco_rendering.", "mujoco.renderer.",
+    "gymnasium.envs.mujoco.mujoco_rendering.", "mujoco.renderer.", "_contextvars.",
 )
 _CONNECTIONS = (
     "_socket.", "ssl.", "subprocess.", "threading.Thread", "multiprocessing.", "concurrent.", "zmq.",
     "sqlite3.",
 )
-_COMPILED_FUNCTIONS = ("numba.core.dispatcher.", "jaxlib._jax.PjitFunction")
+_CODE = (
+    "numba.core.dispatcher.", "jaxlib._jax.PjitFunction", "torch.Script", "torch.Concrete",
+    "torch.jit._script.Ordered", "functools._lru_list_elem",
+)
 _NATIVES = ("pandas.", "omegaconf.")  # whose attributes are caches, which reading changes
 # fmt: on
 
@@ -105,7 +109,7 @@ def kind_of(value: Any) -> Kind:
 @functools.lru_cache(maxsize=4096)
 def _kind_of_class(cls: type) -> Kind:
     names = [f"{getattr(base, '__module__', '')}.{base.__qualname__}" for base in cls.__mro__]
-    if issubclass(cls, _ATOMS) or any(name.startswith(_COMPILED_FUNCTIONS) for name in names):
+    if issubclass(cls, _ATOMS) or any(name.startswith(_CODE) for name in names):
         return Kind.ATOM
     if issubclass(cls, _LINKS):
         return Kind.LINK
@@ -182,8 +186,9 @@ def read(value: Any, kind: Kind) -> dict[str, Any]:
         contents |= {name: getattr(value, name) for name in ("__closure__", "__defaults__", "__kwdefaults__")}
     elif kind is Kind.GENERATOR:
         contents[STATE] = _generator_state(value)
-    elif kind is Kind.TENSOR:
-        contents |= {"requires_grad": value.requires_grad, "grad": value.grad} if value.is_leaf else {}
+    elif kind is Kind.TENSOR and value.is_leaf:
+        contents |= {"requires_grad": value.requires_grad, "grad": value.grad}
+        contents |= {name: hooks for name in _TENSOR_HOOKS if (hooks := getattr(value, name)) is not None}
     return contents
 
 
@@ -334,6 +339,16 @@ def _set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(sys.modules["torch"].from_numpy(state))
     else:
         generator.__setstate__(state)
+
+
+def find_contacts(structure: Any) -> None:
+    """dm_control begins each step with those of the step before, and no snapshot holds them."""
+    if type(structure).__name__ == "MjData":
+        arrays = [part for part in read(structure, Kind.MUJOCO).values() if isinstance(part, np.ndarray)]
+        copies = [array.copy() for array in arrays]
+        sys.modules["mujoco"].mj_forward(structure.model, structure)
+        for array, copy in zip(arrays, copies, strict=True):
+            array[...] = copy
 
 
 _mujoco_candidates: dict[type, list[str]] = {}

@@ -21,6 +21,7 @@ from rlframe.envs.snapshot.contents import (
     ITEMS,
     Block,
     Kind,
+    is_input,
     kind_of,
     linked,
     offers_state,
@@ -58,6 +59,7 @@ class Walk:
         """All that has a name, the context included."""
         self.landmarks: dict[int, Landmark | None] = {}
         self.gaps: list[Gap] = []
+        self.has_ties = False
         self._shared: deque[Landmark] = deque()
         self._held: deque[Landmark] = deque()
         self._set_members: list[tuple[Landmark, Any]] = []
@@ -101,6 +103,7 @@ class Walk:
         if kind is Kind.CLASS and is_global:
             name, holder = f"{value.__module__}.{value.__qualname__}", None
         name = self._claim(name, value)
+        self.has_ties |= kind is Kind.CONNECTION or (kind is Kind.FILE and is_input(value))
         if root and kind in (Kind.OUTPUT, Kind.CONNECTION):  # such as W&B's callback
             kind = Kind.PLAIN
         if kind in (Kind.OUTPUT, Kind.CONNECTION) or (root is None and self.code.is_rlframes(value)):

@@ -1,0 +1,151 @@
+"""Ending a call to an env that never returns, after a stop signal or after `env.step_timeout`.
+
+A thread looks at the main thread's stack a few times a second, so the steps themselves cost nothing more.
+"""
+
+import logging
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from rlframe.envs.host import HostedEnv
+from rlframe.envs.workers import Worker
+from rlframe.errors import Interrupted, RunError, UsageError
+from rlframe.system.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+SECONDS_AFTER_A_SIGNAL = 15.0
+_SECONDS_TO_UNWIND = 10.0
+_SECONDS_BETWEEN_LOOKS = 0.2
+_WAKE_UP = signal.SIGURG  # which does nothing by default, and so is no one else's
+_TIMED = ("step", "reset", "env_method", "query", "set_attr")
+_CALLS = {
+    function.__code__
+    for function in (
+        HostedEnv.__init__,
+        HostedEnv.reset,
+        HostedEnv.step,
+        HostedEnv.env_method,
+        Worker.receive,
+    )
+}
+
+
+class StepTimeoutError(RunError):
+    """An env took longer than `env.step_timeout`."""
+
+
+class _Timeout(BaseException):
+    """Raised inside the env, so it has to pass through the env's own `except Exception`."""
+
+
+def came_from_an_env(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, StepTimeoutError) or any(frame.f_code in _CALLS for frame in frames)
+
+
+@contextmanager
+def watching_envs(
+    stop: StopRequest, step_timeout: float | None, leave: Callable[[Interrupted | RunError], None]
+) -> Iterator[None]:
+    """`leave` ends the process, from another thread, if the main one is stuck in native code."""
+    if threading.current_thread() is not threading.main_thread():
+        if step_timeout:
+            raise UsageError("env.step_timeout needs signals. Call rlframe.train from the main thread.")
+        yield
+        return
+    watchdog = _Watchdog(stop, step_timeout, leave)
+    replaced = signal.signal(_WAKE_UP, watchdog.raise_inside_the_call)
+    # While native code runs, Python's handlers wait. The signal's number is written to this socket at once.
+    earlier_socket = signal.set_wakeup_fd(watchdog.signals_in.fileno(), warn_on_full_buffer=False)
+    watchdog.start()
+    try:
+        yield
+    except _Timeout as timeout:
+        raise StepTimeoutError(str(timeout)) from None
+    finally:
+        signal.set_wakeup_fd(earlier_socket)
+        watchdog.is_done.set()
+        signal.signal(_WAKE_UP, replaced)
+
+
+class _Watchdog(threading.Thread):
+    def __init__(
+        self, stop: StopRequest, step_timeout: float | None, leave: Callable[[Interrupted | RunError], None]
+    ) -> None:
+        super().__init__(daemon=True)
+        self._request, self._step_timeout, self._leave = stop, step_timeout, leave
+        self._main = threading.get_ident()
+        self._due: tuple[FrameType, BaseException] | None = None
+        self.is_done = threading.Event()
+        self.signals_in, self._signals = socket.socketpair()
+        self.signals_in.setblocking(False)
+        self._signals.setblocking(False)
+        self._interruption: Interrupted | None = None
+
+    def run(self) -> None:
+        call, began = None, 0.0
+        with self.signals_in, self._signals:
+            while not self.is_done.wait(_SECONDS_BETWEEN_LOOKS):
+                self._look_for_a_stop()
+                if (current := _call_in(sys._current_frames().get(self._main))) is not call:
+                    call, began = current, time.monotonic()
+                elif call and self._is_overdue(call, seconds := time.monotonic() - began):
+                    self._end(call, seconds)
+
+    def raise_inside_the_call(self, signum: int, frame: FrameType | None) -> None:
+        due, self._due = self._due, None
+        if due and _call_in(frame) is due[0]:
+            raise due[1]
+
+    def _look_for_a_stop(self) -> None:
+        self._interruption = self._request.interruption or self._interruption
+        with suppress(BlockingIOError):
+            for signum in self._signals.recv(4096):
+                if signum in self._request.replaced_handlers and not self._interruption:
+                    self._interruption = Interrupted(signum)
+
+    def _is_overdue(self, call: FrameType, seconds: float) -> bool:
+        if self._step_timeout and _describe(call)[1] in _TIMED:
+            return seconds > self._step_timeout
+        return self._interruption is not None and seconds > SECONDS_AFTER_A_SIGNAL
+
+    def _end(self, call: FrameType, seconds: float) -> None:
+        env, method = _describe(call)
+        problem = f"{env} gave no reply to {method} in {seconds:.0f} s"
+        interruption = self._interruption
+        if interruption:
+            log.warning(f"{problem}, so the run stops without it.")
+        else:
+            problem += f", and env.step_timeout is {self._step_timeout:g}."
+        log.debug("".join(traceback.format_stack(sys._current_frames().get(self._main), limit=8)))
+        self._due = call, interruption or _Timeout(problem)
+        signal.pthread_kill(self._main, _WAKE_UP)
+        if not self.is_done.wait(_SECONDS_TO_UNWIND) and self._is_stuck(call):
+            self._leave(interruption or StepTimeoutError(problem))
+
+    def _is_stuck(self, call: FrameType) -> bool:
+        """In the same call, or in closing the env."""
+        frame = sys._current_frames().get(self._main)
+        names = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)} if frame else set()
+        return _call_in(frame) is call or "close" in names
+
+
+def _call_in(frame: FrameType | None) -> FrameType | None:
+    while frame and frame.f_code not in _CALLS:
+        frame = frame.f_back
+    return frame
+
+
+def _describe(call: FrameType) -> tuple[str, str]:
+    """The env, and what was asked of it."""
+    owner = call.f_locals["self"]
+    method = owner.last_request if isinstance(owner, Worker) else call.f_code.co_name
+    return owner.description, "build" if method == "__init__" else str(method)

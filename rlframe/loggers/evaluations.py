@@ -1,0 +1,90 @@
+"""evaluations.npz, in the layout of SB3's EvalCallback."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlframe.runs import store
+
+_PER_EPISODE = ("results", "ep_lengths", "successes")
+_ALWAYS_WRITTEN_BYTES = 1 << 16
+
+
+class Evaluations:
+    """The file can only be written whole. Once it is large, that waits until it has grown by a hundredth."""
+
+    def __init__(self, path: Path, saved: list[dict[str, Any]] | dict[str, np.ndarray]) -> None:
+        self._path = path
+        self._unwritten: list[dict[str, Any]] = []
+        self._arrays = dict(saved) if isinstance(saved, dict) else {}
+        self.steps: list[int] = self._arrays["timesteps"].tolist() if self._arrays else []
+        self.means = [float(np.mean(row[~np.isnan(row)])) for row in self._arrays.get("results", ())]
+        self._is_stale = True
+        for evaluation in saved if isinstance(saved, list) else ():  # format 1
+            self._note(evaluation)
+        self.write()
+
+    @property
+    def last_step(self) -> int | None:
+        return self.steps[-1] if self.steps else None
+
+    def add(
+        self, step: int, seconds: float, returns: list[float], lengths: list[int], successes: list[bool]
+    ) -> None:
+        self._note(
+            {
+                "step": step,
+                "seconds": seconds,
+                "results": returns,
+                "ep_lengths": lengths,
+                "successes": successes,
+            }
+        )
+        is_small = sum(array.nbytes for array in self._arrays.values()) < _ALWAYS_WRITTEN_BYTES
+        if is_small or 100 * len(self._unwritten) >= len(self.steps):
+            self.write()
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        self.write()
+        return self._arrays
+
+    def write(self) -> None:
+        if not self._is_stale:
+            return
+        self._arrays, self._unwritten = _extended(self._arrays, self._unwritten), []
+        if self._arrays:
+            np.savez(archive := io.BytesIO(), allow_pickle=False, **self._arrays)
+            store.write_atomically(self._path, archive.getvalue())
+        else:
+            self._path.unlink(missing_ok=True)
+        self._is_stale = False
+
+    def _note(self, evaluation: dict[str, Any]) -> None:
+        self._unwritten.append(evaluation)
+        self.steps.append(evaluation["step"])
+        self.means.append(float(np.mean(evaluation["results"])))
+        self._is_stale = True
+
+
+def _extended(arrays: dict[str, np.ndarray], evaluations: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Rows are padded with NaN if the number of episodes has changed."""
+    if not evaluations:
+        return arrays
+    height = len(arrays.get("timesteps", ()))
+    width = max(arrays["results"].shape[1] if height else 0, *(len(each["results"]) for each in evaluations))
+    added = {"timesteps": np.array([each["step"] for each in evaluations])}
+    for key in _PER_EPISODE:
+        if key in arrays or any(each[key] for each in evaluations):
+            added[key] = np.array([each[key] + [np.nan] * (width - len(each[key])) for each in evaluations])
+    added["seconds"] = np.array([each["seconds"] for each in evaluations])
+    if not height:
+        return added
+    extended = {}
+    for key, rows in added.items():
+        old = arrays.get(key, np.empty((height, 0)))
+        if rows.ndim == 2 and old.shape[1] < width:
+            old = np.hstack([old, np.full((height, width - old.shape[1]), np.nan)])
+        extended[key] = np.concatenate([old, rows])
+    return extended

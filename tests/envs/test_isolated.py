@@ -1,0 +1,48 @@
+"""Evaluation's envs run in other processes, which must not show."""
+
+import sys
+
+import pytest
+from cases import PPO
+from comparing import status, weights
+
+MODULE = """
+import collections, concurrent.futures, threading, toys
+WORKERS = concurrent.futures.ThreadPoolExecutor(1)
+WORKERS.submit(int).result()
+TICKS = open(toys.__file__, "rb", buffering=0)
+
+class Threaded(toys.Walk):
+    def noise(self):
+        return WORKERS.submit(super().noise).result(timeout=5) + TICKS.read(1)[0] / 100
+
+class OddInfos(toys.Walk):
+    def step(self, action):
+        *reply, info = super().step(action)
+        return *reply, info | {"counts": collections.defaultdict(lambda: 0), "lock": threading.Lock()}
+"""
+
+
+@pytest.fixture
+def train_anew(train, tmp_path):
+    (tmp_path / "tied.py").write_text(MODULE)
+
+    def train_anew(*overrides, **options):
+        try:
+            return train(*PPO, "total_timesteps=96", "callbacks.eval.episodes=1", *overrides, **options)
+        finally:
+            del sys.modules["tied"]
+
+    return train_anew
+
+
+def test_a_modules_threads_and_files_are_neither_lost_nor_shared(train_anew):
+    runs = [
+        train_anew("env.id=tied.Threaded", f"callbacks.eval.every={every}", out=str(every))
+        for every in (48, 999)
+    ]
+    assert weights(runs[0] / "final") == weights(runs[1] / "final")
+
+
+def test_an_info_may_hold_what_does_not_pickle(train_anew):
+    assert status(train_anew("env.id=tied.OddInfos"))["eval_return"] < 0

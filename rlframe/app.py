@@ -28,8 +28,8 @@ from rlframe.runs.folder import RunFolder, leaving_no_empty_folder
 from rlframe.runs.identity import path_for, run_id
 from rlframe.runs.status import Status
 from rlframe.sweeps.job import Submitter, current_assignment
-from rlframe.system.slots import holding_a_slot
 from rlframe.system.output import ignoring_output_errors
+from rlframe.system.slots import holding_a_slot
 from rlframe.training.run import run_job
 
 log = logging.getLogger(__name__)

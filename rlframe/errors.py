@@ -2,9 +2,14 @@
 
 import difflib
 import signal
+import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+WORKER_NOTE = "In the env worker:\n"
+_CALLERS = ("hydra", "omegaconf", "stable_baselines3", "sb3_contrib", "gymnasium", "torch")
 
 
 class RlframeError(Exception):
@@ -57,3 +62,30 @@ def about(subject: object) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{subject}: {error}") from None
+
+
+def users_traceback(error: BaseException) -> str | None:
+    """From where the user's code was called, without rlframe's frames. None if it met no such code."""
+    for note in getattr(error, "__notes__", ()):
+        if note.startswith(WORKER_NOTE):
+            return f"{note}\n"
+    report: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
+    outermost, has_users_code = report, False
+    while report:
+        frames = [frame for frame in report.stack if not _is_in(frame, Path(__file__).parent)]
+        first = next((index for index, frame in enumerate(frames) if not _is_a_caller(frame)), len(frames))
+        has_users_code |= first < len(frames)
+        report.stack[:] = frames[first:]
+        report = report.__cause__ or report.__context__
+    return "".join(outermost.format()) if outermost and has_users_code else None
+
+
+def _is_a_caller(frame: traceback.FrameSummary) -> bool:
+    _, is_installed, inside = frame.filename.rpartition("-packages/")
+    if is_installed:
+        return inside.partition("/")[0] in (*_CALLERS, "numpy", "hydra_plugins")
+    return frame.filename.startswith("<frozen") or _is_in(frame, Path(sysconfig.get_path("stdlib")))
+
+
+def _is_in(frame: traceback.FrameSummary, folder: Path) -> bool:
+    return Path(frame.filename).is_relative_to(folder)

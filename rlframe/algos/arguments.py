@@ -13,9 +13,9 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from rlframe.config.algo import AlgoSettings
+from rlframe.config.schema import Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
-from rlframe.envs.vec_wrappers import parts_of
+from rlframe.envs.vec_wrappers import flattening_override, parts_of
 from rlframe.errors import UsageError, did_you_mean
 
 _ACTIVATIONS = {name: getattr(torch.nn, name) for name in torch.nn.modules.activation.__all__}
@@ -27,10 +27,12 @@ _SET_ELSEWHERE = {
     "tensorboard_log": "Every run logs to its own tb/ folder; set output_dir.",
     "verbose": "Every run logs to progress.csv; set log_every.",
 }
+_SMALLEST_IMAGE = 36
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
 
-def constructor_arguments(algo: AlgoSettings, algorithm: type[BaseAlgorithm], env: VecEnv) -> dict[str, Any]:
+def constructor_arguments(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> dict[str, Any]:
+    algo = settings.algo
     arguments = algo.class_arguments()
     check_arguments(algorithm, arguments, "algo")
     for name in arguments.keys() & _SET_ELSEWHERE.keys():
@@ -48,14 +50,16 @@ def constructor_arguments(algo: AlgoSettings, algorithm: type[BaseAlgorithm], en
         arguments["rollout_buffer_class"] = locate(
             arguments["rollout_buffer_class"], "algo.rollout_buffer_class"
         )
-    policy = _policy(algo.policy, algorithm, env)
+    policy = _policy(settings, algorithm, env)
     policy_kwargs = _policy_kwargs(arguments["policy_kwargs"], env)
+    if isinstance(policy, str) and "features_extractor_class" not in policy_kwargs:
+        _check_image_sizes(policy, settings, env)
     check_arguments(algorithm.policy_aliases.get(policy, policy), policy_kwargs, "algo.policy_kwargs")
     return arguments | {"policy": policy, "policy_kwargs": policy_kwargs}
 
 
-def _policy(name: str, algorithm: type[BaseAlgorithm], env: VecEnv) -> Any:
-    aliases = algorithm.policy_aliases
+def _policy(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> Any:
+    name, aliases = settings.algo.policy, algorithm.policy_aliases
     if name != "auto":
         return name if name in aliases else _named(name, aliases, "algo.policy")
     space = _before_normalisation(env).observation_space
@@ -65,8 +69,23 @@ def _policy(name: str, algorithm: type[BaseAlgorithm], env: VecEnv) -> Any:
             return alias
     raise UsageError(
         f"algo: {algorithm.__name__} has no {kind}Policy for observations of {space}. Choose another algo, "
-        "or flatten them with 'env.wrappers=[gymnasium.wrappers.FlattenObservation]' algo.policy=MlpPolicy."
+        f"or flatten them with {flattening_override(settings.env, env)}"
     )
+
+
+def _check_image_sizes(policy: str, settings: Settings, env: VecEnv) -> None:
+    for key, space in parts_of(_before_normalisation(env).observation_space).items():
+        if policy.startswith("Mlp") or not is_image_space(space) or min(space.shape[1:]) >= _SMALLEST_IMAGE:  # type: ignore[index]
+            continue
+        height, width = space.shape[1:]  # type: ignore[index]
+        fix = f"flatten the observations with {flattening_override(settings.env, env)}"
+        if key is None:
+            fix = f"set algo.policy={policy.replace('Cnn', 'Mlp')}"
+        raise UsageError(
+            f"{settings.env.id} gives images of {height}x{width}{f' in {key!r}' if key else ''}. For images "
+            f"SB3's CNN is chosen ({policy}), and it needs at least {_SMALLEST_IMAGE}x{_SMALLEST_IMAGE}.\n"
+            f"Give algo.policy_kwargs.features_extractor_class a smaller network of your own, or {fix}"
+        )
 
 
 def _policy_kwargs(given: dict[str, Any], env: VecEnv) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def build_model(
     pace = plan_pace(algorithm, settings.algo, settings.env.n)
     check_device(settings.device)
     check_algorithm(algorithm, settings, env, pace)
-    arguments = constructor_arguments(settings.algo, algorithm, env) | pace.arguments
+    arguments = constructor_arguments(settings, algorithm, env) | pace.arguments
     notes = [pace.note] if pace.note else []
     evaluation = settings.callbacks.eval
     if evaluation and not evaluation.deterministic and not can_sample_actions(algorithm):

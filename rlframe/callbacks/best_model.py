@@ -6,6 +6,7 @@ depend on the order of offers, so the run ends with the same ones either way.
 
 import json
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from rlframe.algos.pace import multiples_between
 from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import BestModelSettings, Settings
-from rlframe.errors import RunError
 from rlframe.policy.evaluate import Scores
 from rlframe.policy.files import TOP, SavedPolicy, write_policy
 from rlframe.runs import store
@@ -33,7 +33,9 @@ Record = dict[str, Any]
 
 def scoring_settings(settings: Settings) -> dict[str, Any]:
     assert settings.callbacks.eval is not None
-    return settings.callbacks.eval.model_dump(exclude={"every"}) | {"env_kwargs": settings.env.eval_kwargs}
+    metrics = {"metrics": settings.env.metrics} if settings.env.metrics else {}
+    own = settings.callbacks.eval.model_dump(exclude={"every"})
+    return own | {"env_kwargs": settings.env.eval_kwargs} | metrics
 
 
 def record_of(step: int, scores: Scores, settings: Settings) -> Record:
@@ -42,11 +44,18 @@ def record_of(step: int, scores: Scores, settings: Settings) -> Record:
         "mean_return": scores.mean_return,
         "std_return": float(np.std(scores.returns)),
         "success_rate": scores.success_rate,
+        **({"metrics": scores.mean_metrics} if scores.metrics else {}),
         "episodes": len(scores.returns),
         "source": "eval",
         "proxy": False,
         "scored_with": scoring_settings(settings),
     }
+
+
+def metric_of(record: Record, metric: str) -> float | None:
+    built_in = {"return": record["mean_return"], "success_rate": record.get("success_rate")}
+    value: float | None = (record.get("metrics", {}) | built_in).get(metric)
+    return value
 
 
 class Ranking:
@@ -71,14 +80,10 @@ class Ranking:
 
     def rank(self, record: Record) -> tuple[float, ...]:
         """Of two models that both reach a task's ceiling, the one trained for longer is the safer."""
-        if self._settings.metric == "return":
-            return record["mean_return"], record["step"]
-        if record.get("success_rate") is None:
-            raise RunError(
-                "callbacks.best_model.metric=success_rate, but the env's last info has no is_success. "
-                "Add it there, or set callbacks.best_model.metric=return."
-            )
-        return record["success_rate"], record["mean_return"], record["step"]
+        value = metric_of(record, self._settings.metric)
+        if value is None:
+            return -math.inf, record["mean_return"], record["step"]
+        return value if self._settings.mode == "max" else -value, record["mean_return"], record["step"]
 
     def offer(self, record: Record, write: Callable[[Path], None]) -> None:
         """`write` puts the policy's files into a folder."""
@@ -137,7 +142,7 @@ class BestModel:
         return self._ranking.best
 
     def at_boundary(self, step: int, is_last: bool) -> None:
-        """Ranks by the rolling training return, if that is the source."""
+        """Ranks by the recent training episodes, if those are the source."""
         settings = self._settings
         if settings.source != "train" or not (
             is_last or multiples_between(settings.every, self._looked_at, step)
@@ -148,7 +153,9 @@ class BestModel:
         # Until the window is full, one lucky episode would set a mark that no later mean could pass.
         if len(returns) == settings.window or (is_last and returns):
             refuse_if_diverged(self._run.model)
-            record = {"mean_return": float(np.mean(returns)), "episodes": len(returns)}
+            record: Record = {"mean_return": float(np.mean(returns)), "episodes": len(returns)}
+            if metrics := self._run.history.recent_metrics(settings.window):
+                record["metrics"] = metrics
             self._offer({"step": step, **record, "source": "train", "proxy": True})
 
     def offer_scores(self, scores: Scores) -> None:

@@ -6,15 +6,24 @@ from rlframe.checkpoint.run import Run
 from rlframe.config.schema import EarlyStopSettings
 
 
-def reason_to_stop(means: list[float], settings: EarlyStopSettings) -> str | None:
-    """`means` are the mean returns of the evaluations so far."""
-    if settings.reward_threshold is not None and means[-1] >= settings.reward_threshold:
-        return f"the evaluation reached {means[-1]:g}, and the threshold is {settings.reward_threshold:g}"
+def reason_to_stop(
+    means: list[float], settings: EarlyStopSettings, values: list[float] | None = None
+) -> str | None:
+    """Of the evaluations so far, `means` are the mean returns, and `values` the metric if it is another."""
+    values, sign = means if values is None else values, 1 if settings.mode == "max" else -1
+    name = "" if settings.metric == "return" else f"{settings.metric} "
+    goals = [("", means[-1], settings.reward_threshold, 1), (name, values[-1], settings.threshold, sign)]
+    goals = [goal for goal in goals if goal[2] is not None]
+    if goals and all(sign * value >= sign * (threshold or 0) for _, value, threshold, sign in goals):
+        reached = (
+            f"{name}{value:g}, and the threshold is {threshold:g}" for name, value, threshold, _ in goals
+        )
+        return f"the evaluation reached {'; and '.join(reached)}"
     best, waited = -np.inf, 0
-    for mean in means:
-        best, waited = (mean, 0) if mean > best + settings.min_delta else (best, waited + 1)
-    if settings.patience and waited >= settings.patience and len(means) >= settings.min_evaluations:
-        return f"{waited} evaluations brought no improvement on {best:g}"
+    for value in values:
+        best, waited = (sign * value, 0) if sign * value > best + settings.min_delta else (best, waited + 1)
+    if settings.patience and waited >= settings.patience and len(values) >= settings.min_evaluations:
+        return f"{waited} evaluations brought no improvement on {name}{sign * best:g}"
     return None
 
 
@@ -25,4 +34,5 @@ class EarlyStop:
     def at_boundary(self, step: int, is_last: bool) -> None:
         evaluations = self._run.history.evaluations
         if not is_last and evaluations.last_step == step:
-            self._run.stopped_early = reason_to_stop(evaluations.means, self._settings)
+            values = evaluations.means_of(self._settings.metric)
+            self._run.stopped_early = reason_to_stop(evaluations.means, self._settings, values)

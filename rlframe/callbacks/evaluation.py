@@ -6,6 +6,7 @@ import numpy as np
 
 from rlframe.algos.pace import multiples_between
 from rlframe.callbacks.best_model import BestModel
+from rlframe.callbacks.metrics import check_evaluation
 from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
 
@@ -24,7 +25,13 @@ class Evaluation:
             return
         refuse_if_diverged(model)
         scores = self._evaluator.evaluate(model, model.get_vec_normalize_env(), self._each_step)
-        history.evaluations.add(step, history.seconds, scores.returns, scores.lengths, scores.successes)
+        check_evaluation(self._run, scores)
+        history.evaluations.add(
+            step, history.seconds, scores.returns, scores.lengths, scores.successes, scores.metrics
+        )
+        for name, mean in scores.mean_metrics.items():
+            if mean is not None:
+                model.logger.record(f"eval/{name}", mean)
         model.logger.record("eval/mean_reward", scores.mean_return)
         model.logger.record("eval/mean_ep_length", float(np.mean(scores.lengths)))
         if scores.success_rate is not None:

@@ -26,6 +26,8 @@ class Scalars:
             model.logger.record("buffer/transitions", buffer.size() * buffer.n_envs)
             # In env steps. Prefilled rows are as old as the run, however many of them there are.
             model.logger.record("buffer/oldest_age", min(step, buffer.size() * buffer.n_envs))
+        for name, mean in history.recent_metrics().items():
+            model.logger.record(f"rollout/{name}", mean)
         if isinstance(model, OnPolicyAlgorithm):
             model.dump_logs(iteration=step // (model.n_steps * model.n_envs))
         else:

@@ -112,7 +112,24 @@ def refuse_if_diverged(model: BaseAlgorithm) -> None:
         if part is not None and np.isnan(part).any():
             raise RunError(f"The env gave an observation with NaN by step {step:,}.")
     if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
+        if value := _first_bad_observation(model):
+            raise RunError(
+                f"The env gave an observation with {value}, which had ruined the weights by step {step:,}. "
+                "Observations must be finite, and so must the last one of an episode."
+            )
         raise RunError(
             f"Training diverged by step {step:,}: the weights hold NaN or infinity. "
             "A lower algo.learning_rate or env.normalize=true often helps."
         )
+
+
+def _first_bad_observation(model: BaseAlgorithm) -> str | None:
+    """One in the buffer that is not finite, unless the policy's own actions were not."""
+    buffer = getattr(model, "replay_buffer", None) or getattr(model, "rollout_buffer", None)
+    if not hasattr(buffer, "actions") or not np.isfinite(buffer.actions).all():  # type: ignore[union-attr]
+        return None
+    for stored in (getattr(buffer, name, None) for name in ("observations", "next_observations")):
+        for part in stored.values() if isinstance(stored, dict) else [stored]:
+            if isinstance(part, np.ndarray) and part.dtype.kind == "f" and not np.isfinite(part).all():
+                return "NaN" if np.isnan(part).any() else "infinity"
+    return None

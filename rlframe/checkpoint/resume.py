@@ -96,6 +96,7 @@ class Checkpoint:
         model_state.load_parameters(model, store.read_bytes(self.path / MODEL))
         model_state.set_elapsed(model, run.history.seconds)
         run.history.restore_pending_scalars()
+        run.pool.episodes.restore(state.get("env_of_episodes", ()), run.history.episodes())
         problems = self._restore_buffer(run) + envs.problems + problems
         lacks_statistics = run.settings.env.normalize and STATISTICS not in self.manifest["files"]
         if lacks_statistics:
@@ -116,6 +117,8 @@ class Checkpoint:
 
     def restore_envs(self, run: Run, restorer: EnvRestorer, *, has_changed: bool) -> Restored:
         saved, workers = self.state["envs"], run.pool.workers
+        if run.pool.metrics:
+            run.pool.metrics.load_state_dict(self.state.get("metrics"))
         if "pool" in saved:
             return restorer.restore_format_1(saved["pool"])
         end = saved["end"]

@@ -115,6 +115,8 @@ class Run:
                 "learner": learner,
                 "envs": envs,
                 "history": self.history.state_dict(),
+                "metrics": self.pool.metrics and self.pool.metrics.state_dict(),
+                "env_of_episodes": self.pool.episodes.envs,
                 "stopped_early": self.stopped_early,
                 "generators": generator_states(model),
             }

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from typing import Any
@@ -157,7 +158,7 @@ def _describe(run: RunFolder, result: dict[str, Any]) -> str:
         " (95% interval {} to {})".format(*map(number, result["interval"])) if result["interval"] else ""
     )
     actions = "deterministic" if result["deterministic"] else "stochastic"
-    rows = [(f"step {each['step']:,}", number(each["mean_return"])) for each in result.get("candidates", [])]
+    rows = [(f"step {each['step']:,}", _candidate(each, number)) for each in result.get("candidates", [])]
     rows += [
         ("model", f"{result['model']}, from step {result['step']:,}"),
         (
@@ -168,9 +169,19 @@ def _describe(run: RunFolder, result: dict[str, Any]) -> str:
     ]
     if result["success_rate"] is not None:
         rows.append(("success", f"{result['success_rate']:.0%}"))
+    rows += [(name, _format_metric(value)) for name, value in result["metrics"].items()]
     if "video" in result:
         rows.append(("video", result["video"]))
     if not run.final.is_dir():
         rows.append(("note", "this run has not finished"))
     width = max(len(name) for name, _ in rows)
     return "\n".join([str(run), *(f"  {name:<{width}}  {text}" for name, text in rows)])
+
+
+def _candidate(record: dict[str, Any], number: Callable[[float], str]) -> str:
+    metrics = (f"{name} {_format_metric(value)}" for name, value in record.get("metrics", {}).items())
+    return "  ".join([number(record["mean_return"]), *metrics])
+
+
+def _format_metric(value: float | None) -> str:
+    return "no value" if value is None else format_return(value)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from rlframe.errors import Interrupted, RlframeError
+from rlframe.errors import Interrupted, RlframeError, users_traceback
 from rlframe.runs.store import is_storage_error
 from rlframe.system.output import ignoring_output_errors
 
@@ -68,7 +68,18 @@ def reporting_errors() -> Iterator[None]:
         if isinstance(error, BrokenPipeError) and _stdout_has_no_reader():  # as in `status | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
             sys.exit(128 + signal.SIGPIPE)
+        _exit_with_users_traceback(error)
         raise
+    except Exception as error:
+        _exit_with_users_traceback(error)
+        raise
+
+
+def _exit_with_users_traceback(error: Exception) -> None:
+    if not os.environ.get("HYDRA_FULL_ERROR") and (text := users_traceback(error)):
+        with ignoring_output_errors():
+            print(text, end="", file=sys.stderr)
+        sys.exit(1)
 
 
 def _stdout_has_no_reader() -> bool:

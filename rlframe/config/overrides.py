@@ -23,6 +23,7 @@ from rlframe.errors import UsageError
 _OPEN_SECTIONS = (
     "env.kwargs",
     "env.eval_kwargs",
+    "env.metrics",
     "algo.policy_kwargs",
     "algo.replay_buffer_kwargs",
     "algo.rollout_buffer_kwargs",

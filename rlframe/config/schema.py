@@ -4,9 +4,10 @@ A stored config.yaml is read through these classes too, so a new key needs a def
 leaves older runs as they were, and an entry in `runs.identity.NEUTRAL` unless that default is empty.
 """
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from rlframe.config.algo import AlgoSettings
 from rlframe.config.sources import Source
@@ -28,9 +29,25 @@ from rlframe.config.values import (
     expecting,
     reason_of,
 )
-from rlframe.errors import UsageError
+from rlframe.errors import UsageError, did_you_mean
 
 MAX_ENVS = 16_384
+BUILT_IN_METRICS = ("return", "success_rate")
+# What a metric would collide with, in the monitor file, the logs or evaluations.npz.
+_TAKEN_NAMES = {
+    *BUILT_IN_METRICS,
+    *("r", "l", "t", "episode", "ep_rew_mean", "ep_len_mean", "exploration_rate"),
+    *("mean_reward", "mean_ep_length", "timesteps", "results", "ep_lengths", "successes", "seconds"),
+    *("file", "allow_pickle"),
+}
+Mode = Literal["min", "max"]
+
+
+def _without_nulls(value: Any) -> Any:
+    """null takes back a metric that a config file names."""
+    if isinstance(value, dict):
+        return {str(key): item for key, item in value.items() if item is not None}
+    return {} if value is None else value
 
 
 class EnvSettings(Section):
@@ -39,12 +56,16 @@ class EnvSettings(Section):
     workers: Annotated[
         Annotated[CountOrZero, Field(le=1024)] | Auto, expecting("auto, or 0 to 1024 processes")
     ] = "auto"
+    vector: bool = False
     restore: Literal["auto", "replay", "snapshot", "reset"] = "auto"
     seed_resets: bool = False
     step_timeout: Positive | None = None
     max_restarts: Annotated[CountOrZero, Field(le=1_000)] = 0
     kwargs: Kwargs = Field(default_factory=dict)
     eval_kwargs: Kwargs = Field(default_factory=dict)
+    metrics: Annotated[
+        dict[str, Literal["sum", "mean", "max", "min", "last"]], BeforeValidator(_without_nulls)
+    ] = Field(default_factory=dict)
     atari: bool = False
     wrappers: OneOrMore[Target] = Field(default_factory=list)
     vec_wrappers: OneOrMore[Target] = Field(default_factory=list)
@@ -56,6 +77,21 @@ class EnvSettings(Section):
     norm_gamma: Share | None = None
     clip_obs: Positive = 10.0
     clip_reward: Positive = 10.0
+
+    def check_metric(self, metric: str, key: str) -> None:
+        if metric not in (choices := [*BUILT_IN_METRICS, *self.metrics]):
+            raise UsageError(
+                f"{key}={metric}: expected one of {', '.join(choices)}.{did_you_mean(metric, choices)} "
+                f"To go by a key of the env's info, name it first, as in +env.metrics.{metric}=sum."
+            )
+
+    @model_validator(mode="after")
+    def _has_usable_metric_names(self) -> Self:
+        for name in self.metrics:
+            if name in _TAKEN_NAMES or not re.fullmatch(r"\w[\w ./-]{0,199}", name):
+                problem = "is taken" if name in _TAKEN_NAMES else "needs to be letters, digits and _ . / -"
+                raise UsageError(f"env.metrics: the name {name!r} {problem}. Give the key of info another.")
+        return self
 
     @model_validator(mode="after")
     def _no_idle_workers(self) -> Self:
@@ -107,7 +143,8 @@ class EvalSettings(Section):
 
 class BestModelSettings(Section):
     source: Literal["eval", "train"] = "eval"
-    metric: Literal["return", "success_rate"] = "return"
+    metric: Text = "return"
+    mode: Mode = "max"
     keep: Count = 1
     window: Count = 20
     every: Count = 1_000
@@ -121,13 +158,22 @@ class BestModelSettings(Section):
 
 class EarlyStopSettings(Section):
     reward_threshold: Real | None = None
+    metric: Text = "return"
+    mode: Mode = "max"
+    threshold: Real | None = None
     patience: Count | None = None
     min_delta: NonNegative = 0.0
     min_evaluations: CountOrZero = 0
 
     @model_validator(mode="after")
     def _has_a_rule(self) -> Self:
-        if self.reward_threshold is None and self.patience is None:
+        follows_the_metric = self.threshold is not None or self.patience is not None
+        if (self.metric, self.mode) != ("return", "max") and not follows_the_metric:
+            raise UsageError(
+                f"early_stop has no rule for the {self.mode} of {self.metric}: reward_threshold is always "
+                "a return to reach. Set callbacks.early_stop.threshold or callbacks.early_stop.patience."
+            )
+        if self.reward_threshold is None and not follows_the_metric:
             raise UsageError(
                 "early_stop needs a rule. "
                 "Set callbacks.early_stop.reward_threshold, callbacks.early_stop.patience, or both."
@@ -232,6 +278,18 @@ class Settings(Section):
                 f"algo.train_freq counts episodes, which SB3 allows only with env.n=1, not {n}. "
                 "Use algo.train_every, which counts transitions."
             )
+        return self
+
+    @property
+    def deciding_metrics(self) -> dict[str, str]:
+        """By the key that names each."""
+        sections = {"best_model": self.callbacks.best_model, "early_stop": self.callbacks.early_stop}
+        return {f"callbacks.{name}.metric": each.metric for name, each in sections.items() if each}
+
+    @model_validator(mode="after")
+    def _decides_by_known_metrics(self) -> Self:
+        for key, metric in self.deciding_metrics.items():
+            self.env.check_metric(metric, key)
         return self
 
     @model_validator(mode="after")

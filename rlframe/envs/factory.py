@@ -1,12 +1,16 @@
 """From the env settings to a recipe that any process can make an env from."""
 
 import copy
+import inspect
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
 
 from rlframe.config.presets import is_atari
 from rlframe.config.python_objects import find_env, note_use
@@ -19,6 +23,7 @@ from rlframe.config.targets import (
     locate,
     require_extra,
 )
+from rlframe.envs.mistakes import explain_creation
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
 
@@ -31,15 +36,35 @@ class Recipe:
 
     spec: EnvSpec
     kwargs: dict[str, Any]
-    wrappers: list[Callable[[gym.Env], gym.Env]]
+    wrappers: list[Callable[[Any], Any]]
+    is_vector: bool = False
+    """Then the spec's entry point takes `num_envs`, and the wrappers are Gymnasium's vector wrappers."""
+    is_atari: bool = False
+    may_give_nan: bool = False
+    """A vector wrapper comes between the env and the model, and may replace it."""
 
     def make(self) -> gym.Env:
-        return gym.make(self.spec, **copy.deepcopy(self.kwargs))
+        try:
+            return gym.make(self.spec, **copy.deepcopy(self.kwargs))
+        except (TypeError, AttributeError, AssertionError) as error:
+            explain_creation(self.spec.id, error)
+            raise
 
-    def wrap(self, env: gym.Env) -> gym.Env:
-        for wrapper in copy.deepcopy(self.wrappers):
-            env = wrapper(env)
+    def make_vector(self, num_envs: int, seed: int) -> Any:
+        kwargs = copy.deepcopy(self.kwargs) | ({"seed": seed} if self.takes_seed else {})
+        if self.is_atari:
+            kwargs.pop("render_mode", None)  # rlframe draws for it
+        return creator_of(self.spec)(num_envs=num_envs, **kwargs)
+
+    def wrap(self, env: Any, between: Callable[[Any], Any] = lambda env: env) -> Any:
+        for depth, wrapper in enumerate(copy.deepcopy(self.wrappers)):
+            env = wrapper(between(env) if depth else env)
         return env
+
+    @property
+    def takes_seed(self) -> bool:
+        """Some vector envs, such as EnvPool's, can be seeded only as they are made."""
+        return "seed" in _arguments_of(creator_of(self.spec)) and "seed" not in self.kwargs
 
     @property
     def max_episode_steps(self) -> int | None:
@@ -53,24 +78,96 @@ def creator_of(spec: EnvSpec) -> Callable[..., Any]:
 
 def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
     spec = _find_spec(settings.id)
+    if spec.vector_entry_point and (settings.vector or spec.entry_point is None):
+        spec = _as_vector(spec)
     creator = creator_of(spec)
+    is_vector = spec.entry_point is spec.vector_entry_point or _is_vector_factory(creator)
+    if settings.vector and not is_vector:
+        newer = " ALE has one for its v5 ids, such as ALE/Pong-v5." if is_atari(settings.id) else ""
+        raise UsageError(
+            f"env.vector=true: {settings.id} has no vector implementation of its own.{newer} "
+            "Leave the setting out, and env.n copies run side by side."
+        )
+    is_ale = is_vector and getattr(creator, "__module__", None) == "ale_py.vector_env"
     kwargs: dict[str, Any] = {}
     for key in ("kwargs", "eval_kwargs") if for_eval else ("kwargs",):
         given = getattr(settings, key)
-        check_arguments(creator, given.keys() - _TAKEN_BY_MAKE, f"env.{key}")
+        taken = _TAKEN_BY_MAKE if not is_vector else ["render_mode"] * (is_ale and settings.atari)
+        check_arguments(creator, given.keys() - taken, f"env.{key}")
         kwargs |= instantiate_within(given)
     if isinstance(limit := kwargs.get("max_episode_steps"), float) and limit.is_integer():
         kwargs["max_episode_steps"] = int(limit)
     wrappers = [factory(wrapper, "env.wrappers", positional=1) for wrapper in settings.wrappers]
+    recipe = Recipe(spec, kwargs, wrappers, is_vector, may_give_nan=bool(settings.vec_wrappers))
+    if for_eval:
+        recipe = replace(recipe, wrappers=_without_files(wrappers))
+    if is_vector:
+        return _for_vector_env(recipe, settings, is_ale)
     if settings.atari:
         require_extra("atari", ["ale_py", "cv2"], "env.atari")
         from stable_baselines3.common.atari_wrappers import AtariWrapper
 
         kwargs.setdefault("frameskip", 1)  # the wrapper skips frames, and must see each one
-        wrappers.insert(0, AtariWrapper)
+        recipe.wrappers.insert(0, AtariWrapper)
     if settings.seed_resets:
-        wrappers.insert(0, SeedEveryReset)
-    return Recipe(spec, kwargs, wrappers)
+        recipe.wrappers.insert(0, SeedEveryReset)
+    return recipe
+
+
+def _as_vector(spec: EnvSpec) -> EnvSpec:
+    return replace(spec, entry_point=spec.vector_entry_point)  # type: ignore[arg-type]
+
+
+def _is_vector_factory(creator: Callable[..., Any]) -> bool:
+    is_single = (
+        isinstance(creator, type) and issubclass(creator, gym.Env) and not issubclass(creator, VectorEnv)
+    )
+    return "num_envs" in _arguments_of(creator) and not is_single
+
+
+def _arguments_of(creator: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(creator).parameters)
+
+
+def _for_vector_env(recipe: Recipe, settings: EnvSettings, is_ale: bool) -> Recipe:
+    spec, subject = recipe.spec, f"{settings.id}, which is a vector env"
+    if "num_envs" in recipe.kwargs:
+        raise UsageError(f"env.kwargs.num_envs: that is what env.n gives to {settings.id}. Set env.n.")
+    if settings.workers not in ("auto", 0, 1):
+        raise UsageError(
+            f"env.workers={settings.workers} cannot share out {subject}. Set it to 0, or to 1 for a process "
+            "of its own. To use several cores, have a factory return a gymnasium.vector.AsyncVectorEnv."
+        )
+    for key, is_set in {"seed_resets": settings.seed_resets, "atari": settings.atari and not is_ale}.items():
+        if is_set:
+            raise UsageError(f"env.{key} wraps single envs, and not {subject}. Set env.{key}=false.")
+    for wrapper in (getattr(each, "func", each) for each in recipe.wrappers):
+        if isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+            name = wrapper.__name__
+            fix = "Apply it to each env inside a factory, or use a gymnasium.vector.VectorWrapper."
+            if wrapper.__module__.startswith("gymnasium.") and hasattr(gym.wrappers.vector, name):
+                fix = f"Use gymnasium.wrappers.vector.{name}."
+            raise UsageError(f"env.wrappers: {name} wraps single envs, and not {subject}. {fix}")
+    if spec.additional_wrappers:
+        raise UsageError(f"{settings.id} is registered with wrappers for single envs. Set env.vector=false.")
+    defaults = dict(spec.kwargs)
+    if spec.max_episode_steps:
+        defaults["max_episode_steps"] = spec.max_episode_steps
+    if is_ale:  # the returns that are logged are the game's own, and env.frame_stack stacks
+        defaults |= {"reward_clipping": False, "stack_num": 1}
+    return replace(recipe, kwargs=defaults | recipe.kwargs, is_atari=is_ale and settings.atari)
+
+
+def _without_files(wrappers: list[Any]) -> list[Any]:
+    """Evaluation would write over the films and the monitor file of training."""
+    kept = []
+    for wrapper in wrappers:
+        classes = {cls.__name__ for cls in getattr(wrapper.func, "__mro__", ())}
+        if "Monitor" in classes and "filename" in wrapper.keywords:
+            kept.append(partial(wrapper, filename=None))
+        elif "RecordVideo" not in classes:
+            kept.append(wrapper)
+    return kept
 
 
 def _find_spec(env_id: str) -> EnvSpec:
@@ -89,13 +186,20 @@ def _find_spec(env_id: str) -> EnvSpec:
         if getattr(spec.entry_point, "__module__", None) == "gymnasium.envs":  # a stub that only raises
             newest = max(key for key, other in gym.registry.items() if other.name == spec.name)
             raise UsageError(f"env.id: Gymnasium no longer ships {name}. Use {newest}.")
-        note_use(creator_of(spec))
+        note_use(creator_of(spec if spec.entry_point else _as_vector(spec)))
         return spec
     if hasattr(imported, name) or (not module and "." in name and name.replace(".", "_").isidentifier()):
         creator = locate(env_id, "env.id")
         if not callable(creator):
             raise UsageError(f"env.id: {env_id} is not an env class, or a function that returns an env.")
         return EnvSpec(name, entry_point=creator)
+    old_registry = getattr(sys.modules.get("gym.envs"), "registry", {})
+    if name in getattr(old_registry, "env_specs", old_registry):
+        raise UsageError(
+            f"env.id: {name} is registered with the old gym, and not with Gymnasium. Port it and call "
+            "gymnasium.register, or install shimmy and set env.id=shimmy:GymV21Environment-v0 "
+            f"env.kwargs.env_id={env_id} (GymV26 for an env whose step returns five values)."
+        )
     raise UsageError(
         f"env.id: there is no env {name}.{did_you_mean(name, gym.registry)}\n"
         "Your own env is written module:Id-v0 if that module registers it, or module.Class."

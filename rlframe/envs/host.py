@@ -6,9 +6,10 @@ import math
 import pickle
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,9 +17,10 @@ import psutil
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
-from rlframe.envs import fields
+from rlframe.envs import fields, mistakes
+from rlframe.envs.batches import batch, from_zero, join, start_of
 from rlframe.envs.factory import Recipe, creator_of
-from rlframe.envs.journal import pack, unpack
+from rlframe.envs.journal import digest, pack, unpack
 from rlframe.envs.seeding import (
     GeneratorWatch,
     global_states,
@@ -27,12 +29,32 @@ from rlframe.envs.seeding import (
     set_global_states,
 )
 from rlframe.envs.snapshot import Baseline
-from rlframe.envs.wrappers import AtariState, RawScore, around_simulator, is_gymnasiums_box2d, layers_of
-from rlframe.errors import RunError
+from rlframe.envs.wrappers import (
+    AtariState,
+    LateScore,
+    RawScore,
+    around_simulator,
+    is_gymnasiums_box2d,
+    layers_of,
+)
+from rlframe.errors import RlframeError, RunError
 
 _NUMBERS = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+_REWARDS = frozenset({int, float, np.float32, np.float64})
 _MOST_EPISODE_CALLS = 110_000
 _TRIAL_STEPS, _TRIAL_SECONDS = 30, 0.5
+
+
+class Description(NamedTuple):
+    """Of one env, in its own terms."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    metadata: dict[str, Any]
+    render_mode: str | None
+    max_episode_steps: int | None
+    has_reset_steps: bool = False
+    warnings: Sequence[str] = ()
 
 
 def code_of(recipe: Recipe) -> Baseline:
@@ -52,7 +74,7 @@ class HostedEnv:
         self.bare, self.score = made.unwrapped, RawScore(made)
         *_, innermost, _ = layers_of(self.score)
         self.simulator = innermost.env = around_simulator(self.bare)  # type: ignore[attr-defined]
-        self.env = recipe.wrap(self.score)
+        self.wrap_again()
         self.before_reset: Callable[[], None] = lambda: None
 
     def layers(self) -> dict[str, gym.Env]:
@@ -67,28 +89,47 @@ class HostedEnv:
         if seed is not None:  # for envs that sample their own spaces
             self.bare.action_space.seed(seed)
             self.bare.observation_space.seed(seed)
-        return self.env.reset(seed=seed, **({"options": options} if options else {}))
+            if self.bare._np_random is None:  # in case its reset does not pass the seed on
+                gym.Env.reset(self.bare, seed=seed)
+        try:
+            reply = self.env.reset(seed=seed, **({"options": options} if options else {}))
+            mistakes.check_reset(self._recipe.spec.id, reply)
+        except Exception as error:
+            mistakes.explain_call(self._recipe.spec.id, self.env, error, None)
+            raise
+        mistakes.check_observation(self._recipe.spec.id, reply[0], self.env.observation_space)
+        return reply
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, dict[str, Any], dict[str, Any] | None]:
+    def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any], dict[str, Any] | None]:
         """The last item is the info of the reset, if there was one."""
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        reply: Any = None
+        reward: Any
+        try:
+            reply = self.env.step(action)
+            observation, reward, terminated, truncated, info = reply
+            info = {key: value if type(value) in _NUMBERS else _copied(value) for key, value in info.items()}
+            info["TimeLimit.truncated"] = truncated and not terminated
+            is_done = terminated or truncated
+        except Exception as error:
+            mistakes.explain_call(self._recipe.spec.id, self.env, error, action)
+            if reply is not None:
+                mistakes.check_step(self._recipe.spec.id, reply)
+            raise
+        if type(reward) not in _REWARDS:
+            reward = mistakes.checked_reward(self._recipe.spec.id, reward)
         if not math.isfinite(reward):
-            if not np.isfinite(action).all():
-                raise RunError(
-                    f"Training diverged: the policy chose {action}. Try a lower algo.learning_rate."
-                )
-            raise RunError(f"{self._recipe.spec.id} returned the reward {reward} for the action {action}.")
-        info = {key: value if type(value) in _NUMBERS else _copied(value) for key, value in info.items()}
-        info["TimeLimit.truncated"] = truncated and not terminated
-        if not (terminated or truncated):
+            mistakes.refuse_reward(self._recipe.spec.id, reward, action)
+        if self.score.awaits_a_number:
+            self.score.offer(reward)
+        if not is_done:
             return observation, reward, False, info, None
         info["terminal_observation"] = copy.deepcopy(observation)
-        info.pop("episode", None)
+        theirs = info.pop("episode", None)  # a Monitor's, with its info_keywords
         episode, resets = {"r": round(self.score.score, 6), "l": self.score.length}, self.score.resets
         self.before_reset()
         observation, reset_info = self.env.reset()
         if self.score.resets != resets:  # otherwise only a life was lost, and the game goes on
-            info["episode"] = episode
+            info["episode"] = theirs | episode if isinstance(theirs, dict) else episode
         return observation, reward, True, info, reset_info
 
     def set_attr(self, name: str, value: Any) -> Any:
@@ -98,7 +139,10 @@ class HostedEnv:
         return self.env.get_wrapper_attr(name)(*args, **kwargs)
 
     def wrap_again(self) -> None:
-        self.env = self._recipe.wrap(self.score)
+        has_objectives = self.score.has_wrapper_attr("reward_space")  # as MO-Gymnasium's envs have
+        self.env: gym.Env = self._recipe.wrap(
+            self.score, between=lambda env: LateScore(env, self.score) if has_objectives else env
+        )
 
 
 class _OpenEpisode:
@@ -171,36 +215,55 @@ class Host:
         self._callees: list[Any] = []
         self._baseline: Baseline | None = None
 
-    def build(self, indices: range, seed: int) -> tuple[spaces.Space, spaces.Space, dict[str, Any], Any]:
+    def build(self, indices: range, seed: int) -> Description:
         creator_of(self._recipe.spec)  # imports its module, and torch if that does
         seed_globals(seed)  # a constructor may draw from them
-        for index in indices:
-            self._envs.append(HostedEnv(self._recipe, index))
-        self._callees, first = list(self._envs), self._envs[0].env
-        self._space = first.observation_space
-        return self._space, first.action_space, first.metadata, first.render_mode
+        self._description = description = self._build(indices, seed)
+        self._first_observation = start_of(description.observation_space)
+        self._first_action = start_of(description.action_space)
+        return description
 
-    def warm_up(self) -> tuple[Any, bool]:
-        """Builds an env and closes it. Returns what `build` does, and whether a fork would now be whole."""
+    def warm_up(self, count: int) -> tuple[Description, bool]:
+        """Builds envs and closes them. Returns what `build` does, and whether a fork would now be whole."""
         creator_of(self._recipe.spec)
         before = _ties_of_this_process()
-        description = self.build(range(1), 0)
+        description = self.build(range(count), 0)
         self.close()
         gc.collect(1)  # an env may leave its files for the collector to close
         return description, _ties_of_this_process() == before
 
-    def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, tuple[dict, ...]]:
-        results = [env.reset(*own) for env, *own in zip(self._callees, seeds, options, strict=True)]
-        observations, infos = zip(*results, strict=True)
-        return batch(self._space, observations), infos
+    def try_out(self, count: int, seed: int) -> int | None:
+        """Raises for a mistake that a reset and a step show. Returns a digest of the first observations."""
+        space, first = copy.deepcopy(self._description.action_space), None
+        space.seed(seed)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                first = digest(self.reset([seed + row for row in range(count)], [None] * count)[0])
+                actions = np.array([space.sample() for _ in range(count)])
+                self.step(actions if self._first_action is None else actions - self._first_action)
+        except mistakes.EnvError:
+            raise
+        except Exception:  # the env may refuse a random action, and training meets any other error itself
+            pass
+        return first
 
-    def step(
-        self, actions: np.ndarray
-    ) -> tuple[Any, np.ndarray, np.ndarray, tuple[dict, ...], tuple[Any, ...]]:
-        results = [env.step(action) for env, action in zip(self._callees, actions, strict=True)]
-        observations, rewards, dones, infos, reset_infos = zip(*results, strict=True)
-        rewards_array = np.array(rewards, np.float32).reshape(-1)
-        return batch(self._space, observations), rewards_array, np.array(dones), infos, reset_infos
+    def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
+        observations, infos = self._reset(seeds, options)
+        if not self._recipe.may_give_nan:
+            mistakes.refuse_nan(self._recipe.spec.id, observations, None)
+        return from_zero(observations, self._first_observation), infos
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
+        """The last item has, by row, the infos of the resets."""
+        reply = self._step(actions if self._first_action is None else actions + self._first_action)
+        if not self._recipe.may_give_nan:
+            mistakes.refuse_nan(self._recipe.spec.id, reply[0], actions)
+        if (start := self._first_observation) is None:
+            return reply
+        for info in reply[3]:
+            if "terminal_observation" in info:
+                info["terminal_observation"] = from_zero(info["terminal_observation"], start)
+        return from_zero(reply[0], start), *reply[1:]
 
     def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
         return [self._envs[index].env.get_wrapper_attr(name) for index in indices]
@@ -226,6 +289,9 @@ class Host:
         """The raw return and the length of each env's open episode."""
         return [(env.score.score, env.score.length) for env in self._envs]
 
+    def gym_envs(self) -> list[gym.Env] | None:
+        return [env.env for env in self._envs]
+
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(self._recipe, *args)
 
@@ -249,7 +315,7 @@ class Host:
         is_apart = global_states() == before and not code.save(only=[None])["shares_state"]
         return statistics.median(durations) if durations and is_apart else None
 
-    def layers(self) -> dict[str, gym.Env]:
+    def layers(self) -> dict[str, Any]:
         return {f"{env.name}.{name}": layer for env in self._envs for name, layer in env.layers().items()}
 
     def start(self) -> tuple[bool, bool]:
@@ -274,7 +340,7 @@ class Host:
         with preserving_globals():  # a user's state_dict must not make checkpoints change the run
             objects = self._baseline.save()
         unsaved = objects["unsaved"] + objects["outside"]
-        if is_gymnasiums_box2d(self._envs[0].bare):  # each of whose episodes has a new world
+        if self._envs and is_gymnasiums_box2d(self._envs[0].bare):  # each of whose episodes has a new world
             unsaved = [text for text in unsaved if "SwigPyObject" not in text]
         generators = global_states()
         return {
@@ -313,15 +379,53 @@ class Host:
         while self._envs:
             self._envs.pop().env.close()
 
+    def _build(self, indices: range, seed: int) -> Description:
+        for index in indices:
+            self._envs.append(HostedEnv(self._recipe, index))
+        self._callees, first = list(self._envs), self._envs[0].env
+        self._space = first.observation_space
+        return Description(
+            self._space, first.action_space, first.metadata, first.render_mode, step_limit_of(first)
+        )
+
+    def _reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
+        results = [env.reset(*own) for env, *own in zip(self._callees, seeds, options, strict=True)]
+        observations, infos = zip(*results, strict=True)
+        return self._batch(observations), infos
+
+    def _step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
+        results = [env.step(action) for env, action in zip(self._callees, actions, strict=True)]
+        observations, rewards, dones, infos, resets = zip(*results, strict=True)
+        reset_infos = {row: resets[row] for row, done in enumerate(dones) if done} if True in dones else {}
+        return (
+            self._batch(observations),
+            np.array(rewards, np.float32),
+            np.array(dones),
+            list(infos),
+            reset_infos,
+        )
+
+    def _batch(self, observations: Sequence[Any]) -> Any:
+        try:
+            return batch(self._space, observations)
+        except (TypeError, ValueError, LookupError):
+            try:
+                for observation in observations:
+                    mistakes.check_observation(self._recipe.spec.id, observation, self._space)
+            except RlframeError as mistake:
+                raise mistake from None
+            return join([batch(self._space, [observation]) for observation in observations])
+
     def _open_episodes(self) -> dict[str, _OpenEpisode]:
         pairs = zip(self._envs, self._callees, strict=True)
         return {env.name: callee for env, callee in pairs if callee is not env}
 
 
-def batch(space: spaces.Space, observations: Sequence[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: batch(part, [each[key] for each in observations]) for key, part in space.items()}
-    return np.array(observations, space.dtype).reshape(len(observations), *(space.shape or ()))
+def step_limit_of(env: gym.Env) -> int | None:
+    limits = [
+        layer._max_episode_steps for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)
+    ]
+    return min(limits, default=None)
 
 
 def _ties_of_this_process() -> tuple[int, int]:

@@ -17,9 +17,9 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from rlframe.envs.batches import batch, join, zero_based
 from rlframe.envs.factory import Recipe
-from rlframe.envs.host import batch, code_of
-from rlframe.envs.pool import join
+from rlframe.envs.host import Description, code_of
 from rlframe.envs.seeding import preserving_globals
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
 from rlframe.system.resources import usable_cpus
@@ -36,11 +36,12 @@ class IsolatedHosts:
     def __init__(self, recipe: Recipe, description: str, *, in_parallel: bool = False) -> None:
         self.recipe, code = recipe, code_of(recipe)
         # Gymnasium's and ALE's envs share no state, and a seeded reset makes them as good as new.
-        self._is_reusable = not code.has_users_code
+        self.is_users = code.has_users_code
+        self._is_reusable = not (self.is_users or recipe.is_vector)
         self._idle: list[AnyHost] = []
         self._templates: list[Worker] = []
         uses_cuda = "torch" in code.packages and sys.modules["torch"].cuda.is_initialized()
-        if self._is_reusable and not in_parallel:
+        if not (self.is_users or in_parallel):
             self._new_host: Any = partial(InProcess, recipe)
         elif (uses_cuda or code.has_ties or code.packages & _AVERSE_TO_FORKS) and _can_be_sent(recipe):
             self._new_host = partial(Worker.spawn, recipe, description)
@@ -48,12 +49,12 @@ class IsolatedHosts:
             self._templates = [Worker.fork_this_process(recipe, description)]
             self._new_host = lambda: self._templates[-1].fork()
 
-    def warm_up(self) -> Any:
-        """Builds one env, so that what its class or module caches is loaded once. Returns its spaces."""
+    def warm_up(self, rows: int = 1) -> Description:
+        """Builds one env, so that what its class or module caches is loaded once."""
         host = self._new_host()
         try:
             with preserving_globals():
-                spaces, can_be_forked = host.ask("warm_up")
+                description, can_be_forked = host.ask("warm_up", rows)
         except BaseException:
             host.close()
             raise
@@ -61,9 +62,9 @@ class IsolatedHosts:
             self._templates.append(host)
         else:
             host.close()
-        return spaces
+        return description
 
-    def take(self, seeds: Sequence[int]) -> list[AnyHost]:
+    def take(self, seeds: Sequence[int], rows: int = 1) -> list[AnyHost]:
         reused = [self._idle.pop() for _ in seeds[: len(self._idle)]]
         hosts = list(reused)
         try:
@@ -71,7 +72,7 @@ class IsolatedHosts:
                 host.send("wrap_again")
             for seed in seeds[len(reused) :]:
                 hosts.append(self._new_host())
-                hosts[-1].send("build", range(1), seed)
+                hosts[-1].send("build", range(rows), seed)
             with preserving_globals():
                 replies(hosts)
         except BaseException:
@@ -79,6 +80,15 @@ class IsolatedHosts:
                 host.close()
             raise
         return hosts
+
+    def repeats_its_start(self, rows: int) -> bool:
+        """Resets and steps two new envs with one seed, which raises for the mistakes that this shows."""
+        starts = []
+        for _ in range(2):
+            (host,) = self.take([0], rows)
+            with closing(host), preserving_globals():
+                starts.append(host.ask("try_out", rows, 0))
+        return bool(starts[0] == starts[1])
 
     def give_back(self, host: AnyHost) -> None:
         if self._is_reusable and not getattr(host, "last_request", None):
@@ -102,7 +112,7 @@ def _can_be_sent(recipe: Recipe) -> bool:
 def choose_workers(recipe: Recipe, n: int) -> int:
     """`env.workers=auto`. A single env is never timed: its simulator may allow no second instance."""
     most = min(n, usable_cpus())
-    if most < 2:
+    if most < 2 or recipe.is_vector:
         return 0
     hosts = IsolatedHosts(recipe, f"a trial of {recipe.spec.id}")
     try:
@@ -123,12 +133,15 @@ class EpisodePool(VecEnv):
     The policy thus sees a batch of one shape however many envs there are, and rounds and samples alike.
     """
 
+    rows_a_host = 1
+
     def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
         self.recipe, self._hosts = hosts.recipe, hosts
         self._playing: dict[int, AnyHost] = {}
-        observation_space, action_space, metadata, self.render_mode = hosts.warm_up()
-        super().__init__(rows, copy.deepcopy(observation_space), copy.deepcopy(action_space))
-        self.metadata = metadata
+        own = hosts.warm_up(self.rows_a_host)
+        self.render_mode, observation_space = own.render_mode, zero_based(own.observation_space)
+        super().__init__(rows, copy.deepcopy(observation_space), copy.deepcopy(zero_based(own.action_space)))
+        self.metadata = own.metadata
         sampled = copy.deepcopy(observation_space)
         sampled.seed(0)
         self._blank = batch(observation_space, [sampled.sample()])
@@ -205,3 +218,32 @@ class EpisodePool(VecEnv):
             asked = list(self._playing)[:1]
         answers = {row: self._playing[row].ask(method, [0], *args)[0] for row in asked}
         return [answers.get(row, next(iter(answers.values()), None)) for row in rows]
+
+
+class VectorEpisodePool(EpisodePool):
+    """The rows of one new vector env, all of which go on stepping until the last episode has ended."""
+
+    def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
+        self.rows_a_host = rows
+        super().__init__(hosts, rows)
+
+    def deal(self, seeds: Mapping[int, int]) -> None:
+        self.end_episodes()
+        self._seed = seeds[0]
+        self._playing = dict(enumerate(self._hosts.take([self._seed], self.num_envs)))
+
+    def running_scores(self) -> dict[int, tuple[float, int]]:
+        return dict(enumerate(self._playing[0].ask("running_scores")))
+
+    def reset(self) -> VecEnvObs:
+        seeds = [self._seed + row for row in range(self.num_envs)]
+        return self._playing[0].ask("reset", seeds, [None] * self.num_envs)[0]
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._playing[0].send("step", actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return self._playing[0].receive()[:4]
+
+    def _ask_rows(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
+        return list(self._playing[0].ask(method, list(self._get_indices(indices)), *args))

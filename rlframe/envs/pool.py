@@ -6,20 +6,31 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from rlframe.envs.batches import join, zero_based
+from rlframe.envs.episodes import MONITOR_METHODS, EpisodeMetrics, EpisodeRecord
 from rlframe.envs.factory import Recipe
-from rlframe.envs.host import code_of
+from rlframe.envs.host import Description, code_of
 from rlframe.envs.journal import Journal
 from rlframe.envs.seeding import GeneratorWatch
 from rlframe.envs.snapshot.contents import Kind, kind_of
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
+from rlframe.errors import UsageError
 
 # By Gymnasium's rules these change nothing. HER calls the first with a whole batch at each update.
-_QUERIES = ("compute_reward", "render")
+_QUERIES = ("compute_reward", "render", *MONITOR_METHODS)
+_MONITOR_ATTRIBUTES = dict(
+    zip(("episode_returns", "episode_lengths", "episode_times", "total_steps"), MONITOR_METHODS, strict=True)
+)
 _MOST_OBJECTS_WATCHED = 10_000
+
+
+class OutOfReachError(UsageError, AttributeError):
+    """An AttributeError too, for code that asks with `hasattr`."""
 
 
 class EnvPool(VecEnv):
@@ -28,21 +39,31 @@ class EnvPool(VecEnv):
     def __init__(self, recipe: Recipe, n: int, workers: int, seed: int) -> None:
         self.recipe, self.workers = recipe, workers
         self.on_episode: Callable[[dict[str, Any]], None] = lambda episode: None
+        self.metrics: EpisodeMetrics | None = None
+        self.episodes = EpisodeRecord()
         self.hosts = Hosts(recipe, n, workers, seed)
         self.journal = Journal(self.hosts)
         try:
-            observation_space, action_space, metadata, _ = self.hosts.build()
+            self.description = own = self.hosts.build()
             # Copies, so that in-process too the model's random actions leave the first env's space alone.
-            super().__init__(n, copy.deepcopy(observation_space), copy.deepcopy(action_space))
+            super().__init__(n, *(copy.deepcopy(zero_based(space)) for space in own[:2]))
         except BaseException:
             self.close()
             raise
-        self.metadata = metadata
+        self.metadata = own.metadata
+
+    @property
+    def envs(self) -> list[gym.Env]:
+        """As in SB3's DummyVecEnv."""
+        self.hosts.reach_in()
+        return [_MonitoredEnv(self, index) for index in range(self.num_envs)]
 
     def reset(self) -> VecEnvObs:
         observations, self.reset_infos = self.journal.call("reset", self._seeds, self._options)
         self._reset_seeds()
         self._reset_options()
+        if self.metrics:
+            self.metrics.start_episodes()
         return observations
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -50,11 +71,13 @@ class EnvPool(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos, reset_infos = self.journal.step(self._actions)
-        for index, reset_info in enumerate(reset_infos):
-            if reset_info is not None:
-                self.reset_infos[index] = reset_info
-                if "episode" in infos[index]:
-                    self.on_episode(infos[index]["episode"])
+        if self.metrics:
+            self.metrics.add(infos, dones)
+        for index, reset_info in reset_infos.items():
+            self.reset_infos[index] = reset_info
+            if episode := infos[index].get("episode"):
+                self.on_episode(episode)
+                self.episodes.add(index, episode)
         return observations, rewards, dones, infos
 
     def close(self) -> None:
@@ -67,6 +90,8 @@ class EnvPool(VecEnv):
         return all(self.hosts.ask_envs("has_attr", self._listed(None), attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name in _MONITOR_ATTRIBUTES and not self.has_attr(attr_name):
+            return self.env_method(_MONITOR_ATTRIBUTES[attr_name], indices=indices)
         return self.hosts.get_attr(self._listed(indices), attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -75,6 +100,8 @@ class EnvPool(VecEnv):
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
+        if method_name in MONITOR_METHODS and not self.has_attr(method_name):
+            return [getattr(_MonitoredEnv(self, index), method_name)() for index in self._listed(indices)]
         if method_name in _QUERIES:
             return self.hosts.ask_envs("query", self._listed(indices), method_name, args, kwargs)
         return list(self.journal.call("env_method", self._listed(indices), method_name, args, kwargs))
@@ -86,6 +113,45 @@ class EnvPool(VecEnv):
 
     def _listed(self, indices: VecEnvIndices) -> list[int]:
         return [int(index) % self.num_envs for index in self._get_indices(indices)]
+
+
+class _MonitoredEnv(gym.Wrapper):
+    """One env of a pool as a callback finds it in SB3: under a Monitor, whose record the pool keeps."""
+
+    _pool: EnvPool
+    _index: int
+
+    def __init__(self, pool: EnvPool, index: int) -> None:
+        vars(self).update(_pool=pool, _index=index, _cached_spec=None)
+        vars(self).update(_action_space=None, _observation_space=None, _metadata=None)
+
+    @property
+    def env(self) -> gym.Env:  # type: ignore[override]
+        """Looked up each time, since a resume may build the envs again."""
+        return self._pool.hosts.reach_in()[self._index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._pool.get_attr(name, self._index)[0]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._pool.set_attr(name, value, self._index)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        return self.env.set_wrapper_attr(name, value, force=force)
+
+    def get_episode_rewards(self) -> list[float]:
+        return self._pool.episodes.of_env(self._index, "r")
+
+    def get_episode_lengths(self) -> list[int]:
+        return self._pool.episodes.of_env(self._index, "l")
+
+    def get_episode_times(self) -> list[float]:
+        return self._pool.episodes.of_env(self._index, "t")
+
+    def get_total_steps(self) -> int:
+        return sum(self.get_episode_lengths()) + self._pool.hosts.running_scores()[self._index][1]
 
 
 class Hosts:
@@ -105,7 +171,7 @@ class Hosts:
         self.undo_building = self._code.remember() if self._code else lambda: None
         self._redo_callbacks: Callable[[], None] | None = None
 
-    def build(self) -> Any:
+    def build(self) -> Description:
         for share in self._shares:
             description = f"envs {share.start} to {share.stop - 1} of {self._recipe.spec.id}"
             self._hosts.append(
@@ -130,13 +196,32 @@ class Hosts:
         observations, infos = zip(*results, strict=True)
         return join(observations), _chain(infos)
 
-    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, list[dict], Sequence[Any]]:
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, list[dict], dict[int, dict]]:
         if len(self._hosts) == 1:
-            observations, rewards, dones, infos, reset_infos = self._hosts[0].ask("step", actions)
-            return observations, rewards, dones, list(infos), reset_infos
+            return self._hosts[0].ask("step", actions)
         results = self._ask("step", [(actions[share],) for share in self._shares])
-        observations, rewards, dones, infos, reset_infos = zip(*results, strict=True)
-        return join(observations), join(rewards), join(dones), _chain(infos), _chain(reset_infos)
+        observations, rewards, dones, infos, resets = zip(*results, strict=True)
+        reset_infos = {
+            share.start + row: info
+            for share, own in zip(self._shares, resets, strict=True)
+            for row, info in own.items()
+        }
+        return join(observations), join(rewards), join(dones), _chain(infos), reset_infos
+
+    def running_scores(self) -> list[tuple[float, int]]:
+        return _chain(self._ask_all("running_scores"))
+
+    def reach_in(self) -> list[gym.Env]:
+        """The envs themselves, for a callback, whose changes to them no journal sees."""
+        if self._workers or (envs := self._hosts[0].ask("gym_envs")) is None:
+            place = "run in workers" if self._workers else "are the rows of a vector env"
+            other_fix = ", or set env.workers=0" if self._workers else ""
+            raise OutOfReachError(
+                f"training_env.envs is out of reach, since the envs of {self._recipe.spec.id} {place}. Use "
+                f"training_env.get_attr, set_attr and env_method{other_fix}."
+            )
+        self._is_reached_into = True
+        return list(envs)
 
     def get_attr(self, indices: list[int], name: str) -> list[Any]:
         return self._note_exchange(self.ask_envs("get_attr", indices, name))
@@ -258,11 +343,3 @@ class Hosts:
 
 def _chain(lists: Iterable[Iterable[Any]]) -> list[Any]:
     return list(itertools.chain.from_iterable(lists))
-
-
-def join(batches: Sequence[Any]) -> Any:
-    if len(batches) == 1:
-        return batches[0]
-    if isinstance(batches[0], dict):
-        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-    return np.concatenate(batches)

@@ -5,7 +5,11 @@ outermost because off-policy algorithms store what it received and normalise tha
 """
 
 import copy
+import re
+import shlex
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
@@ -13,10 +17,13 @@ from stable_baselines3.common.vec_env import (
     VecEnv,
     VecEnvWrapper,
     VecFrameStack,
+    VecMonitor,
     VecNormalize,
     VecTransposeImage,
+    VecVideoRecorder,
 )
 
+from rlframe.config.overrides import overrides_from
 from rlframe.config.schema import EnvSettings, Settings
 from rlframe.config.targets import factory
 from rlframe.errors import UsageError
@@ -46,7 +53,9 @@ def wrap_for_training(env: VecEnv, settings: Settings) -> VecEnv:
 
 def wrap_frozen(env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None) -> VecEnv:
     """The policy sees what it saw in training; the statistics stand still and the rewards are raw."""
-    env = _shape_observations(env, settings)
+    env = _shape_observations(
+        env, settings, without=(VecVideoRecorder, VecMonitor)
+    )  # whose files are training's
     if statistics is None:
         return env
     frozen = VecNormalize.__new__(VecNormalize)  # `copy` recurses for ever on one that has no env
@@ -55,21 +64,44 @@ def wrap_frozen(env: VecEnv, settings: EnvSettings, statistics: VecNormalize | N
     return frozen
 
 
-def _shape_observations(env: VecEnv, settings: EnvSettings) -> VecEnv:
-    for wrapper in settings.vec_wrappers:
-        env = factory(wrapper, "env.vec_wrappers", positional=1)(env)
+def flattening_override(settings: EnvSettings, env: VecEnv) -> str:
+    """The override that adds a flattening of this env's observations to its wrappers, for a message."""
+    pool: Any = env.unwrapped
+    is_vector = hasattr(pool, "recipe") and pool.recipe.is_vector
+    module, parts = "gymnasium.wrappers" + ".vector" * is_vector, parts_of(pool.observation_space)
+    wrappers: list[Any] = [each if len(each) > 1 else each["_target_"] for each in settings.wrappers]
+    if 0 < len(keys := [key for key, part in parts.items() if _can_be_flattened(part)]) < len(parts):
+        wrappers.append({"_target_": f"{module}.FilterObservation", "filter_keys": keys})
+    (override,) = overrides_from({"env.wrappers": [*wrappers, f"{module}.FlattenObservation"]})
+    return shlex.quote(re.sub(r"'([A-Za-z_][\w.]*)'", r"\1", override))
+
+
+def _can_be_flattened(space: spaces.Space) -> bool:
+    with suppress(NotImplementedError):
+        return space.is_np_flattenable
+    return False
+
+
+def _shape_observations(env: VecEnv, settings: EnvSettings, without: tuple[type, ...] = ()) -> VecEnv:
+    for wrapper in (factory(each, "env.vec_wrappers", positional=1) for each in settings.vec_wrappers):
+        if not set(getattr(wrapper.func, "__mro__", ())) & set(without):  # type: ignore[attr-defined]
+            env = wrapper(env)
     parts = parts_of(env.observation_space).values()
     if not all(isinstance(part, _SB3_SPACES) for part in parts):
+        fix = f"Flatten them with {flattening_override(settings, env)}"
+        if not all(map(_can_be_flattened, parts)):
+            fix = f"Keep those that are numbers, with {flattening_override(settings, env)}"
+        if not any(map(_can_be_flattened, parts)):
+            fix = "Add a wrapper to env.wrappers that turns them into arrays of a fixed shape."
         raise UsageError(
-            f"env.id={settings.id}: SB3 cannot read observations of {env.observation_space}. "
-            "Flatten them with 'env.wrappers=[gymnasium.wrappers.FlattenObservation]'."
+            f"env.id={settings.id}: SB3 cannot read observations of {env.observation_space}.\n{fix}"
         )
     if settings.frame_stack > 1:
         if not all(isinstance(part, spaces.Box) for part in parts):
             raise UsageError(
                 f"env.frame_stack={settings.frame_stack} needs Box observations, not "
                 f"{env.observation_space}.\n"
-                "Set env.frame_stack=1, or add 'env.wrappers=[gymnasium.wrappers.FlattenObservation]'."
+                f"Set env.frame_stack=1, or add {flattening_override(settings, env)}"
             )
         env = VecFrameStack(env, settings.frame_stack)
     if any(map(_is_channels_last_image, parts_of(env.observation_space).values())):

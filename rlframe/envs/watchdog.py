@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from rlframe.envs.host import HostedEnv
+from rlframe.envs.vector.host import VectorHost
 from rlframe.envs.workers import Worker
 from rlframe.errors import Interrupted, RunError, UsageError
 from rlframe.system.signals import StopRequest
@@ -33,6 +34,10 @@ _CALLS = {
         HostedEnv.reset,
         HostedEnv.step,
         HostedEnv.env_method,
+        VectorHost._build,
+        VectorHost._reset,
+        VectorHost._step,
+        VectorHost.env_method,
         Worker.receive,
     )
 }
@@ -148,4 +153,4 @@ def _describe(call: FrameType) -> tuple[str, str]:
     """The env, and what was asked of it."""
     owner = call.f_locals["self"]
     method = owner.last_request if isinstance(owner, Worker) else call.f_code.co_name
-    return owner.description, "build" if method == "__init__" else str(method)
+    return owner.description, "build" if method == "__init__" else str(method).lstrip("_")

@@ -21,7 +21,8 @@ import psutil
 
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
-from rlframe.errors import RlframeError, RunError
+from rlframe.envs.vector.host import VectorHost
+from rlframe.errors import WORKER_NOTE, RlframeError, RunError, users_traceback
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.processes import die_with
 from rlframe.system.signals import STOP_SIGNALS
@@ -34,7 +35,7 @@ class InProcess:
     """A host in this process, with the interface of `Worker`."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.host = Host(recipe)
+        self.host = _host_for(recipe)
 
     def send(self, method: str, *args: Any) -> None:
         self._request = getattr(self.host, method), args
@@ -160,6 +161,10 @@ def replies(hosts: Iterable[AnyHost]) -> list[Any]:
     return results
 
 
+def _host_for(recipe: Recipe) -> Host:
+    return VectorHost(recipe) if recipe.is_vector else Host(recipe)
+
+
 @contextmanager
 def _holding_signals() -> Iterator[None]:
     """A child inherits the mask, which shields it until it has set its handlers."""
@@ -204,7 +209,7 @@ def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) ->
             request = connection.recv_bytes()
             try:
                 recipe = recipe or pickle.loads(pickled_recipe)
-                host = host or Host(recipe)
+                host = host or _host_for(recipe)
                 method, args = pickle.loads(request)
                 if method == "exit":
                     break
@@ -247,6 +252,10 @@ def _flush() -> None:
             stream.flush()
 
 
+def _traceback_of(error: Exception) -> str:
+    return users_traceback(error) or "".join(traceback.format_exception(error))
+
+
 def _portable(error: Exception) -> Exception:
     """The same exception where it survives pickling, carrying this process's traceback as a note."""
     try:
@@ -254,7 +263,7 @@ def _portable(error: Exception) -> Exception:
     except Exception:
         copy = RuntimeError(repr(error))
     if not isinstance(error, RlframeError):
-        copy.add_note("In the env worker:\n" + "".join(traceback.format_exception(error)).rstrip())
+        copy.add_note(WORKER_NOTE + _traceback_of(error).rstrip())
     return copy
 
 

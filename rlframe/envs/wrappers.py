@@ -1,6 +1,7 @@
 """The wrappers that rlframe puts around each env."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -47,6 +48,9 @@ class HiddenWrapper(gym.Wrapper):
 class RawScore(HiddenWrapper):
     """Sums rewards beneath the wrappers that clip them or end an episode at a lost life."""
 
+    awaits_a_number = False
+    """The last reward was not one yet, so a wrapper above has to make it one."""
+
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.score, self.length, self.resets = 0.0, 0, 0
@@ -57,8 +61,31 @@ class RawScore(HiddenWrapper):
 
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
-        self.score += float(result[1])
+        try:
+            self.score += float(result[1])
+        except (TypeError, ValueError):
+            self.awaits_a_number = True
+            self.offer(result[1])
         self.length += 1
+        return result
+
+    def offer(self, reward: Any) -> None:
+        with suppress(TypeError, ValueError):
+            self.score += float(np.asarray(reward).item())
+            self.awaits_a_number = False
+
+
+class LateScore(HiddenWrapper):
+    """Above a wrapper that may combine several objectives into the reward that is to be summed."""
+
+    def __init__(self, env: gym.Env, score: RawScore) -> None:
+        super().__init__(env)
+        self._score = score
+
+    def step(self, action: Any) -> StepResult:
+        result = self.env.step(action)
+        if self._score.awaits_a_number:
+            self._score.offer(result[1])
         return result
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 
 from rlframe.runs import store
-from rlframe.text import spreadsheet_cell
+from rlframe.text import printable, spreadsheet_cell
+
+_MONITOR_COLUMNS = b"r,l,t\n"
 
 
 class ProgressCsv(KVWriter):
@@ -52,28 +55,74 @@ class ProgressCsv(KVWriter):
 
 
 class MonitorCsv:
-    """Episodes in the format of SB3's Monitor, which `load_results` reads."""
+    """Episodes in the format of SB3's Monitor, which `load_results` reads.
 
-    def __init__(self, path: Path, size: int | None, env_id: str) -> None:
-        kept = _whole_lines(path, size) if size else b""
-        header = f"#{json.dumps({'t_start': time.time(), 'env_id': env_id})}\nr,l,t\n".encode()
-        content = kept if kept.count(b"\n") >= 2 else header
-        store.write_atomically(path, content)
-        self._path, self._size, self._pending = path, len(content), bytearray()
+    Columns are only ever appended, and old rows stay short. A position leaves out the names of the added
+    columns, so that it holds whatever is added after it.
+    """
+
+    def __init__(self, path: Path, position: int | None, env_id: str) -> None:
+        title, names, rows = [*_whole_lines(path).split(b"\n", 2), b"", b""][:3]
+        self._path, self._pending, self._extras = path, bytearray(), []
+        if position and names:
+            self._title, self._extras = title + b"\n", next(csv.reader([names.decode(errors="replace")]))[3:]
+            rows = rows[: max(0, position - len(self._title) - len(_MONITOR_COLUMNS))]
+            self._rewrite(rows[: rows.rfind(b"\n") + 1])
+        else:
+            self._title = f"#{json.dumps({'t_start': time.time(), 'env_id': env_id})}\n".encode()
+            self._rewrite(b"")
 
     def write(self, episode: dict[str, Any]) -> None:
-        self._pending += f"{episode['r']},{episode['l']},{episode['t']}\n".encode()
+        line = f"{episode['r']},{episode['l']},{episode['t']}"
+        if len(episode) > 3:
+            cells = {
+                _monitor_cell(key): value for key, value in episode.items() if key not in ("r", "l", "t")
+            }
+            if new := [name for name in cells if name not in self._extras]:
+                self._extras += new
+                self._rewrite(self._rows())
+            csv.writer(text := io.StringIO()).writerow(
+                ["", *(_monitor_cell(cells.get(name)) for name in self._extras)]
+            )
+            line += text.getvalue().removesuffix("\r\n")
+        self._pending += f"{line}\n".encode(errors="replace")
 
     def flush(self) -> None:
         if self._pending:
-            store.write_at(self._path, self._size, bytes(self._pending))
+            store.write_at(self._path, self._header_size + self._size, bytes(self._pending))
             self._size += len(self._pending)
             self._pending.clear()
 
     def position(self) -> int:
         self.flush()
         store.fsync(self._path)
-        return self._size
+        return len(self._title) + len(_MONITOR_COLUMNS) + self._size
+
+    def read(self) -> list[dict[str, Any]]:
+        """The return, length and time of each episode that has been flushed."""
+        episodes = []
+        for row in self._rows().splitlines():
+            with suppress(ValueError):
+                score, length, seconds, *_ = row.split(b",", 3)
+                episodes.append({"r": float(score), "l": int(length), "t": float(seconds)})
+        return episodes
+
+    def _rows(self) -> bytes:
+        return _whole_lines(self._path)[self._header_size :][: self._size]
+
+    def _rewrite(self, rows: bytes) -> None:
+        header = self._title + _as_lines([["r", "l", "t", *self._extras]]).replace(b"\r\n", b"\n")
+        store.write_atomically(self._path, header + rows)
+        self._header_size, self._size = len(header), len(rows)
+
+
+def _monitor_cell(value: Any) -> Any:
+    """On one line, and empty for a metric that the episode has no value of."""
+    if value is None or np.isscalar(value) or _is_0d(value):
+        value = value.item() if hasattr(value, "item") else value
+        if not isinstance(value, str):
+            return None if value != value else value
+    return spreadsheet_cell(printable(str(value)))
 
 
 def _as_lines(rows: list[list[Any]]) -> bytes:
@@ -81,8 +130,8 @@ def _as_lines(rows: list[list[Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _whole_lines(path: Path, size: int | None = None) -> bytes:
-    content = (store.read_if_there(path) or b"")[:size]
+def _whole_lines(path: Path) -> bytes:
+    content = store.read_if_there(path) or b""
     return content[: content.rfind(b"\n") + 1]
 
 

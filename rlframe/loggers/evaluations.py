@@ -1,14 +1,17 @@
 """evaluations.npz, in the layout of SB3's EvalCallback."""
 
 import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlframe.envs.episodes import mean_of
 from rlframe.runs import store
 
-_PER_EPISODE = ("results", "ep_lengths", "successes")
+_ARRAY_OF = {"return": "results", "success_rate": "successes"}
+_PER_EVALUATION = ("timesteps", "seconds")
 _ALWAYS_WRITTEN_BYTES = 1 << 16
 
 
@@ -23,7 +26,7 @@ class Evaluations:
         self.means = [float(np.mean(row[~np.isnan(row)])) for row in self._arrays.get("results", ())]
         self._is_stale = True
         for evaluation in saved if isinstance(saved, list) else ():  # format 1
-            self._note(evaluation)
+            self._note({"timesteps" if key == "step" else key: value for key, value in evaluation.items()})
         self.write()
 
     @property
@@ -31,20 +34,34 @@ class Evaluations:
         return self.steps[-1] if self.steps else None
 
     def add(
-        self, step: int, seconds: float, returns: list[float], lengths: list[int], successes: list[bool]
+        self,
+        step: int,
+        seconds: float,
+        returns: list[float],
+        lengths: list[int],
+        successes: list[bool],
+        metrics: dict[str, list[float]] | None = None,
     ) -> None:
         self._note(
             {
-                "step": step,
+                "timesteps": step,
                 "seconds": seconds,
                 "results": returns,
                 "ep_lengths": lengths,
                 "successes": successes,
+                **(metrics or {}),
             }
         )
         is_small = sum(array.nbytes for array in self._arrays.values()) < _ALWAYS_WRITTEN_BYTES
         if is_small or 100 * len(self._unwritten) >= len(self.steps):
             self.write()
+
+    def means_of(self, metric: str) -> list[float]:
+        """NaN for an evaluation that has no value of it."""
+        if metric == "return":
+            return self.means
+        unwritten = [mean_of(each.get(_ARRAY_OF.get(metric, metric), ())) for each in self._unwritten]
+        return mean_by_evaluation(self._arrays, metric) + unwritten
 
     def state_dict(self) -> dict[str, np.ndarray]:
         self.write()
@@ -63,9 +80,14 @@ class Evaluations:
 
     def _note(self, evaluation: dict[str, Any]) -> None:
         self._unwritten.append(evaluation)
-        self.steps.append(evaluation["step"])
+        self.steps.append(evaluation["timesteps"])
         self.means.append(float(np.mean(evaluation["results"])))
         self._is_stale = True
+
+
+def mean_by_evaluation(arrays: Mapping[str, np.ndarray], metric: str) -> list[float]:
+    rows = arrays.get(_ARRAY_OF.get(metric, metric), [()] * len(arrays.get("timesteps", ())))
+    return [mean_of(row) for row in rows]
 
 
 def _extended(arrays: dict[str, np.ndarray], evaluations: list[dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -74,10 +96,11 @@ def _extended(arrays: dict[str, np.ndarray], evaluations: list[dict[str, Any]]) 
         return arrays
     height = len(arrays.get("timesteps", ()))
     width = max(arrays["results"].shape[1] if height else 0, *(len(each["results"]) for each in evaluations))
-    added = {"timesteps": np.array([each["step"] for each in evaluations])}
-    for key in _PER_EPISODE:
-        if key in arrays or any(each[key] for each in evaluations):
-            added[key] = np.array([each[key] + [np.nan] * (width - len(each[key])) for each in evaluations])
+    added = {"timesteps": np.array([each["timesteps"] for each in evaluations])}
+    for key in dict.fromkeys(key for each in (arrays, *evaluations) for key in each):
+        if key not in _PER_EVALUATION and (key in arrays or any(each.get(key) for each in evaluations)):
+            values = [each.get(key, []) for each in evaluations]
+            added[key] = np.array([each + [np.nan] * (width - len(each)) for each in values])
     added["seconds"] = np.array([each["seconds"] for each in evaluations])
     if not height:
         return added

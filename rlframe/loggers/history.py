@@ -1,5 +1,6 @@
 """A run's history: scalars, episodes and evaluations that read as one run, however often it resumed."""
 
+import math
 import time
 from collections import deque
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from stable_baselines3.common.logger import Logger
 
 from rlframe.config.schema import Settings
+from rlframe.envs.episodes import mean_of
 from rlframe.loggers.csv import MonitorCsv, ProgressCsv
 from rlframe.loggers.evaluations import Evaluations
 from rlframe.loggers.tensorboard import TensorBoardWriter
@@ -25,6 +27,11 @@ class History:
         self.evaluations = Evaluations(folder.path / "evaluations.npz", saved.get("evaluations", []))
         best_model = settings.callbacks.best_model
         self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
+        self._metric_names = list(settings.env.metrics)
+        self._window = settings.algo.stats_window_size or 100
+        self._recent_metrics = deque(
+            saved.get("recent_metrics", ()), max(self._window, self.recent_returns.maxlen or 0)
+        )
         self._progress = ProgressCsv(folder.path / "progress.csv", saved.get("progress"))
         self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
         self._tensorboard = TensorBoardWriter(folder.path / "tb", saved.get("events"))
@@ -43,6 +50,18 @@ class History:
         episode["t"] = round(self.seconds, 6)
         self._monitor.write(episode)
         self.recent_returns.append(episode["r"])
+        if self._metric_names:
+            self._recent_metrics.append({name: episode[name] for name in self._metric_names})
+
+    def recent_metrics(self, window: int | None = None) -> dict[str, float]:
+        """Their means over the last episodes, by default as many as rollout/ep_rew_mean covers."""
+        episodes = list(self._recent_metrics)[-(window or self._window) :]
+        means = {name: mean_of(each.get(name, math.nan) for each in episodes) for name in self._metric_names}
+        return {name: mean for name, mean in means.items() if not math.isnan(mean)}
+
+    def episodes(self) -> list[dict[str, Any]]:
+        self._monitor.flush()
+        return self._monitor.read()
 
     def mark_logged(self, step: int) -> None:
         self.logged_step = step
@@ -55,6 +74,7 @@ class History:
             "logged_step": self.logged_step,
             "evaluations": self.evaluations.state_dict(),
             "recent_returns": list(self.recent_returns),
+            "recent_metrics": list(self._recent_metrics),
             "progress": self._progress.position(),
             "monitor": self._monitor.position(),
             "events": self._tensorboard.position(),

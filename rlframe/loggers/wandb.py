@@ -35,7 +35,8 @@ class WandbWriter(KVWriter):
             "name": f"{settings.algo.name}/{folder.path.name}",
             "config": learning_settings(settings),
             "dir": folder.path,
-            "reinit": "create_new",
+            # Only a run that replaces none becomes `wandb.run`, which W&B's callback and `wandb.log` use.
+            "reinit": "create_new" if wandb.run else "default",
         }
         self._run: Any = None
         self._has_warned = False

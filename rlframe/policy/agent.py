@@ -9,7 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rlframe.config.schema import Settings
+from rlframe.envs.batches import from_zero, start_of, zero_based
 from rlframe.envs.factory import make_recipe
+from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.vec_wrappers import parts_of, wrap_frozen
 from rlframe.policy.files import SavedPolicy, find_policy
 from rlframe.runs.folder import RunFolder
@@ -27,7 +29,10 @@ class Agent:
     def __init__(self, policy: SavedPolicy, settings: Settings, device: str) -> None:
         self.model, self.vec_normalize = policy.load(settings, device)
         self._settings = settings
-        self._spaces = policy.raw_spaces()
+        observations, actions = policy.raw_spaces()
+        self._spaces = zero_based(observations), zero_based(actions)
+        self._first_observation = start_of(observations)
+        self._first_action = start_of(actions) if start_of(self.model.action_space) is None else None
         self.reset()
 
     def reset(self) -> None:
@@ -45,7 +50,7 @@ class Agent:
         **kwargs: Any,
     ) -> tuple[np.ndarray, Any]:
         """As SB3's `predict`, for one observation or a batch. MaskablePPO takes `action_masks`."""
-        observations, is_batch = self._split(observation)
+        observations, is_batch = self._split(from_zero(observation, self._first_observation))
         starts = np.zeros(len(observations), bool) | (False if episode_start is None else episode_start)
         if len(observations) != len(self._feeds):
             self._connect(len(observations))
@@ -55,13 +60,18 @@ class Agent:
         self._actions, self._state = self.model.predict(
             seen, self._state if state is None else state, starts, deterministic, **kwargs
         )
-        return self._actions if is_batch else self._actions[0], self._state
+        actions = self._actions if self._first_action is None else self._actions + self._first_action
+        return actions if is_batch else actions[0], self._state
 
-    def make_env(self, **kwargs: Any) -> gym.Env:
-        """One env like those of evaluation, with `env.wrappers`. `kwargs` go to its constructor."""
-        env = self._settings.env
+    def make_env(self, **kwargs: Any) -> Any:
+        """One env like those of evaluation, with `env.wrappers`. `kwargs` go to its constructor.
+
+        After training on a vector env it is one of those, with `env.n` envs unless `num_envs` is given.
+        """
+        env, num_envs = self._settings.env, kwargs.pop("num_envs", self._settings.env.n)
         recipe = make_recipe(env.model_copy(update={"eval_kwargs": env.eval_kwargs | kwargs}), for_eval=True)
-        return recipe.wrap(recipe.make())
+        seed = first_seed(self._settings.seed, Stream.HELD_OUT)
+        return recipe.wrap(recipe.make_vector(num_envs, seed) if recipe.is_vector else recipe.make())
 
     def _connect(self, count: int) -> None:
         """Observations pass through the run's real vector wrappers, fed by stand-in envs."""

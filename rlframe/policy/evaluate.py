@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,10 +14,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.generators import preserving_generators, seed_generators
-from rlframe.config.schema import EnvSettings, EvalSettings
+from rlframe.config.schema import MAX_ENVS, EnvSettings, EvalSettings
 from rlframe.config.targets import locate
+from rlframe.envs.episodes import EpisodeMetrics, mean_of
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.isolated import EpisodePool, IsolatedHosts
+from rlframe.envs.isolated import EpisodePool, IsolatedHosts, VectorEpisodePool
 from rlframe.envs.snapshot import Baseline
 from rlframe.envs.snapshot.contents import CONTENT
 from rlframe.envs.snapshot.walk import OwnCode
@@ -34,6 +35,13 @@ class Scores:
     lengths: list[int] = field(default_factory=list)
     successes: list[bool] = field(default_factory=list)
     """Empty unless the env reports `is_success`."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def mean_metrics(self) -> dict[str, float | None]:
+        """None for one that no episode had a finite value of, since JSON has no other way to say that."""
+        means = {name: mean_of(values) for name, values in self.metrics.items()}
+        return {name: mean if np.isfinite(mean) else None for name, mean in means.items()}
 
     @property
     def mean_return(self) -> float:
@@ -59,14 +67,32 @@ class Evaluator:
     ) -> None:
         self._env, self._settings, self._seed = env, settings, seed
         self._warned_of_cut = not warn
-        # Asking for a worker for each env may mean that the simulator allows no more instances.
-        self._max_envs = max_envs or (env.n if env.workers == env.n else _BATCH)
         recipe = make_recipe(env, for_eval=True)
+        # Asking for a worker for each env may mean that the simulator allows no more instances.
+        usual = MAX_ENVS if recipe.is_vector else env.n if env.workers == env.n else _BATCH
+        self._max_envs = max_envs or usual
         self._hosts = IsolatedHosts(recipe, f"an evaluation of {recipe.spec.id}", in_parallel=workers > 0)
 
     @cached_property
     def pool(self) -> EpisodePool:
-        return EpisodePool(self._hosts, min(self._settings.episodes, _BATCH))
+        rows = min(self._settings.episodes, _BATCH)
+        if not self._hosts.recipe.is_vector:
+            return EpisodePool(self._hosts, rows)
+        with suppress(Exception):  # a factory may need a multiple of its agents, and env.n is known to work
+            return VectorEpisodePool(self._hosts, min(rows, self._max_envs))
+        return VectorEpisodePool(self._hosts, self._env.n)
+
+    def try_env(self) -> None:
+        """Finds the mistakes that an env's first reset and step show, while nothing has been written."""
+        hosts = self._hosts
+        if hosts.is_users and not hosts.repeats_its_start(self.pool.rows_a_host):
+            fix = "Call super().reset(seed=seed) in reset, and draw every random number from self.np_random."
+            if hosts.recipe.is_vector:
+                fix += " Or give the factory an argument named seed."
+            log.warning(
+                f"{self._env.id} starts differently each time for one seed, so the run cannot be repeated, "
+                f"and evaluations do not compare like with like. {fix}"
+            )
 
     def evaluate(
         self,
@@ -76,11 +102,12 @@ class Evaluator:
     ) -> Scores:
         episodes: list[dict[str, Any]] = []
         total, batch = self._settings.episodes, self.pool.num_envs
+        self.metrics = EpisodeMetrics(self._env.metrics, batch)
         with preserving_generators(model), closing(self.pool):
             undo = self._remember_users_code(model)
             while (done := len(episodes)) < total:
                 # An episode keeps its row and its batch's seed, however few are played at once.
-                first_row = done % batch
+                first_row = 0 if self._hosts.recipe.is_vector else done % batch
                 rows = range(first_row, min(first_row + min(self._max_envs, total - done), batch))
                 seed = self._seed + done - first_row
                 self.pool.deal({row: seed + row for row in rows})
@@ -96,6 +123,7 @@ class Evaluator:
             [float(episode["r"]) for episode in episodes],
             [int(episode["l"]) for episode in episodes],
             [bool(episode["success"]) for episode in episodes if reports_success],
+            {name: [episode[name] for episode in episodes] for name in self._env.metrics},
         )
 
     def close(self) -> None:
@@ -122,11 +150,14 @@ class Evaluator:
         observations: Any = env.reset()
         state, starts = None, np.ones(env.num_envs, bool)
         episodes: dict[int, dict[str, Any]] = {}
+        self.metrics.start_episodes()
         for _ in range(self._settings.max_steps):
             each_step()
             masks = {"action_masks": get_action_masks(env)} if isinstance(model, MaskablePPO) else {}
             actions, state = model.predict(observations, state, starts, self._settings.deterministic, **masks)
             observations, _, starts, infos = env.step(actions)
+            if self._env.metrics:
+                self.metrics.add(infos, starts)
             for row in np.flatnonzero(starts).tolist():
                 if "episode" in infos[row]:
                     episodes.setdefault(
@@ -137,7 +168,9 @@ class Evaluator:
         else:
             self._warn_of_cut()
             for row, (score, length) in self.pool.running_scores().items():
-                episodes.setdefault(row, {"r": score, "l": length, "success": None})
+                episodes.setdefault(
+                    row, {"r": score, "l": length, "success": None} | self.metrics.end_episode(row)
+                )
         return [episodes[row] for row in rows]
 
     def _warn_of_cut(self) -> None:

@@ -34,7 +34,8 @@ def write_policy(folder: Path, model: BaseAlgorithm, *, with_statistics: bool = 
     (folder / MODEL).write_bytes(zipped.getbuffer())
     if statistics is not None and with_statistics:
         (folder / STATISTICS).write_bytes(pickle.dumps(statistics))
-    (folder / SPACES).write_bytes(pickle.dumps((env.unwrapped.observation_space, env.unwrapped.action_space)))
+    pool: Any = env.unwrapped
+    (folder / SPACES).write_bytes(pickle.dumps(tuple(pool.description[:2])))
 
 
 class SavedPolicy:
@@ -57,7 +58,7 @@ class SavedPolicy:
         return model, pickle.loads(self.files[STATISTICS]) if settings.env.normalize else None
 
     def raw_spaces(self) -> tuple[spaces.Space, spaces.Space]:
-        """Of observations and actions, beneath the vector wrappers."""
+        """The env's own, of observations and actions."""
         observation_space, action_space = pickle.loads(self.files[SPACES])
         return observation_space, action_space
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from rlframe.algos.build import algorithm_class
 from rlframe.algos.checks import can_sample_actions
-from rlframe.callbacks.best_model import Ranking, Record, record_of
+from rlframe.callbacks.best_model import Ranking, Record, metric_of, record_of
+from rlframe.callbacks.metrics import no_success
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.envs.isolated import EpisodePool
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.errors import UsageError
+from rlframe.errors import RunError, UsageError
 from rlframe.policy.evaluate import Evaluator, Scores
 from rlframe.policy.files import TOP, SavedPolicy, find_policy, saved_policies
 from rlframe.results.statistics import bootstrap_interval
@@ -51,6 +52,8 @@ def score_held_out(
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
     with closing(_evaluator(stored, settings, options, seed)) as evaluator:
         scores = evaluator.evaluate(*policy.load(settings, options.device), lambda: each_step(evaluator.pool))
+    if problem := evaluator.metrics.problem():
+        log.warning(problem)
     return {
         "run": str(run.path),
         "model": str(policy.folder.relative_to(run.path)),
@@ -66,7 +69,8 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
     """The best of all the run's saved policies by the evaluation's own start states, and each one's score."""
     stored = run.read_settings()
     settings = _with_options(stored, options)
-    ranking = Ranking(run, settings.callbacks.best_model or BestModelSettings())
+    best_model = settings.callbacks.best_model or BestModelSettings()
+    ranking, metric = Ranking(run, best_model), best_model.metric
     with ExitStack() as stack:
         if promote:
             stack.enter_context(run.claimed())
@@ -79,6 +83,8 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
             if policy.step not in records:
                 scores = evaluator.evaluate(*policy.load(settings, options.device))
                 records[policy.step] = record_of(policy.step, scores, settings)
+                if metric_of(records[policy.step], metric) is None and metric == "success_rate":
+                    raise RunError(no_success("callbacks.best_model.metric"))
                 if max(records.values(), key=ranking.rank) is records[policy.step]:
                     winner = policy
         if not records:
@@ -138,4 +144,9 @@ def _summary(scores: Scores) -> dict[str, Any]:
         "mean_length": float(np.mean(scores.lengths)),
         "success_rate": scores.success_rate,
         "returns": scores.returns,
+        "metrics": scores.mean_metrics,
+        "episode_metrics": {
+            name: [value if np.isfinite(value) else None for value in values]
+            for name, values in scores.metrics.items()
+        },
     }

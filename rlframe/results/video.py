@@ -36,9 +36,9 @@ def prepare_rendering(to_file: bool) -> str:
 def check_renders(env: EnvSettings) -> None:
     from rlframe.envs.factory import creator_of, make_recipe
 
-    creator = creator_of(make_recipe(env, for_eval=True).spec)
+    recipe = make_recipe(env, for_eval=True)
     try:
-        check_arguments(creator, ["render_mode"], "env.kwargs")
+        check_arguments(creator_of(recipe.spec), [] if recipe.is_atari else ["render_mode"], "env.kwargs")
     except UsageError:
         raise UsageError(
             f"{env.id} cannot be shown. It needs a render_mode argument and a render() method."

@@ -30,6 +30,7 @@ OUTSIDE = (
     "env.step_timeout",
     "env.max_restarts",
     "env.eval_kwargs",
+    "env.metrics",
     "callbacks.checkpoint",
     "callbacks.eval",
     "callbacks.best_model",
@@ -37,7 +38,13 @@ OUTSIDE = (
 
 # A key added after the first release, and the value at which older runs behaved. At that value it
 # stays out of the hash, so that they keep their identity. Null and [] are neutral without an entry.
-NEUTRAL: dict[str, Any] = {"env.seed_resets": False}
+NEUTRAL: dict[str, Any] = {
+    "env.seed_resets": False,
+    "env.vector": False,
+    "callbacks.early_stop.metric": "return",
+    "callbacks.early_stop.mode": "max",
+    "callbacks.early_stop.threshold": None,
+}
 
 # The user's own code receives these, and may tell null or [] from an absent argument.
 _VERBATIM = ("env.kwargs", "buffer.kwargs", "callbacks")
@@ -51,10 +58,11 @@ def learning_settings(settings: Settings) -> dict[str, Any]:
     # With early stopping, the evaluation decides where training ends.
     decisive = ("callbacks.eval", "env.eval_kwargs") if settings.callbacks.early_stop else ()
     outside = [key for key in OUTSIDE if key not in decisive]
+    stops_by = settings.callbacks.early_stop and f"env.metrics.{settings.callbacks.early_stop.metric}"
     return {
         key: _normalized(value)
         for key, value in sorted(flatten(_without_locations(settings)).items())
-        if not is_under(key, *outside) and not _is_neutral(key, value)
+        if (key == stops_by or not is_under(key, *outside)) and not _is_neutral(key, value)
     }
 
 

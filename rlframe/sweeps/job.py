@@ -22,10 +22,10 @@ from rlframe.runs import queue
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.status import Status
-from rlframe.system.slots import holding_a_slot
 from rlframe.system.processes import die_with, run_forked
 from rlframe.system.resources import CPU_SHARE
 from rlframe.system.signals import StopRequest, TrialPruned
+from rlframe.system.slots import holding_a_slot
 from rlframe.text import printable
 from rlframe.training.run import run_job
 

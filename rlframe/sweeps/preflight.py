@@ -91,7 +91,12 @@ def _is_raised_by_rlframe(error: BaseException) -> bool:
 
 def _miniature(settings: Settings) -> Settings:
     """Needs no GPU and next to no memory, since the job may be meant for a larger machine."""
-    env = settings.env.model_copy(update={"n": min(settings.env.n, 2), "workers": 0})
+    from rlframe.envs.factory import make_recipe
+
+    is_vector = make_recipe(settings.env).is_vector  # whose factory may need a multiple of its agents
+    env = settings.env.model_copy(
+        update={"n": settings.env.n if is_vector else min(settings.env.n, 2), "workers": 0}
+    )
     buffer = settings.buffer
     if buffer:
         rows = _rows_for_her(buffer, settings.env) if buffer.her else 2

@@ -11,10 +11,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rlframe.algos.build import build_model
 from rlframe.buffers.sizing import HeadStart
+from rlframe.callbacks.reset_steps import check_buffer_can_be_mended
 from rlframe.checkpoint.conditions import current_conditions, default_threads
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import Settings
 from rlframe.config.targets import factory, require_extra
+from rlframe.envs.episodes import EpisodeMetrics
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.isolated import choose_workers
 from rlframe.envs.pool import EnvPool
@@ -42,10 +44,16 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
             evaluator = Evaluator(settings.env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
             stack.callback(evaluator.close)
         pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
+        if settings.env.metrics:
+            pool.metrics = EpisodeMetrics(settings.env.metrics, settings.env.n)
         env = wrap_for_training(pool, settings)
         stack.callback(env.close)
         if evaluator:
             _check_same_shapes(evaluator.pool, pool)
+            if not earlier and settings.env.restore != "reset":  # hardware takes no step that it need not
+                evaluator.try_env()
+        if pool.description.has_reset_steps:
+            check_buffer_can_be_mended(settings)
 
         threads = settings.threads
         if threads == "auto":
@@ -56,17 +64,27 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
         env.observation_space.seed(settings.seed)  # SB3 passes a sample through a new CNN
         built = build_model(settings, env, recipe.max_episode_steps, head_start, earlier.get("device"))
         env.seed(env_seed)  # SB3 has just set `seed + i`
-        callbacks = {name: _own_callback(name, spec) for name, spec in settings.callbacks.own.items()}
+        for name, spec in settings.callbacks.own.items():
+            factory(spec, f"callbacks.{name}")
+        callbacks = {} if settings.wandb.project else own_callbacks(settings)
         new_modules = set(sys.modules) - modules_before
         conditions = current_conditions(settings, built, pool, new_modules)
         yield Run(settings, built, pool, evaluator, callbacks, conditions, head_start or HeadStart())
 
 
-def _own_callback(name: str, spec: dict[str, Any]) -> BaseCallback:
-    callback = factory(spec, f"callbacks.{name}")()
-    if not isinstance(callback, BaseCallback):
-        raise UsageError(f"callbacks.{name}: {spec['_target_']} does not give an SB3 BaseCallback.")
-    return callback
+def own_callbacks(settings: Settings) -> dict[str, BaseCallback]:
+    """With wandb.project this waits until W&B's run is open, since W&B's callback needs that."""
+    callbacks = {}
+    for name, spec in settings.callbacks.own.items():
+        try:
+            callbacks[name] = factory(spec, f"callbacks.{name}")()
+        except Exception as error:
+            if "wandb.init()" not in str(error):
+                raise
+            raise UsageError(f"callbacks.{name} needs a run of W&B. Add wandb.project=NAME.") from None
+        if not isinstance(callbacks[name], BaseCallback):
+            raise UsageError(f"callbacks.{name}: {spec['_target_']} does not give an SB3 BaseCallback.")
+    return callbacks
 
 
 def _check_same_shapes(evaluation: VecEnv, training: VecEnv) -> None:

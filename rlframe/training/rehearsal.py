@@ -19,6 +19,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from rlframe.config.job import Job
 from rlframe.config.schema import Settings
 from rlframe.envs.checks import Trial, Verdict
+from rlframe.envs.factory import make_recipe
 from rlframe.envs.journal import REPLAY_LIMIT_SECONDS
 from rlframe.errors import RlframeError, UsageError
 from rlframe.policy.evaluate import Evaluator
@@ -44,7 +45,8 @@ class Rehearsal:
     def __init__(self, job: Job, trial: Trial, max_episode_steps: int | None, scratch: Path) -> None:
         self._full, self._scratch = job.settings, scratch
         self._seconds_a_step = trial.seconds / max(trial.steps, 1)
-        n = min(job.settings.env.n, _MOST_ENVS)
+        self._is_vector = make_recipe(job.settings.env).is_vector
+        n = job.settings.env.n if self._is_vector else min(job.settings.env.n, _MOST_ENVS)
         affordable = min(_MOST_STEPS, int(_SECONDS_A_PART / n / self._seconds_a_step))
         episode = trial.steps / max(trial.episodes, 1)
         steps = max(_FEWEST_STEPS, min(affordable, max(_USUAL_STEPS, int(1.2 * episode) + 1)))
@@ -78,7 +80,7 @@ class Rehearsal:
             return Verdict("note", "this run has no evaluation")
         model, statistics = SavedPolicy(self._folder("whole").final).load(settings, "cpu")
         returns = []
-        for max_envs, times in ((None, 2), (1, 1)):
+        for max_envs, times in ((None, 2), (None if self._is_vector else 1, 1)):
             with closing(
                 Evaluator(settings.env, settings.callbacks.eval, 0, 0, max_envs, warn=False)
             ) as evaluator:

@@ -9,10 +9,13 @@ from rlframe.algos.devices import largest_product
 from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
 from rlframe.config.presets import find_preset
+from rlframe.config.schema import BestModelSettings
 from rlframe.config.values import format_bytes
 from rlframe.runs.folder import RunFolder
 from rlframe.system.resources import usable_cpus
 from rlframe.text import plural
+
+_FEW_EPISODES = 3
 
 
 def opening_summary(run: Run, folder: RunFolder) -> str:
@@ -27,18 +30,45 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
     device = conditions["device"] + (f" ({built.why_this_device})" if built.why_this_device else "")
     rows = {
         "folder": str(folder),
-        "envs": f"{env.n} {hosts}" + (", normalised" if env.normalize else ""),
+        "envs": f"{env.n} {'in one vector env, ' * run.pool.recipe.is_vector}{hosts}"
+        + (", normalised" if env.normalize else ""),
         "device": f"{device}, {threads}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
         "preset": f"tuned for {settings.algo.name} on {env.id}" if tuned else "none: SB3's defaults",
         "updates": _updates(built, head_start),
         "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, head_start),
-        "best": best and best.source == "train" and "by the rolling training return, a proxy for evaluation",
+        "best": best and _best(best),
     }
     title = (
         f"{type(built.model).__name__} on {env.id}, seed {settings.seed}, {settings.total_timesteps:,} steps"
     )
     return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows.items() if text)])
+
+
+def notes_on_envs(run: Run) -> list[str]:
+    settings, env, notes = run.settings, run.pool.description, []
+    n, steps = settings.env.n, (settings.total_timesteps - run.head_start.step) // settings.env.n
+    if n > 1 and env.max_episode_steps and steps < (needed := _FEW_EPISODES * env.max_episode_steps):
+        fewer = f", or lower env.n to {most}" if (most := steps * n // needed) else ""
+        notes.append(
+            f"env.n={n} leaves each env {steps:,} steps, and an episode may last {env.max_episode_steps:,}, "
+            f"so the policy sees few whole ones. For {_FEW_EPISODES} each, raise total_timesteps to "
+            f"{run.head_start.step + needed * n:,}{fewer}."
+        )
+    if env.has_reset_steps:
+        notes.append(
+            f"{settings.env.id} spends a step on each reset. Those steps count toward total_timesteps, and a "
+            "copy of another transition takes their place in the data. The autoreset mode SAME_STEP "
+            "avoids that."
+        )
+    return notes
+
+
+def _best(best: BestModelSettings) -> str | None:
+    if (best.metric, best.mode) == ("return", "max"):
+        return "by the rolling training return, a proxy for evaluation" if best.source == "train" else None
+    source = "recent training, a proxy for evaluation" if best.source == "train" else "evaluation"
+    return f"by the {'highest' if best.mode == 'max' else 'lowest'} {best.metric} in {source}"
 
 
 def _is_wide(model: BaseAlgorithm) -> bool:

@@ -15,7 +15,10 @@ from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.checkpoint import Checkpointer
 from rlframe.callbacks.early_stop import EarlyStop
 from rlframe.callbacks.evaluation import Evaluation
+from rlframe.callbacks.metrics import MetricError, Metrics
+from rlframe.callbacks.own import OwnCallbacks
 from rlframe.callbacks.progress import Progress
+from rlframe.callbacks.reset_steps import ResetSteps
 from rlframe.callbacks.scalars import Scalars
 from rlframe.checkpoint.model import refuse_if_diverged, update_count
 from rlframe.checkpoint.resume import Checkpoint, newest_good_checkpoint
@@ -29,8 +32,8 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.retention import set_damage_aside
 from rlframe.runs.status import OnProgress, Status
 from rlframe.system.signals import StopRequest, TrialPruned
-from rlframe.training.build import build
-from rlframe.training.summary import opening_summary
+from rlframe.training.build import build, own_callbacks
+from rlframe.training.summary import notes_on_envs, opening_summary
 from rlframe.warmstart.start import WarmStart
 
 log = logging.getLogger(__name__)
@@ -72,6 +75,8 @@ def _train(
         if checkpoint:  # later ones are damaged, and describe the history that is about to be cut
             set_damage_aside(folder, checkpoint.step, bool(checkpoint.damaged_rows))
         with run.writing_to(folder, checkpoint.state["history"] if checkpoint else None):
+            if job.settings.wandb.project:
+                run.callbacks = own_callbacks(job.settings)
             _Trainer(run, start, status, stop, on_progress).learn()
             _finish(run, status)
 
@@ -100,7 +105,9 @@ class _Trainer(BaseCallback):
 
     def learn(self) -> None:
         run = self._run
-        total, callback = run.settings.total_timesteps, CallbackList([*run.callbacks.values(), self])
+        first = [ResetSteps(run.settings.seed)] if run.pool.description.has_reset_steps else []
+        own = [OwnCallbacks(run.callbacks)] if run.callbacks else []
+        total, callback = run.settings.total_timesteps, CallbackList([*first, *own, self])
         try:
             run.model.learn(total, callback, log_interval=None)  # type: ignore[arg-type]
         except _StopEarly:
@@ -132,8 +139,9 @@ class _Trainer(BaseCallback):
         early_stop = EarlyStop(run, settings.early_stop) if settings.early_stop else None
         self._checkpointer = Checkpointer(run, settings.checkpoint) if settings.checkpoint else None
         self._progress = Progress(run, self._status, best, self._on_progress)
+        metrics = Metrics(run) if Metrics.is_needed(run.settings) else None
         # The checkpoint comes after all that writes history, so that it covers this boundary's.
-        in_order = (best, evaluation, early_stop, Scalars(run), self._checkpointer, self._progress)
+        in_order = (metrics, best, evaluation, early_stop, Scalars(run), self._checkpointer, self._progress)
         self._callbacks: list[Callable[[int, bool], None]] = [each.at_boundary for each in in_order if each]
         if not self._checkpointer:
             run.pool.journal.stop()
@@ -174,7 +182,7 @@ class _Trainer(BaseCallback):
                 at_boundary(run.model.num_timesteps, is_last)
             if not is_last:
                 self._stop.check()
-        except Interrupted:
+        except (Interrupted, MetricError):
             if self._checkpointer:
                 self._checkpointer.save()
             self._progress.refresh()
@@ -222,8 +230,10 @@ class _Overrun:
 
 def _announce(job: Job, folder: RunFolder, status: Status, run: Run, checkpoint: Checkpoint | None) -> None:
     log.info(opening_summary(run, folder))
-    for note in [*job.notes, *run.built.notes]:
+    for note in [*job.notes, *run.built.notes, *notes_on_envs(run)]:
         log.info(f"Note: {note}")
+    for warning in run.pool.description.warnings:
+        log.warning(warning)
     if checkpoint:
         status.resumes += 1
         log.info(f"Resuming from step {checkpoint.step:,}.")

@@ -1,0 +1,51 @@
+"""Ending a run whose env does not report a metric that the settings go by."""
+
+from rlframe.checkpoint.run import Run
+from rlframe.config.schema import Settings
+from rlframe.errors import RunError
+from rlframe.policy.evaluate import Scores
+
+_KEPT = "The run is saved, and the same command goes on from here once the env or the setting is mended."
+
+
+class MetricError(RunError):
+    """Raised at a boundary, so that the run can be saved."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}\n{_KEPT}")
+
+
+class Metrics:
+    def __init__(self, run: Run) -> None:
+        self._run, self._success_key = run, _key_that_goes_by_success(run.settings)
+
+    @staticmethod
+    def is_needed(settings: Settings) -> bool:
+        return bool(settings.env.metrics or _key_that_goes_by_success(settings))
+
+    def at_boundary(self, step: int, is_last: bool) -> None:
+        metrics, model = self._run.pool.metrics, self._run.model
+        if metrics and (problem := metrics.problem()):
+            raise MetricError(problem)
+        has_ended_an_episode = self._run.pool.episodes.envs and hasattr(model, "collect_rollouts")
+        if self._success_key and has_ended_an_episode and not model.ep_success_buffer:
+            raise MetricError(no_success(self._success_key))
+
+
+def check_evaluation(run: Run, scores: Scores) -> None:
+    """A key that training has seen may be one that a good policy never causes, such as a collision."""
+    assert run.evaluator is not None
+    if run.pool.metrics and (problem := run.evaluator.metrics.problem(known=run.pool.metrics.reported)):
+        raise MetricError(problem)
+    if (key := _key_that_goes_by_success(run.settings)) and scores.success_rate is None:
+        raise MetricError(no_success(key))
+
+
+def no_success(key: str) -> str:
+    return (
+        f"{key}=success_rate, but the env's last info has no is_success. Add it there, or set {key}=return."
+    )
+
+
+def _key_that_goes_by_success(settings: Settings) -> str | None:
+    return next((key for key, metric in settings.deciding_metrics.items() if metric == "success_rate"), None)

@@ -1,0 +1,86 @@
+"""Keeping out of the data the steps that a vector env spends on its resets.
+
+SB3's buffers have a cell for each env at each step, so none can be left out. A copy of a real transition
+takes its place, chosen at random, which leaves the distribution of the data as it was.
+"""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlframe.buffers.replay import row_arrays
+from rlframe.config.schema import Settings
+from rlframe.envs.vector.base import RESET_STEP
+from rlframe.errors import UsageError
+
+_OF_A_ROLLOUT = ("observations", "actions", "rewards", "returns", "values", "log_probs", "advantages")
+
+
+def check_buffer_can_be_mended(settings: Settings) -> None:
+    if settings.buffer and not settings.buffer.kwargs.get("handle_timeout_termination", True):
+        raise UsageError(
+            f"{settings.env.id} spends a step on each reset, and a buffer with handle_timeout_termination="
+            "false cannot keep those out. Remove that setting, or use the autoreset mode SAME_STEP."
+        )
+
+
+class ResetSteps(BaseCallback):
+    """Goes before the user's callbacks. It holds nothing at a boundary, and so has no state to save."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+        self._rows: list[np.ndarray] = []
+
+    def _on_step(self) -> bool:
+        infos, row = self.locals["infos"], np.array(self.locals["dones"], bool)
+        row[row] = [RESET_STEP in infos[index] for index in row.nonzero()[0]]
+        self._rows.append(row)
+        return True
+
+    def _on_rollout_end(self) -> None:
+        is_reset, self._rows = np.array(self._rows), []
+        if is_reset.any():
+            model: Any = self.model
+            generator = np.random.default_rng([self._seed, model.num_timesteps])
+            if isinstance(model, OffPolicyAlgorithm):
+                mend_replay_buffer(model.replay_buffer, is_reset, generator)
+            else:
+                mend_rollout(model.rollout_buffer, is_reset, generator)
+
+    def _on_training_end(self) -> None:
+        """A callback has stopped the run, and the last step was never stored."""
+        if self._rows and isinstance(self.model, OffPolicyAlgorithm):
+            self._rows.pop()
+            self._on_rollout_end()
+
+
+def mend_rollout(buffer: Any, is_reset: np.ndarray, generator: np.random.Generator) -> None:
+    """The advantages have been computed, and each reset step is an episode of its own in them."""
+    sources = ~is_reset
+    if hasattr(buffer, "hidden_states_pi") and (starts := sources & (buffer.episode_starts != 0)).any():
+        sources = starts  # an LSTM will begin the copy without memory
+    rows, envs = sources.nonzero()
+    chosen = generator.integers(len(rows), size=is_reset.sum())
+    for stored in (getattr(buffer, name, {}) for name in (*_OF_A_ROLLOUT, "action_masks")):
+        for array in stored.values() if isinstance(stored, dict) else [stored]:
+            array[is_reset] = array[rows[chosen], envs[chosen]]
+
+
+def mend_replay_buffer(buffer: Any, is_reset: np.ndarray, generator: np.random.Generator) -> None:
+    """`is_reset` covers the newest rows. Each copy is an episode of one step, so nothing reads past it."""
+    size, is_reset = buffer.buffer_size, is_reset[-buffer.buffer_size :]
+    steps, envs = is_reset.nonzero()
+    targets = (buffer.pos - len(is_reset) + steps) % size, envs
+    taken = np.sort(targets[0] * buffer.n_envs + envs)
+    cells = generator.integers(buffer.size() * buffer.n_envs - len(taken), size=len(taken))
+    cells += np.searchsorted(taken - np.arange(len(taken)), cells, side="right")  # steps over the taken ones
+    sources = np.divmod(cells, buffer.n_envs)
+    is_terminal = (buffer.dones[sources] != 0) & (buffer.timeouts[sources] == 0)
+    arrays = row_arrays(buffer) | ({"infos": buffer.infos} if hasattr(buffer, "infos") else {})
+    for name, array in arrays.items():
+        if name != "ep_start":
+            array[targets] = array[sources]
+    buffer.dones[targets], buffer.timeouts[targets] = True, ~is_terminal

@@ -1,0 +1,213 @@
+"""Plain words for an env that breaks Gymnasium's API: who did, what was expected, what came, and the fix."""
+
+import inspect
+import math
+import re
+import reprlib
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from rlframe.envs.wrappers import layers_of
+from rlframe.errors import RunError, UsageError
+
+FIVE_VALUES = "five values, (observation, reward, terminated, truncated, info)"
+_PORT = (
+    "To port an env from the old gym, derive it from gymnasium.Env, use gymnasium.spaces, define "
+    "reset(self, *, seed=None, options=None) to return (observation, info), and split done into terminated "
+    "and truncated. To leave it as it is, install shimmy and gym, and set env.id to a function that returns "
+    "shimmy.GymV21CompatibilityV0(env=YourEnv())."
+)
+_AGREE = "Make observation_space and the observations agree."
+
+
+class EnvError(UsageError):
+    """The env has to be mended before it can be used."""
+
+    def __init__(self, finding: str, fix: str) -> None:
+        super().__init__(finding, fix)
+        self.finding, self.fix = finding, fix
+
+    def __str__(self) -> str:
+        return f"{self.finding}.\n{self.fix}"
+
+
+def shown(value: Any) -> str:
+    if getattr(value, "ndim", 0):
+        return f"an array of shape {tuple(value.shape)}"
+    return f"{len(value)} values" if isinstance(value, tuple) else reprlib.repr(value)
+
+
+def explain_creation(env_id: str, error: Exception) -> None:
+    """Raises if `gymnasium.make` itself has refused what the constructor returned."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if error.__cause__ or not all(_is_libraries(frame) for frame in frames):
+        return
+    made = next((frame.f_locals["env"] for frame in frames if "env" in frame.f_locals), error)
+    if made is error:
+        return
+    if hasattr(made, "num_envs"):
+        raise EnvError(
+            f"{env_id} gives a vector env, and takes no argument num_envs",
+            "Give it that argument, through which rlframe passes env.n.",
+        ) from None
+    if hasattr(made, "possible_agents"):
+        raise EnvError(
+            f"{env_id} gives a PettingZoo env, which has several agents",
+            "For one shared policy, set env.id to a function that takes num_envs and returns supersuit."
+            "concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(parallel_env), num_envs // agents).",
+        ) from None
+    if not isinstance(made, gym.Env):
+        fix = _PORT if hasattr(made, "step") else "Return the env."
+        came = "None" if made is None else f"a {type(made).__module__}.{type(made).__qualname__}"
+        raise EnvError(f"{env_id} must give a gymnasium.Env, and gave {came}", fix) from None
+    for name in ("observation_space", "action_space"):
+        if not isinstance(space := getattr(made, name, None), spaces.Space):
+            is_old = type(space).__module__.startswith("gym.")
+            came = f"the old gym's {space}" if is_old else shown(space)
+            fix = _PORT if is_old else f"Set self.{name} in its constructor."
+            raise EnvError(f"{env_id}: {name} must be one of gymnasium.spaces, and is {came}", fix) from None
+
+
+def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> None:
+    """Raises if a mistake lies behind `error`. Wrappers hide the reply, so each layer is asked again."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    is_about_api = re.search("values to unpack|cannot unpack|unexpected keyword argument", str(error))
+    if not (is_about_api or _is_libraries(innermost)):
+        return
+    for layer in reversed(list(layers_of(env))):
+        is_bare = layer is env.unwrapped
+        if not is_bare and type(layer).__module__.startswith(("gymnasium.", "rlframe.")):
+            continue
+        try:
+            _try_layer(env_id if is_bare else f"The wrapper {type(layer).__name__}", layer, action)
+        except EnvError as mistake:
+            raise mistake from None
+        except Exception:
+            return
+    if _is_libraries(innermost) and (count := re.search(r"unpack \(expected 5, got (\d+)", str(error))):
+        finding = f"{env_id}: step must return {FIVE_VALUES}, and at one step returned {count[1]} values"
+        raise EnvError(finding, "Mend every return statement in step.") from None
+
+
+def check_reset(who: str, reply: Any) -> None:
+    if not (isinstance(reply, tuple | list) and len(reply) == 2 and isinstance(reply[1], Mapping)):
+        came = f"the info {shown(reply[1])}" if isinstance(reply, tuple) and len(reply) == 2 else shown(reply)
+        raise EnvError(
+            f"{who}: reset must return two values, an observation and a dict, and returned {came}", _PORT
+        )
+
+
+def check_step(who: str, reply: Any) -> None:
+    """All but the observation and the reward, which a wrapper may yet convert."""
+    if not isinstance(reply, tuple | list) or len(reply) != 5:
+        raise EnvError(f"{who}: step must return {FIVE_VALUES}, and returned {shown(reply)}", _PORT)
+    for name, flag in zip(("terminated", "truncated"), reply[2:4], strict=True):
+        if math.prod(getattr(flag, "shape", ())) != 1:
+            raise EnvError(f"{who}: {name} must be a bool, and is {shown(flag)}", "Return True or False.")
+    if not isinstance(reply[4], Mapping):
+        raise EnvError(f"{who}: step's info must be a dict, and is {shown(reply[4])}", "Return {} for none.")
+
+
+def checked_reward(who: str, reward: Any) -> float:
+    with suppress(TypeError, ValueError):
+        return float(np.asarray(reward).item())
+    fix = "Return a float."
+    if np.ndim(reward):
+        fix = "Combine its parts in the env or in a wrapper, such as MO-Gymnasium's LinearReward."
+    raise EnvError(f"{who}: a reward must be one number, and step returned {shown(reward)}", fix) from None
+
+
+def check_observation(who: str, observation: Any, space: spaces.Space, key: str = "") -> None:
+    declared, name = f"observation_space{key}", f"observation{key}"
+    if isinstance(space, spaces.Dict):
+        if not isinstance(observation, Mapping) or not observation.keys() >= space.keys():
+            came = (
+                f"has {list(observation)}" if isinstance(observation, Mapping) else f"is {shown(observation)}"
+            )
+            raise EnvError(f"{who}: {declared} has the keys {list(space)}, and an {name} {came}", _AGREE)
+        for part in space:
+            check_observation(who, observation[part], space[part], f"{key}[{part!r}]")
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return
+    values = np.array(None)
+    with suppress(TypeError, ValueError):
+        values = np.asarray(observation)
+    if values.dtype.kind not in "biuf":
+        with suppress(TypeError, ValueError):
+            values = values if observation is None else np.asarray(observation, float)
+    if values.dtype.kind not in "biuf":
+        raise EnvError(f"{who}: {declared} is {space}, and an {name} is {reprlib.repr(observation)}", _AGREE)
+    if not can_be_reshaped(values.shape, shape := space.shape or ()):
+        raise EnvError(f"{who}: {declared} has the shape {shape}, and an {name} {values.shape}", _AGREE)
+    if np.dtype(space.dtype).kind != "f" and values.dtype.kind == "f" and _rounding_would_ruin(values, space):
+        came = f"an {name} holds {values.dtype} from {values.min():g} to {values.max():g}"
+        raise EnvError(f"{who}: {declared} holds whole numbers ({space.dtype}), and {came}", _AGREE)
+    if not isinstance(space, spaces.Box) and values.astype(np.int64).reshape(shape) not in _as_int64(space):
+        raise EnvError(f"{who}: {declared} is {space}, and an {name} is {values.tolist()}", _AGREE)
+
+
+def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """Without scrambling it, as reading a channels-first image as channels-last would."""
+    ours, theirs = ([length for length in each if length != 1] for each in (shape, declared))
+    return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
+
+
+def refuse_nan(env_id: str, observations: Any, actions: Any) -> None:
+    """Of a batch. `actions` led to it, or are None after a reset."""
+    parts = observations.items() if type(observations) is dict else [(None, observations)]
+    for key, part in parts:
+        if part.dtype.kind == "f" and math.isnan(np.vdot(part, part)):
+            row, *place = np.argwhere(np.isnan(part))[0].tolist()
+            when = "at a reset" if actions is None else f"after the action {actions[row]}"
+            where = f"observation{'' if key is None else [key]}{place or ''}"
+            refuse_diverged_actions(actions)
+            raise RunError(
+                f"{env_id} gave an observation with NaN, in {where}, {when}.\n"
+                "Look in the env for a division by zero, or for a state that grows without bound."
+            )
+
+
+def refuse_reward(env_id: str, reward: float, action: Any) -> None:
+    refuse_diverged_actions(action)
+    raise RunError(f"{env_id} returned the reward {reward} for the action {action}. Rewards must be finite.")
+
+
+def refuse_diverged_actions(actions: Any) -> None:
+    if actions is not None and not np.isfinite(actions).all():
+        raise RunError("Training diverged: the policy chose NaN. Try a lower algo.learning_rate.")
+
+
+def _try_layer(who: str, layer: gym.Env, action: Any) -> None:
+    try:
+        inspect.signature(layer.reset).bind(seed=0, options=None)
+    except TypeError:
+        came = f"reset{inspect.signature(layer.reset)}"
+        raise EnvError(f"{who}: reset must take seed and options, and is defined as {came}", _PORT) from None
+    check_reset(who, layer.reset(seed=0))
+    if action is not None:
+        check_step(who, layer.step(action if action in layer.action_space else layer.action_space.sample()))
+
+
+def _rounding_would_ruin(values: np.ndarray, space: spaces.Space) -> bool:
+    """Pixels from 0 to 255 survive it, and those from 0 to 1 do not."""
+    has_fractions = bool((values != np.trunc(values)).any())
+    return has_fractions and not (isinstance(space, spaces.Box) and values.ndim > 1 and values.max() > 2)
+
+
+def _as_int64(space: Any) -> spaces.Space:
+    if isinstance(space, spaces.Discrete):
+        return spaces.Discrete(space.n, start=space.start)
+    return spaces.MultiDiscrete(space.nvec, start=space.start) if hasattr(space, "nvec") else space
+
+
+def _is_libraries(frame: Any) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith(("gymnasium.", "rlframe.", "stable_baselines3.", "numpy.")) and not (
+        module.startswith("gymnasium.envs.") and module != "gymnasium.envs.registration"
+    )

@@ -1,0 +1,117 @@
+"""What hosting any vector env takes: checking its arrays, and scoring its episodes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlframe.envs.batches import shaped
+from rlframe.envs.mistakes import EnvError, refuse_reward, shown
+
+Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], dict[int, dict[str, Any]]]
+"""Observations, rewards, dones, infos, and by row the infos of any resets."""
+
+RESET_STEP = "is_reset_step"
+"""In the info of a step that an env has spent on resetting itself, and that is no transition."""
+
+
+class HostedVector:
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    """Both are those of one env."""
+    has_reset_steps = False
+
+    def __init__(self, env: Any, env_id: str) -> None:
+        self.env, self.id, self.num_envs = env, env_id, int(env.num_envs)
+        self.warnings: list[str] = []
+        self._scores, self._began_at = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
+        self._steps = 0
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, list[dict[str, Any]]]:
+        raise NotImplementedError
+
+    def step(self, actions: np.ndarray) -> Step:
+        raise NotImplementedError
+
+    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
+        raise NotImplementedError
+
+    def set_attr(self, indices: Sequence[int], name: str, value: Any) -> None:
+        raise NotImplementedError
+
+    def env_method(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def layers(self) -> list[Any]:
+        """The wrappers from the outside in, the vector env, and whatever of rlframe's lies between them."""
+        raise NotImplementedError
+
+    def sub_envs(self) -> list[Any] | None:
+        """If it holds a Gymnasium env for each row, in this process."""
+        envs = getattr(self.layers()[-1], "envs", None)
+        return envs if isinstance(envs, list) and len(envs) == self.num_envs else None
+
+    def running_scores(self) -> list[tuple[float, int]]:
+        return list(zip(self._scores.tolist(), (self._steps - self._began_at).tolist(), strict=True))
+
+    def _start_episodes(self, rows: Any = slice(None)) -> None:
+        self._scores[rows], self._began_at[rows] = 0.0, self._steps
+
+    def _score(self, rewards: np.ndarray) -> None:
+        self._scores += rewards
+        self._steps += 1
+
+    def _end_episodes(self, rows: np.ndarray) -> list[dict[str, Any]]:
+        scores, lengths = self._scores[rows].round(6).tolist(), (self._steps - self._began_at[rows]).tolist()
+        self._start_episodes(rows)
+        return [{"r": score, "l": length} for score, length in zip(scores, lengths, strict=True)]
+
+    def _observations(self, given: Any, count: int | None = None, space: spaces.Space | None = None) -> Any:
+        """A copy, since an env may write its next step into the same memory."""
+        count, space = count or self.num_envs, self.observation_space if space is None else space
+        if isinstance(space, spaces.Dict):
+            if not isinstance(given, Mapping) or not given.keys() >= space.keys():
+                finding = f"{self.id}: observations must be a dict of {list(space)}, and are {shown(given)}"
+                raise EnvError(finding, "Return one array for each key, with a row for each env.")
+            return {key: self._observations(given[key], count, part) for key, part in space.items()}
+        try:
+            if len(rows := np.array(as_numpy(given), space.dtype, order="C")) == count:
+                return shaped(rows, space)
+        except (TypeError, ValueError):
+            pass
+        raise EnvError(
+            f"{self.id}: observations must have the shape {(count, *(space.shape or ()))}, "
+            f"and are {shown(given)}",
+            "Return a row for each env, in the shape of the space that it declares for one.",
+        )
+
+    def _per_env(self, given: Any, name: str, dtype: type) -> np.ndarray:
+        try:
+            return np.array(as_numpy(given), dtype).reshape(self.num_envs)
+        except (TypeError, ValueError):
+            finding = f"{self.id}: {name} must have the shape ({self.num_envs},), and are {shown(given)}"
+            raise EnvError(finding, "Return one value for each env.") from None
+
+    def _rewards(self, given: Any, actions: np.ndarray) -> np.ndarray:
+        rewards = self._per_env(given, "rewards", np.float64)
+        if not math.isfinite(rewards.dot(rewards)):
+            for row in np.flatnonzero(~np.isfinite(rewards)):
+                refuse_reward(self.id, rewards[row], actions[row])
+        return rewards
+
+    def _frames(self, rendered: Any, indices: Sequence[int]) -> list[Any]:
+        """Some envs draw one picture for all rows, or only the first row's."""
+        if rendered is None or getattr(rendered, "ndim", None) == 3:
+            return [as_numpy(rendered) for _ in indices]
+        return [as_numpy(rendered[min(index, len(rendered) - 1)]) for index in indices]
+
+
+def as_numpy(value: Any) -> Any:
+    """Torch tensors become arrays, and all else stays."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, Mapping):
+        return {key: as_numpy(part) for key, part in value.items()}
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else value

@@ -1,0 +1,342 @@
+"""Gymnasium's VectorEnv, in each of its autoreset modes, made to reset in the step that ends an episode.
+
+In the mode NEXT_STEP an env spends its next step on the reset. Where one row can be reset by itself, that is
+done at once instead. Otherwise the step is passed on, marked, and `callbacks.reset_steps` takes it out of
+the data.
+"""
+
+import copy
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from rlframe.envs.batches import row_of
+from rlframe.envs.factory import Recipe
+from rlframe.envs.mistakes import FIVE_VALUES, EnvError, shown
+from rlframe.envs.vector.base import RESET_STEP, HostedVector, Step, as_numpy
+from rlframe.errors import UsageError
+
+_LAST_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
+_DECLARE = 'Set metadata["autoreset_mode"] to the gymnasium.vector.AutoresetMode that it follows.'
+_KEEP_NO_STATE = ("vectorize_", "array_conversion", "numpy_to_torch", "jax_to_", "dict_info_to_list")
+
+
+class RawRewards(VectorWrapper):
+    """Notes the rewards beneath the wrappers that clip or normalise them."""
+
+    rewards: np.ndarray | None = None
+
+    def step(self, actions: Any) -> Any:
+        reply = self.env.step(actions)
+        rewards = np.array(as_numpy(reply[1]), np.float64)
+        self.rewards = rewards.reshape(-1) if rewards.size == self.num_envs else None
+        return reply
+
+
+class GymnasiumVector(HostedVector):
+    def __init__(self, made: VectorEnv, recipe: Recipe) -> None:
+        self._raw = RawRewards(made) if recipe.wrappers else None
+        super().__init__(env := recipe.wrap(self._raw or made), recipe.spec.id)
+        self._is_seeded_for_good = recipe.takes_seed and _comes_from(made, "envpool")
+        if _comes_from(made, "supersuit") and not recipe.wrappers:  # whose own spaces are those of one agent
+            self.observation_space, self.action_space = env.observation_space, env.action_space
+        elif hasattr(env, "single_observation_space") and hasattr(env, "single_action_space"):
+            self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+        else:
+            finding = f"{self.id} lacks single_observation_space or single_action_space"
+            raise EnvError(finding, "Set them to the spaces of one of its envs.")
+        self._declared_mode = self._find_mode()
+        self._mode = self._declared_mode or AutoresetMode.NEXT_STEP
+        if self._declared_mode is None:
+            self.warnings.append(f"{self.id} is taken to reset in the step after an episode ends. {_DECLARE}")
+        self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP and not self._can_reset_rows()
+        self._resetting: np.ndarray | None = None
+        self._device: str | None = None
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, list[dict[str, Any]]]:
+        given, info = self._reset(seed=None if self._is_seeded_for_good else seed, options=options or None)
+        first = next(iter(given.values()), None) if isinstance(given, Mapping) else given
+        self._device = str(first.device) if hasattr(first, "detach") else None  # type: ignore[union-attr]
+        self._resetting = None
+        self._start_episodes()
+        return self._observations(given), self._split(info)
+
+    def step(self, actions: np.ndarray) -> Step:
+        given, rewards, terminated, truncated, info = self._step(actions)
+        observations, rewards = self._observations(given), self._rewards(rewards, actions)
+        terminated = self._per_env(terminated, "terminations", bool)
+        dones, infos = terminated | self._per_env(truncated, "truncations", bool), self._split(info)
+        self._score(rewards if self._raw is None or self._raw.rewards is None else self._raw.rewards)
+        reset_infos: dict[int, dict[str, Any]] = {}
+        resetting, self._resetting = self._resetting, None
+        if resetting is not None:
+            self._check_reset_step(rewards[resetting], dones[resetting])
+            dones[resetting] = False
+        if (ended := dones.nonzero()[0]).size:
+            reset_infos = self._end_rows(ended, terminated, observations, infos, actions)
+        if resetting is not None:
+            self._start_episodes(resetting)
+            rewards[resetting], dones[resetting] = 0.0, True
+            for row in resetting.tolist():
+                reset_infos[row] = infos[row]
+                infos[row] = {RESET_STEP: True, "terminal_observation": row_of(observations, row)}
+        return observations, rewards.astype(np.float32), dones, infos, reset_infos
+
+    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
+        if envs := self.sub_envs():
+            if envs[0].has_wrapper_attr(name):
+                return [envs[index].get_wrapper_attr(name) for index in indices]
+        elif isinstance(self.env.unwrapped, AsyncVectorEnv) and self._workers_have(name):
+            values = self.env.unwrapped.call("get_wrapper_attr", name)
+            return [values[index] for index in indices]
+        return [getattr(self._holder_of(name), name) for _ in indices]
+
+    def set_attr(self, indices: Sequence[int], name: str, value: Any) -> None:
+        holder, envs = self._holder_of(name), self.sub_envs()
+        if envs and (envs[0].has_wrapper_attr(name) or not hasattr(holder, name)):
+            for index in indices:
+                envs[index].set_wrapper_attr(name, value)
+            return
+        self._refuse_some_rows(indices, f"set_attr({name!r})")
+        if isinstance(bare := self.env.unwrapped, AsyncVectorEnv) and self._workers_have(name):
+            bare.set_attr(name, [value] * self.num_envs)
+        else:
+            setattr(holder, name, value)
+
+    def env_method(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        if (envs := self.sub_envs()) and envs[0].has_wrapper_attr(name):
+            return [envs[index].get_wrapper_attr(name)(*args, **kwargs) for index in indices]
+        if name == "render":
+            return self._frames(self._render(), indices)
+        if name not in ("compute_reward", "action_masks"):
+            self._refuse_some_rows(indices, f"env_method({name!r})")
+        if isinstance(bare := self.env.unwrapped, AsyncVectorEnv) and self._workers_have(name):
+            results = bare.call(name, *args, **kwargs)
+            return [results[index] for index in indices]
+        result = as_numpy(getattr(self._holder_of(name), name)(*args, **kwargs))
+        return [result[index] if name == "action_masks" else result for index in indices]
+
+    def layers(self) -> list[Any]:
+        layers = [self.env]
+        while isinstance(layers[-1], VectorWrapper):
+            layers.append(layers[-1].env)
+        return layers
+
+    def _render(self) -> Any:
+        return self.env.render()
+
+    def _reset(self, **arguments: Any) -> tuple[Any, Any]:
+        reply = self.env.reset(**arguments)
+        if not (isinstance(reply, tuple) and len(reply) == 2):
+            finding = f"{self.id}: reset must return two values, and returned {shown(reply)}"
+            raise EnvError(finding, "Return (observations, infos).")
+        return reply
+
+    def _step(self, actions: np.ndarray) -> Any:
+        if self._device:
+            actions = sys.modules["torch"].tensor(actions, device=self._device)
+        reply = self.env.step(actions)
+        if not (isinstance(reply, tuple) and len(reply) == 5):
+            finding = f"{self.id}: step must return {FIVE_VALUES}, and returned {shown(reply)}"
+            raise EnvError(finding, "Give each of them a row for each env.")
+        return reply
+
+    def _end_rows(
+        self, ended: np.ndarray, terminated: np.ndarray, observations: Any, infos: list[dict], actions: Any
+    ) -> dict[int, dict[str, Any]]:
+        """Puts the next episodes' first observations into `observations`. Returns the infos of the resets."""
+        rows, reset_infos = ended.tolist(), {}
+        # What an env does counts for more than what it declares.
+        has_reset = self._mode is AutoresetMode.SAME_STEP or (
+            self._mode is AutoresetMode.NEXT_STEP and not infos[rows[0]].keys().isdisjoint(_LAST_OBSERVATION)
+        )
+        ends = zip(rows, terminated[ended].tolist(), self._end_episodes(ended), strict=True)
+        for row, is_terminal, episode in ends:
+            if has_reset:
+                infos[row], reset_infos[row] = self._untangled(infos[row], is_terminal)
+            else:
+                infos[row]["terminal_observation"] = row_of(observations, row)
+            infos[row]["TimeLimit.truncated"], infos[row]["episode"] = not is_terminal, episode
+        if has_reset:
+            return reset_infos
+        if not self.has_reset_steps:
+            return self._reset_rows(ended, observations)
+        if len(rows) < self.num_envs:
+            self._resetting = ended
+            return {row: {} for row in rows}
+        given, rewards, terminated, truncated, info = self._step(actions)  # which every row spends resetting
+        dones = self._per_env(terminated, "terminations", bool) | self._per_env(
+            truncated, "truncations", bool
+        )
+        self._check_reset_step(self._rewards(rewards, actions), dones)
+        _put_rows(observations, ended, self._observations(given))
+        return dict(enumerate(self._split(info)))
+
+    def _untangled(self, info: dict[str, Any], is_terminal: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The infos of the last step and of the reset, which the mode SAME_STEP gives as one."""
+        found = [info.pop(key) for key in _LAST_OBSERVATION if key in info]
+        final = info.pop("final_info", None)
+        last, first = (dict(final), info) if final is not None else (info, {})
+        if found and found[0] is not None:
+            last["terminal_observation"] = row_of(self._observations(_one_row(as_numpy(found[0])), 1), 0)
+        elif not is_terminal:
+            raise EnvError(
+                f"{self.id} truncated an episode and reset it in the same step, without its last observation",
+                'The value of what was cut off is estimated from that. Put it in info["final_obs"].',
+            )
+        return last, first
+
+    def _reset_rows(self, ended: np.ndarray, observations: Any) -> dict[int, dict[str, Any]]:
+        bare, rows = self.env.unwrapped, ended.tolist()
+        if _is_gymnasiums_cartpole(self.env):  # whose own reset takes no mask
+            bare.state[:, ended] = first = bare.np_random.uniform(bare.low, bare.high, (4, len(rows)))
+            bare.steps[ended], bare.prev_done[ended], observations[ended] = 0, False, first.T
+            return {row: {} for row in rows}
+        mask = np.zeros(self.num_envs, bool)
+        mask[ended] = True
+        given, info = self._reset(options={"reset_mask": mask})
+        if _comes_from(bare, "envpool"):  # which answers for those rows alone
+            _put_rows(observations, info["env_id"], self._observations(given, len(rows)))
+            return dict(zip(info["env_id"].tolist(), _split(info, len(rows)), strict=True))
+        fresh, infos = self._observations(given), self._split(info)
+        if not _takes_masks(bare) and not _are_equal(_rows(fresh, ~mask), _rows(observations, ~mask)):
+            raise EnvError(
+                f'{self.id} changed the observations of envs that options["reset_mask"] did not name',
+                "In the mode DISABLED, reset must leave those envs as they are.",
+            )
+        _put_rows(observations, ended, _rows(fresh, ended))
+        return {row: infos[row] for row in rows}
+
+    def _check_reset_step(self, rewards: np.ndarray, dones: np.ndarray) -> None:
+        if self._declared_mode is None and (rewards.any() or dones.any()):
+            raise EnvError(f"{self.id} did not spend the step after an episode's end on a reset", _DECLARE)
+
+    def _find_mode(self) -> AutoresetMode | None:
+        bare = self.env.unwrapped
+        if _comes_from(bare, "supersuit"):
+            return AutoresetMode.SAME_STEP
+        # Some envs write to the metadata that all vector envs inherit, so that says nothing about this one.
+        metadata = {} if self.env.metadata is VectorEnv.metadata else self.env.metadata
+        mode = metadata.get("autoreset_mode", getattr(bare, "autoreset_mode", None))
+        try:
+            return None if mode is None else AutoresetMode(mode)
+        except ValueError:
+            raise EnvError(f"{self.id} declares the autoreset mode {mode!r}", _DECLARE) from None
+
+    def _can_reset_rows(self) -> bool:
+        """A wrapper with a state of its own counts on the step that a reset takes."""
+        *wrappers, bare = (layer for layer in self.layers() if layer is not self._raw)
+        modules = [type(each).__module__.removeprefix("gymnasium.wrappers.vector.") for each in wrappers]
+        if _is_gymnasiums_cartpole(self.env) or (_comes_from(bare, "envpool") and bare is self.env):
+            return True
+        return _takes_masks(bare) and all(module.startswith(_KEEP_NO_STATE) for module in modules)
+
+    def _split(self, info: Any) -> list[dict[str, Any]]:
+        if isinstance(info, Mapping):
+            return _split(info, self.num_envs)
+        if isinstance(info, list | tuple) and len(info) == self.num_envs:
+            return [dict(each) for each in info]
+        raise EnvError(f"{self.id}: infos must be a dict, and are {shown(info)}", "Return {} for none.")
+
+    def _holder_of(self, name: str) -> Any:
+        return next((layer for layer in self.layers() if hasattr(layer, name)), self.env.unwrapped)
+
+    def _workers_have(self, name: str) -> bool:
+        """An error in one of AsyncVectorEnv's workers would end it."""
+        return all(self.env.unwrapped.call("has_wrapper_attr", name))
+
+    def _refuse_some_rows(self, indices: Sequence[int], call: str) -> None:
+        if len(set(indices)) < self.num_envs:
+            raise UsageError(f"{call} reaches all the envs of {self.id} at once. Leave out indices.")
+
+
+class AtariVector(GymnasiumVector):
+    """ALE's own, with what `env.atari` adds: clipped rewards, and an end to learn from at a lost life."""
+
+    def __init__(self, made: VectorEnv, recipe: Recipe) -> None:
+        super().__init__(made, recipe)
+        self._lives = np.zeros(self.num_envs, np.int64)
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, list[dict[str, Any]]]:
+        self._newest, infos = super().reset(seed, options)
+        self._lives[:] = [info["lives"] for info in infos]
+        return self._newest.copy(), infos
+
+    def step(self, actions: np.ndarray) -> Step:
+        self._newest, rewards, dones, infos, reset_infos = super().step(actions)
+        lives = np.array([(reset_infos.get(row) or info).get("lives", 0) for row, info in enumerate(infos)])
+        for row in np.flatnonzero((lives < self._lives) & (lives > 0) & ~dones).tolist():
+            dones[row], infos[row]["terminal_observation"] = True, row_of(self._newest, row)
+        self._lives[:] = lives
+        return self._newest.copy(), np.sign(rewards), dones, infos, reset_infos
+
+    def _render(self) -> Any:
+        """ALE's vector env draws nothing, so this is what the policy sees."""
+        frames = self._newest[:, -1]
+        return frames if frames.ndim == 4 else np.repeat(frames[..., None], 3, axis=-1)
+
+
+def _split(info: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    """From arrays by key, each with a mask under _key, to a dict for each env."""
+    infos: list[dict[str, Any]] = [{} for _ in range(count)]
+    for key, given in info.items():
+        if isinstance(key, str) and key.startswith("_") and key[1:] in info:
+            continue
+        mask = info.get(f"_{key}")
+        rows = range(count) if mask is None else np.flatnonzero(as_numpy(mask)).tolist()
+        if isinstance(given, Mapping):
+            values: Any = _split(given, count)
+        elif np.shape(given := _as_array(given))[:1] != (count,):  # one value for all
+            values = [copy.copy(given)] * count
+        else:
+            values = given.tolist() if given.ndim == 1 else given.copy()
+        for row in rows:
+            infos[row][key] = values[row]
+    return infos
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return np.fromiter(value, object, len(value))
+    return np.asarray(as_numpy(value)) if getattr(value, "ndim", 0) else value
+
+
+def _one_row(observation: Any) -> Any:
+    if isinstance(observation, Mapping):
+        return {key: _one_row(part) for key, part in observation.items()}
+    return [observation]
+
+
+def _rows(observations: Any, rows: np.ndarray) -> Any:
+    if isinstance(observations, dict):
+        return {key: part[rows] for key, part in observations.items()}
+    return observations[rows]
+
+
+def _put_rows(observations: Any, rows: np.ndarray, values: Any) -> None:
+    if isinstance(observations, dict):
+        for key, part in observations.items():
+            part[rows] = values[key]
+    else:
+        observations[rows] = values
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return all(np.array_equal(part, second[key]) for key, part in first.items())
+    return bool(np.array_equal(first, second))
+
+
+def _comes_from(env: Any, package: str) -> bool:
+    return any(cls.__module__.partition(".")[0] == package for cls in type(env.unwrapped).__mro__)
+
+
+def _takes_masks(bare: VectorEnv) -> bool:
+    return type(bare) in (SyncVectorEnv, AsyncVectorEnv) or type(bare).__module__ == "ale_py.vector_env"
+
+
+def _is_gymnasiums_cartpole(env: VectorEnv) -> bool:
+    return type(env).__module__ == "gymnasium.envs.classic_control.cartpole"

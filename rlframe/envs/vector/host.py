@@ -1,0 +1,118 @@
+"""A host whose envs are the rows of one vector env."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from rlframe.envs.batches import row_of
+from rlframe.envs.host import Description, Host, step_limit_of
+from rlframe.envs.mistakes import EnvError, check_observation
+from rlframe.envs.vector.base import HostedVector, Step
+from rlframe.envs.vector.gymnasium import AtariVector, GymnasiumVector
+from rlframe.envs.wrappers import layers_of
+
+
+class VectorHost(Host):
+    _vector: HostedVector
+
+    @property
+    def description(self) -> str:
+        return f"the vector env {self._recipe.spec.id}"
+
+    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
+        if name == "render_mode":  # which SB3 asks of every vector env
+            return [self._render_mode() for _ in indices]
+        return self._vector.get_attr(indices, name)
+
+    def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
+        with suppress(AttributeError):
+            return [True for _ in self.get_attr(indices, name)]
+        return [False for _ in indices]
+
+    def set_attr(self, indices: Sequence[int], name: str, value: Any) -> list[Any]:
+        self._vector.set_attr(indices, name, value)
+        return [None for _ in indices]
+
+    def env_method(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        return self._vector.env_method(indices, name, args, kwargs)
+
+    query = env_method
+
+    def is_wrapped(self, indices: Sequence[int], wrapper_class: type) -> list[bool]:
+        layers = [*self._vector.layers(), *(layers_of(envs[0]) if (envs := self.gym_envs()) else ())]
+        return [any(isinstance(layer, wrapper_class) for layer in layers) for _ in indices]
+
+    def running_scores(self) -> list[tuple[float, int]]:
+        return self._vector.running_scores()
+
+    def gym_envs(self) -> list[Any] | None:
+        return self._vector.sub_envs()
+
+    def layers(self) -> dict[str, Any]:
+        layers = [*reversed(self._vector.layers()), self._vector]
+        named = {f"vector.{depth}{type(layer).__name__}": layer for depth, layer in enumerate(layers)}
+        for index, env in enumerate(self.gym_envs() or ()):
+            named |= {f"vector.env{index}.{depth}": layer for depth, layer in enumerate(layers_of(env))}
+        return named
+
+    def start(self) -> tuple[bool, bool]:
+        """The envs behind a factory may be anyone's, and draw from the global generators."""
+        is_users, uses_torch = super().start()
+        return is_users or not self._recipe.spec.vector_entry_point, uses_torch
+
+    def close(self) -> None:
+        if vector := vars(self).pop("_vector", None):
+            vector.env.close()
+
+    def _build(self, indices: range, seed: int) -> Description:
+        recipe, made = self._recipe, self._recipe.make_vector(len(indices), seed)
+        vec_env = sys.modules.get("stable_baselines3.common.vec_env")
+        try:
+            if isinstance(made, VectorEnv):
+                vector: HostedVector = (AtariVector if recipe.is_atari else GymnasiumVector)(made, recipe)
+            elif vec_env and isinstance(made, vec_env.VecEnv):
+                from rlframe.envs.vector.sb3 import Sb3Vector  # which imports torch
+
+                vector = Sb3Vector(made, recipe)
+            else:
+                raise EnvError(
+                    f"{recipe.spec.id} takes num_envs, so it must give a Gymnasium VectorEnv or an SB3 "
+                    f"VecEnv, and it gave a {type(made).__name__}",
+                    "Return one of those, or for a single env rename the argument.",
+                )
+            if vector.num_envs != len(indices):
+                raise EnvError(
+                    f"{recipe.spec.id} was asked for num_envs={len(indices)}, and gave {vector.num_envs}",
+                    "env.n counts the rows of the vector env, so each agent of a multi-agent env counts as "
+                    "one. Choose an env.n that the factory can give.",
+                )
+        except BaseException:
+            with suppress(Exception):
+                made.close()
+            raise
+        self._vector, envs = vector, vector.sub_envs()
+        limit = step_limit_of(envs[0]) if envs else getattr(vector.layers()[-1], "max_episode_steps", None)
+        return Description(
+            vector.observation_space,
+            vector.action_space,
+            dict(getattr(made, "metadata", {})),
+            self._render_mode(),
+            limit if isinstance(limit, int) else None,
+            vector.has_reset_steps and len(indices) > 1,
+            vector.warnings,
+        )
+
+    def _render_mode(self) -> str | None:
+        return self._recipe.kwargs.get("render_mode") or getattr(self._vector.env, "render_mode", None)
+
+    def _reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
+        observations, infos = self._vector.reset(seeds[0], options[0])
+        check_observation(self._recipe.spec.id, row_of(observations, 0), self._vector.observation_space)
+        return observations, infos
+
+    def _step(self, actions: np.ndarray) -> Step:
+        return self._vector.step(actions)

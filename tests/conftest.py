@@ -1,6 +1,9 @@
+import gc
 import itertools
+from collections import Counter
 
 import pytest
+import torch
 from cases import TINY
 from comparing import only_run
 from hypothesis import settings
@@ -10,6 +13,22 @@ import rlframe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # as in a run, whose bits a stock model must match; and more spin on a busy machine
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_after(n): all but the test's first n cases are slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("slow_after"):
+            cases[item.function] += 1
+            if cases[item.function] > mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or every full collection would walk all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

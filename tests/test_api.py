@@ -105,6 +105,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("defaults", ["config", "algo: sac, env: pendulum, callbacks: [eval]"])
 def test_a_script_of_ones_own_composes_rlframes_groups(defaults, monkeypatch, capsys, tmp_path):
     write("script.py", SCRIPT)
@@ -150,6 +151,7 @@ def test_an_envs_name_follows_its_code_and_the_values_that_it_reads(notebook):
     assert len({original, *names}) == 1 + len(names)
 
 
+@pytest.mark.slow
 def test_a_notebooks_env_resumes_elsewhere_and_a_new_definition_is_a_new_run(notebook, monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(rlframe.Interrupted):
         patch.setenv("SIGNAL_AT", "200")
@@ -164,6 +166,7 @@ def test_a_notebooks_env_resumes_elsewhere_and_a_new_definition_is_a_new_run(not
     assert status(other)["eval_return"] > status(run)["eval_return"] + 100
 
 
+@pytest.mark.slow
 def test_a_redefined_class_that_the_settings_name_is_reported(notebook, capsys):
     settings = [*QUICK, "env.id=__main__.Maze"]
     notebook(CELL)

@@ -63,6 +63,7 @@ def test_each_job_of_a_sweep_has_its_own_config_variables_and_outcome(start, tmp
     assert "name=... too" in finish(start("-m", *PPO, LICENSED[0], *lengths[:2]), code=2)
 
 
+@pytest.mark.slow
 def test_a_run_remembers_its_variables(interrupt, train, command, capsys):
     run = interrupt(200, *PPO, *LICENSED, INTERRUPTIBLE)
     assert "1 finished" in command("resume", run)
@@ -72,6 +73,7 @@ def test_a_run_remembers_its_variables(interrupt, train, command, capsys):
     assert "hydra.job.env_set differs from this run's last command in WALK_LENGTH" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_project_with_paths_from_hydras_runtime_resumes_after_a_move(train, command, tmp_path, monkeypatch):
     settings = [*QUICK, INTERRUPTIBLE, "env.id=sweep_toys.FileWalk"]
     settings += ["env.kwargs.length_file=${hydra:runtime.cwd}/length.txt"]
@@ -104,6 +106,7 @@ MINE = """
 """
 
 
+@pytest.mark.slow
 def test_a_primary_config_of_ones_own_extends_rlframes(command, tmp_path):
     write("conf/mine.yaml", MINE)
     write("conf/experiment/narrow.yaml", "width: 4")
@@ -146,6 +149,7 @@ def test_two_labels_for_one_hash_get_one_folder():
     assert list(first.path.parent.iterdir()) == [first.path] == [path_for(compose_job([]))]
 
 
+@pytest.mark.slow
 def test_another_sweeper_gets_each_runs_objective(start, tmp_path):
     sweep = ["-m", *PPO, *WALK, "seed=0,1", "hydra/sweeper=basic", "hydra.sweeper.max_batch_size=1", RECORDER]
     finish(start(*sweep))

@@ -135,6 +135,7 @@ def test_stock_sb3_loads_the_best_model_and_trains_on(bare_python, train):
     assert run(bare_python, "-c", script, *runs).split() == ["True"] * 3
 
 
+@pytest.mark.slow
 def test_a_stored_config_runs_again(train, tmp_path):
     first = train(*PPO, *WALK)
     again = Command(["--config-path", first, f"output_dir={tmp_path / 'again'}"], tmp_path / "output.txt")

@@ -57,6 +57,7 @@ def test_parallel_jobs_spread_over_the_gpus(two_gpus, monkeypatch):
     assert (chosen, prepare_device("cuda:1")) == (["cuda:0", "cuda:1", "cuda:0"], "cuda:1")
 
 
+@pytest.mark.slow
 def test_on_a_gpu_exact_needs_a_digest_from_after_an_update(interrupt, train, monkeypatch):
     from rlframe.training import build
 

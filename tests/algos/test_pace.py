@@ -43,6 +43,7 @@ def test_a_rollout_keeps_its_size_or_says_that_it_grew(size, n):
     assert (abs(pace.interval - size) <= n / 2) == (pace.note is None) or pace.interval - size == n / 2
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("n", [1, 7, 60])
 def test_a_run_makes_the_same_updates_and_log_rows_at_any_env_count(n, train):
     run = train(*SAC, *WALK, f"env.n={n}", "algo.learning_starts=0", "buffer.size=420", "log_every=140")
@@ -72,6 +73,7 @@ def test_sb3s_own_pacing_keeps_its_meaning(train):
     assert status(run)["n_updates"] == 2 * 420 // (10 * 3)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("overrides", "algorithm", "env_id", "arguments"),
     [

@@ -33,6 +33,7 @@ def episode_return(agent, seed):
     return total
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", ["sac-sde", "dqn", "global-generators"])
 def test_observers_never_change_what_is_learned(case, train):
     quiet = [override for override in CASES[case] if not override.startswith("callbacks.")]
@@ -42,6 +43,7 @@ def test_observers_never_change_what_is_learned(case, train):
     assert {"checkpoints", "best", "evaluations.npz"}.isdisjoint(path.name for path in unobserved.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["class-state", "running-norm"])
 def test_evaluation_shares_no_state_with_training(case, start, tmp_path):
     for out, every in (("seldom", 999), ("often", 53)):
@@ -49,6 +51,7 @@ def test_evaluation_shares_no_state_with_training(case, start, tmp_path):
     assert weights(only_run(tmp_path / "seldom") / "final") == weights(only_run(tmp_path / "often") / "final")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "env",
     [
@@ -67,6 +70,7 @@ def test_a_frozen_policy_scores_the_same_each_time(env, train):
     assert (results == results[0]).all() and len(set(results[0])) == 23
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", ["ppo", "recurrent_ppo", "dict", "sac-her"])
 def test_the_loaded_best_earns_its_recorded_score_from_raw_observations(case, train):
     run = train(*CASES[case], "callbacks.eval.episodes=3")
@@ -118,6 +122,7 @@ def test_the_training_return_serves_where_no_second_env_can_exist():
     assert best(run)["proxy"]
 
 
+@pytest.mark.slow
 def test_the_best_is_scored_again_when_the_eval_settings_change(interrupt, train, capsys):
     case = [*SAC, *WALK, INTERRUPTIBLE]
     easy = best(interrupt(300, *case, "env.eval_kwargs.length=1"))["mean_return"]
@@ -187,6 +192,7 @@ def test_a_finished_run_returns_at_once_and_restart_keeps_it(train, capsys):
     )
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("width", "threads", "hinted"), [(256, "auto", True), (256, 1, False), (8, "auto", False)]
 )

@@ -29,6 +29,7 @@ def test_when_to_stop_early(means, settings, stops):
     assert bool(reason_to_stop(means, EarlyStopSettings(**settings))) == stops
 
 
+@pytest.mark.slow
 def test_early_stopping_survives_a_kill(start, train):
     stopping = ["callbacks.early_stop.patience=3", "callbacks.early_stop.min_delta=1e6"]
     case = [*SAC, *WALK, WITH_EARLY_STOP, *stopping, "callbacks.eval.every=59"]

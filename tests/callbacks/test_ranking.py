@@ -16,6 +16,7 @@ def best(run):
     return json.loads((run / "best/best.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_k_best_are_kept_through_a_kill(start, train):
     case = [*SAC, *WALK, "callbacks.best_model.keep=3", "callbacks.eval.every=53", "algo.learning_rate=0.05"]
     assert start(*case, kill_at=("step", 280)).wait() == -signal.SIGKILL

@@ -27,6 +27,7 @@ def test_status_says_how_much_a_resume_verified(start, train):
     assert verified["weight_digests"] >= 5 and 243 <= verified["weights_until_step"] < 270
 
 
+@pytest.mark.slow
 def test_state_that_nothing_can_see_is_caught_by_the_weights_even_after_another_kill(start, tmp_path):
     for step in (230, 200, None):
         command = start(*PPO, *WALK, HIDDEN, kill_at=step and ("step", step))
@@ -36,6 +37,7 @@ def test_state_that_nothing_can_see_is_caught_by_the_weights_even_after_another_
     assert "not exact" in command.output
 
 
+@pytest.mark.slow
 def test_a_graceful_stop_leaves_evidence_and_no_other_trace(interrupt, train, monkeypatch):
     case = [*PPO, *WALK, INTERRUPTIBLE]
     run = interrupt(150, *case)
@@ -50,6 +52,7 @@ def test_a_graceful_stop_leaves_evidence_and_no_other_trace(interrupt, train, mo
     assert "at step 240" in status(train(*case, HIDDEN, out="hidden"))["inexact_reasons"][0]
 
 
+@pytest.mark.slow
 def test_a_callback_that_reaches_into_its_envs_is_exact_once_the_weights_match(interrupt, train):
     case = [*PPO, "env.id=toys.Curriculum", INTERRUPTIBLE, "+callbacks.mine._target_=toy_learners.ReachesIn"]
     undisturbed = train(*case, out="undisturbed")

@@ -6,7 +6,7 @@ import pytest
 from cases import CASES
 from comparing import differences, only_run, status
 
-IN_THE_DEFAULT_SUITE = {"sac", "sac-her", "class-state", "lazy-network", "teacher"}
+IN_THE_DEFAULT_SUITE = {"sac-her", "class-state", "lazy-network"}
 
 
 @pytest.mark.parametrize(

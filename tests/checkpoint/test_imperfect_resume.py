@@ -40,6 +40,7 @@ def final_rows(run):
     return buffer_rows(RunFolder(run), run / "checkpoints/420")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("overrides", "on_resume", "reason"),
     [
@@ -69,6 +70,7 @@ def test_an_inexact_resume_warns_once_and_is_recorded(overrides, on_resume, reas
     assert steps == sorted(set(steps))
 
 
+@pytest.mark.slow
 def test_episodes_that_cannot_go_on_are_marked_truncated(interrupt, train):
     case = [*CASE, "env.kwargs.length=null"]
     interrupt(210, *case)
@@ -80,6 +82,7 @@ def test_episodes_that_cannot_go_on_are_marked_truncated(interrupt, train):
     assert rows["timeouts"][210 // 3 - 1].all()
 
 
+@pytest.mark.slow
 def test_without_its_buffer_a_run_warms_up_again(interrupt, train):
     case = [*CASE, "callbacks.checkpoint.save_replay_buffer=false", "algo.replay_ratio=1"]
     run = interrupt(210, *case)
@@ -88,6 +91,7 @@ def test_without_its_buffer_a_run_warms_up_again(interrupt, train):
     assert status(train(*case))["n_updates"] == before + 420 - 258
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_thread_and_worker_counts(interrupt, train):
     case = [*CASE, "env.id=toys.GlobalWalk"]
     interrupt(210, *case, "threads=2", "env.workers=1")
@@ -96,6 +100,7 @@ def test_a_resume_keeps_the_thread_and_worker_counts(interrupt, train):
     assert (resumed["threads"], resumed["workers"], status(run)["exact"]) == (2, 1, True)
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_users_code_is_reported(interrupt, train, tmp_path, capsys):
     module = tmp_path / "edited_env.py"
     module.write_text("from toys import Walk\nclass Mine(Walk): pass\n")
@@ -111,6 +116,7 @@ def test_an_edit_to_the_users_code_is_reported(interrupt, train, tmp_path, capsy
     del sys.modules["edited_env"]
 
 
+@pytest.mark.slow
 def test_damage_to_the_newest_checkpoint_costs_only_the_work_since_the_last(
     interrupt, train, tmp_path, capsys
 ):
@@ -130,6 +136,7 @@ def test_damage_to_the_newest_checkpoint_costs_only_the_work_since_the_last(
         assert differences(run, undisturbed) == []
 
 
+@pytest.mark.slow
 def test_damage_to_rows_that_every_checkpoint_shares_costs_only_rows(interrupt, train):
     run = interrupt(210, *CASE)
     flip_a_bit(rows_file(run, 0))
@@ -148,6 +155,7 @@ def test_a_run_with_no_good_checkpoint_is_not_started_afresh(interrupt, train):
     assert progress(run) == history and len(list(run.glob("checkpoints/*"))) == 2
 
 
+@pytest.mark.slow
 def test_damaged_side_files_do_not_stop_a_resume(interrupt, train):
     run = interrupt(210, *CASE)
     for name in ("status.json", "provenance.json", "config.yaml", "evaluations.npz", "best/model.zip"):
@@ -165,6 +173,7 @@ def test_a_newer_format_is_refused_and_left_alone(interrupt, train):
     assert (run / "status.json").read_text() == newer
 
 
+@pytest.mark.slow
 def test_a_write_that_the_disk_refuses_keeps_the_last_checkpoint(interrupt, train):
     run = interrupt(210, *CASE)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

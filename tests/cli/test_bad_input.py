@@ -70,6 +70,7 @@ BAD = {
 }
 
 
+@pytest.mark.slow_after(12)
 @pytest.mark.parametrize("overrides", BAD)
 def test_bad_input(overrides, tmp_path):
     with pytest.raises(UsageError, match=re.compile(BAD[overrides], re.DOTALL)) as raised:
@@ -78,6 +79,7 @@ def test_bad_input(overrides, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("arguments", ["algo.lerning_rate=1", "stats", "env.n=[1"])
 def test_the_command_line_shows_no_traceback(arguments, tmp_path):
     result = cli(arguments, cwd=tmp_path)

@@ -17,12 +17,13 @@ def check(tmp_path):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
         [*SMALL, "env.id=ingredients.Mixed", "env.kwargs.ingredients=[Views,ClassCounter,ModuleState]"],
-        pytest.param(["env.id=toys:GoalWalk-v0", "buffer.her=true", "env.n=20"], marks=pytest.mark.slow),
-        pytest.param(["algo=maskable_ppo", "env.id=toys.MaskedWalk"], marks=pytest.mark.slow),
+        ["env.id=toys:GoalWalk-v0", "buffer.her=true", "env.n=20"],
+        ["algo=maskable_ppo", "env.id=toys.MaskedWalk"],
     ],
 )
 def test_a_sound_run_passes_every_check(overrides, check):
@@ -30,6 +31,7 @@ def test_a_sound_run_passes_every_check(overrides, check):
     assert (code, list(verdicts.values())) == (0, ["ok"] * 6), output
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("env", "failed", "says"),
     [
@@ -65,6 +67,7 @@ def test_state_that_a_callback_hides_fails_the_resume(check):
     assert (code, verdicts["repeatable training"], verdicts["resume by replay"]) == (1, "ok", "FAIL")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("arguments", ["env.id=Nothing-v0", "algo.gama=1", "-m seed=1,2"])
 def test_bad_input_has_its_own_exit_code(arguments, check):
     assert check(*arguments.split())[:2] == (2, {})

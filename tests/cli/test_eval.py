@@ -30,6 +30,7 @@ def best(run):
     return json.loads((run / "best/best.json").read_text())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "env",
     ["ingredients.Mixed env.kwargs.ingredients=[ClassCounter,ModuleState,GlobalGenerators]", "Pendulum-v1"],
@@ -65,6 +66,7 @@ def test_eval_scores_fresh_episodes_with_the_models_own_statistics(train, evalua
         evaluate(run, "--model", 5)
 
 
+@pytest.mark.slow
 def test_eval_acts_as_the_runs_evaluation_did_unless_told_otherwise(train, evaluate):
     run = train(*PPO, *WALK, "callbacks.eval.deterministic=false")
     usual, sampled, likeliest = (
@@ -75,6 +77,7 @@ def test_eval_acts_as_the_runs_evaluation_did_unless_told_otherwise(train, evalu
     assert evaluate(run / "checkpoints/336/model.zip", "--episodes", 2)["step"] == 336
 
 
+@pytest.mark.slow
 def test_a_policy_that_cannot_sample_is_not_called_stochastic(train, evaluate, caplog):
     assert evaluate(train(*CASES["td3"]), "--episodes", 2, "--stochastic")["deterministic"]
     assert "--stochastic has no effect" in caplog.text
@@ -118,6 +121,7 @@ def test_all_checkpoints_are_scored_afterwards_where_no_second_env_can_exist(eva
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["film.mp4", "my films/film.GIF"])
 def test_a_video_needs_no_display(name, train, evaluate, tmp_path, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
@@ -130,6 +134,7 @@ def test_a_video_needs_no_display(name, train, evaluate, tmp_path, monkeypatch):
         evaluate(run, "--watch")
 
 
+@pytest.mark.slow
 def test_filming_leaves_json_clean_and_names_an_env_that_cannot_render(train, evaluate, tmp_path):
     (tmp_path / "chatty.py").write_text(
         "print('hello')\nfrom gymnasium.envs.classic_control import PendulumEnv"

@@ -85,6 +85,7 @@ def test_the_overview_reads_what_yaml_does(tmp_path):
     check()
 
 
+@pytest.mark.slow
 def test_resume_goes_on_from_the_stored_config_wherever_the_run_now_is(interrupt, train, verb, tmp_path):
     settings = [*SAC, *WALK, INTERRUPTIBLE]
     stopped = interrupt(200, *settings)
@@ -105,6 +106,7 @@ def test_resume_goes_on_from_the_stored_config_wherever_the_run_now_is(interrupt
     assert "not a folder" in verb("resume", "nowhere", code=2)
 
 
+@pytest.mark.slow
 def test_prune_frees_only_what_finished_runs_no_longer_need(interrupt, train, verb, tmp_path):
     outputs = tmp_path / "outputs"
     unfinished = interrupt(200, *SAC, *WALK, INTERRUPTIBLE)
@@ -133,6 +135,7 @@ def test_prune_frees_only_what_finished_runs_no_longer_need(interrupt, train, ve
     assert "Freed" in cli("prune", held, cwd=tmp_path, input="y\n").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["continue_from", "buffer.prefill"])
 def test_prune_spares_a_source_until_it_has_been_taken_in(key, train, verb, tmp_path):
     source = train(*SAC, *WALK)

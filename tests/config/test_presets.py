@@ -19,6 +19,7 @@ GAME = "ALE/Pong-v5"
 BRIEFLY = ["callbacks=[]", "env.workers=0", "threads=1"]
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("algo", ALGOS)
 def test_every_preset_validates_and_each_value_reaches_the_config(algo):
     with hydra.initialize_config_module("rlframe.conf", version_base="1.3"):
@@ -61,6 +62,7 @@ def test_the_docs_list_every_preset():
     assert listed == {(algo, name) for algo in ALGOS for name in presets_of(algo)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

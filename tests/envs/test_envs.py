@@ -42,6 +42,7 @@ def test_a_pool_steps_like_sb3s_own_vector_env(workers):
     assert plain(histories[0]) == plain(histories[1])
 
 
+@pytest.mark.slow
 def test_workers_answer_for_their_envs_and_leave_torch_out():
     with pool("toys.Walk", 5, workers=2, wrappers=["toys.VisitBonus"]) as env:
         env.set_attr("length", 3, indices=[4, 0])
@@ -58,12 +59,14 @@ def test_workers_answer_for_their_envs_and_leave_torch_out():
         assert not any("libtorch" in region.path for worker in workers for region in worker.memory_maps())
 
 
+@pytest.mark.slow
 def test_an_env_registered_only_here_reaches_the_workers(train):
     gym.register("OnlyHere-v0", entry_point=partial(Walk, length=5))
     runs = [train(*PPO, "env.id=OnlyHere-v0", f"env.workers={k}", out=f"workers{k}") for k in (0, 2)]
     assert differences(*runs) == []
 
 
+@pytest.mark.slow
 def test_1024_envs(train):
     run = train(*PPO, *WALK, "env.n=1024", "algo.min_horizon=2", "algo.batch_size=1024", "env.workers=2")
     assert status(run)["step"] == 2048

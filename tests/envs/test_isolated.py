@@ -36,6 +36,7 @@ def train_anew(train, tmp_path):
     return train_anew
 
 
+@pytest.mark.slow
 def test_a_modules_threads_and_files_are_neither_lost_nor_shared(train_anew):
     runs = [
         train_anew("env.id=tied.Threaded", f"callbacks.eval.every={every}", out=str(every))

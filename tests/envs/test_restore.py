@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from ingredients import BEYOND_SNAPSHOTS, INGREDIENTS
 
@@ -90,6 +90,7 @@ def slow_imports():
     import scipy.stats  # noqa: F401
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.lists(st.sampled_from(sorted(INGREDIENTS)), min_size=1, max_size=4),
@@ -97,9 +98,16 @@ def slow_imports():
     st.sampled_from([10, 17, 40]),
     st.lists(st.sampled_from([10, 20, 23, 40]), min_size=1, max_size=4),
 )
-@example(sorted(INGREDIENTS.keys() - BEYOND_SNAPSHOTS), 3, 10, [20, 20, 20])
-@example(sorted(INGREDIENTS), 2, 17, [23, 23, 23])
 def test_a_mix_of_ingredients_is_exact_and_never_differs_in_silence(ingredients, n, length, intervals):
+    check_mix(ingredients, n, length, intervals)
+
+
+def test_so_are_all_the_ingredients_at_once():
+    check_mix(sorted(INGREDIENTS.keys() - BEYOND_SNAPSHOTS), 3, 10, [20, 20, 20])
+    check_mix(sorted(INGREDIENTS), 2, 17, [23, 23, 23])
+
+
+def check_mix(ingredients, n, length, intervals):
     env, future = mixed(*ingredients, n=n, length=length), 13 * length
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -204,6 +212,7 @@ def test_a_damaged_journal_leaves_the_snapshots(tmp_path):
     assert (restored.method, restored.problems, replies) == ("snapshot", [], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0)])
 def test_a_snapshot_serves_another_number_of_workers(before, after, tmp_path):
     env = mixed("NewViews", "OldGenerator", n=3)

@@ -1,20 +1,21 @@
 """Running rlframe in real processes that can be killed."""
 
 import itertools
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 TESTS = Path(__file__).parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(TESTS)}
 
-# Forking from a server that has imported torch saves seconds on each start.
+# Forking from a server that has already trained saves seconds on each start.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["rlframe.training.trainer", "rlframe.cli.train", "torch._dynamo"])
+_context.set_forkserver_preload(["warm_up", __name__])
 
 
 def cli(*arguments, cwd, env=None, **options):
@@ -32,8 +33,10 @@ class Command:
     def __init__(self, arguments, output, kill_at=None):
         """`kill_at` is ("step", n) or ("fsync", n): SIGKILL at that step, or before the nth fsync."""
         self._output = Path(output)
+        with patch.dict(os.environ, ENVIRONMENT, clear=True):  # the server ignores this process's sys.path
+            multiprocessing.forkserver.ensure_running()
         self._process = _context.Process(
-            target=_main, args=(list(map(str, arguments)), self._output, kill_at)
+            target=_main, args=(list(map(str, arguments)), dict(os.environ), self._output, kill_at)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -60,10 +63,12 @@ def wait_until(condition, seconds=120):
     return result
 
 
-def _main(arguments, output, kill_at):
+def _main(arguments, variables, output, kill_at):
     from rlframe.__main__ import main
 
     os.setsid()
+    os.environ.clear()
+    os.environ.update(variables)
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -1,6 +1,7 @@
 import time
 
 import numpy as np
+import pytest
 from cases import INTERRUPTIBLE, PPO, WALK
 from comparing import events, status
 from hypothesis import given
@@ -19,6 +20,7 @@ def test_a_clock_that_was_set_back_does_not_reorder_the_curve(interrupt, train, 
     assert steps == sorted(set(steps)) and steps[0] < 200 and steps[-1] == status(run)["step"]
 
 
+@pytest.mark.slow
 def test_the_bytes_written_for_an_evaluation_do_not_grow_with_the_run(tmp_path, monkeypatch):
     written = []
     monkeypatch.setattr(store, "write_atomically", lambda path, content: written.append(len(content)))

@@ -2,10 +2,12 @@
 
 from types import SimpleNamespace
 
+import pytest
 from cases import INTERRUPTIBLE, PPO, WALK
 from comparing import differences, progress, status
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_run_across_a_resume(interrupt, train, tmp_path, monkeypatch):
     from wandb.proto.wandb_internal_pb2 import Record
 

@@ -34,6 +34,7 @@ def last_evaluation(run):
     return np.load(run / "evaluations.npz")["results"][-1].mean()
 
 
+@pytest.mark.slow
 def test_a_report_groups_seeds_and_marks_what_is_not_like_the_rest(train, interrupt, tmp_path):
     interrupt(200, *CASE, "seed=2", "threads=2")
     runs = [train(*CASE, f"seed={seed}", "threads=1") for seed in range(3)]
@@ -67,6 +68,7 @@ def test_a_report_groups_seeds_and_marks_what_is_not_like_the_rest(train, interr
     assert float(read_csv(tmp_path / "exact/summary.csv")[1]["mean"]) == pytest.approx(np.mean(scores[:2]))
 
 
+@pytest.mark.slow
 def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
     def labels_and_means(*options):
         report.main(["outputs", "--out", "paper", *options])
@@ -98,6 +100,7 @@ def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
         assert labels_and_means("--score", "held-out") == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_saved_score_counts_only_for_the_model_that_earned_it(train, interrupt, tmp_path, capsys):
     case = [*CASE, "algo.learning_rate=0"]  # every score is a tie, so the last model is the best
     eval_verb.main([str(interrupt(200, *case)), "--episodes", "2", "--save"])
@@ -107,6 +110,7 @@ def test_a_saved_score_counts_only_for_the_model_that_earned_it(train, interrupt
     assert "no score for its model" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_seeds_that_were_each_continued_stay_one_group_on_one_clock(train):
     sources = [train(*CASE, f"seed={seed}") for seed in range(2)]
     for seed, source in enumerate(sources):
@@ -120,6 +124,7 @@ def test_seeds_that_were_each_continued_stay_one_group_on_one_clock(train):
         assert run.curve.seconds == pytest.approx(own + earlier[-1])
 
 
+@pytest.mark.slow
 def test_a_crowded_plot_keeps_the_best_groups(tmp_path):
     groups = [Group({"env.id": "Walk"}, "auto") for _ in range(30)]
     for score, group in enumerate(groups):

@@ -118,6 +118,7 @@ def test_the_launchers_settings_win_over_sbatch_variables(fake, monkeypatch, cap
     assert os.environ["SBATCH_PARTITION"] == "x"
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("trouble", ["no squeue", "no answer", "another cluster"])
 def test_a_job_that_cannot_be_looked_up_keeps_its_run(trouble, fake, capsys):
     submit()

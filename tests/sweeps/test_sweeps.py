@@ -28,6 +28,7 @@ def infos(outputs):
     return sorted(info.state for info in survey(find_runs(outputs)))
 
 
+@pytest.mark.slow
 def test_sweeps_and_single_runs_share_runs_however_the_values_are_written(start, train, tmp_path):
     outputs = tmp_path / "outputs"
     single = train(*PPO, *WALK, "seed=1", "algo.gamma=0.9")
@@ -66,6 +67,7 @@ def test_a_sweep_composes_the_jobs_that_single_commands_do():
         assert job == compose_job(command)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_algorithms_takes_keys_that_the_default_one_lacks(start, tmp_path):
     experiment = tmp_path / "conf/experiment/pair.yaml"
     experiment.parent.mkdir(parents=True)
@@ -78,6 +80,7 @@ def test_a_sweep_over_algorithms_takes_keys_that_the_default_one_lacks(start, tm
     ]
 
 
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
@@ -167,6 +170,7 @@ def test_the_local_launcher_runs_one_at_a_time_jobs_that_each_need_every_core(st
     assert sum(path.read_text() == "1" for path in tmp_path.glob("threads*.txt")) >= 2
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_config_does_not_reach_the_jobs_that_wait(start, tmp_path):
     outputs, hold = tmp_path / "outputs", tmp_path / "hold"
     write("conf/experiment/first.yaml", "algo: {gamma: 0.5}")

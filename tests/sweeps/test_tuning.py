@@ -104,6 +104,7 @@ def test_a_killed_study_resumes_its_trials_and_stops_at_the_total(start, train, 
     assert load_study(outputs).best_trial.user_attrs["runs"][0] in best.output
 
 
+@pytest.mark.slow
 def test_weak_trials_are_pruned_and_a_diverged_one_fails_alone(start, tmp_path):
     outputs = tmp_path / "outputs"
     study = [*STUDY, "env.id=sweep_toys.ScoredWalk", "env.kwargs.score=interval(-3,10)", "seed=0,1"]
@@ -127,6 +128,7 @@ def test_weak_trials_are_pruned_and_a_diverged_one_fails_alone(start, tmp_path):
     assert all(json.loads((run / "status.json").read_text()) == each for run, each in pruned.items())
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [

@@ -13,9 +13,14 @@ from processes import ENVIRONMENT, wait_until
 CHATTY = [sys.executable, "-m", "rlframe", *TINY, *PPO, "env.id=toys.ChattyWalk"]
 
 
-@pytest.mark.parametrize(
-    ("signum", "workers"), [(signal.SIGINT, 0), pytest.param(signal.SIGHUP, 1, marks=pytest.mark.slow)]
-)
+def as_on_a_terminal():
+    """Tests that run in the background or under nohup inherit these as ignored."""
+    for signum in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(signum, signal.SIG_DFL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("signum", "workers"), [(signal.SIGINT, 0), (signal.SIGHUP, 1)])
 def test_a_signal_that_also_ends_the_reader_still_saves(signum, workers, tmp_path):
     endless = ["total_timesteps=1e9", "callbacks.checkpoint.every=null", f"env.workers={workers}"]
     run = subprocess.Popen(
@@ -24,8 +29,15 @@ def test_a_signal_that_also_ends_the_reader_still_saves(signum, workers, tmp_pat
         stderr=subprocess.STDOUT,
         env=ENVIRONMENT,
         process_group=0,
+        preexec_fn=as_on_a_terminal,
     )
-    tee = subprocess.Popen(["tee", "log"], stdin=run.stdout, stdout=subprocess.DEVNULL, process_group=run.pid)
+    tee = subprocess.Popen(
+        ["tee", "log"],
+        stdin=run.stdout,
+        stdout=subprocess.DEVNULL,
+        process_group=run.pid,
+        preexec_fn=as_on_a_terminal,
+    )
     run.stdout.close()
     try:
         wait_until(lambda: (tmp_path / "log").exists() and "a step" in (tmp_path / "log").read_text())

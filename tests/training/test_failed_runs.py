@@ -11,6 +11,7 @@ import rlframe
 from rlframe.errors import RunError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_crash_keeps_its_traceback_and_the_last_checkpoint(workers, start, train, tmp_path):
     case = [*SAC, "env.id=toys.FaultyWalk", f"env.kwargs={{fault:raise,after:50,cured:'{tmp_path}/cured'}}"]
@@ -29,6 +30,7 @@ def test_a_crash_keeps_its_traceback_and_the_last_checkpoint(workers, start, tra
     assert [status(run)[key] for key in ("state", "resumes", "error")] == ["finished", 1, None]
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("overrides", "cause"),

@@ -36,6 +36,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_each_signal_to_the_process_group_stops_at_a_checkpoint(start, train, tmp_path):
     case = [*SLOW, "total_timesteps=900", "callbacks.checkpoint.every=null"]
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
@@ -68,6 +69,7 @@ def test_a_second_ctrl_c_leaves_at_once_and_takes_stuck_workers_along(start, tmp
     assert workers and all_gone(workers)
 
 
+@pytest.mark.slow
 def test_a_live_run_is_left_alone_and_a_dead_one_never_blocks(start, train, tmp_path):
     case = [*HANGING, f"env.kwargs.cured={tmp_path}/cured"]
     command = start(*case)
@@ -88,6 +90,7 @@ def test_a_live_run_is_left_alone_and_a_dead_one_never_blocks(start, train, tmp_
     assert all_gone(workers)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_named(train, tmp_path):
     with pytest.raises(RunError, match=r"envs 0 to 0 of toys\.FaultyWalk exited with code 3"):
         train(*HANGING, "env.kwargs.fault=die")

@@ -42,6 +42,7 @@ def last_model(run):
     return load_from_zip_file(run / "final/model.zip")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "case",
     [
@@ -61,6 +62,7 @@ def test_raising_only_the_total_equals_the_longer_run(train, case):
     assert set(differences(continued, train(*settings, "total_timesteps=170"))) <= HISTORY
 
 
+@pytest.mark.slow
 def test_so_it_does_with_a_prefill_in_a_buffer_that_grows_with_the_total(train, capsys):
     record(steps=20).save("demos.npz")
     settings = [override for override in SOURCE if not override.startswith("buffer.size")]
@@ -72,6 +74,7 @@ def test_so_it_does_with_a_prefill_in_a_buffer_that_grows_with_the_total(train, 
     assert set(differences(continued, train(*settings))) <= HISTORY
 
 
+@pytest.mark.slow
 def test_a_run_continues_without_a_callback_whose_code_is_gone(train, tmp_path, capsys):
     (module := tmp_path / "gone.py").write_text(
         "from toy_learners import ShrinkGamma\nclass Note: pass\n"
@@ -106,6 +109,7 @@ def test_the_new_settings_win_and_the_state_carries_over(train, source):
     assert pickle.loads((run / "final/vecnormalize.pkl").read_bytes()).gamma == 0.5
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("size", "kept", "message"), [(500, 96, "all 96"), (40, 40, "the newest 40 of the 96")]
 )
@@ -119,6 +123,7 @@ def test_another_env_count_and_size_re_lay_the_buffer(train, source, capsys, siz
     assert pickle.loads((run / "checkpoints/96/vecnormalize.pkl").read_bytes()).obs_rms.count > 96
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["sac-her", "own-buffer", *slow("dqn-lean", "recurrent_ppo")])
 def test_other_buffers_and_algorithms_continue_with_another_env_count(train, case):
     short = train(*CASES[case], "total_timesteps=90", *([] if "ppo" in case else ["buffer.size=78"]))
@@ -129,6 +134,7 @@ def test_other_buffers_and_algorithms_continue_with_another_env_count(train, cas
         assert as_set(buffer_of(run, 90)) == as_set(buffer_of(short))
 
 
+@pytest.mark.slow
 def test_a_source_without_its_buffer_warms_up_again(train, capsys):
     short = train(
         *SOURCE,
@@ -142,6 +148,7 @@ def test_a_source_without_its_buffer_warms_up_again(train, capsys):
     assert pickle.loads((run / "final/vecnormalize.pkl").read_bytes()).obs_rms.count > 120  # from final/
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -160,6 +167,7 @@ def test_what_cannot_carry_over_is_refused_before_a_folder_is_left(train, source
     assert not (tmp_path / "outputs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["continue_from", "init_from"])
 def test_killed_it_resumes_exactly_without_the_source(train, start, source, tmp_path, key):
     case = [*SOURCE, "env.n=4", "total_timesteps=200"]
@@ -188,6 +196,7 @@ def test_init_from_takes_a_stock_models_weights_and_statistics_and_nothing_else(
     assert plain(statistics.obs_rms) == plain(env.obs_rms)
 
 
+@pytest.mark.slow
 def test_init_from_explains_a_mismatch(train, source, tmp_path, capsys):
     StockSAC("MlpPolicy", Walk(), buffer_size=1, policy_kwargs={"net_arch": [8]}).save("sac.zip")
     (tmp_path / "text.zip").write_text("not a model")

@@ -92,6 +92,7 @@ def test_age_stops_at_the_capacity_once_the_prefill_is_overwritten(brief, demos)
     ]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("case", "env"),
     [
@@ -115,6 +116,7 @@ def test_other_spaces_and_buffer_classes_take_a_prefill_and_export_it(brief, cas
     assert (as_set(buffer_of(again, 0)) == as_set(exported)) == (case != "own-buffer")
 
 
+@pytest.mark.slow
 def test_her_works_at_twenty_envs_with_and_without_demonstrations(brief, capsys):
     her = [*SAC, "env.id=toys:GoalWalk-v0", "buffer.her=true", "env.n=20", "buffer.size=440"]
     run = brief(*her, "total_timesteps=400", "algo.replay_ratio=0.05")
@@ -162,6 +164,7 @@ def test_sb3s_own_pickle_of_another_env_count(brief, size):
     assert as_set(buffer_of(brief(*SAC, *WALK, "buffer.prefill=stock.pkl"), 0)) == as_set(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_minaris_own_dataset_by_id_or_folder(brief, demos, tmp_path):
     episodes = [
@@ -181,6 +184,7 @@ def test_minaris_own_dataset_by_id_or_folder(brief, demos, tmp_path):
     assert brief(*SAC, *WALK, "buffer.prefill=elsewhere") == run
 
 
+@pytest.mark.slow
 def test_a_run_and_each_of_its_exports_hold_the_same_transitions(brief):
     run = brief(*SAC, *WALK, "total_timesteps=90", "buffer.size=72", "algo.learning_starts=90")
     expected = as_set(buffer_of(run))
@@ -211,6 +215,7 @@ def test_a_run_and_each_of_its_exports_hold_the_same_transitions(brief):
             export.main([str(run), *arguments])
 
 
+@pytest.mark.slow
 def test_a_bad_source_leaves_no_folder(brief, demos, tmp_path):
     Path("other.pkl").write_bytes(pickle.dumps({"obs": 1}))
     for overrides, message in [
@@ -246,6 +251,7 @@ def test_a_live_damaged_or_pruned_run_is_explained(brief):
         brief(*prefill)
 
 
+@pytest.mark.slow
 def test_killed_before_its_first_step_is_stored_it_resumes_exactly_without_the_source(
     train, start, demos, tmp_path
 ):

@@ -22,14 +22,15 @@ from rlframe.algos.checks import (
     check_buffer,
     check_her_episodes,
 )
-from rlframe.algos.devices import check_device, choose_device, prepare_device
-from rlframe.algos.fast import accelerate, why_not_fast
+from rlframe.algos.devices import check_device, choose_device, is_wide, prepare_device
+from rlframe.algos.fast import Engine, accelerate, why_not_fast
 from rlframe.algos.hooks import keep_hooks_out_of_saves
 from rlframe.algos.pace import Pace, hold_pace, plan_pace
 from rlframe.buffers.sizing import BufferPlan, HeadStart, plan_buffer, refuse_if_too_large, transition_bytes
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
 from rlframe.errors import UsageError
+from rlframe.system.resources import MAX_DEFAULT_THREADS, usable_cpus
 
 _LIBRARIES = ("stable_baselines3", "sb3_contrib", "torch", "numpy", "gymnasium", "rlframe")
 
@@ -39,6 +40,7 @@ class BuiltModel:
     model: BaseAlgorithm
     pace: Pace
     buffer: BufferPlan | None
+    engine: Engine | None
     why_not_fast: str | None
     notes: list[str]
     why_this_device: str | None
@@ -100,12 +102,18 @@ def build_model(
         device, why_this_device = choose_device(model, slow_because is None, earlier_device)
         if device != "cpu":
             model, slow_because = construct(device)
-    if slow_because is None:
-        accelerate(model)
+    engine = None if slow_because else accelerate(model, _engine_threads(settings, model))
     if isinstance(model, OffPolicyAlgorithm):
         hold_pace(model, pace, settings.algo.train_every or settings.env.n)
     keep_hooks_out_of_saves(model)
-    return BuiltModel(model, pace, plan, slow_because, notes, why_this_device)
+    return BuiltModel(model, pace, plan, engine, slow_because, notes, why_this_device)
+
+
+def _engine_threads(settings: Settings, model: BaseAlgorithm) -> int:
+    """The engine's bits do not depend on the count, so wide networks may take whatever cores there are."""
+    if settings.threads != "auto":
+        return settings.threads
+    return min(usable_cpus(), MAX_DEFAULT_THREADS) if is_wide(model) else 1
 
 
 def _run_length(settings: Settings, pace: Pace, max_episode_steps: int | None, first_step: int) -> int:

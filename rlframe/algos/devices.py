@@ -24,6 +24,11 @@ def largest_product(model: BaseAlgorithm) -> int:
     return widest * (getattr(model, "batch_size", 0) or 0)
 
 
+def is_wide(model: BaseAlgorithm) -> bool:
+    """Whether an update gains from more cores."""
+    return model.device.type == "cpu" and largest_product(model) >= 256 * 256 * 64
+
+
 def choose_device(on_cpu: BaseAlgorithm, is_fast: bool, earlier: str | None) -> tuple[str, str | None]:
     """For `device=auto`. `earlier` is the device of the checkpoint. There is a reason only beside a GPU."""
     if not _has_gpu():

@@ -47,7 +47,7 @@ class Progress:
             status.buffer_rows = buffer.size() * buffer.n_envs
         status.exact, status.inexact_reasons = not run.reasons_so_far, run.reasons_so_far
         status.verified = run.verified
-        status.stopped_early = run.stopped_early
+        status.stopped_early, status.engine_fallbacks = run.stopped_early, run.engine_fallbacks
         self._on_progress(status)
 
     def _is_due(self, task: str) -> bool:

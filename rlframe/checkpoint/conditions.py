@@ -12,14 +12,12 @@ from rlframe.envs.factory import creator_of
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.vec_wrappers import has_images
 from rlframe.runs import provenance
-from rlframe.system.resources import usable_cpus
-
-_MAX_DEFAULT_THREADS = 8
+from rlframe.system.resources import MAX_DEFAULT_THREADS, usable_cpus
 
 
 def default_threads(observation_space: spaces.Space) -> int:
     """On one thread a run has the same bits alone and in a sweep. Convolutions are too slow for that."""
-    return min(usable_cpus(), _MAX_DEFAULT_THREADS) if has_images(observation_space) else 1
+    return min(usable_cpus(), MAX_DEFAULT_THREADS) if has_images(observation_space) else 1
 
 
 def current_conditions(
@@ -28,7 +26,7 @@ def current_conditions(
     device, env_module = built.model.device, getattr(creator_of(pool.recipe.spec), "__module__", "")
     named = [env_module, *_modules_named_in(settings.to_dict())]
     return {
-        "versions": provenance.versions(),
+        "versions": provenance.versions("numba" if built.engine else None),
         "processor": provenance.processor(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
@@ -47,6 +45,8 @@ def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for key in before
         if after.get(key, before[key]) != before[key]
     ]
+    if before["engine"] == after["engine"] == "fast" and "numba" not in before:  # before version 0.3
+        found.append("the fast engine's arithmetic has changed")
     return found + [
         f"the module {name} has changed" for name in provenance.changed_modules(earlier["code"], now["code"])
     ]

@@ -86,6 +86,7 @@ class Checkpoint:
             list(self.manifest["inexact_reasons"]),
             state["stopped_early"],
         )
+        run.engine_fallbacks = state.get("engine_fallbacks", {})
         restorer = env_restorer(run, each_step)
         envs = self.restore_envs(run, restorer, has_changed=bool(changed))
         # After an edit, what the user's new code sets at the start counts, unless training had changed it.

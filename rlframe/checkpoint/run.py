@@ -46,11 +46,19 @@ class Run:
     unproven: list[str] = field(default_factory=list)
     """Reasons to be inexact that matching the digests of the weights will take away."""
     stopped_early: str | None = None
+    engine_fallbacks: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.model = self.built.model
         self._has_warned = False
         self._undo_learning: Callable[[], None] = lambda: None
+        if self.built.engine:
+            self.built.engine.on_fallback = self._note_fallback
+
+    def _note_fallback(self, reason: str) -> None:
+        if reason not in self.engine_fallbacks:
+            step = self.engine_fallbacks[reason] = self.model.num_timesteps
+            log.warning(f"From step {step:,}, SB3's slower code stands in for the fast engine: {reason}.")
 
     @contextmanager
     def writing_to(self, folder: RunFolder, history: dict[str, Any] | None) -> Iterator[None]:
@@ -118,6 +126,7 @@ class Run:
                 "metrics": self.pool.metrics and self.pool.metrics.state_dict(),
                 "env_of_episodes": self.pool.episodes.envs,
                 "stopped_early": self.stopped_early,
+                "engine_fallbacks": self.engine_fallbacks,
                 "generators": generator_states(model),
             }
             (staging / STATE).write_bytes(pickle.dumps(state))

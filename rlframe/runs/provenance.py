@@ -27,10 +27,11 @@ Digests = dict[str, dict[str, str]]
 """The path and checksum of each of the user's modules. A definition in a notebook has no path."""
 
 
-def versions() -> dict[str, str]:
+def versions(compiler: str | None = None) -> dict[str, str]:
     """Of everything whose arithmetic the run depends on."""
     found = {"python": platform.python_version()}
-    for package in [*_PACKAGES, *(name for module, name in _SIMULATORS.items() if module in sys.modules)]:
+    simulators = (name for module, name in _SIMULATORS.items() if module in sys.modules)
+    for package in filter(None, [*_PACKAGES, compiler, *simulators]):
         if distribution := next(iter(metadata.distributions(name=package)), None):
             found[package] = distribution.version
     return found

@@ -56,6 +56,8 @@ class Status(BaseModel):
     exact: bool = True
     inexact_reasons: list[str] = Field(default_factory=list)
     verified: Verified | None = None
+    engine_fallbacks: dict[str, int] = Field(default_factory=dict)
+    """Each reason for which SB3 stood in for the fast engine in mid-run, with the first step of that."""
     stopped_early: str | None = None
     pruned: str | None = None
     """Why a tuning study gave this run up."""

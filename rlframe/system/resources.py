@@ -10,6 +10,7 @@ from rlframe.config.values import format_bytes
 from rlframe.errors import UsageError
 
 CPU_SHARE = "RLFRAME_CPUS"  # set by a sweep whose jobs share one machine
+MAX_DEFAULT_THREADS = 8
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 

@@ -1,11 +1,10 @@
 """The opening summary: what this run is about to do."""
 
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe.algos.build import BuiltModel
-from rlframe.algos.devices import largest_product
+from rlframe.algos.devices import is_wide
 from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
 from rlframe.config.presets import find_preset
@@ -24,8 +23,11 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
     tuned = settings.preset == "auto" and find_preset(settings.algo.name, env.id)
     hosts = f"in {plural(run.pool.workers, 'worker')}" if run.pool.workers else "in-process"
     best = settings.callbacks.best_model
-    threads = plural(conditions["threads"], "thread")
-    if settings.threads == "auto" and conditions["threads"] == 1 < usable_cpus() and _is_wide(built.model):
+    threads = plural(built.engine.threads if built.engine else conditions["threads"], "thread")
+    is_held_back = (
+        settings.threads == "auto" and not built.engine and conditions["threads"] == 1 < usable_cpus()
+    )
+    if is_held_back and is_wide(built.model):
         threads += " (with idle cores, networks this wide gain from threads=2)"
     device = conditions["device"] + (f" ({built.why_this_device})" if built.why_this_device else "")
     rows = {
@@ -69,10 +71,6 @@ def _best(best: BestModelSettings) -> str | None:
         return "by the rolling training return, a proxy for evaluation" if best.source == "train" else None
     source = "recent training, a proxy for evaluation" if best.source == "train" else "evaluation"
     return f"by the {'highest' if best.mode == 'max' else 'lowest'} {best.metric} in {source}"
-
-
-def _is_wide(model: BaseAlgorithm) -> bool:
-    return model.device.type == "cpu" and largest_product(model) >= 256**3
 
 
 def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:

@@ -7,6 +7,7 @@ import io
 import pickle
 import subprocess
 import sys
+import threading
 from operator import attrgetter
 from pathlib import Path
 
@@ -15,12 +16,17 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from sb3_contrib import QRDQN, TQC, TRPO
+from sb3_contrib.common.utils import quantile_huber_loss
+from sb3_contrib.qrdqn.policies import QuantileNetwork
+from sb3_contrib.tqc import policies as tqc_policies
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common import distributions, policies, preprocessing, torch_layers
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from stable_baselines3.dqn.policies import QNetwork
@@ -29,15 +35,16 @@ from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import Actor as Td3Actor
 from torch import nn
 
-from rlframe.algos.fast import accelerate, kernels, sparse, why_not_fast
-from rlframe.algos.fast.adam import FLUSH_EVERY
-from rlframe.algos.fast.mlp import Mlp, parameters_of, stacks_of
-from rlframe.algos.fast.weights import FlatWeights
+from rlframe.algos.fast import accelerate, why_not_fast
 
 VECTOR = spaces.Box(-5, 5, (5,), np.float32)
 TORQUES = spaces.Box(np.float32([-2, 0, -1]), np.float32([2, 1, 3]))
 CHOICES = spaces.Discrete(3)
-ALGORITHMS = [SAC, TD3, DQN, PPO]
+GOALS = spaces.Dict(
+    observation=VECTOR, achieved_goal=spaces.Box(-1, 1, (2,)), desired_goal=spaces.Box(-1, 1, (2,))
+)
+MIXED = spaces.Dict(z=VECTOR, a=spaces.Discrete(3), m=spaces.MultiDiscrete([2, 3]), b=spaces.MultiBinary(2))
+ALGORITHMS = [SAC, TQC, TD3, DQN, QRDQN, PPO, A2C]
 
 
 @pytest.fixture(autouse=True)
@@ -67,23 +74,30 @@ class Toy(gym.Env):
         reward = float(np.sum(action) + self.np_random.normal())
         return self.observation_space.sample(), reward, self.np_random.random() < 0.1, self.steps == 5, {}
 
+    def compute_reward(self, achieved, desired, infos):
+        return -np.abs(achieved - desired).sum(axis=-1)
+
 
 def build(
     algo, *, observations=VECTOR, actions=None, n_envs=2, normalize=False, policy="MlpPolicy", **options
 ):
     """A small model. Options that its constructor does not name go to the policy."""
     if actions is None:
-        actions = CHOICES if algo is DQN else TORQUES
+        actions = CHOICES if algo in (DQN, QRDQN) else TORQUES
     env = DummyVecEnv([lambda: Toy(observations, actions)] * n_envs)
     if algo is PPO:
         defaults = {"n_steps": 12, "batch_size": 12, "n_epochs": 2, "learning_rate": 3e-3}
-    elif algo is A2C:
-        defaults = {}
+    elif algo in (A2C, TRPO):
+        defaults = {"n_steps": 6}
     else:
         defaults = {"learning_starts": 18, "batch_size": 16, "buffer_size": 200, "learning_rate": 1e-3}
         defaults |= {"train_freq": 3, "gradient_steps": 3, "tau": 0.1}
-    if algo is DQN:
+    if algo in (DQN, QRDQN):
         defaults |= {"target_update_interval": 6, "exploration_final_eps": 0.4}
+    if algo in (TQC, QRDQN):
+        defaults |= {"n_quantiles": 7}
+    if isinstance(observations, spaces.Dict):
+        policy = "MultiInputPolicy"
     options = copy.deepcopy({"net_arch": [16, 12]} | defaults | options)
     named = inspect.signature(algo.__init__).parameters
     policy_kwargs = {name: options.pop(name) for name in list(options) if name not in named}
@@ -116,14 +130,18 @@ def leaves(tree, path=""):
 
 def outcome(model):
     """Everything that training leaves behind, by name."""
-    buffer = model.rollout_buffer if isinstance(model, PPO) else model.replay_buffer
+    buffer = model.rollout_buffer if isinstance(model, PPO | A2C) else model.replay_buffer
     logger = model.logger
     return leaves(
         {
             **model.get_parameters(),
             "log_ent_coef": getattr(model, "log_ent_coef", None),
             "n_updates": model._n_updates,
-            "buffer": {name: value for name, value in vars(buffer).items() if isinstance(value, np.ndarray)},
+            "buffer": {
+                name: value
+                for name, value in vars(buffer).items()
+                if isinstance(value, np.ndarray | dict) and name != "infos"
+            },
             "logged": {name: np.array(x) for name, x in logger.name_to_value.items() if "time/" not in name},
             "log outputs": dict(logger.name_to_excluded),
             "next draws": (th.rand(1).item(), np.random.rand(), str(model.action_space.sample())),
@@ -161,7 +179,42 @@ OPTIONS = [
         linear={"net_arch": []},
         normalized_schedule={"normalize": True, "learning_rate": LinearSchedule(2e-3, 1e-4, 1)},
         one_hot_one_env={"observations": spaces.Discrete(4), "n_envs": 1},
+        mixed_dict={"observations": MIXED},
     ),
+    *cases(
+        [SAC, TQC, TD3, DQN],
+        her={"observations": GOALS, "replay_buffer_class": HerReplayBuffer, "normalize": True},
+    ),
+    *cases(
+        [SAC, TQC, PPO, A2C],
+        sde={"use_sde": True, "log_std_init": -1.0},
+        sde_expln={
+            "use_sde": True,
+            "use_expln": True,
+            "log_std_init": 0.0,
+            "sde_sample_freq": 2,
+            "n_envs": 1,
+            "activation_fn": nn.Tanh,
+        },
+    ),
+    *cases(
+        [SAC],
+        sde_clipped={"use_sde": True, "clip_mean": 0.1, "use_sde_at_warmup": True, "log_std_init": -1.0},
+        sde_unclipped={"use_sde": True, "clip_mean": 0.0, "log_std_init": -1.0, "batch_size": 70},
+    ),
+    *cases(
+        [PPO, A2C],
+        multi_discrete={"actions": spaces.MultiDiscrete([2, 4, 3]), "ent_coef": 0.2},
+        sde_one_std={"use_sde": True, "full_std": False, "ent_coef": 0.2},
+    ),
+    *cases(
+        [A2C],
+        discrete={"actions": CHOICES, "normalize_advantage": True},
+        adam={"use_rms_prop": False},
+        tf_like={"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5, "weight_decay": 0.1}},
+    ),
+    *cases([TQC], dropped={"n_critics": 3, "top_quantiles_to_drop_per_net": 5, "ent_coef": 0.3}),
+    *cases([QRDQN], clipped={"max_grad_norm": 0.05}),
     *cases(
         [SAC, PPO],
         float64_matrix={"observations": spaces.Box(-2, 2, (2, 3), np.float64)},
@@ -258,44 +311,12 @@ def test_sac_log_std_outside_its_bounds_gets_no_gradient():
     assert_same(outcomes[1], outcomes[0])
 
 
-@pytest.mark.parametrize("kernel", ["dense", "onednn", "sparse"])
-@pytest.mark.parametrize("busy_samples", [1, 0.6, 0])
-@pytest.mark.parametrize("biases", [(0, 0, 0), (-0.7, -0.1, -0.1), (0, -100, 0)])
-def test_every_kernel_matches_autograd(biases, busy_samples, kernel, monkeypatch):
-    """The processor selects among these, so each is forced in turn."""
-    if kernel == "onednn" and not th.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(kernels, "USE_ONEDNN", kernel == "onednn")
-    monkeypatch.setattr(sparse, "USE_SPARSE", kernel == "sparse")
-    monkeypatch.setattr(sparse, "MAX_DENSITY", 1)
-    th.manual_seed(0)
-    module = nn.Sequential(*torch_layers.create_mlp(6, 2, [200, 300, 120]))
-    stacks = stacks_of(module)
-    for (layer,), bias in zip(stacks, biases, strict=False):
-        layer.bias.data += bias
-    weights = FlatWeights(parameters_of(stacks))
-    weights.gradients[:] = np.nan
-    network = Mlp(stacks, nn.ReLU, weights)
-    inputs = th.randn(192, 6, requires_grad=True)
-    gradient = th.randn(192, 2) * (th.rand(192, 1) < busy_samples)
-    outputs = module(inputs)
-    outputs.backward(gradient)
-
-    actual = {"outputs": network(inputs.detach().numpy().T).T}
-    actual["inputs"] = network.input_gradient(gradient.numpy().T, 4).T
-    network.backward(gradient.numpy().T)
-    actual |= dict(enumerate(weights.split(weights.gradients)))
-    expected = {"outputs": outputs, "inputs": inputs.grad[:, 2:]}
-    expected |= {index: parameter.grad for index, parameter in enumerate(weights.parameters)}
-    assert_same(leaves(actual), leaves(expected), tolerance=1e-5)
-
-
 def test_the_moments_of_idle_units_reach_zero_without_turning_denormal():
     model = build_fast(DQN)
     model.q_net.q_net[0].bias.data[0] = -100
     state = learn(model).policy.optimizer.state[model.q_net.q_net[0].bias]
     state["exp_avg"][0] = 1e-31
-    model.train(FLUSH_EVERY)
+    model.train(1)
     assert state["exp_avg"][0] == 0
     assert state["exp_avg"][1:].any()
 
@@ -303,7 +324,7 @@ def test_the_moments_of_idle_units_reach_zero_without_turning_denormal():
 @pytest.mark.parametrize("algo", [SAC, TD3, DQN])
 def test_train_has_sb3s_default_batch_size(algo):
     default = inspect.signature(algo.train).parameters["batch_size"].default
-    assert build_fast(algo).train.__self__.default_batch_size == default
+    assert build_fast(algo).train.__self__.algorithm().default_batch_size == default
 
 
 def freeze_a_layer(model):
@@ -332,27 +353,123 @@ def change_settings(model):
     trained_network(model).optimizer.param_groups[0]["betas"] = (0.5, 0.9)
 
 
+def replace_moments(model):
+    for entry in trained_network(model).optimizer.state.values():
+        entry["exp_avg"] = th.zeros_like(entry["exp_avg"])
+
+
+def forget_one_layer(model):
+    state = trained_network(model).optimizer.state
+    del state[next(iter(state))]
+
+
+def rebuild_optimiser(model):
+    network = trained_network(model)
+    network.optimizer = th.optim.Adam(network.parameters(), lr=1e-3)
+
+
+def replace_log_std(model):
+    model.policy.log_std = nn.Parameter(th.full((3,), -1.0))
+
+
+def replace_head_and_optimiser(model):
+    model.policy.action_net = nn.Linear(12, 3)
+    rebuild_optimiser(model)
+
+
+def replace_target(model):
+    model.critic_target = model.policy.critic_target = copy.deepcopy(model.critic)
+
+
+def replace_activation(model):
+    model.q_net.q_net[1] = nn.Tanh()
+
+
+def insert_a_layer(model):
+    model.actor.latent_pi.append(nn.Sigmoid())
+
+
+def hook_a_layer(model):
+    model.actor.mu[0].register_forward_hook(lambda module, inputs, output: output / 2)
+
+
+def hook_a_gradient(model):
+    model.policy.value_net.weight.register_hook(lambda gradient: gradient * 0)
+
+
+def replace_a_method(model):
+    stock = model.policy.evaluate_actions
+    model.policy.evaluate_actions = lambda observations, actions: stock(observations * 2, actions)
+
+
+def change_batch_size(model):
+    model.batch_size = 6
+
+
 @pytest.mark.parametrize(
-    ("algo", "change"),
+    ("algo", "change", "reasons"),
     [
-        (SAC, freeze_a_layer),
-        (PPO, freeze_a_layer),
-        (TD3, repoint_parameters),
-        (PPO, repoint_parameters),
-        (DQN, clear_optimiser),
-        (TD3, swap_optimiser),
-        (DQN, change_settings),
+        (SAC, freeze_a_layer, ["frozen parameters"]),
+        (PPO, freeze_a_layer, ["frozen parameters"]),
+        (TD3, repoint_parameters, []),
+        (PPO, repoint_parameters, []),
+        (DQN, clear_optimiser, []),
+        (SAC, replace_moments, []),
+        (TD3, forget_one_layer, []),
+        (TD3, swap_optimiser, ["the optimiser SGD"]),
+        (TQC, rebuild_optimiser, []),
+        (DQN, change_settings, []),
+        (PPO, replace_log_std, ["an optimiser with other parameters"]),
+        (PPO, replace_head_and_optimiser, []),
+        (SAC, replace_target, []),
+        (DQN, replace_activation, []),
+        (SAC, insert_a_layer, ["the layer Sigmoid"]),
+        (TD3, hook_a_layer, ["hooks on the networks"]),
+        (A2C, hook_a_gradient, ["hooks on gradients"]),
+        (PPO, replace_a_method, ["a replaced evaluate_actions"]),
+        (SAC, change_batch_size, []),
+        (PPO, change_batch_size, []),
     ],
 )
-def test_changes_from_outside_take_effect_as_in_sb3(algo, change):
-    outcomes = []
-    for make in (build, build_fast):
-        model = learn(make(algo), 24)
-        change(model)
-        learn(model, 6)
+def test_changes_from_a_callback_take_effect_as_in_sb3(algo, change, reasons):
+    outcomes, heard = [], []
+    for is_fast in (False, True):
+        model = build(algo)
+        if is_fast:
+            accelerate(model).on_fallback = heard.append
+        learn(model, 24)
+        learn(model, 6, callback=OnStep(lambda callback: callback.n_calls == 2 and change(callback.model)))
         model.policy.requires_grad_(True)
         outcomes.append(outcome(learn(model, 6)))
     assert_same(outcomes[1], outcomes[0])
+    assert [reason[: len(reasons[0])] for reason in set(heard)] == reasons
+
+
+def test_views_that_a_callback_holds_follow_the_weights_through_a_change():
+    model = learn(build_fast(DQN), 24)
+    held = model.policy.state_dict()
+    replace_activation(model)
+    assert all(th.equal(held[name], now) for name, now in learn(model).policy.state_dict().items())
+
+
+def test_a_copy_of_a_model_trains_apart_from_it():
+    model = learn(build_fast(SAC), 24)
+    before, twin = leaves(model.get_parameters()), copy.deepcopy(model)
+    twin.train(2, 16)
+    assert_same(leaves(model.get_parameters()), before, tolerance=0)
+    assert not th.equal(twin.actor.mu.weight, model.actor.mu.weight)
+
+
+@pytest.mark.parametrize("algo", [SAC, TD3, PPO])
+def test_the_number_of_threads_does_not_change_the_bits(algo):
+    outcomes = []
+    for threads in (1, 3):
+        options = {"n_steps": 100, "batch_size": 200} if algo is PPO else {"batch_size": 200}
+        model = build(algo, net_arch=[150, 130], **options)
+        accelerate(model, threads)
+        outcomes.append(outcome(learn(model)))
+    assert any(thread.name.startswith("rlframe-engine") for thread in threading.enumerate())
+    assert_same(outcomes[1], outcomes[0], tolerance=0)
 
 
 class OwnSac(SAC):
@@ -373,26 +490,35 @@ def edited(model, edit):
 
 
 FALLBACKS = {
-    "A2C is": lambda: build(A2C),
+    "TRPO is": lambda: build(TRPO, batch_size=6),
     "the subclass OwnSac is": lambda: OwnSac("MlpPolicy", Toy(VECTOR, TORQUES), buffer_size=1),
     "the device cuda is": lambda: edited(build(DQN), lambda m: setattr(m, "device", th.device("cuda"))),
-    "gSDE is": lambda: build(PPO, use_sde=True),
+    "squash_output is": lambda: build(PPO, use_sde=True, squash_output=True),
+    "gSDE without a hidden layer is": lambda: build(SAC, use_sde=True, net_arch=[]),
     "the policy OwnPolicy is": lambda: build(SAC, policy=OwnPolicy),
     "the feature extractor OwnExtractor is": lambda: build(TD3, features_extractor_class=OwnExtractor),
     "image observations are": lambda: build(DQN, observations=spaces.Box(0, 255, (1, 8, 8), np.uint8)),
-    "Dict observations are": lambda: build(
-        PPO, observations=spaces.Dict(x=VECTOR), policy="MultiInputPolicy"
-    ),
-    "MultiBinary observations are": lambda: build(DQN, observations=spaces.MultiBinary(3)),
-    "MultiDiscrete actions are": lambda: build(PPO, actions=spaces.MultiDiscrete([2, 3])),
+    "MultiBinary actions are": lambda: build(PPO, actions=spaces.MultiBinary(3)),
     "the activation GELU is": lambda: build(SAC, activation_fn=nn.GELU),
-    "the optimiser RMSprop is": lambda: build(SAC, optimizer_class=th.optim.RMSprop),
+    "the optimiser SGD is": lambda: build(SAC, optimizer_class=th.optim.SGD),
+    "RMSprop's momentum option is": lambda: build(
+        DQN, optimizer_class=th.optim.RMSprop, optimizer_kwargs={"momentum": 0.9}
+    ),
+    "a layer without a bias is": lambda: edited(
+        build(PPO), lambda m: setattr(m.policy.value_net, "bias", None)
+    ),
+    "the order of the layers in q_net.q_net is": lambda: edited(
+        build(DQN), lambda m: m.q_net.q_net.append(nn.ReLU())
+    ),
+    "shared weights are": lambda: edited(
+        build(DQN), lambda m: setattr(m.q_net_target, "q_net", m.q_net.q_net)
+    ),
     "Adam's capturable option is": lambda: build(DQN, optimizer_kwargs={"capturable": True}),
     "frozen parameters are": lambda: edited(build(TD3), freeze_a_layer),
     "parameter groups are": lambda: edited(
         build(PPO), lambda m: m.policy.optimizer.add_param_group({"params": [th.zeros(1)]})
     ),
-    "parameters outside the optimiser are": lambda: edited(
+    "an optimiser with other parameters than its network's is": lambda: edited(
         build(PPO), lambda m: m.policy.optimizer.param_groups[0]["params"].pop()
     ),
     "hooks on the optimiser are": lambda: edited(
@@ -446,14 +572,6 @@ def test_a_patched_stock_buffer_is_called(on_the_class, monkeypatch):
     sample = owner.sample
     monkeypatch.setattr(owner, "sample", lambda *args, **kwargs: calls.append(1) or sample(*args, **kwargs))
     assert learn(model)._n_updates == len(calls) == 9
-
-
-def test_a_view_never_takes_the_tensor_of_its_array():
-    array = kernels.aligned_zeros(3, 4)
-    assert kernels.tensor_of(array) is kernels.tensor_of(array)
-    for view in (array.T, array[1:], array.ravel(), kernels.with_tensor(array.T)[:2]):
-        tensor = kernels.tensor_of(view)
-        assert (tensor.shape, tensor.data_ptr()) == (view.shape, view.ctypes.data)
 
 
 class CountingRollouts(RolloutBuffer):
@@ -562,13 +680,9 @@ def resume(model, snapshot):
 
 
 def build_wide(algo):
-    """Wide enough for MKL, and with enough dead units for the sparse products."""
-    options = {"n_steps": 52, "batch_size": 104} if algo is PPO else {"batch_size": 104}
-    model = build_fast(algo, net_arch=[150, 130], activation_fn=nn.ReLU, **options)
-    for name, parameter in model.policy.named_parameters():
-        if name.endswith("bias") and len(parameter) > 100:
-            parameter.data[::2] = -20
-    return model
+    """Several panels of samples and several parts of the depth, none of them whole."""
+    options = {PPO: {"n_steps": 52, "batch_size": 104}, A2C: {"n_steps": 3}}.get(algo, {"batch_size": 104})
+    return build_fast(algo, net_arch=[150, 130], **options, **({"use_sde": True} if algo is TQC else {}))
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
@@ -589,9 +703,10 @@ folder, tests = Path(sys.argv[1]), Path(sys.argv[2])
 th.set_num_threads(1)
 
 sys.modules["rlframe"] = None  # importing it now fails
-for name in ("SAC", "TD3", "DQN", "PPO"):
-    env = sb3.common.env_util.make_vec_env("CartPole-v1" if name == "DQN" else "Pendulum-v1")
-    model = getattr(sb3, name).load(folder / name, env)
+import sb3_contrib
+for name in ("SAC", "TQC", "TD3", "DQN", "QRDQN", "PPO", "A2C"):
+    env = sb3.common.env_util.make_vec_env("CartPole-v1" if "DQN" in name else "Pendulum-v1")
+    model = (vars(sb3) | vars(sb3_contrib))[name].load(folder / name, env)
     updates, weights = model._n_updates, model.policy.parameters_to_vector()
     model.learn(24, reset_num_timesteps=False)
     assert model._n_updates > updates and (model.policy.parameters_to_vector() != weights).any()
@@ -617,10 +732,9 @@ def other_process(tmp_path_factory):
     th.set_num_threads(1)
     snapshots, expected = [], []
     for algo in ALGORITHMS:
-        options = (
-            {"n_steps": 16, "batch_size": 8} if algo is PPO else {"learning_starts": 8, "buffer_size": 99}
-        )
-        env_id = "CartPole-v1" if algo is DQN else "Pendulum-v1"
+        on_policy = {PPO: {"n_steps": 16, "batch_size": 8}, A2C: {}}
+        options = on_policy.get(algo, {"learning_starts": 8, "buffer_size": 99})
+        env_id = "CartPole-v1" if algo in (DQN, QRDQN) else "Pendulum-v1"
         model = algo("MlpPolicy", env_id, policy_kwargs={"net_arch": [8]}, device="cpu", **options)
         accelerate(model)
         model.learn(16).save(folder / algo.__name__, exclude=shadows(model))
@@ -657,6 +771,23 @@ REPLACED = {
     BaseBuffer.sample: "32e77dec7d96",
     ReplayBuffer.sample: "d0aa2fb65a84",
     ReplayBuffer._get_samples: "ffe73ca3cb22",
+    RolloutBuffer.get: "7500122932f8",
+    RolloutBuffer._get_samples: "235b5d768dff",
+    SAC.collect_rollouts: "221089110472",
+    A2C.train: "298ebd063ccb",
+    TQC.train: "eccee1e17ece",
+    QRDQN.train: "a6f745272c74",
+    QRDQN.predict: "43383b4bc067",
+    QuantileNetwork: "e62586726a11",
+    tqc_policies.Actor: "e5781b7f475e",
+    tqc_policies.Critic: "bf149a22849e",
+    quantile_huber_loss: "231840f2c652",
+    RMSpropTFLike: "6214ad59648e",
+    distributions.MultiCategoricalDistribution: "20159c69b9b7",
+    distributions.StateDependentNoiseDistribution: "6a0db13dcea2",
+    distributions.TanhBijector: "04f513c2839a",
+    policies.ActorCriticPolicy.predict_values: "edf8b7d89470",
+    torch_layers.CombinedExtractor: "0b54ac4818b7",
     SacActor: "313ec5db51b9",
     Td3Actor: "ab25ad70a958",
     QNetwork: "dec8dea18df6",

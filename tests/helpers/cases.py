@@ -65,6 +65,8 @@ ALGORITHMS = {
     "ars": ["algo=ars", *WALK, "env.n=1", "algo.n_delta=2", NORMALIZED],
     "own-algorithm": [*SAC, *WALK, "algo._target_=toy_learners.AnnealedSAC", "+algo.decay=0.9"],
     "own-callback": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.ShrinkGamma"],
+    "leaves-the-engine": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.FreezeForAWhile"],
+    "new-parameter": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.NewStd"],
     "own-buffer": [*SAC, *WALK, "buffer._target_=toy_learners.FadingBuffer", "buffer.kwargs.fade=0.99"],
 }
 

@@ -18,6 +18,23 @@ class TorchWalk(Walk):
         return torch.randn(self.size).double().numpy()
 
 
+class FreezeForAWhile(BaseCallback):
+    """Takes a run off the fast engine, and back onto it."""
+
+    def _on_step(self):
+        if self.num_timesteps in (120, 300):
+            self.model.critic.qf0[0].requires_grad_(self.num_timesteps == 300)
+        return True
+
+
+class NewStd(BaseCallback):
+    def _on_training_start(self):
+        self.model.policy.log_std = torch.nn.Parameter(torch.full_like(self.model.policy.log_std, -5.0))
+
+    def _on_step(self):
+        return True
+
+
 class ShrinkGamma(BaseCallback):
     """Changes what is learned, from a count of its own."""
 

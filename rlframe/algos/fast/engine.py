@@ -1,85 +1,161 @@
-"""What every algorithm's engine shares: keeping its flat arrays tied to the model."""
+"""Standing in for a model's methods, for as long as the model stays one that the engine covers."""
 
-from collections.abc import Iterable
-from operator import attrgetter
-from typing import Any, ClassVar
+import pkgutil
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlframe.algos.fast.adam import FlatAdam
-from rlframe.algos.fast.kernels import Array
-from rlframe.algos.fast.weights import FlatWeights
+from rlframe.algos.fast.coverage import COVERED, is_plain, why_not_fast, why_not_its_parts
+from rlframe.algos.fast.watch import ModelWatch, NetworkWatch
 
-HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
+if TYPE_CHECKING:
+    from rlframe.algos.fast.algorithm import FastAlgorithm
+
+
+def accelerate(model: BaseAlgorithm, threads: int = 1) -> "Engine":
+    """Shadows the model's update and action selection with instance attributes, and adds nothing else."""
+    reason = why_not_fast(model)
+    if reason is not None:
+        raise ValueError(f"The fast engine cannot run this model: {reason}")
+    engine = (_OffPolicyEngine if isinstance(model, OffPolicyAlgorithm) else _OnPolicyEngine)(model, threads)
+    engine.algorithm()
+    for name in engine.shadows:
+        setattr(model, name, getattr(engine, name))
+    return engine
 
 
 class Engine:
-    """Holds no training state of its own: its arrays are the model's tensors, or are rewritten before use."""
+    """Holds no training state. Whether it or SB3 computes depends only on what the model is like now."""
 
-    shadows: ClassVar[tuple[str, ...]]
+    shadows: tuple[str, ...]
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self._policy = model.policy
-        self._weights: list[FlatWeights] = []
-        self._adams: list[tuple[attrgetter, FlatAdam]] = []
-        space = model.observation_space
-        self._one_hot_size = int(space.n) if isinstance(space, spaces.Discrete) else None
+    def __init__(self, model: Any, threads: int) -> None:
+        self.model, self.threads = model, threads
+        self.on_fallback: Callable[[str], None] = lambda reason: None
+        self._reason: str | None = None
+        self._watch: ModelWatch | None = None
+        self._algorithm: FastAlgorithm | None = None
 
-    def flatten(self, parameters: Iterable[th.Tensor]) -> FlatWeights:
-        self._weights.append(FlatWeights(parameters))
-        return self._weights[-1]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model must not get addresses in the memory of the original."""
+        return type(self), (None, self.threads), {"model": self.model}
 
-    def optimise(self, parameters: Iterable[th.Tensor], optimizer_path: str) -> FlatAdam:
-        optimizer_of = attrgetter(optimizer_path)
-        adam = FlatAdam(optimizer_of(self.model), self.flatten(parameters))
-        self._adams.append((optimizer_of, adam))
-        return adam
+    def algorithm(self) -> Any:
+        """None if SB3's own method has to run."""
+        if self._watch is None or self._watch.has_changed():
+            self._watch, self._reason = ModelWatch(self.model), why_not_its_parts(self.model)
+            if self._reason:
+                self.on_fallback(self._reason)
+            else:
+                kind = pkgutil.resolve_name(f"{__package__}.{COVERED[type(self.model)]}")
+                self._algorithm = kind(self.model, self.threads, self._algorithm)
+            policy = self.model.policy
+            acting = (
+                part for name, part in policy.named_children() if name in ("actor", "q_net", "quantile_net")
+            )
+            self._acting_watch = NetworkWatch(self.model, next(acting, policy))
+        return None if self._reason else self._algorithm
 
-    def can_act(self, weights: FlatWeights) -> bool:
-        """Catch up with outside changes to these weights. False if SB3's own method has to run instead."""
-        weights.adopt()
-        return self.model.policy is self._policy
+    def _for_acting(self) -> Any:
+        """The same, but quicker: a change to another network is left for the next update to notice."""
+        if self._watch is None or self._acting_watch.has_changed():
+            return self.algorithm()
+        return None if self._reason else self._algorithm
 
-    def can_train(self) -> bool:
-        """The same for all weights and optimisers: a callback may have frozen a layer or swapped a part."""
-        return all(self.can_act(weights) for weights in self._weights) and all(
-            optimizer_of(self.model) is adam.optimizer and adam.adopt() for optimizer_of, adam in self._adams
-        )
-
-    def features(self, observations: Array) -> Array:
-        """SB3's preprocessing and flattening, as (features, samples)."""
-        if self._one_hot_size is not None:
-            return one_hot(observations, self._one_hot_size)
-        return observations.reshape(len(observations), -1).T
-
-    def record_means(self, **series: list[float]) -> None:
-        for name, values in series.items():
-            if values:
-                self.model.logger.record(f"train/{name}", sum(values) / len(values))
-        self.model.logger.record("train/n_updates", self.model._n_updates, exclude="tensorboard")
-
-
-def one_hot(indices: Array, size: int) -> Array:
-    indices = indices.ravel().astype(np.intp)
-    encoded = np.zeros((size, len(indices)), np.float32)
-    encoded[indices, np.arange(len(indices))] = 1
-    return encoded
+    def _collect(self, *args: Any, **kwargs: Any) -> Any:
+        """SB3's own loop, so that callbacks get its hooks and locals."""
+        model, attributes = self.model, vars(self.model.policy)
+        if not (attributes["training"] or self._reason or "set_training_mode" in attributes):
+            # Its first statement visits every layer, which takes as long as a small update.
+            attributes["set_training_mode"] = lambda mode: attributes.pop("set_training_mode")
+        return type(model).collect_rollouts(model, *args, **kwargs)
 
 
-def mean(values: Array) -> float:
-    """`np.mean` without its overhead, which is several times the work on a batch."""
-    return float(np.add.reduce(values, axis=None)) / values.size
+class _OffPolicyEngine(Engine):
+    shadows = ("train", "collect_rollouts", "_sample_action", "_store_transition")
+    _has_just_trained = False
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_just_trained:  # so that a resumed run has noticed neither more nor less
+            self.algorithm()
+        self._has_just_trained = False
+        return self._collect(*args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        self._has_just_trained = True
+        if algorithm := self.algorithm():
+            algorithm.train(*args, **kwargs)
+        else:
+            type(self.model).train(self.model, *args, **kwargs)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        model = self.model
+        if model.num_timesteps >= learning_starts and (algorithm := self._for_acting()):
+            return algorithm.sample_action(action_noise)
+        return type(model)._sample_action(model, learning_starts, action_noise, n_envs)
+
+    def _store_transition(
+        self, buffer: Any, action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> None:
+        """Most steps end no episode and need no normalising, and are then six assignments."""
+        model = self.model
+        if model._vec_normalize_env or 1 in dones.tobytes() or not is_plain(buffer, "add"):
+            return type(model)._store_transition(model, buffer, action, new_obs, reward, dones, infos)
+        model._last_original_obs, model._last_obs, row = model._last_obs, new_obs, buffer.pos
+        shape = buffer.observations.shape[1:]
+        buffer.observations[row] = model._last_original_obs.reshape(shape)
+        buffer.next_observations[row] = new_obs.reshape(shape)
+        buffer.actions[row] = action.reshape(buffer.n_envs, -1)
+        buffer.rewards[row], buffer.dones[row] = reward, 0
+        if buffer.handle_timeout_termination:
+            buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+        buffer.pos = (row + 1) % buffer.buffer_size
+        buffer.full = buffer.full or not buffer.pos
+        return None
 
 
-def standard_normal(like: Array) -> Array:
-    """Noise for (features, samples), drawn as torch draws it for (samples, features)."""
-    return th.randn(like.shape[::-1]).numpy().T
+class _OnPolicyEngine(Engine):
+    shadows = ("train", "collect_rollouts")
 
+    def train(self) -> None:
+        if algorithm := self.algorithm():
+            algorithm.train()
+        else:
+            type(self.model).train(self.model)
 
-def require_numbers(policy_output: Array) -> None:
-    """SB3 stops here too, through the argument checks of torch's distributions."""
-    if np.isnan(policy_output).any():
-        raise ValueError("The policy's output is NaN: training has diverged, or an observation holds NaN")
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
+        policy = self.model.policy
+        names = ("forward", "predict_values") if self.algorithm() else ()
+        shadows = {
+            name: MethodType(self._stand_in(name), policy) for name in names if name not in vars(policy)
+        }
+        vars(policy).update(shadows)
+        try:
+            return self._collect(*args, **kwargs)
+        finally:
+            for name, shadow in shadows.items():
+                if vars(policy).get(name) is shadow:
+                    del vars(policy)[name]
+
+    def _stand_in(self, name: str) -> Callable[..., Any]:
+        def method(policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
+            # A callback may want gradients, or may have copied the policy along with this method.
+            is_rollout_call = policy is self.model.policy and not (args or kwargs or th.is_grad_enabled())
+            if (
+                is_rollout_call
+                and (algorithm := self._for_acting())
+                and (arrays := algorithm.as_step(obs)) is not None
+            ):
+                return getattr(algorithm, name)(arrays)
+            return getattr(type(policy), name)(policy, obs, *args, **kwargs)
+
+        method.__name__ = name  # by which a pickle of the policy finds the stock method
+        return method

@@ -1,125 +1,143 @@
-"""Forward and backward passes of a multilayer perceptron, without autograd."""
+"""The forward and backward passes of a multi-layer perceptron, as jobs for the kernels.
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+A matrix is (features, samples), padded to whole vectors. The gradient of the padding stays zero.
+"""
+
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch as th
 from torch import nn
 
-from rlframe.algos.fast.kernels import ACTIVATIONS, Array, aligned_zeros, matmul, with_tensor
-from rlframe.algos.fast.sparse import SparseMatrix
-from rlframe.algos.fast.weights import FlatWeights
+from rlframe.algos.fast.kernels import ops
+from rlframe.algos.fast.kernels.compiler import Matrix, Vector
+from rlframe.algos.fast.kernels.plans import Job
+from rlframe.algos.fast.kernels.simd import LANES, TILE_VECTORS
 
-# One layer: several Linear modules on the same input run as one, with their outputs side by side.
-Stack = Sequence[nn.Linear]
-
-# Leaving samples out of a backward pass repays the copying from this many weights on.
-SKIP_SAMPLES_MIN_WEIGHTS = 128 * 128
-
-
-def stacks_of(*modules: nn.Module) -> list[Stack]:
-    return [[each] for module in modules for each in module.modules() if isinstance(each, nn.Linear)]
+_PANEL = 64  # samples that go through all layers together, so that they stay in the cache
+# Where a tile reads only part of each row, an odd number of cache lines spreads the rows over the cache.
+_PANEL_STRIDE = _PANEL if TILE_VECTORS * LANES == _PANEL else _PANEL + 16
 
 
-def parameters_of(stacks: Iterable[Stack]) -> list[th.Tensor]:
-    """The order in which `Mlp` needs its parameters to lie in `FlatWeights`."""
-    return [getattr(each, name) for stack in stacks for name in ("weight", "bias") for each in stack]
+class Layer(NamedTuple):
+    weight: Matrix
+    weight_gradient: Matrix
+    bias: Vector | None = None
+    bias_gradient: Vector | None = None
+    activation: type[nn.Module] | None = None
 
 
-class _Layer(NamedTuple):
-    weight: Array
-    bias: Array
-    weight_gradient: Array
-    bias_gradient: Array
-    transposed: Array
-
-    @classmethod
-    def of(cls, stack: Stack, weights: FlatWeights) -> "_Layer":
-        units = sum(each.out_features for each in stack)
-        views = [
-            weights.span(flat, [getattr(each, name) for each in stack]).reshape(shape)
-            for flat in (weights.values, weights.gradients)
-            for name, shape in (("weight", (units, -1)), ("bias", (1, units)))
-        ]
-        return cls(*map(with_tensor, [*views, views[0].T]))
-
-
-class _Workspace:
-    """Arrays of (samples, width) for the input and each layer: new ones would cost page faults."""
-
-    def __init__(self, widths: list[int], samples: int) -> None:
-        self.values = [aligned_zeros(samples, width) for width in widths]
-        self.gradients = [aligned_zeros(samples, width) for width in widths]
-        self.ones = aligned_zeros(1, samples)
-        self.ones[:] = 1
+def matrix(features: int, samples: int) -> Matrix:
+    return ops.zeros(features, ops.padded(samples))
 
 
 class Mlp:
-    """Linear layers with one activation between them and none after the last.
+    """The memory for one network's passes over `inputs`. Keep it for as long as its jobs may run."""
 
-    Arguments and results are (features, samples), where NumPy is quick to reduce over a few features.
-    """
+    def __init__(
+        self,
+        layers: list[Layer],
+        inputs: Matrix,
+        samples: int,
+        outputs: tuple[Matrix, Matrix] | None = None,
+        with_latent: bool = False,
+    ) -> None:
+        """`outputs` is where they and their gradient lie. `with_latent` opens up the last hidden layer."""
+        widths = [len(layer.weight) for layer in layers]
+        self.layers, self.inputs, self.samples = layers, inputs, samples
+        self.outputs, self.output_gradient = outputs or (
+            matrix(widths[-1], samples),
+            matrix(widths[-1], samples),
+        )
+        self._panels = [slice(at, min(at + _PANEL, inputs.shape[1])) for at in range(0, samples, _PANEL)]
+        # By layer, then by panel: what the layer gives, and the gradient of that.
+        self._values = [*map(self._hidden, widths[:-1]), self._split(self.outputs)]
+        self._gradients = [*map(self._hidden, widths[:-1]), self._split(self.output_gradient)]
+        self._with_latent = with_latent
+        if with_latent:
+            self.latent, self.latent_gradient = matrix(widths[-2], samples), matrix(widths[-2], samples)
+            self._values[-2], self._gradients[-2] = (
+                self._split(self.latent),
+                self._split(self.latent_gradient),
+            )
+        self._scratch: list[Matrix] = []
 
-    def __init__(self, stacks: Sequence[Stack], activation: type[nn.Module], weights: FlatWeights) -> None:
-        self._layers = [_Layer.of(stack, weights) for stack in stacks]
-        self._activation = ACTIVATIONS[activation]
-        self._widths = [stacks[0][0].in_features, *(len(layer.weight) for layer in self._layers)]
-        self._is_wide = max(layer.weight.size for layer in self._layers) >= SKIP_SAMPLES_MIN_WEIGHTS
-        self._workspace_for = lru_cache(maxsize=4)(partial(_Workspace, self._widths))
+    def _hidden(self, width: int) -> list[Matrix]:
+        stride = min(_PANEL_STRIDE, self.inputs.shape[1])
+        return [ops.zeros(width, stride)[:, : panel.stop - panel.start] for panel in self._panels]
 
-    def __call__(self, *parts: Array) -> Array:
-        """The output for the inputs stacked in `parts`. A backward pass refers to the latest call."""
-        self._latest = self._workspace_for(parts[0].shape[1])
-        values = self._latest.values
-        np.concatenate(parts, out=values[0].T)
-        *hidden, last = self._layers
-        for depth, layer in enumerate(hidden):
-            self._activation.forward(matmul(values[depth], layer.transposed, values[depth + 1]), layer.bias)
-        return np.add(matmul(values[-2], last.transposed, values[-1]).T, last.bias.T, order="C")
+    def _split(self, whole: Matrix) -> list[Matrix]:
+        return [whole[:, panel] for panel in self._panels]
 
-    def backward(self, output_gradient: Array) -> None:
-        """Overwrite the gradients of this network's weights."""
-        work = self._latest
-        gradient = work.gradients[-1]
-        gradient[:] = output_gradient.T
-        for depth in reversed(range(len(self._layers))):
-            layer, inputs = self._layers[depth], work.values[depth]
-            sparse = SparseMatrix.if_quicker(gradient, inputs.shape[1])
-            if sparse is None:
-                matmul(gradient.T, inputs, layer.weight_gradient)
-            else:
-                layer.weight_gradient[:] = sparse.transposed_times(inputs)
-            matmul(work.ones, gradient, layer.bias_gradient)  # several times quicker than `sum`
-            if depth > 0:
-                gradient = self._through(depth, gradient, sparse, inputs)
+    def forward(self, inputs: Matrix | None = None, layers: list[Layer] | None = None) -> list[Job]:
+        """Other inputs, or a target network's layers, borrow this memory until the next pass."""
+        jobs = []
+        for panel, below in enumerate(self._split(self.inputs if inputs is None else inputs)):
+            job = []
+            for layer, values in zip(layers or self.layers, self._values, strict=True):
+                out = values[panel]
+                job += ops.product(
+                    out, layer.weight, below, bias=layer.bias, relu=layer.activation is nn.ReLU
+                )
+                job += [ops.tanh(out)] * (layer.activation is nn.Tanh)
+                below = out
+            jobs.append(job)
+        return jobs
 
-    def input_gradient(self, output_gradient: Array, last_features: int) -> Array:
-        """The gradient of the input's last features. Leaves the gradients of the weights alone."""
-        work = self._latest
-        # Under a minimum over critics, each sample sends gradient through only one of them.
-        samples = np.flatnonzero(output_gradient.any(axis=0)) if self._is_wide else slice(None)
-        chosen = output_gradient.T[samples]
-        gradient = work.gradients[-1][: len(chosen)]
-        gradient[:] = chosen
-        for depth in range(len(self._layers) - 1, 0, -1):
-            sparse = SparseMatrix.if_quicker(gradient, self._widths[depth])
-            inputs = work.values[depth][samples] if self._is_wide else work.values[depth]
-            gradient = self._through(depth, gradient, sparse, inputs)
-        product = work.gradients[0].ravel()[: len(chosen) * last_features].reshape(-1, last_features)
-        matmul(gradient, self._layers[0].weight[:, -last_features:], product)
-        result = np.zeros((last_features, output_gradient.shape[1]), np.float32)
-        result[:, samples] = product.T
-        return result
+    def backward(self, input_gradient: Matrix | None = None, add: bool = False) -> list[Job]:
+        """From `output_gradient` down through the layers, adding to `latent_gradient` on the way.
 
-    def _through(self, depth: int, gradient: Array, sparse: SparseMatrix | None, inputs: Array) -> Array:
-        """Carry a gradient back through one layer and through the activation that gave it `inputs`."""
-        weight = self._layers[depth].weight
-        if sparse is None:
-            out = self._latest.gradients[depth]
-            gradient = matmul(gradient, weight, out if len(out) == len(gradient) else out[: len(gradient)])
-        else:
-            gradient = sparse.times(weight)
-        self._activation.backward(gradient, inputs)
-        return gradient
+        `input_gradient` is for the last rows of the inputs, which is where a critic has the actions.
+        """
+        return [list(self._backward(panel, input_gradient, add)) for panel in range(len(self._panels))]
+
+    def _backward(self, panel: int, input_gradient: Matrix | None, add: bool) -> Iterator[ops.Op]:
+        top = len(self.layers) - 1
+        for index in range(top, -1, -1):
+            gradient, values = self._gradients[index][panel], self._values[index][panel]
+            activation = self.layers[index].activation
+            if index < top:
+                yield from ops.product(
+                    gradient,
+                    self.layers[index + 1].weight.T,
+                    self._gradients[index + 1][panel],
+                    add=self._with_latent and index == top - 1,
+                    where_active=values if activation is nn.ReLU else None,
+                )
+            if activation is nn.Tanh:
+                yield ops.times_tanh_slope(gradient, values)
+        if input_gradient is not None:
+            weight = self.layers[0].weight[:, -len(input_gradient) :]
+            yield from ops.product(input_gradient[:, self._panels[panel]], weight.T, gradient, add=add)
+
+    def weight_gradients(self) -> list[Job]:
+        """For the stage after `backward`. A job has some columns of one layer, and all the samples."""
+        jobs = []
+        inputs = [self._split(self.inputs), *self._values[:-1]]
+        for layer, below, gradients in zip(self.layers, inputs, self._gradients, strict=True):
+            for at in range(0, layer.weight.shape[1], _PANEL):
+                columns = slice(at, at + _PANEL)
+                jobs.append(
+                    self._outer_products(
+                        layer.weight_gradient[:, columns], gradients, [each[columns] for each in below]
+                    )
+                )
+            if (bias := layer.bias_gradient) is not None:
+                jobs[-1] += [ops.row_sums(bias, each, add=panel > 0) for panel, each in enumerate(gradients)]
+        return jobs
+
+    def _outer_products(self, out: Matrix, gradients: list[Matrix], inputs: list[Matrix]) -> Job:
+        self._scratch.append(ops.zeros(_PANEL, _PANEL_STRIDE))
+        job = []
+        for panel, gradient, below in zip(self._panels, gradients, inputs, strict=True):
+            samples = min(panel.stop, self.samples) - panel.start
+            transposed = self._scratch[-1][:samples, : out.shape[1]]
+            job.append(ops.transpose(transposed, below))
+            job += ops.product(out, gradient[:, :samples], transposed, add=panel.start > 0)
+        return job
+
+
+def require_number(value: float | np.floating) -> None:
+    """SB3 stops here too, through the argument checks of torch's distributions."""
+    if value != value:
+        raise ValueError("The policy's output is NaN: training has diverged, or an observation holds NaN")

@@ -1,99 +1,113 @@
-"""What the replay-based engines share: batches, critics and action selection."""
+"""What the replay-based algorithms share: batches, critics and action selection."""
 
-from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.noise import ActionNoise
 
-from rlframe.algos.fast.engine import Engine, mean
-from rlframe.algos.fast.kernels import Array
-from rlframe.algos.fast.mlp import Mlp, parameters_of, stacks_of
-from rlframe.algos.fast.sampling import sample_arrays
-from rlframe.algos.fast.weights import FlatWeights
+from rlframe.algos.fast.algorithm import FastAlgorithm
+from rlframe.algos.fast.batches import Features, ReplayBatch
+from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
+from rlframe.algos.fast.mlp import Mlp, matrix
+from rlframe.algos.fast.weights import FlatWeights, parameters_of, stacks_of
 
 
-class Batch(NamedTuple):
-    """Each field is (features, samples). `bootstrap` is the discount, or zero at a terminal state."""
-
-    observations: Array
-    actions: Array
-    next_observations: Array
-    rewards: Array
-    bootstrap: Array
-
-
-class OffPolicyEngine(Engine, ABC):
-    shadows = ("train", "_sample_action")
+class FastOffPolicy(FastAlgorithm):
     default_batch_size = 100
     acting_weights: FlatWeights
 
-    @abstractmethod
-    def update(self, gradient_steps: int, batch_size: int) -> None:
-        """Make the updates, count them and log their losses."""
+    def __init__(self, model: Any, threads: int, earlier: FastAlgorithm | None) -> None:
+        self.last_observations = Features(model.observation_space, model.n_envs)
+        self._batch_size = 0
+        super().__init__(model, threads, earlier)
 
-    @abstractmethod
-    def explore(self, observations: Array, action_noise: ActionNoise | None) -> tuple[Array, Array]:
-        """The actions for the env, and the same as the replay buffer stores them."""
+    def prepare(self, batch: ReplayBatch) -> None:
+        """Makes the memory and the plans for updates on this batch."""
+        raise NotImplementedError
+
+    def update(self, gradient_steps: int) -> None:
+        """Makes the updates, counts them and logs their losses."""
+        raise NotImplementedError
+
+    def explore(self) -> np.ndarray:
+        """The actions for `last_observations`, in [-1, 1]."""
+        raise NotImplementedError
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
-        model = self.model
         batch_size = batch_size or self.default_batch_size
-        if not self.can_train():
-            type(model).train(model, gradient_steps, batch_size)
-            return
-        model._update_learning_rate([adam.optimizer for _, adam in self._adams])
-        self.update(gradient_steps, batch_size)
+        if batch_size != self._batch_size:
+            self.batch, self._batch_size = ReplayBatch(self.model, batch_size), batch_size
+            self.prepare(self.batch)
+        self.begin_training()
+        self.update(gradient_steps)
 
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[Array, Array]:
+    def observe(self) -> None:
+        """Readies the acting network's weights and inputs."""
+        self.acting_weights.adopt()
+        self.last_observations.write(self.model._last_obs)
+
+    def sample_action(self, action_noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for the env, and the same as the replay buffer stores them."""
         model = self.model
-        if model.num_timesteps < learning_starts or not self.can_act(self.acting_weights):
-            return type(model)._sample_action(model, learning_starts, action_noise, n_envs)
-        return self.explore(model._last_obs, action_noise)
-
-    def sample(self, batch_size: int) -> Batch:
-        model = self.model
-        observations, actions, following, dones, rewards, discounts = sample_arrays(
-            model.replay_buffer, batch_size, model._vec_normalize_env
-        )
-        bootstrap = (1 - dones.T) * (float(model.gamma) if discounts is None else discounts.T)
-        return Batch(self.features(observations), actions.T, self.features(following), rewards.T, bootstrap)
-
-    def box_actions(self, squashed: Array, action_noise: ActionNoise | None) -> tuple[Array, Array]:
-        """Finish `explore` for an actor whose output lies in [-1, 1]."""
-        scaled = np.ascontiguousarray(squashed.T).reshape(-1, *self.model.action_space.shape)
+        self.observe()
+        actions = self.explore().reshape(-1, *model.action_space.shape)
         if action_noise is not None:
-            scaled = np.clip(scaled + action_noise(), -1, 1)
-        return self.model.policy.unscale_action(scaled), scaled
+            actions = np.clip(actions + action_noise(), -1, 1)
+        return model.policy.unscale_action(actions), actions
 
 
 class Critics:
-    """The Q-networks of SAC or TD3, with their targets."""
+    """The Q-networks of SAC, TQC or TD3, with their targets. `values` has each one's outputs in turn."""
 
-    def __init__(self, engine: Engine) -> None:
-        policy = engine.model.policy
-        online, target = policy.critic, policy.critic_target
-        self._adam = engine.optimise(parameters_of(stacks_of(*online.q_networks)), "critic.optimizer")
-        self._target_weights = engine.flatten(parameters_of(stacks_of(*target.q_networks)))
-        activation = policy.activation_fn
-        self.networks = [Mlp(stacks_of(q), activation, self._adam.weights) for q in online.q_networks]
-        self._targets = [Mlp(stacks_of(q), activation, self._target_weights) for q in target.q_networks]
+    def __init__(self, algorithm: FastAlgorithm) -> None:
+        self._algorithm, model = algorithm, algorithm.model
+        self._online, self._target = (
+            [stacks_of(q) for q in each.q_networks] for each in (model.critic, model.critic_target)
+        )
+        self._optimizer = algorithm.optimise(parameters_of(*self._online), model.critic.optimizer)
+        self._target_weights = algorithm.flatten(parameters_of(*self._target))
 
-    def lowest_target_value(self, observations: Array, actions: Array) -> Array:
-        return np.minimum.reduce([target(observations, actions) for target in self._targets])
+    def prepare(self, batch: ReplayBatch, for_actor: slice = slice(None)) -> None:
+        """`for_actor` says which of the critics judge the actor."""
+        count, width = len(self._online), len(self._online[0][-1].linears[0].weight)
+        self.values, self.gradient = matrix(count * width, batch.size), matrix(count * width, batch.size)
+        self.action_gradient = matrix(len(batch.current.actions), batch.size)
+        outputs = zip(np.split(self.values, count), np.split(self.gradient, count), strict=True)
+        self._networks = networks = [
+            Mlp(self._optimizer.weights.layers(stacks), batch.current.inputs, batch.size, own)
+            for stacks, own in zip(self._online, outputs, strict=True)
+        ]
+        plan, judges = self._algorithm.plan, networks[for_actor]
+        targets = zip(networks, map(self._target_weights.layers, self._target), strict=True)
+        self.evaluate_next = plan(
+            [job for q, layers in targets for job in q.forward(batch.next.inputs, layers)]
+        ).run
+        self.evaluate = plan([job for q in networks for job in q.forward()]).run
+        self._backward = plan(
+            [job for q in networks for job in q.backward()],
+            [job for q in networks for job in q.weight_gradients()],
+        )
+        self.judge = plan([job for q in judges for job in q.forward()]).run
+        # One job a panel, since the critics add to the same gradient.
+        panels = zip(*(q.backward(self.action_gradient, add=q is not judges[0]) for q in judges), strict=True)
+        self.backward_to_actions = plan([[op for job in jobs for op in job] for jobs in panels]).run
 
-    def fit(self, batch: Batch, next_values: Array, loss_scale: float) -> float:
-        """One step on `loss_scale` times the sum of the critics' mean squared errors, which it returns."""
-        targets = batch.rewards + batch.bootstrap * next_values
-        loss = 0.0
-        for network in self.networks:
-            errors = network(batch.observations, batch.actions) - targets
-            loss += loss_scale * mean(errors * errors)
-            network.backward(errors * (2 * loss_scale / errors.size))
-        self._adam.step()
-        return loss
+    def step(self) -> None:
+        """Down `gradient`, which is that of the latest `evaluate`."""
+        self._backward.run()
+        self._optimizer.step()
 
     def update_targets(self, tau: float) -> None:
-        self._target_weights.move_towards(self._adam.weights, tau)
+        self._target_weights.move_towards(self._optimizer.weights, tau)
+
+
+@kernel
+def squared_errors(values: Matrix, targets: Vector, scale: float, gradient: Matrix) -> float:
+    """`scale` times the sum over the critics of their mean squared errors, with its gradient."""
+    loss, weight = 0.0, scale / len(targets)
+    for critic in range(len(values)):
+        for s in range(len(targets)):
+            error = values[critic, s] - targets[s]
+            loss += weight * error * error
+            gradient[critic, s] = 2 * weight * error
+    return loss

@@ -1,0 +1,57 @@
+"""What the engine's algorithms share: keeping their flat arrays tied to the model."""
+
+from typing import Any
+
+import torch as th
+
+from rlframe.algos.fast.kernels.plans import Job, Plan, Team
+from rlframe.algos.fast.optimizers import FlatOptimizer, flat_optimizer
+from rlframe.algos.fast.weights import FlatWeights
+
+
+class FastAlgorithm:
+    """For one arrangement of layers. Its arrays are the model's tensors, or are written before use."""
+
+    def __init__(self, model: Any, threads: int, earlier: "FastAlgorithm | None") -> None:
+        self.model = model
+        self._team: Team = earlier._team if earlier else Team(threads)
+        self._earlier_weights: list[FlatWeights] = earlier._weights if earlier else []
+        self._weights: list[FlatWeights] = []
+        self._optimizers: list[FlatOptimizer] = []
+        self.set_up()
+        self._stock_optimizers = [each.optimizer for each in self._optimizers]
+
+    def set_up(self) -> None:
+        raise NotImplementedError
+
+    def flatten(self, parameters: list[th.Tensor]) -> FlatWeights:
+        """Parameters stay where they are if they can, since a callback may hold views of them."""
+        layout = [(id(each), each.numel()) for each in parameters]
+        same = (
+            each for each in self._earlier_weights if [(id(p), p.numel()) for p in each.parameters] == layout
+        )
+        self._weights.append(next(same, None) or FlatWeights(parameters))
+        return self._weights[-1]
+
+    def optimise(self, parameters: list[th.Tensor], optimizer: th.optim.Optimizer) -> FlatOptimizer:
+        self._optimizers.append(flat_optimizer(optimizer, self.flatten(parameters)))
+        return self._optimizers[-1]
+
+    def plan(self, *stages: list[Job]) -> Plan:
+        return Plan(self._team, *stages)
+
+    def begin_training(self) -> None:
+        """Catches up with whatever was loaded into the model, and sets the learning rate."""
+        for weights in self._weights:
+            weights.adopt()
+        for optimizer in self._optimizers:
+            optimizer.adopt()
+        self.model._update_learning_rate(self._stock_optimizers)
+
+    def record(self, **series: list[float]) -> None:
+        """Logs the mean of each."""
+        record = self.model.logger.record
+        for name, values in series.items():
+            if values:
+                record("train/" + name, sum(values) / len(values))
+        record("train/n_updates", self.model._n_updates, exclude="tensorboard")

@@ -1,0 +1,1 @@
+"""The compiled arithmetic of dense layers, which knows nothing of reinforcement learning."""

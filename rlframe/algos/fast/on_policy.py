@@ -1,0 +1,155 @@
+"""What PPO and A2C share: the policy's passes, during rollouts and over minibatches."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.utils import explained_variance
+
+from rlframe.algos.fast.algorithm import FastAlgorithm
+from rlframe.algos.fast.batches import Features, as_arrays
+from rlframe.algos.fast.coverage import is_stock
+from rlframe.algos.fast.distributions import Categorical, Distribution, Gaussian, StateDependentGaussian
+from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
+from rlframe.algos.fast.mlp import Mlp
+from rlframe.algos.fast.weights import parameters_of, stacks_of
+
+
+class Minibatch(NamedTuple):
+    observations: Any
+    actions: Matrix
+    old_values: Vector
+    old_log_probs: Vector
+    advantages: Vector
+    returns: Vector
+
+    @classmethod
+    def of(cls, samples: Any) -> "Minibatch":
+        fields = (
+            samples.actions,
+            samples.old_values,
+            samples.old_log_prob,
+            samples.advantages,
+            samples.returns,
+        )
+        actions, *numbers = (np.ascontiguousarray(as_arrays(each), np.float32) for each in fields)
+        return cls(
+            as_arrays(samples.observations), actions.reshape(len(actions), -1), *map(np.ravel, numbers)
+        )
+
+    def part(self, rows: slice) -> "Minibatch":
+        whole = self.observations
+        observations = {key: whole[key][rows] for key in whole} if isinstance(whole, dict) else whole[rows]
+        return Minibatch(observations, *[each[rows] for each in self[1:]])
+
+
+class FastOnPolicy(FastAlgorithm):
+    def set_up(self) -> None:
+        policy = self.model.policy
+        self.actor_stacks = stacks_of(policy.mlp_extractor.policy_net, policy.action_net)
+        self.critic_stacks = stacks_of(policy.mlp_extractor.value_net, policy.value_net)
+        self._log_std = [policy.log_std] if isinstance(self.model.action_space, spaces.Box) else []
+        parameters = parameters_of(self.actor_stacks, self.critic_stacks) + self._log_std
+        self.optimizer = self.optimise(parameters, policy.optimizer)
+        self.passes_for = lru_cache(4)(lambda samples: ActorCritic(self, samples))
+        self._collector = ActorCritic(self, self.model.n_envs)
+
+    def as_step(self, observations: Any) -> Any:
+        """As arrays, or None unless there is one for each env."""
+        arrays = as_arrays(observations)
+        first = next(iter(arrays.values())) if isinstance(arrays, dict) else arrays
+        return arrays if len(first) == self.model.n_envs else None
+
+    def forward(self, observations: Any) -> tuple[th.Tensor, ...]:
+        """Stands in for the policy's method of this name, as the next does."""
+        values, distribution = self.predict_values(observations), self._collector.distribution
+        actions = distribution.sample().reshape(-1, *self.model.action_space.shape)
+        return th.from_numpy(actions), values, th.from_numpy(distribution.log_probs.copy())
+
+    def predict_values(self, observations: Any) -> th.Tensor:
+        self.optimizer.weights.adopt()
+        self._collector.forward(observations)
+        return th.from_numpy(self._collector.values[:, None].copy())
+
+    def minibatches(self, size: int | None) -> Iterator[Minibatch]:
+        buffer = self.model.rollout_buffer
+        if size is None or not is_stock(buffer, "get", "_get_samples"):
+            yield from map(Minibatch.of, buffer.get(size))
+        else:  # the same shuffle, with one trip through torch
+            (whole,) = map(Minibatch.of, buffer.get(None))
+            yield from (whole.part(slice(at, at + size)) for at in range(0, len(whole.actions), size))
+
+    def record_policy(self) -> None:
+        buffer, record = self.model.rollout_buffer, self.model.logger.record
+        record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
+        for log_std in self._log_std:
+            record("train/std", float(np.exp(self.optimizer.weights.arrays(log_std)[0]).mean()))
+
+
+class ActorCritic:
+    """The policy's passes over a fixed number of samples. A loss fills the two gradients."""
+
+    def __init__(self, algorithm: FastOnPolicy, samples: int) -> None:
+        self._model, self._optimizer = model, optimizer = algorithm.model, algorithm.optimizer
+        self._features = Features(model.observation_space, samples)
+        inputs, layers = self._features.rows, optimizer.weights.layers
+        self._actor = actor = Mlp(layers(algorithm.actor_stacks), inputs, samples, with_latent=model.use_sde)
+        self._critic = critic = Mlp(layers(algorithm.critic_stacks), inputs, samples)
+        self._forward = algorithm.plan(actor.forward() + critic.forward())
+        self._backward = algorithm.plan(
+            actor.backward() + critic.backward(), actor.weight_gradients() + critic.weight_gradients()
+        )
+        self.distribution = self._distribution(algorithm)
+        self.values, self.log_probs = critic.outputs[0, :samples], self.distribution.log_probs
+        self.value_gradient, self.log_prob_gradient = (
+            critic.output_gradient[0, :samples],
+            np.zeros(samples, np.float32),
+        )
+
+    def _distribution(self, algorithm: FastOnPolicy) -> Distribution:
+        space, policy = self._model.action_space, self._model.policy
+        if not isinstance(space, spaces.Box):
+            return Categorical(
+                self._actor, np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+            )
+        log_std = self._optimizer.weights.arrays(policy.log_std)
+        if self._model.use_sde:
+            return StateDependentGaussian(self._actor, *log_std, policy.action_dist, algorithm.plan)
+        return Gaussian(self._actor, *log_std)
+
+    def forward(self, observations: Any) -> None:
+        self._features.write(observations)
+        self._forward.run()
+
+    def evaluate_actions(self, batch: Minibatch) -> float:
+        """Fills `values` and `log_probs`, and returns the mean entropy."""
+        self.forward(batch.observations)
+        return self.distribution.score(batch.actions)
+
+    def step(self, batch: Minibatch) -> None:
+        """Down the two gradients, with the bonus for entropy."""
+        self.distribution.backward(batch.actions, self.log_prob_gradient, -self._model.ent_coef)
+        self._backward.run()
+        self._optimizer.weights.clip_gradient_norm(self._model.max_grad_norm)
+        self._optimizer.step()
+
+
+def standardised(advantages: Vector) -> Vector:
+    out = np.empty_like(advantages)
+    _standardise(advantages, out)
+    return out
+
+
+@kernel
+def _standardise(values: Vector, out: Vector) -> None:
+    mean = variance = 0.0
+    for value in values:
+        mean += value / len(values)
+    for value in values:
+        variance += (value - mean) ** 2 / (len(values) - 1)
+    for index in range(len(values)):
+        out[index] = (values[index] - mean) / (math.sqrt(variance) + 1e-8)

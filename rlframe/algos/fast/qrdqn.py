@@ -1,0 +1,30 @@
+"""Quantile regression DQN (Dabney et al., 2018): DQN with a network that predicts quantiles."""
+
+import numpy as np
+
+from rlframe.algos.fast.dqn import FastDQN
+from rlframe.algos.fast.mlp import Mlp
+from rlframe.algos.fast.quantiles import quantile_huber_loss
+
+
+class FastQRDQN(FastDQN):
+    network_name = "quantile_net"
+
+    def best_actions(self, network: Mlp) -> np.ndarray:
+        return np.add.reduce(self._by_action(network.outputs))[:, : network.samples].argmax(0)
+
+    def loss(self) -> float:
+        batch, network, samples = self.batch, self.network, np.arange(self.batch.size)
+        next_quantiles = self._by_action(self.target.outputs)[:, self.best_actions(self.target), samples]
+        targets = np.ascontiguousarray(batch.rewards + batch.bootstrap * next_quantiles)
+        taken = np.s_[:, batch.current.actions[0, : batch.size].astype(np.intp), samples]
+        quantiles = np.ascontiguousarray(self._by_action(network.outputs)[taken])
+        gradient = np.empty_like(quantiles)
+        loss = quantile_huber_loss(quantiles, len(quantiles), targets, batch.size, 1 / targets.size, gradient)
+        network.output_gradient[:] = 0
+        self._by_action(network.output_gradient)[taken] = gradient
+        return loss
+
+    def _by_action(self, outputs: np.ndarray) -> np.ndarray:
+        """As (quantiles, actions, samples)."""
+        return outputs.reshape(self.model.n_quantiles, -1, outputs.shape[1])

@@ -1,0 +1,91 @@
+"""Noticing, in microseconds, that someone has replaced a part of a model."""
+
+from collections.abc import Iterable
+from gc import get_referents
+from operator import attrgetter, is_
+from typing import Any
+
+import torch as th
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from rlframe.algos.fast.coverage import BYPASSED_ON_POLICY, MODULE_HOOKS, optimizers_of
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+class Watch:
+    """Remembers the very objects that some dictionaries and lists hold. `==` would compare tensors."""
+
+    def __init__(self, containers: Iterable[Any], entries: Iterable[tuple[dict, str]] = ()) -> None:
+        """`entries` are single keys of dictionaries whose other contents may change."""
+        self._containers, entries = list(containers), list(entries)
+        self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
+        self._held = self._contents()
+
+    def _contents(self) -> list[Any]:
+        contents = get_referents(*self._containers)
+        contents += map(dict.get, self._owners, self._keys)
+        return contents
+
+    def has_changed(self) -> bool:
+        contents = self._contents()
+        return len(contents) != len(self._held) or not all(map(is_, contents, self._held))
+
+
+class NetworkWatch(Watch):
+    """Of the layers of one network of the model, and the hooks and methods that they have been given."""
+
+    def __init__(
+        self, model: Any, network: nn.Module, containers: Iterable[Any] = (), entries: Iterable[Any] = ()
+    ) -> None:
+        modules = list(network.modules())
+        parts = [each for module in modules for each in (module._modules, module._parameters) if each]
+        parts += [hooks for module in modules for name in MODULE_HOOKS if (hooks := getattr(module, name))]
+        of_model = [
+            "policy",
+            "predict",
+            "use_sde",
+            "n_envs",
+            *model.policy._modules.keys() & vars(model).keys(),
+        ]
+        named = [(vars(model), name) for name in of_model]
+        named += [(vars(model.policy), name) for name in BYPASSED_ON_POLICY]
+        named += [(vars(module), "action_dist") for module in modules if "action_dist" in vars(module)]
+        super().__init__([model.policy._modules, *parts, *containers], [*named, *entries])
+        self._attributes = [vars(module) for module in modules if module is not model.policy]
+        self._sizes = self._count()
+
+    def _count(self) -> tuple[int, int]:
+        """torch numbers every hook that anyone registers, and a replaced method is one more attribute."""
+        return RemovableHandle.next_id, sum(map(len, self._attributes))
+
+    def has_changed(self) -> bool:
+        return self._count() != self._sizes or Watch.has_changed(self)
+
+
+class ModelWatch(NetworkWatch):
+    """Of all that `why_not_its_parts` looks at."""
+
+    def __init__(self, model: Any) -> None:
+        owners = [vars(module) for module in model.policy.modules()]
+        containers = [owner["q_networks"] for owner in owners if "q_networks" in owner]
+        entries = [(owner, key) for owner in owners for key in {"optimizer", "q_networks"} & owner.keys()]
+        entries += [(vars(model), "log_ent_coef"), (vars(model), "ent_coef_optimizer")]
+        self._parameters: list[th.Tensor] = []
+        for optimizer in optimizers_of(model):
+            group = optimizer.param_groups[0]
+            self._parameters += group["params"]
+            containers += [optimizer.param_groups, group["params"]]
+            containers += filter(
+                None, [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+            )
+            entries += [(vars(optimizer), "param_groups"), (vars(optimizer), "step"), (group, "params")]
+            entries += [(group, option) for option in ("momentum", "centered") if option in group]
+        for parameter in self._parameters:
+            containers += filter(None, [parameter._backward_hooks, parameter._post_accumulate_grad_hooks])
+        super().__init__(model, model.policy, containers, entries)
+        self._trained = list(map(_REQUIRES_GRAD, self._parameters))
+
+    def has_changed(self) -> bool:
+        return list(map(_REQUIRES_GRAD, self._parameters)) != self._trained or NetworkWatch.has_changed(self)

@@ -1,0 +1,45 @@
+"""The fast engine as a run sees it: its threads, its falling back, and the presets that it covers."""
+
+import pytest
+from cases import CASES, INTERRUPTIBLE, SAC, WALK
+from comparing import differences, status
+
+from rlframe.config.compose import compose_job
+from rlframe.config.presets import options, presets_of
+from rlframe.envs.vec_wrappers import has_images
+from rlframe.training.build import build
+
+
+def test_falling_back_is_logged_and_recorded_and_survives_a_resume(train, interrupt, capsys):
+    overrides = [*CASES["leaves-the-engine"], INTERRUPTIBLE]
+    calm = train(*overrides, out="calm")
+    said = (
+        "From step 120, SB3's slower code stands in for the fast engine: frozen parameters are not covered."
+    )
+    assert "".join(capsys.readouterr()).count(said) == 1
+    interrupt(200, *overrides)
+    resumed = train(*overrides)
+    assert status(resumed)["engine_fallbacks"] == {"frozen parameters are not covered": 120}
+    assert status(resumed)["exact"] and not differences(resumed, calm)
+
+
+def test_wide_networks_take_the_cores_of_the_run_and_end_with_the_same_bits(train, monkeypatch, capsys):
+    runs = []
+    for cores in (1, 3):
+        monkeypatch.setattr("rlframe.algos.build.usable_cpus", lambda cores=cores: cores)
+        wide = ["algo.policy_kwargs.net_arch=[256,256]", "algo.batch_size=128", "algo.replay_ratio=0.02"]
+        runs.append(train(*SAC, *WALK, *wide, out=f"on{cores}"))
+        assert f"cpu, {cores} thread" in capsys.readouterr().out
+    assert not differences(*runs)
+
+
+@pytest.mark.slow
+def test_three_in_four_presets_without_images_run_fast():
+    is_fast = []
+    for algo in options("presets"):
+        for env_id in presets_of(algo).keys() - {"atari"}:
+            small = ["env.n=1", "env.workers=0", "callbacks=[]", "total_timesteps=1000", "device=cpu"]
+            with build(compose_job([f"algo={algo}", f"env.id={env_id}", *small]).settings, {}) as run:
+                if not has_images(run.model.observation_space):
+                    is_fast.append(run.built.engine is not None)
+    assert sum(is_fast) / len(is_fast) >= 0.75

@@ -79,7 +79,7 @@ class LearnerState:
     def state_dict(self, *, with_statistics: bool) -> Snapshot:
         parts = [*(part for part in _PARTS if with_statistics or part != "statistics"), None]
         # A callback may have taken a layer or an optimiser out of the model, and kept it.
-        for gone in self._in_zip.keys() - {id(part) for _, part in _in_model_zip(self._model)}:
+        for gone in self._in_zip.keys() - _whole_in_model_zip(self._model):
             self._baseline.stop_skipping(self._in_zip.pop(gone))
         self._given.objects = {}
         snapshot = self._baseline.save(only=parts, constants=True)
@@ -166,6 +166,17 @@ def _family(name: str, callback: BaseCallback) -> Iterator[tuple[str, BaseCallba
         for index, child in enumerate(value if isinstance(value, list) else [value]):
             if isinstance(child, BaseCallback) and key != "parent":
                 yield from _family(f"{name}.{key}.{index}", child)
+
+
+def _whole_in_model_zip(model: BaseAlgorithm) -> set[int]:
+    """A gradient that no optimiser clears grows from update to update, and counts in clipping."""
+    parts = [part for _, part in _in_model_zip(model)]
+    groups = (
+        group for part in parts if isinstance(part, torch.optim.Optimizer) for group in part.param_groups
+    )
+    cleared = {id(parameter) for group in groups for parameter in group["params"]}
+    has_no_gradient = (part for part in parts if not torch.is_tensor(part) or part.grad is None)
+    return cleared | set(map(id, has_no_gradient))
 
 
 def _in_model_zip(model: BaseAlgorithm) -> Iterator[tuple[str, Any]]:

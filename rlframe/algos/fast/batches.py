@@ -96,13 +96,11 @@ class ReplayBatch:
         cells, generator = self._cells, np.random.get_bit_generator()  # type: ignore[attr-defined]
         if generator is not self._generator:
             interface, self._generator = generator.ctypes, generator
-            self._source: Any = (
-                ctypes.cast(interface.next_uint32, ctypes.c_void_p).value,
-                interface.state_address,
-            )
+            self._next_uint32: Any = ctypes.cast(interface.next_uint32, ctypes.c_void_p).value
+            self._state = interface.state_address
         _draw(
-            *self._source, buffer.size(), buffer.rewards, buffer.dones, buffer.timeouts, self._model.gamma,
-            cells, self.rewards, self.bootstrap,
+            self._next_uint32, self._state, buffer.size(), buffer.rewards, buffer.dones, buffer.timeouts,
+            self._model.gamma, cells, self.rewards, self.bootstrap,
         )  # fmt: skip
         for features, stored in (self.current, buffer.observations), (self.next, buffer.next_observations):
             observations = stored.reshape(-1, *stored.shape[2:]).take(cells, 0)

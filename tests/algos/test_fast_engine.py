@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from sb3_contrib import QRDQN, TQC, TRPO
-from sb3_contrib.common.utils import quantile_huber_loss
+from sb3_contrib import QRDQN, TQC, TRPO, CrossQ
+from sb3_contrib.common.utils import conjugate_gradient_solver, quantile_huber_loss
 from sb3_contrib.qrdqn.policies import QuantileNetwork
 from sb3_contrib.tqc import policies as tqc_policies
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
@@ -44,7 +44,7 @@ GOALS = spaces.Dict(
     observation=VECTOR, achieved_goal=spaces.Box(-1, 1, (2,)), desired_goal=spaces.Box(-1, 1, (2,))
 )
 MIXED = spaces.Dict(z=VECTOR, a=spaces.Discrete(3), m=spaces.MultiDiscrete([2, 3]), b=spaces.MultiBinary(2))
-ALGORITHMS = [SAC, TQC, TD3, DQN, QRDQN, PPO, A2C]
+ALGORITHMS = [SAC, TQC, TD3, DQN, QRDQN, PPO, A2C, TRPO]
 
 
 @pytest.fixture(autouse=True)
@@ -87,8 +87,10 @@ def build(
     env = DummyVecEnv([lambda: Toy(observations, actions)] * n_envs)
     if algo is PPO:
         defaults = {"n_steps": 12, "batch_size": 12, "n_epochs": 2, "learning_rate": 3e-3}
-    elif algo in (A2C, TRPO):
+    elif algo is A2C:
         defaults = {"n_steps": 6}
+    elif algo is TRPO:  # more steps of conjugate gradients would magnify any rounding
+        defaults = {"n_steps": 12, "batch_size": 12, "n_critic_updates": 2, "cg_max_steps": 3}
     else:
         defaults = {"learning_starts": 18, "batch_size": 16, "buffer_size": 200, "learning_rate": 1e-3}
         defaults |= {"train_freq": 3, "gradient_steps": 3, "tau": 0.1}
@@ -130,7 +132,7 @@ def leaves(tree, path=""):
 
 def outcome(model):
     """Everything that training leaves behind, by name."""
-    buffer = model.rollout_buffer if isinstance(model, PPO | A2C) else model.replay_buffer
+    buffer = model.rollout_buffer if isinstance(model, PPO | A2C | TRPO) else model.replay_buffer
     logger = model.logger
     return leaves(
         {
@@ -214,6 +216,14 @@ OPTIONS = [
         tf_like={"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5, "weight_decay": 0.1}},
     ),
     *cases([TQC], dropped={"n_critics": 3, "top_quantiles_to_drop_per_net": 5, "ent_coef": 0.3}),
+    *cases(
+        [TRPO],
+        discrete={"actions": CHOICES, "normalize_advantage": False},
+        multi_discrete={"actions": spaces.MultiDiscrete([2, 4]), "activation_fn": nn.ReLU},
+        sub_sampled={"sub_sampling_factor": 2, "cg_damping": 0.5, "log_std_init": -1.0},
+        long_search={"target_kl": 3.0, "line_search_shrinking_factor": 0.5},
+        failed_search={"target_kl": 30.0, "line_search_max_iter": 1, "log_std_init": 1.0},
+    ),
     *cases([QRDQN], clipped={"max_grad_norm": 0.05}),
     *cases(
         [SAC, PPO],
@@ -490,7 +500,8 @@ def edited(model, edit):
 
 
 FALLBACKS = {
-    "TRPO is": lambda: build(TRPO, batch_size=6),
+    "CrossQ is": lambda: CrossQ("MlpPolicy", Toy(VECTOR, TORQUES), buffer_size=1),
+    "TRPO with gSDE is": lambda: build(TRPO, use_sde=True),
     "the subclass OwnSac is": lambda: OwnSac("MlpPolicy", Toy(VECTOR, TORQUES), buffer_size=1),
     "the device cuda is": lambda: edited(build(DQN), lambda m: setattr(m, "device", th.device("cuda"))),
     "squash_output is": lambda: build(PPO, use_sde=True, squash_output=True),
@@ -681,7 +692,9 @@ def resume(model, snapshot):
 
 def build_wide(algo):
     """Several panels of samples and several parts of the depth, none of them whole."""
-    options = {PPO: {"n_steps": 52, "batch_size": 104}, A2C: {"n_steps": 3}}.get(algo, {"batch_size": 104})
+    options = {PPO: {"n_steps": 52, "batch_size": 104}, A2C: {"n_steps": 3}, TRPO: {}}.get(
+        algo, {"batch_size": 104}
+    )
     return build_fast(algo, net_arch=[150, 130], **options, **({"use_sde": True} if algo is TQC else {}))
 
 
@@ -704,7 +717,7 @@ th.set_num_threads(1)
 
 sys.modules["rlframe"] = None  # importing it now fails
 import sb3_contrib
-for name in ("SAC", "TQC", "TD3", "DQN", "QRDQN", "PPO", "A2C"):
+for name in ("SAC", "TQC", "TD3", "DQN", "QRDQN", "PPO", "A2C", "TRPO"):
     env = sb3.common.env_util.make_vec_env("CartPole-v1" if "DQN" in name else "Pendulum-v1")
     model = (vars(sb3) | vars(sb3_contrib))[name].load(folder / name, env)
     updates, weights = model._n_updates, model.policy.parameters_to_vector()
@@ -732,7 +745,7 @@ def other_process(tmp_path_factory):
     th.set_num_threads(1)
     snapshots, expected = [], []
     for algo in ALGORITHMS:
-        on_policy = {PPO: {"n_steps": 16, "batch_size": 8}, A2C: {}}
+        on_policy = {PPO: {"n_steps": 16, "batch_size": 8}, TRPO: {"n_steps": 16, "batch_size": 8}, A2C: {}}
         options = on_policy.get(algo, {"learning_starts": 8, "buffer_size": 99})
         env_id = "CartPole-v1" if algo in (DQN, QRDQN) else "Pendulum-v1"
         model = algo("MlpPolicy", env_id, policy_kwargs={"net_arch": [8]}, device="cpu", **options)
@@ -775,6 +788,12 @@ REPLACED = {
     RolloutBuffer._get_samples: "235b5d768dff",
     SAC.collect_rollouts: "221089110472",
     A2C.train: "298ebd063ccb",
+    TRPO.train: "5540432be9b6",
+    TRPO._compute_actor_grad: "0d383da8e474",
+    conjugate_gradient_solver: "e4442641eba8",
+    distributions.kl_divergence: "a829099d3d42",
+    ReplayBuffer.add: "310f1d34dc0f",
+    SAC._store_transition: "3acfadcbf8b1",
     TQC.train: "eccee1e17ece",
     QRDQN.train: "a6f745272c74",
     QRDQN.predict: "43383b4bc067",

@@ -40,10 +40,13 @@ class FastAlgorithm:
     def plan(self, *stages: list[Job]) -> Plan:
         return Plan(self._team, *stages)
 
-    def begin_training(self) -> None:
-        """Catches up with whatever was loaded into the model, and sets the learning rate."""
+    def adopt_weights(self) -> None:
         for weights in self._weights:
             weights.adopt()
+
+    def begin_training(self) -> None:
+        """Catches up with whatever was loaded into the model, and sets the learning rate."""
+        self.adopt_weights()
         for optimizer in self._optimizers:
             optimizer.adopt()
         self.model._update_learning_rate(self._stock_optimizers)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from sb3_contrib import QRDQN, TQC
+from sb3_contrib import QRDQN, TQC, TRPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common import buffers, distributions
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -24,6 +24,7 @@ COVERED: dict[type, str] = {
     QRDQN: "qrdqn.FastQRDQN",
     PPO: "ppo.FastPPO",
     A2C: "a2c.FastA2C",
+    TRPO: "trpo.FastTRPO",
 }
 """By name, since importing one loads numba and its kernels."""
 
@@ -32,6 +33,7 @@ BYPASSED_ON_POLICY = (
     "predict",
     "_predict",
     "evaluate_actions",
+    "get_distribution",
     "extract_features",
     "_get_action_dist_from_latent",
 )
@@ -157,6 +159,8 @@ def _why_not_wiring(model: Any) -> str | None:
             q is not getattr(module, f"qf{i}", None) for i, q in enumerate(getattr(module, "q_networks", ()))
         ):
             return "a critic that is not in q_networks is not covered"
+    if isinstance(model, TRPO) and model.use_sde:
+        return "TRPO with gSDE is not covered"
     if isinstance(policy, ActorCriticPolicy) and policy.squash_output:
         return "squash_output is not covered"
     for name, part in vars(model).items():

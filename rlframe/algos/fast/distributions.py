@@ -1,4 +1,4 @@
-"""The action distributions of PPO and A2C, with their gradients. Actions are (samples, size), as in SB3."""
+"""The action distributions of on-policy actors, with their gradients. Actions are (samples, size)."""
 
 import math
 from abc import ABC, abstractmethod
@@ -38,28 +38,28 @@ class Categorical(Distribution):
 
     def __init__(self, actor: Mlp, sizes: list[int]) -> None:
         super().__init__(actor)
-        self._bounds = np.cumsum([0, *sizes], dtype=np.int64)
-        self._logs, self._probs = matrix(sum(sizes), actor.samples), matrix(sum(sizes), actor.samples)
+        self.bounds = np.cumsum([0, *sizes], dtype=np.int64)
+        self.logs, self.probs = matrix(sum(sizes), actor.samples), matrix(sum(sizes), actor.samples)
         self._clocks = [Noise(actor.samples, size) for size in sizes]
 
     def sample(self) -> np.ndarray:
         self._normalise()
         actions = np.empty((self.actor.samples, len(self._clocks)), np.float32)
         for part, clocks in enumerate(self._clocks):
-            _race(self._probs, self._bounds[part], clocks.exponential(), part, actions)
-        _choice_log_probs(self._logs, self._bounds, actions, self.log_probs)
+            _race(self.probs, self.bounds[part], clocks.exponential(), part, actions)
+        _choice_log_probs(self.logs, self.bounds, actions, self.log_probs)
         return actions.astype(np.int64)
 
     def score(self, actions: Matrix) -> float:
         entropy = self._normalise()
-        _choice_log_probs(self._logs, self._bounds, actions, self.log_probs)
+        _choice_log_probs(self.logs, self.bounds, actions, self.log_probs)
         return entropy
 
     def backward(self, actions: Matrix, log_prob_gradient: Vector, entropy_gradient: float) -> None:
         _softmax_backward(
-            self._logs,
-            self._probs,
-            self._bounds,
+            self.logs,
+            self.probs,
+            self.bounds,
             actions,
             log_prob_gradient,
             entropy_gradient,
@@ -67,7 +67,7 @@ class Categorical(Distribution):
         )
 
     def _normalise(self) -> float:
-        entropy = _softmax(self.actor.outputs, self._bounds, self.actor.samples, self._logs, self._probs)
+        entropy = _softmax(self.actor.outputs, self.bounds, self.actor.samples, self.logs, self.probs)
         require_number(entropy)
         return entropy
 

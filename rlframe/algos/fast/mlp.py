@@ -84,6 +84,24 @@ class Mlp:
             jobs.append(job)
         return jobs
 
+    def derivative_along(self, direction: list[Layer]) -> list[Job]:
+        """How the latest outputs change as the weights move that way. The result is in `output_gradient`."""
+        jobs = []
+        for panel, below in enumerate(self._split(self.inputs)):
+            job = []
+            for index, (layer, change) in enumerate(zip(self.layers, direction, strict=True)):
+                out, values = self._gradients[index][panel], self._values[index][panel]
+                active = values if layer.activation is nn.ReLU else None
+                job += ops.product(out, change.weight, below, bias=change.bias, where_active=active)
+                if index:
+                    job += ops.product(
+                        out, layer.weight, self._gradients[index - 1][panel], add=True, where_active=active
+                    )
+                job += [ops.times_tanh_slope(out, values)] * (layer.activation is nn.Tanh)
+                below = values
+            jobs.append(job)
+        return jobs
+
     def backward(self, input_gradient: Matrix | None = None, add: bool = False) -> list[Job]:
         """From `output_gradient` down through the layers, adding to `latent_gradient` on the way.
 

@@ -1,4 +1,4 @@
-"""What PPO and A2C share: the policy's passes, during rollouts and over minibatches."""
+"""What PPO, A2C and TRPO share: the policy's passes, during rollouts and over minibatches."""
 
 import math
 from collections.abc import Iterator
@@ -52,11 +52,26 @@ class FastOnPolicy(FastAlgorithm):
         policy = self.model.policy
         self.actor_stacks = stacks_of(policy.mlp_extractor.policy_net, policy.action_net)
         self.critic_stacks = stacks_of(policy.mlp_extractor.value_net, policy.value_net)
-        self._log_std = [policy.log_std] if isinstance(self.model.action_space, spaces.Box) else []
-        parameters = parameters_of(self.actor_stacks, self.critic_stacks) + self._log_std
-        self.optimizer = self.optimise(parameters, policy.optimizer)
+        self.log_std = [policy.log_std] if isinstance(self.model.action_space, spaces.Box) else []
+        self.flatten_networks()
         self.passes_for = lru_cache(4)(lambda samples: ActorCritic(self, samples))
         self._collector = ActorCritic(self, self.model.n_envs)
+
+    def flatten_networks(self) -> None:
+        parameters = parameters_of(self.actor_stacks, self.critic_stacks) + self.log_std
+        self.optimizer = self.optimise(parameters, self.model.policy.optimizer)
+        self.actor_weights = self.optimizer.weights
+
+    def distribution_over(self, actor: Mlp) -> Distribution:
+        space, policy = self.model.action_space, self.model.policy
+        if not isinstance(space, spaces.Box):
+            return Categorical(
+                actor, np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+            )
+        log_std = self.actor_weights.arrays(policy.log_std)
+        if self.model.use_sde:
+            return StateDependentGaussian(actor, *log_std, policy.action_dist, self.plan)
+        return Gaussian(actor, *log_std)
 
     def as_step(self, observations: Any) -> Any:
         """As arrays, or None unless there is one for each env."""
@@ -71,7 +86,7 @@ class FastOnPolicy(FastAlgorithm):
         return th.from_numpy(actions), values, th.from_numpy(distribution.log_probs.copy())
 
     def predict_values(self, observations: Any) -> th.Tensor:
-        self.optimizer.weights.adopt()
+        self.adopt_weights()
         self._collector.forward(observations)
         return th.from_numpy(self._collector.values[:, None].copy())
 
@@ -86,8 +101,8 @@ class FastOnPolicy(FastAlgorithm):
     def record_policy(self) -> None:
         buffer, record = self.model.rollout_buffer, self.model.logger.record
         record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
-        for log_std in self._log_std:
-            record("train/std", float(np.exp(self.optimizer.weights.arrays(log_std)[0]).mean()))
+        for log_std in self.log_std:
+            record("train/std", float(np.exp(self.actor_weights.arrays(log_std)[0]).mean()))
 
 
 class ActorCritic:
@@ -96,30 +111,19 @@ class ActorCritic:
     def __init__(self, algorithm: FastOnPolicy, samples: int) -> None:
         self._model, self._optimizer = model, optimizer = algorithm.model, algorithm.optimizer
         self._features = Features(model.observation_space, samples)
-        inputs, layers = self._features.rows, optimizer.weights.layers
-        self._actor = actor = Mlp(layers(algorithm.actor_stacks), inputs, samples, with_latent=model.use_sde)
-        self._critic = critic = Mlp(layers(algorithm.critic_stacks), inputs, samples)
+        inputs, actor_layers = self._features.rows, algorithm.actor_weights.layers(algorithm.actor_stacks)
+        self._actor = actor = Mlp(actor_layers, inputs, samples, with_latent=model.use_sde)
+        self._critic = critic = Mlp(optimizer.weights.layers(algorithm.critic_stacks), inputs, samples)
         self._forward = algorithm.plan(actor.forward() + critic.forward())
         self._backward = algorithm.plan(
             actor.backward() + critic.backward(), actor.weight_gradients() + critic.weight_gradients()
         )
-        self.distribution = self._distribution(algorithm)
+        self.distribution = algorithm.distribution_over(actor)
         self.values, self.log_probs = critic.outputs[0, :samples], self.distribution.log_probs
         self.value_gradient, self.log_prob_gradient = (
             critic.output_gradient[0, :samples],
             np.zeros(samples, np.float32),
         )
-
-    def _distribution(self, algorithm: FastOnPolicy) -> Distribution:
-        space, policy = self._model.action_space, self._model.policy
-        if not isinstance(space, spaces.Box):
-            return Categorical(
-                self._actor, np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-            )
-        log_std = self._optimizer.weights.arrays(policy.log_std)
-        if self._model.use_sde:
-            return StateDependentGaussian(self._actor, *log_std, policy.action_dist, algorithm.plan)
-        return Gaussian(self._actor, *log_std)
 
     def forward(self, observations: Any) -> None:
         self._features.write(observations)

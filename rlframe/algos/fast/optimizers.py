@@ -50,7 +50,7 @@ class FlatOptimizer(ABC):
         self._moments = {name: zeros(weights.values.size) for name in first}
         views = {name: weights.split(flat) for name, flat in self._moments.items()}
         places = {parameter: index for index, parameter in enumerate(weights.parameters)}
-        for parameter in group["params"]:
+        for parameter in filter(places.__contains__, group["params"]):
             index, entry = places[parameter], state[parameter]
             self._steps[index] = float(entry.get("step", 0))
             if type(self.optimizer) is not RMSpropTFLike:  # which counts in Python's integers

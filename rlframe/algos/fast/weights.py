@@ -57,10 +57,11 @@ class FlatWeights:
         values, gradient = (self._span(flat, [parameter]) for flat in (self.values, self.gradients))
         return values.reshape(parameter.shape), gradient.reshape(parameter.shape)
 
-    def layers(self, stacks: list[Stack]) -> list[Layer]:
-        layers = []
+    def layers(self, stacks: list[Stack], values: Vector | None = None) -> list[Layer]:
+        """`values` is another array of the same layout, to be read in place of the weights."""
+        layers, flats = [], (self.values if values is None else values, self.gradients)
         for linears, activation in stacks:
-            flats, inputs = (self.values, self.gradients), linears[0].weight.shape[1]
+            inputs = linears[0].weight.shape[1]
             weights = [
                 self._span(flat, [each.weight for each in linears]).reshape(-1, inputs) for flat in flats
             ]

@@ -30,7 +30,7 @@ class Task:
 
 
 class Contender:
-    """`name` is sb3, sbx, or rlframe with an engine: rlframe-fast, rlframe-sb3."""
+    """`name` is sb3, sbx, rltools, or rlframe with an engine: rlframe-fast, rlframe-sb3."""
 
     def __init__(self, name: str, cpus: set[int]) -> None:
         context = multiprocessing.get_context("spawn")
@@ -84,6 +84,8 @@ def _serve(name: str, cpus: set[int], connection: Connection) -> None:
             return
         if name.startswith("rlframe"):
             _train_rlframe(task, name.removeprefix("rlframe-"), len(cpus))
+        elif name == "rltools":
+            _train_rltools(task)
         else:
             _train_bare(task, name, len(cpus))
         connection.send(None)
@@ -115,3 +117,23 @@ def _train_bare(task: Task, name: str, threads: int) -> None:
     env = make_vec_env(task.env_id, task.n_envs)
     model = algorithm("MlpPolicy", env, seed=0, device="cpu", policy_kwargs=policy_kwargs, **task.arguments)
     model.learn(_ENDLESS, turn_taker(task.window))
+
+
+def _train_rltools(task: Task) -> None:
+    """Its defaults are SAC with one env, [64,64] and batches of 100."""
+    import gymnasium as gym
+    from rltools import SAC
+
+    def make() -> gym.Env:
+        return gym.wrappers.RescaleAction(gym.make(task.env_id), -1.0, 1.0)
+
+    state = SAC(make, enable_evaluation=False, STEP_LIMIT=100_000).State(0)
+    for _ in range(100):  # its warm-up
+        state.step()
+    go_on = True
+    while go_on:
+        start = time.perf_counter()
+        for _ in range(task.window):
+            state.step()
+        _connection.send((time.perf_counter() - start, 0))
+        go_on = _connection.recv()

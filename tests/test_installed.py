@@ -14,6 +14,7 @@ import venv
 from pathlib import Path
 
 import hydra
+import numpy as np
 import pytest
 from cases import CASES, PPO, SAC, TINY, WALK
 from comparing import differences, only_run, progress
@@ -90,6 +91,10 @@ def test_the_example_project_runs_as_its_readme_says(wheel_python, tmp_path):
     assert "2 trials: 2 complete" in output and output.count("Already finished") == 1
     cold, warm = map(int, re.findall(r"the heater is at (\d+)%", output))
     assert cold > warm + 30
+    for best in project.glob("outputs/*/ppo/*/best/best.json"):
+        with np.load(best.parents[1] / "evaluations.npz") as saved:
+            assert json.loads(best.read_text())["metrics"]["cost"] == saved["cost"].mean(axis=1).min()
+    assert "by the lowest cost in evaluation" in output
 
 
 @pytest.mark.slow

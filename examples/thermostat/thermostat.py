@@ -19,7 +19,8 @@ class Thermostat(gym.Env):
     def step(self, action):
         self.temperature += 2 * (action[0] + 1) - self.draught * self.temperature
         self.temperature += self.np_random.normal(0, 0.1)
-        return self._observe(), -abs(self.temperature - 20) / 10, False, False, {}
+        error = abs(self.temperature - 20)
+        return self._observe(), -error / 10, False, False, {"cost": error > 1}
 
     def _observe(self):
         return np.array([(self.temperature - 20) / 10], np.float32)

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict, Space
 
+from rlframe.envs.batches import start_of
 from rlframe.errors import UsageError
 
 OBSERVATIONS = ("observations", "next_observations")
@@ -26,6 +28,8 @@ class Dataset:
     """The env's bounds, if the actions are scaled to [-1, 1] as SB3 stores them."""
     ends_are_ambiguous: bool = False
     """The source had one flag for both ends of an episode, which is in `terminations` for now."""
+    is_zero_based: bool = False
+    """Discrete values count from 0, as in a buffer, and not from the start of the env's own space."""
     spellings: dict[str, str] = field(default_factory=dict)
     """The source's own names for the columns, for messages."""
     notes: list[str] = field(default_factory=list)
@@ -58,6 +62,18 @@ class Dataset:
         columns = {name: column for name, column in self.columns.items() if name != "infos"}
         cut_short = self.breaks & ~columns["terminations"]
         return columns | {"actions": self.env_actions(), "truncations": columns["truncations"] | cut_short}
+
+    def discrete_columns(self, observations: Space, actions: Space) -> dict[str, Any]:
+        """The spaces of those whose values start elsewhere than at 0 in the env."""
+        parts = observations.spaces if isinstance(observations, Dict) else observations
+        named = (
+            {"actions": actions} | as_columns("observations", parts) | as_columns("next_observations", parts)
+        )
+        return {
+            name: space
+            for name, space in named.items()
+            if name in self.columns and start_of(space) is not None
+        }
 
     def break_at_jumps(self) -> None:
         """Shuffled or joined data has no flag between unrelated rows, and n-step returns would span them."""

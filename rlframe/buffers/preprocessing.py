@@ -25,12 +25,19 @@ class EnvSpaces:
     action_space: spaces.Space
     frame_stack: int = 1
     max_episode_steps: int | None = None
+    own_spaces: tuple[spaces.Space, spaces.Space] | None = None
+    """Of observations and actions, with discrete values that may start elsewhere than at 0."""
 
 
 def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
     """Works in place. A dataset that does not suit the env is refused at its first bad row."""
     if dataset.ends_are_ambiguous:
         _tell_time_limits_apart(dataset, env_spaces.max_episode_steps)
+    if env_spaces.own_spaces and not dataset.is_zero_based:
+        for name, own in dataset.discrete_columns(*env_spaces.own_spaces).items():
+            _reshape(dataset, name, own)
+            _check_values(dataset, name, own)
+            dataset.columns[name] = dataset.columns[name].astype(np.int64) - own.start
     _check_values(dataset, "rewards", None)
     _preprocess_actions(dataset, env_spaces.action_space)
     raw, stored = parts_of(env_spaces.raw_space), parts_of(env_spaces.stored_space)

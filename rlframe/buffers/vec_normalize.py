@@ -1,6 +1,8 @@
 """Giving VecNormalize its statistics from somewhere other than the run's own steps."""
 
+import io
 import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -44,14 +46,49 @@ def estimate_from_buffer(normalizer: VecNormalize, buffer: ReplayBuffer) -> None
     add_to_statistics(normalizer, Dataset(columns | {"rewards": rewards.T.ravel()}, dones.T.ravel() != 0))
 
 
-def read_statistics(file: Path, normalizer: VecNormalize) -> VecNormalize:
-    """Those in `file`, if they suit `normalizer`."""
+class _Anything:
+    """Stands in for a space or a generator, which an older gym or NumPy may have pickled."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _StatisticsUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith(("gym.", "gymnasium.spaces", "gymnasium.utils", "numpy.random")):
+            return _Anything
+        if module.startswith(("stable_baselines.", "torchy_baselines.")):  # SB3's forerunners
+            return {"RunningMeanStd": RunningMeanStd, "VecNormalize": VecNormalize}.get(name, _Anything)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return super().find_class(module, name)
+
+
+def _unpickled(file: Path) -> Any:
     try:
-        saved = pickle.loads(file.read_bytes())
+        return _StatisticsUnpickler(io.BytesIO(file.read_bytes())).load()
     except Exception as error:  # unpickling can raise anything
-        raise UsageError(f"{file} cannot be unpickled ({type(error).__name__}: {error}).") from None
+        raise UsageError(
+            f"{file} cannot be unpickled ({type(error).__name__}: {error}). Restore it from a copy, or where "
+            "it was made, run pickle.dump(env.obs_rms, file) and put that in its place as obs_rms.pkl."
+        ) from None
+
+
+def read_statistics(file: Path, normalizer: VecNormalize, frame_stack: int = 1) -> VecNormalize:
+    """Those in `file`, if they suit `normalizer`. RL Zoo's are of one frame, since it stacks afterwards."""
+    saved = _unpickled(file)
+    if file.name == "obs_rms.pkl" and isinstance(saved, RunningMeanStd | dict):  # with the returns' apart
+        moments, returns, saved = saved, file.with_name("ret_rms.pkl"), VecNormalize.__new__(VecNormalize)
+        vars(saved).update(norm_obs=True, obs_rms=moments, clip_obs=10.0)
+        saved.ret_rms = _unpickled(returns) if returns.is_file() else RunningMeanStd()
     if not isinstance(saved, VecNormalize):
         raise UsageError(f"{file} holds a {type(saved).__name__}, not a VecNormalize.")
+    own = _observation_moments(normalizer)
+    for key, each in _observation_moments(saved).items():
+        if key in own and own[key].mean.shape == (each.mean.size * frame_stack,):
+            each.mean, each.var = np.tile(each.mean, frame_stack), np.tile(each.var, frame_stack)
     theirs, ours = (
         {key or "observations": moments.mean.shape for key, moments in _observation_moments(each).items()}
         for each in (saved, normalizer)

@@ -137,7 +137,7 @@ def _write_minari(path: Path, dataset: Dataset, run: SourceRun, name: str) -> No
 def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
     """Undoes what the buffer did to the columns, and returns the spaces that they are in."""
     observations, actions = run.spaces()
-    parts, raw = _parts(observations), _parts(run.raw_observation_space())
+    parts, raw = _parts(observations), _parts(run.raw_spaces()[0])
     for key, space in parts.items():
         # VecNormalize declares an image as clipped floats, and the buffer holds its bytes in that type.
         is_image = key in raw and raw[key].dtype == np.uint8 and space.dtype == np.float32
@@ -149,6 +149,12 @@ def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, sp
                 column if parts[key] is space else column.round().clip(0, 255).astype(np.uint8)
             )
     dataset.columns["actions"] = dataset.columns["actions"].reshape(len(dataset), *actions.shape or ())
+    for name, own in dataset.discrete_columns(*run.raw_spaces()).items():
+        dataset.columns[name] = dataset.columns[name] + own.start
+        if name == "actions":
+            actions = own
+        else:
+            parts[name.partition("/")[2] or None] = own
     return parts[None] if None in parts else spaces.Dict(parts), actions
 
 

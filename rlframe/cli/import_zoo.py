@@ -22,7 +22,7 @@ _NAME_LENGTH = 80
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
     source = read_zoo_file(options.file)
-    algo = options.algo or algorithm_named_by(options.file)
+    algo = options.algo or source.algo or algorithm_named_by(options.file)
     config_dir, folder = _destination(options.out)
     for note in source.notes:
         log.warning(printable(f"{options.file}: {note}"))
@@ -65,7 +65,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "whatever has no equivalent. Nothing in the file is run.",
     )
     parser.add_argument(
-        "file", metavar="FILE", type=user_path, help="a YAML file such as hyperparams/ppo.yml"
+        "file", metavar="FILE", type=user_path, help="such as hyperparams/ppo.yml, or the config.yml of a run"
     )
     parser.add_argument(
         "--out",

@@ -45,7 +45,7 @@ def pin_transitions(given: Any, key: str = "buffer.prefill") -> Any:
                 f"`minari download {name}` fetches a published one; a folder's path works too."
             )
     path = _existing(path, key, ".npz", ".pkl")
-    if path.is_dir() and not minari_data(path):
+    if path.is_dir() and not (minari_data(path) or arrow_files(path)):
         return pin_run(path, key)
     return _pinned(path, digest_of(path, "transitions", key))
 
@@ -56,6 +56,7 @@ def pin_weights(given: Any, with_statistics: bool, key: str = "init_from") -> An
     path = _existing(Path(str(given)).expanduser(), key, ".zip")
     if path.is_dir():
         models = [path / "model.zip", path / "final" / "model.zip"]
+        models += [path / f"{folder.name}.zip" for folder in _zoo_folders(path)]
         if not any(model.is_file() for model in models):
             raise UsageError(f"{key}: {path} holds no model.zip and no final/model.zip. Name the .zip file.")
         path = next(model for model in models if model.is_file())
@@ -99,9 +100,31 @@ def minari_data(path: Path) -> Path | None:
     return next((data for data in (path / "data", path) if (data / "metadata.json").is_file()), None)
 
 
-def statistics_beside(model: Path) -> Path | None:
-    file = model.with_name("vecnormalize.pkl")
-    return file if file.is_file() else None
+def arrow_files(path: Path) -> list[Path]:
+    """Of a dataset that Hugging Face's save_to_disk has written, as imitation's rollouts are."""
+    return sorted(path.glob("data*.arrow")) if (path / "state.json").is_file() else []
+
+
+def statistics_of(model: Path) -> Path | None:
+    """Where rlframe, SB3's CheckpointCallback, RL Zoo, its oldest agents and the Hub keep them."""
+    places = [model.with_name("vecnormalize.pkl")]
+    if step := re.fullmatch(r"(.*)(_\d+_steps)", model.stem):
+        places.insert(0, model.with_name(f"{step[1]}_vecnormalize{step[2]}.pkl"))
+    for folder in (model.with_suffix(""), *_zoo_folders(model.parent)):
+        places += [folder / "vecnormalize.pkl", folder / "obs_rms.pkl"]
+    places.append(model.with_name("vec_normalize.pkl"))
+    return next((file for file in places if file.is_file()), None)
+
+
+def _zoo_folders(run: Path) -> list[Path]:
+    """RL Zoo keeps ppo/Hopper-v4_1/Hopper-v4.zip and best_model.zip, and all else in a folder Hopper-v4."""
+    name = re.fullmatch(r"(.+?)_\d+(_[0-9a-f-]{36})?", run.name)
+    if name and (run / name[1]).is_dir():
+        return [run / name[1]]
+    # The run's folder may have been renamed.
+    return [
+        each.with_suffix("") for each in run.glob("*.zip") if (each.with_suffix("") / "args.yml").is_file()
+    ]
 
 
 Content = Literal["transitions", "weights", "normalised weights"]
@@ -112,7 +135,9 @@ def digest_of(path: Path, content: Content, key: str) -> str:
     if content == "transitions" and (data := minari_data(path)):
         # Not the metadata, which holds the dataset's name.
         files = sorted(file for file in data.rglob("*") if file.is_file() and file != data / "metadata.json")
-    elif content == "normalised weights" and (statistics := statistics_beside(path)):
+    elif content == "transitions" and path.is_dir():
+        files = arrow_files(path) or files
+    elif content == "normalised weights" and (statistics := statistics_of(path)):
         files.append(statistics)
     digest = hashlib.sha256()
     try:

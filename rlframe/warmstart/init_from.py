@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics
 from rlframe.config.schema import Settings
-from rlframe.config.sources import Source, statistics_beside, verify
+from rlframe.config.sources import Source, statistics_of, verify
 from rlframe.envs.vec_wrappers import parts_of
 from rlframe.errors import UsageError, about
 from rlframe.policy.model_zip import read_description, read_spaces
@@ -37,8 +37,8 @@ class InitialWeights:
         with about(f"init_from: {self._path}"):
             self._weights = SavedWeights(self._path, model)
             normalizer = model.get_vec_normalize_env()
-            if (file := statistics_beside(self._path)) and normalizer is not None:
-                self._statistics = read_statistics(file, normalizer)
+            if (file := statistics_of(self._path)) and normalizer is not None:
+                self._statistics = read_statistics(file, normalizer, settings.env.frame_stack)
 
     def apply(self) -> None:
         names_a_start = str(self._settings.algo.ent_coef).startswith("auto_")
@@ -48,14 +48,16 @@ class InitialWeights:
         log.info(f"Starting from the {what} of {self._path}.")
         if normalizer is not None and self._statistics is not None:
             adopt_statistics(normalizer, self._statistics)
+            if normalizer.norm_obs and (clip := self._statistics.clip_obs) != normalizer.clip_obs:
+                log.warning(f"init_from had its observations clipped at {clip:g}. Set env.clip_obs={clip:g}.")
         elif normalizer is not None:
             log.warning(
                 "init_from has no vecnormalize.pkl beside it, so the statistics start from nothing. "
-                "If it was trained on raw observations, set env.normalize=false."
+                "Put the file there, or if it was trained on raw observations, set env.normalize=false."
             )
-        elif statistics_beside(self._path):
+        elif file := statistics_of(self._path):
             log.warning(
-                "init_from has a vecnormalize.pkl beside it, which this run does not use. "
+                f"init_from has statistics in {file}, which this run does not use. "
                 "If it was trained on normalised observations, set env.normalize=true."
             )
 
@@ -76,7 +78,8 @@ class SavedWeights:
                 "it has no readable policy.pth. It must be a whole .zip from an SB3 model's save()."
             )
         self._variables = variables or {}
-        with suppress(ImportError, AttributeError, KeyError):  # old Gym's spaces: the layers' shapes must do
+        # With the spaces of an old gym or NumPy, the layers' shapes must do.
+        with suppress(ImportError, AttributeError, KeyError, TypeError, ValueError):
             _check_spaces(read_spaces(zip_file), model)
         _check_layers(self._parameters["policy"], model.policy.state_dict(), description)
         _check_activation(description.get("policy_kwargs", {}), model)

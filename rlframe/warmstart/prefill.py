@@ -6,15 +6,18 @@ from pathlib import Path
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.buffers.dataset import Dataset, joined
+from rlframe.buffers.formats.d4rl import is_hdf5, read_d4rl
+from rlframe.buffers.formats.imitation import is_imitations_npz, read_arrow_folder, read_imitations_npz
 from rlframe.buffers.formats.minari import read_minari
 from rlframe.buffers.formats.npz import read_npz
-from rlframe.buffers.formats.sb3 import read_sb3_pickle
+from rlframe.buffers.formats.sb3 import read_pickle
 from rlframe.buffers.preprocessing import EnvSpaces, preprocess
 from rlframe.buffers.replay import Packing, fill, pack
 from rlframe.buffers.vec_normalize import add_to_statistics
 from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
 from rlframe.config.schema import Settings
-from rlframe.config.sources import Source, minari_data, verify
+from rlframe.config.sources import Source, arrow_files, minari_data, verify
+from rlframe.envs.factory import make_recipe
 from rlframe.envs.pool import EnvPool
 from rlframe.errors import UsageError, about
 from rlframe.warmstart.source_run import SourceRun
@@ -24,7 +27,7 @@ log = logging.getLogger(__name__)
 _KEY = "buffer.prefill"
 
 
-def read_source(source: Source) -> Dataset:
+def read_source(source: Source, settings: Settings) -> Dataset:
     path = Path(source.path) if source.step is not None else verify(source, "transitions", _KEY)
     with about(f"{_KEY}: {path}"):
         if source.step is not None:
@@ -34,8 +37,14 @@ def read_source(source: Source) -> Dataset:
             return dataset
         if data := minari_data(path):
             return read_minari(data)
-        # Only a name that says so is ever unpickled.
-        dataset = read_sb3_pickle(path) if path.suffix.lower() in (".pkl", ".pickle") else read_npz(path)
+        if files := arrow_files(path):
+            return read_arrow_folder(files)
+        if path.suffix.lower() in (".pkl", ".pickle"):  # only a name that says so is ever unpickled
+            dataset = read_pickle(path)
+        elif is_hdf5(path):
+            dataset = read_d4rl(path, lambda: make_recipe(settings.env).max_episode_steps)
+        else:
+            dataset = read_imitations_npz(path) if is_imitations_npz(path) else read_npz(path)
         dataset.break_at_jumps()
         return dataset
 
@@ -59,7 +68,9 @@ class InitialBuffer:
         old = self._continued and self._continued.settings.buffer
         had = {source.digest for source in old.prefill} if old else set()
         self._prefill = [
-            (source, read_source(source)) for source in self._buffer.prefill if source.digest not in had
+            (source, read_source(source, settings))
+            for source in self._buffer.prefill
+            if source.digest not in had
         ]
         self._messages = [
             f"Note: {source.path} was in the prefill of continue_from already, and is not added again."
@@ -92,7 +103,8 @@ class InitialBuffer:
             normalizer.venv.observation_space if normalizer else model.observation_space,
             model.action_space,
             self._settings.env.frame_stack,
-            pool.recipe.max_episode_steps,
+            pool.recipe.max_episode_steps or pool.description.max_episode_steps,
+            pool.description[:2],
         )
         capacity, before = buffer.buffer_size * buffer.n_envs, 0
         for source, dataset in self._prefill:

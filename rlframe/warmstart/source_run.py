@@ -70,8 +70,9 @@ class SourceRun:
         """Of observations and actions, as the policy saw them."""
         return read_spaces(io.BytesIO(self._files["model.zip"]))
 
-    def raw_observation_space(self) -> Space:
-        return pickle.loads(self._files["spaces.pkl"])[0]
+    def raw_spaces(self) -> tuple[Space, Space]:
+        """The env's own."""
+        return pickle.loads(self._files["spaces.pkl"])
 
     def buffer_rows(self) -> tuple[int, int]:
         """The rows for each env that the buffer held, and that it had room for."""

@@ -18,7 +18,7 @@ from rlframe.config.compose import composing
 from rlframe.config.job import make_job
 from rlframe.config.presets import is_atari
 from rlframe.config.targets import locate
-from rlframe.config.values import Count, Integer, NonNegative, expecting
+from rlframe.config.values import Count, Integer, NonNegative, OneOrMore, expecting
 from rlframe.errors import UsageError, did_you_mean
 from rlframe.zoo.entry import ClassName, Entry, as_data, as_mapping, checked
 from rlframe.zoo.hyperparams import ALGORITHMS
@@ -136,8 +136,11 @@ def _env_section(entry: Entry, algo: str) -> dict[str, Any]:
     env |= _normalization(entry)
     if env.get("normalize") and env.get("norm_obs", True) and (env["frame_stack"] or 1) > 1:
         entry.notes.append("Frames are stacked and then normalised here; RL Zoo normalises them first.")
-    if entry.take("monitor_kwargs"):
-        entry.leave_out("monitor_kwargs", "it only affects logs. Evaluation reads is_success by itself.")
+    monitor = entry.take_mapping("monitor_kwargs")
+    keywords = checked(OneOrMore[str], monitor.pop("info_keywords", []), "monitor_kwargs.info_keywords")
+    env["metrics"] = dict.fromkeys(keywords, "last")
+    if monitor:
+        entry.leave_out("monitor_kwargs", f"{', '.join(map(str, monitor))} only affects Zoo's own logs.")
     return {key: value for key, value in env.items() if value not in (None, [], {})}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from rlframe.errors import UsageError
+from rlframe.zoo.entry import ClassName
 
 # RL Zoo's names, and ours. The entries of its old her.yml each name their own algorithm.
 ALGORITHMS = {
@@ -29,10 +30,27 @@ _Loader.add_implicit_resolver(
 )
 
 
+class _SavedRun(dict):
+    """An OrderedDict, which is how RL Zoo saves the config.yml and the args.yml of a run."""
+
+
+def _saved_run(loader: _Loader, node: Any) -> _SavedRun:
+    return _SavedRun(*loader.construct_sequence(node, deep=True))
+
+
+# These of Python's tags are read as data. Nothing that they name is imported or called.
+_PYTHON = "tag:yaml.org,2002:python/"
+_Loader.add_constructor(f"{_PYTHON}object/apply:collections.OrderedDict", _saved_run)
+_Loader.add_constructor(f"{_PYTHON}tuple", lambda loader, node: loader.construct_sequence(node, deep=True))  # type: ignore[arg-type]
+_Loader.add_multi_constructor(f"{_PYTHON}name:", lambda loader, path, node: ClassName(path))
+
+
 @dataclass(frozen=True)
 class ZooFile:
     entries: dict[str, Any]
     notes: list[str]
+    algo: str | None = None
+    """If the file is a saved run's, and that says."""
 
 
 def algorithm_named_by(path: Path) -> str:
@@ -50,6 +68,36 @@ def algorithm_named_by(path: Path) -> str:
 
 
 def read_zoo_file(path: Path) -> ZooFile:
+    if path.is_dir() and len(found := [*path.glob("config.yml"), *path.glob("*/config.yml")]) == 1:
+        path = found[0]
+    entries, notes = _load(path)
+    if isinstance(entries, _SavedRun):
+        return _of_saved_run(path.absolute(), dict(entries))
+    if not isinstance(entries, dict) or not any(isinstance(entry, dict) for entry in entries.values()):
+        raise UsageError(
+            f"{path} has no entries. RL Zoo's files have an env id on a line of its own, "
+            "with its hyperparameters indented below."
+        )
+    return ZooFile({str(name): entry for name, entry in entries.items()}, notes)
+
+
+def _of_saved_run(path: Path, entry: dict[str, Any]) -> ZooFile:
+    """The env and the algorithm are in args.yml, and in the path: ppo/Hopper-v4_1/Hopper-v4/config.yml."""
+    if {"algo", "log_folder"} <= entry.keys():
+        raise UsageError(f"{path} holds the flags of a run. Give the config.yml beside it.")
+    flags = _load(path.with_name("args.yml"))[0] if path.with_name("args.yml").is_file() else {}
+    flags = flags if isinstance(flags, dict) else {}
+    folder = path.parent.name
+    in_path = re.sub("^ALE-", "ALE/", folder) if re.search(r"-v\d+$", folder) else "default"
+    algo = str(flags.get("algo") or path.parent.parent.parent.name)
+    if isinstance(steps := flags.get("n_timesteps"), int) and steps > 0:
+        entry["n_timesteps"] = steps
+    if flags.get("env_kwargs"):
+        entry["env_kwargs"] = flags["env_kwargs"]
+    return ZooFile({str(flags.get("env") or in_path): entry}, [], algo if algo in ALGORITHMS else None)
+
+
+def _load(path: Path) -> tuple[Any, list[str]]:
     content = _read(path)
     try:
         root = yaml.compose(content, yaml.SafeLoader)
@@ -59,16 +107,11 @@ def read_zoo_file(path: Path) -> ZooFile:
         raise _too_deep(path) from None
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three: !!float x
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # as in !!float x
         problem = str(error).replace('in "<byte string>", ', "at ")
         raise UsageError(f"{path} is not plain YAML: {problem}") from None
-    if not isinstance(entries, dict) or not any(isinstance(entry, dict) for entry in entries.values()):
-        raise UsageError(
-            f"{path} has no entries. RL Zoo's files have an env id on a line of its own, "
-            "with its hyperparameters indented below."
-        )
     notes = [note for mapping in mappings for note in _repeated_keys(mapping)]
-    return ZooFile({str(name): entry for name, entry in entries.items()}, list(dict.fromkeys(notes)))
+    return entries, list(dict.fromkeys(notes))
 
 
 def _read(path: Path) -> bytes:

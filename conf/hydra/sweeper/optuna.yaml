@@ -4,7 +4,9 @@ _recursive_: false
 
 n_trials: 20  # in all, over every repeat of the command
 n_jobs: auto  # trials at once; auto follows the launcher
-objective: final  # the mean return of the final evaluation, or of the best
+objective: final  # the final evaluation, or the best
+metric: return  # return | success_rate | one of env.metrics
+mode: max  # max | min
 params: null  # key: distribution, as on the command line
 study_name: null  # free text: a second study of the same space
 sampler: tpe  # tpe | random
@@ -14,7 +16,7 @@ preflight: true  # build the ends of each range in miniature before any trial st
 
 pruning:
   enabled: true
-  percentile: 50  # stop a trial whose best score is below this percentile of the completed trials'
+  percentile: 50  # stop a trial whose best score is worse than this percentile of the completed trials'
   after_trials: 5  # completed
   after_share: 0.33  # of total_timesteps
 

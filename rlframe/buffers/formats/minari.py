@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from rlframe.buffers.dataset import Dataset, as_columns
-from rlframe.buffers.formats.npz import dataset_of
+from rlframe.buffers.formats.columns import dataset_of
 from rlframe.config.targets import require_extra
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory

@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlframe.buffers.dataset import OBSERVATIONS, Dataset, as_columns, episodes_of, spans
+from rlframe.buffers.formats import imitation
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
@@ -66,7 +67,7 @@ class RingBuffer:
         def pick(array: np.ndarray, cells: np.ndarray) -> np.ndarray:
             return array.reshape(ring * n, *array.shape[2:]).take(cells, axis=0)
 
-        dataset = Dataset({}, breaks)
+        dataset = Dataset({}, breaks, is_zero_based=True)
         columns = dataset.columns
         if any(name.startswith("next_") for name in arrays):
             dataset.ends_are_ambiguous = not keeps_timeouts
@@ -102,16 +103,24 @@ class RingBuffer:
         return (cells + oldest) % (ring * n), breaks
 
 
-def read_sb3_pickle(path: Path) -> Dataset:
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return imitation.Pickled if module.startswith("imitation.") else super().find_class(module, name)
+
+
+def read_pickle(path: Path) -> Dataset:
+    """Of a replay buffer, or of imitation's rollouts."""
     refuse_beyond_memory(path.stat().st_size)
     try:
         with path.open("rb") as file:
-            buffer = pickle.load(file)
+            buffer = _Unpickler(file).load()
     except Exception as error:  # unpickling can raise anything
         raise UsageError(
             f"cannot be unpickled ({type(error).__name__}: {error}). It must be a whole file from SB3's "
             "save_replay_buffer, and its buffer's class must be importable."
         ) from None
+    if imitation.holds_rollouts(buffer):
+        return imitation.from_pickle(buffer)
     saved = getattr(buffer, "__dict__", {})
     if not all(name in saved for name in (*_REQUIRED, "action_space")):
         raise UsageError(

@@ -14,13 +14,14 @@ import numpy as np
 from pydantic import Field
 
 from rlframe.config.values import Count, Real, Section, Share
+from rlframe.loggers.evaluations import mean_by_evaluation
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import Status
 from rlframe.system.signals import StopRequest, TrialPruned
 from rlframe.text import format_return
 
 Curve = dict[int, float]
-"""The mean return at each evaluated step, in order."""
+"""The metric's mean at each evaluated step, in order."""
 
 
 class PruningOptions(Section):
@@ -30,12 +31,10 @@ class PruningOptions(Section):
     after_share: Share = 1 / 3
 
 
-def read_curve(folder: RunFolder) -> Curve:
+def read_curve(folder: RunFolder, metric: str = "return") -> Curve:
     try:
         with np.load(folder.path / "evaluations.npz") as saved:
-            return dict(
-                zip(saved["timesteps"].tolist(), np.nanmean(saved["results"], 1).tolist(), strict=True)
-            )
+            return dict(zip(saved["timesteps"].tolist(), mean_by_evaluation(saved, metric), strict=True))
     except (OSError, ValueError, KeyError, EOFError, BadZipFile):
         return {}
 
@@ -44,6 +43,8 @@ def read_curve(folder: RunFolder) -> Curve:
 class PercentilePruner:
     thresholds: Curve
     after_share: float
+    metric: str = "return"
+    mode: str = "max"
     _judged_step: int | None = None
 
     def __call__(self, folder: RunFolder, stop: StopRequest, status: Status) -> None:
@@ -54,20 +55,24 @@ class PercentilePruner:
         threshold = _latest(self.thresholds, step)
         if threshold is None or not self.after_share <= step / status.total_timesteps < 1:
             return
-        if (best := max(read_curve(folder).values(), default=threshold)) < threshold:
-            scores = f"{format_return(best)}, below {format_return(threshold)}"
+        pick, worse = (max, "below") if self.mode == "max" else (min, "above")
+        best = pick(read_curve(folder, self.metric).values(), default=threshold)
+        if pick(best, threshold) != best:
+            scores = f"{format_return(best)}, {worse} {format_return(threshold)}"
             stop.request(TrialPruned(f"its best score by step {step:,} was {scores}"))
 
 
-def make_pruner(completed: Sequence[Curve], options: PruningOptions) -> PercentilePruner | None:
+def make_pruner(
+    completed: Sequence[Curve], options: PruningOptions, metric: str = "return", mode: str = "max"
+) -> PercentilePruner | None:
     if not options.enabled or len(completed) < options.after_trials:
         return None
-    thresholds = {}
+    thresholds, percentile = {}, options.percentile if mode == "max" else 100 - options.percentile
     # Trials with other rollout sizes evaluate at other steps, so each counts with its latest score.
     for step in sorted(set().union(*completed)):
         scores = [score for curve in completed if (score := _latest(curve, step)) is not None]
-        thresholds[step] = float(np.percentile(scores, options.percentile))
-    return PercentilePruner(thresholds, options.after_share)
+        thresholds[step] = float(np.percentile(scores, percentile))
+    return PercentilePruner(thresholds, options.after_share, metric, mode)
 
 
 def _latest(curve: Curve, step: int) -> float | None:

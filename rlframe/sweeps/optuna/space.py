@@ -11,6 +11,7 @@ from pydantic import Field
 
 from rlframe.config.nested import is_under
 from rlframe.config.overrides import choices_of, key_of, parse
+from rlframe.config.schema import Mode
 from rlframe.config.values import Auto, Count, CountOrZero, Kwargs, Text, expecting
 from rlframe.errors import UsageError
 from rlframe.runs.identity import OUTSIDE
@@ -27,6 +28,8 @@ class TuningOptions(SweeperOptions):
     n_trials: Count
     n_jobs: Annotated[Count | Auto, expecting("auto, or a number from 1 up")] = "auto"
     objective: Literal["final", "best"] = "final"
+    metric: Text = "return"
+    mode: Mode = "max"
     sampler: Literal["tpe", "random"] = "tpe"
     sampler_seed: Annotated[CountOrZero, Field(lt=2**32)] = 0
     random_trials: CountOrZero = 10

@@ -9,6 +9,7 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import Trial, TrialState
 
+from rlframe.config.schema import Mode
 from rlframe.errors import RunError, unwritable_output_dir
 from rlframe.runs import lock
 
@@ -16,12 +17,12 @@ STUDY_NAME = "rlframe"
 
 
 class StudyFile:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, mode: Mode) -> None:
         _drop_torn_line(file)
         try:
             self._storage = JournalStorage(JournalFileBackend(str(file), _AlreadyLocked(str(file))))
             self.study = optuna.create_study(
-                storage=self._storage, study_name=STUDY_NAME, direction="maximize", load_if_exists=True
+                storage=self._storage, study_name=STUDY_NAME, direction="maximize" if mode == "max" else "minimize", load_if_exists=True
             )
         except (ValueError, KeyError, TypeError):
             raise RunError(
@@ -38,7 +39,7 @@ class StudyFile:
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[StudyFile]:
+def opened(folder: Path, mode: Mode) -> Iterator[StudyFile]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with ExitStack() as stack:
         try:
@@ -51,7 +52,7 @@ def opened(folder: Path) -> Iterator[StudyFile]:
             ) from None
         except OSError as error:
             raise unwritable_output_dir(error) from None
-        yield StudyFile(folder / "journal.log")
+        yield StudyFile(folder / "journal.log", mode)
 
 
 class _AlreadyLocked(JournalFileOpenLock):

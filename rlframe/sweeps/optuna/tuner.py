@@ -48,6 +48,7 @@ class Tuner:
         self._settings = settings = self._extremes[0].job.settings
         if any(planned.job.settings.callbacks.eval is None for planned in self._extremes):
             raise UsageError("callbacks: a study scores its trials by evaluation. Add eval to the list.")
+        settings.env.check_metric(self._options.metric, "hydra.sweeper.metric")
         if settings.restart:
             raise UsageError("restart=true does not apply to a study. name=<any text> starts one afresh.")
         self._unchecked = self._options.preflight
@@ -60,7 +61,7 @@ class Tuner:
         with StopRequest() as stop, closing(self._launch):
             if not self._folder.exists():
                 self._preflight_once(stop)  # before there is a folder to leave behind
-            with opened(self._folder) as file:
+            with opened(self._folder, self._options.mode) as file:
                 self._announce(file.study)
                 try:
                     while trials := self._next_round(file):
@@ -89,6 +90,8 @@ class Tuner:
             options.objective,
             options.study_name,
         ]
+        if (options.metric, options.mode) != ("return", "max"):
+            identity.append(f"{options.mode} {settings.env.metrics.get(options.metric)} {options.metric}")
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
         label = options.study_name or f"{settings.env.id}_{settings.algo.name}"
         return f"{re.sub(r'[^A-Za-z0-9-]+', '_', label)[:70]}-{digest}"
@@ -98,9 +101,11 @@ class Tuner:
         seeds = len(self._space.seeds)
         log.info(f"Study {RunFolder(self._folder)}: {ended} of {self._options.n_trials} trials done.")
         log.info(f"  searching  {', '.join(self._space.searched)}")
-        log.info(
-            f"  objective  the {self._options.objective} evaluation's return, over {plural(seeds, 'seed')}"
+        options = self._options
+        aim = f"the {options.objective} evaluation's {options.metric}" + ", minimised" * (
+            options.mode == "min"
         )
+        log.info(f"  objective  {aim}, over {plural(seeds, 'seed')}")
         for note in dict.fromkeys(note for planned in self._extremes for note in planned.job.notes):
             log.info(f"Note: {note}")
         warn_of_edited_code(
@@ -135,7 +140,8 @@ class Tuner:
     def _play(self, trials: list[Trial], study: Study, stop: StopRequest) -> None:
         """The first seed decides on pruning, so a weak trial never costs the others."""
         completed = study.get_trials(states=[TrialState.COMPLETE])
-        pruner = make_pruner([trial.intermediate_values for trial in completed], self._options.pruning)
+        curves, options = [trial.intermediate_values for trial in completed], self._options
+        pruner = make_pruner(curves, options.pruning, options.metric, options.mode)
         plans = {trial: plan for trial in trials if (plan := self._plan(trial, study))}
 
         firsts = self._run([plan[0] for plan in plans.values()], stop, pruner)
@@ -181,7 +187,7 @@ class Tuner:
     def _tell(self, trial: Trial, study: Study, infos: list[RunInfo | None]) -> bool:
         """False if the trial has no outcome yet."""
         runs = [info for info in infos if info]
-        curves = [read_curve(run.folder) for run in runs]
+        curves = [read_curve(run.folder, self._options.metric) for run in runs]
         if failed := next((run for run in runs if run.state in ("failed", "damaged")), None):
             remark = "\n".join([str(failed.error), *(f"log: {path}" for path in failed.logs)])
             self._end(trial, study, TrialState.FAIL, remark=remark)
@@ -189,7 +195,12 @@ class Tuner:
         if not runs[0].is_pruned and not all(run and run.state == "finished" for run in infos):
             return False
         if not all(curve and all(map(math.isfinite, curve.values())) for curve in curves):
-            self._end(trial, study, TrialState.FAIL, remark="An evaluation is missing, or is not a number.")
+            self._end(
+                trial,
+                study,
+                TrialState.FAIL,
+                remark=f"An evaluation is missing, or its {self._options.metric} is not a number.",
+            )
             return True
         reported = study.trials[trial.number].intermediate_values  # before a kill
         for step, score in curves[0].items():
@@ -198,7 +209,8 @@ class Tuner:
         if runs[0].is_pruned and runs[0].status:
             self._end(trial, study, TrialState.PRUNED, remark=runs[0].status.pruned)
         else:
-            pick = max if self._options.objective == "best" else lambda scores: scores[-1]
+            best = max if self._options.mode == "max" else min
+            pick = best if self._options.objective == "best" else lambda scores: scores[-1]
             value = statistics.fmean(pick(list(curve.values())) for curve in curves)
             self._end(trial, study, TrialState.COMPLETE, value)
         return True

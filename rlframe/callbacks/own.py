@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from rlframe.errors import UsageError
+from rlframe.errors import RunError
 
 
 class OwnCallbacks(CallbackList):
@@ -18,7 +18,7 @@ class OwnCallbacks(CallbackList):
         goes_on = True
         for name, callback in zip(self._names, self.callbacks, strict=True):
             if (answer := callback.on_step()) is None:
-                raise UsageError(
+                raise RunError(
                     f"callbacks.{name}: _on_step of {type(callback).__name__} returned nothing at step "
                     f"{self.num_timesteps:,}, which SB3 takes as a request to stop.\n"
                     "End it with `return True`, and likewise in any callback that it holds."

@@ -62,7 +62,7 @@ def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
     settings, recipe = job.settings, make_recipe(job.settings.env)
     print(f"Checking {settings.algo.name} on {settings.env.id}.", flush=True)
     try:
-        trial = check_api(recipe)
+        trial = check_api(recipe, settings.env.n)
     except UsageError:
         raise
     except Exception as error:
@@ -72,7 +72,7 @@ def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
     yield "API", trial.verdict
     if trial.verdict.outcome == "FAIL":
         return
-    yield "repeatable env", (repeats := check_repeats(recipe, min(trial.steps, 1_000)))
+    yield "repeatable env", (repeats := check_repeats(recipe, settings.env.n, min(trial.steps, 1_000)))
     if repeats.outcome == "FAIL":  # the other checks would only fail for the same reason
         return
 

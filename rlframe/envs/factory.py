@@ -95,6 +95,9 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
         taken = _TAKEN_BY_MAKE if not is_vector else ["render_mode"] * (is_ale and settings.atari)
         check_arguments(creator, given.keys() - taken, f"env.{key}")
         kwargs |= instantiate_within(given)
+    _check_required(
+        creator, {*kwargs, *spec.kwargs, *(("num_envs", "seed") if is_vector else ())}, settings.id
+    )
     if isinstance(limit := kwargs.get("max_episode_steps"), float) and limit.is_integer():
         kwargs["max_episode_steps"] = int(limit)
     wrappers = [factory(wrapper, "env.wrappers", positional=1) for wrapper in settings.wrappers]
@@ -127,6 +130,14 @@ def _is_vector_factory(creator: Callable[..., Any]) -> bool:
 
 def _arguments_of(creator: Callable[..., Any]) -> set[str]:
     return set(inspect.signature(creator).parameters)
+
+
+def _check_required(creator: Callable[..., Any], given: set[str], env_id: str) -> None:
+    for name, argument in inspect.signature(creator).parameters.items():
+        is_named = argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
+        if is_named and argument.default is argument.empty and name not in given:
+            count = " If that is the number of envs in a vector env, name it num_envs." * ("n_env" in name)
+            raise UsageError(f"{env_id} needs the argument {name}. Add env.kwargs.{name}=VALUE.{count}")
 
 
 def _for_vector_env(recipe: Recipe, settings: EnvSettings, is_ale: bool) -> Recipe:

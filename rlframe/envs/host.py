@@ -54,6 +54,7 @@ class Description(NamedTuple):
     render_mode: str | None
     max_episode_steps: int | None
     has_reset_steps: bool = False
+    has_independent_rows: bool = True
     warnings: Sequence[str] = ()
 
 

@@ -138,7 +138,7 @@ class EpisodePool(VecEnv):
     def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
         self.recipe, self._hosts = hosts.recipe, hosts
         self._playing: dict[int, AnyHost] = {}
-        own = hosts.warm_up(self.rows_a_host)
+        self.description = own = hosts.warm_up(self.rows_a_host)
         self.render_mode, observation_space = own.render_mode, zero_based(own.observation_space)
         super().__init__(rows, copy.deepcopy(observation_space), copy.deepcopy(zero_based(own.action_space)))
         self.metadata = own.metadata

@@ -20,8 +20,9 @@ FIVE_VALUES = "five values, (observation, reward, terminated, truncated, info)"
 _PORT = (
     "To port an env from the old gym, derive it from gymnasium.Env, use gymnasium.spaces, define "
     "reset(self, *, seed=None, options=None) to return (observation, info), and split done into terminated "
-    "and truncated. To leave it as it is, install shimmy and gym, and set env.id to a function that returns "
-    "shimmy.GymV21CompatibilityV0(env=YourEnv())."
+    "and truncated.\nAn env that derives from the old gym.Env and has a seed method can be wrapped instead: "
+    "install shimmy, and set env.id to a function that returns shimmy.GymV21CompatibilityV0(env=YourEnv()). "
+    "If its step returns five values already, use GymV26CompatibilityV0."
 )
 _AGREE = "Make observation_space and the observations agree."
 

@@ -35,7 +35,7 @@ class InProcess:
     """A host in this process, with the interface of `Worker`."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.host = _host_for(recipe)
+        self.host = host_for(recipe)
 
     def send(self, method: str, *args: Any) -> None:
         self._request = getattr(self.host, method), args
@@ -161,7 +161,7 @@ def replies(hosts: Iterable[AnyHost]) -> list[Any]:
     return results
 
 
-def _host_for(recipe: Recipe) -> Host:
+def host_for(recipe: Recipe) -> Host:
     return VectorHost(recipe) if recipe.is_vector else Host(recipe)
 
 
@@ -209,7 +209,7 @@ def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) ->
             request = connection.recv_bytes()
             try:
                 recipe = recipe or pickle.loads(pickled_recipe)
-                host = host or _host_for(recipe)
+                host = host or host_for(recipe)
                 method, args = pickle.loads(request)
                 if method == "exit":
                     break

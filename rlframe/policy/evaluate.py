@@ -79,7 +79,10 @@ class Evaluator:
         if not self._hosts.recipe.is_vector:
             return EpisodePool(self._hosts, rows)
         with suppress(Exception):  # a factory may need a multiple of its agents, and env.n is known to work
-            return VectorEpisodePool(self._hosts, min(rows, self._max_envs))
+            if (
+                pool := VectorEpisodePool(self._hosts, min(rows, self._max_envs))
+            ).description.has_independent_rows:
+                return pool
         return VectorEpisodePool(self._hosts, self._env.n)
 
     def try_env(self) -> None:

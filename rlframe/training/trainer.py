@@ -101,6 +101,7 @@ class _Trainer(BaseCallback):
             on_progress,
         )
         self._overrun: _Overrun | None = None
+        self._first_step = start.step if isinstance(start, Checkpoint) else start.head_start.step
         self._left_boundary_at = time.monotonic()
 
     def learn(self) -> None:
@@ -115,6 +116,8 @@ class _Trainer(BaseCallback):
         except Exception as error:
             if self._overrun:  # a resume will meet the error itself
                 raise self._overrun.interruption from None
+            if isinstance(error, UsageError) and run.model.num_timesteps > self._first_step:
+                raise RunError(str(error)) from None  # bad input would leave no folder, and this is a run
             if not isinstance(error, RlframeError):
                 refuse_if_diverged(run.model)  # torch reports NaN as a puzzling ValueError
             raise

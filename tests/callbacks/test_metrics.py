@@ -79,6 +79,7 @@ def test_metrics_reach_every_log_and_choose_the_best_model(train, capsys):
     assert result["metrics"]["cost"] == result["mean_length"] and result["episode_metrics"]["bump"] == [1] * 3
 
 
+@pytest.mark.slow
 def test_metrics_survive_a_resume_and_may_be_added_at_one(train, interrupt):
     case = [*DQN, "env.id=vector_toys.Counter", INTERRUPTIBLE, "total_timesteps=210", "env.metrics.cost=sum"]
     for out in ("outputs", "added"):
@@ -93,6 +94,7 @@ def test_metrics_survive_a_resume_and_may_be_added_at_one(train, interrupt):
     assert np.load(added / "evaluations.npz")["bump"].tolist()[1] == [1, 1]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("override", "says"),
     [
@@ -101,11 +103,12 @@ def test_metrics_survive_a_resume_and_may_be_added_at_one(train, interrupt):
     ],
 )
 def test_a_metric_that_never_comes_ends_the_run_saved(override, says, train, tmp_path):
+    short = [*COUNTER, "total_timesteps=96"]
     with pytest.raises(RunError, match=says):
-        train(*COUNTER, override)
+        train(*short, override)
     run = only_run(tmp_path / "outputs")
     assert (status(run)["state"], status(run)["step"]) == ("failed", 48) and (run / "checkpoints/48").is_dir()
-    assert [status(train(*COUNTER))[key] for key in ("state", "resumes", "exact")] == ["finished", 1, True]
+    assert [status(train(*short))[key] for key in ("state", "resumes", "exact")] == ["finished", 1, True]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +130,7 @@ def test_early_stopping_by_a_cost(costs, settings, stops):
     )
 
 
+@pytest.mark.slow
 def test_a_run_stops_early_by_a_metric(train):
     rule = [f"callbacks.early_stop.{each}" for each in ("metric=bump", "mode=min", "threshold=1")]
     run = train(*COUNTER, EARLY_STOP, "env.metrics.bump=sum", *rule)

@@ -24,6 +24,7 @@ def check(tmp_path):
         [*SMALL, "env.id=ingredients.Mixed", "env.kwargs.ingredients=[Views,ClassCounter,ModuleState]"],
         ["env.id=toys:GoalWalk-v0", "buffer.her=true", "env.n=20"],
         ["algo=maskable_ppo", "env.id=toys.MaskedWalk"],
+        [*SMALL, "env.id=vector_toys.Counters", "env.n=3"],
     ],
 )
 def test_a_sound_run_passes_every_check(overrides, check):

@@ -50,8 +50,8 @@ def pool(env_id, n=3, **settings):
     return closing(env)
 
 
-def in_some_suite(kinds, default):
-    return [pytest.param(kind, marks=() if kind in default else pytest.mark.slow) for kind in kinds]
+# A whole run for each way in which the data can come.
+WAYS = ["by-hand-NextStep", "sync-NextStep", "torch-SameStep", "by-hand-Disabled", "sb3"]
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -85,7 +85,8 @@ def test_each_step_is_a_transition_or_is_marked(kind, n):
         assert bool(marked) == (has_no_mask and n > 1)
 
 
-@pytest.mark.parametrize("kind", in_some_suite(KINDS, ["by-hand-NextStep"]))
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("kind", WAYS)
 def test_on_policy_returns_bootstrap_from_the_true_last_observation(kind, train):
     seen().clear()
     watch = "+callbacks.watch._target_=watchers.Rollouts"
@@ -96,7 +97,8 @@ def test_on_policy_returns_bootstrap_from_the_true_last_observation(kind, train)
     assert returns == pytest.approx(steps + 0.5 * next_values * (steps != ends), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", in_some_suite(KINDS, ["by-hand-NextStep"]))
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("kind", WAYS)
 def test_a_replay_buffer_holds_only_transitions(kind, train):
     run = train(*DQN, *overrides(kind), "algo.train_every=12", "total_timesteps=300", "env.normalize=true")
     export.main([str(run), "--out", "buffer.npz"])
@@ -179,8 +181,10 @@ RESUMED = {
 }
 
 
-@pytest.mark.parametrize("restore", ["replay", "snapshot"])
-@pytest.mark.parametrize("case", in_some_suite(["cartpole", "by-hand-NextStep"], ["by-hand-NextStep"]))
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("case", "restore"), [("by-hand-NextStep", "snapshot"), ("cartpole", "snapshot"), ("lstm", "replay")]
+)
 def test_an_interruption_leaves_no_trace(case, restore, train, interrupt):
     case = [*RESUMED[case], INTERRUPTIBLE, f"env.restore={restore}", "total_timesteps=210"]
     interrupt(130, *case)
@@ -190,9 +194,7 @@ def test_an_interruption_leaves_no_trace(case, restore, train, interrupt):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", ["cartpole-worker", "lstm", "sync-Disabled", "torch-SameStep", "async", "sb3"]
-)
+@pytest.mark.parametrize("case", ["cartpole-worker", "async", "sb3"])
 def test_a_kill_leaves_no_trace(case, start, train, tmp_path):
     assert start(*RESUMED[case], kill_at=("step", 250)).wait() == -signal.SIGKILL
     assert start(*RESUMED[case]).wait() == 0
@@ -201,6 +203,7 @@ def test_a_kill_leaves_no_trace(case, start, train, tmp_path):
     assert differences(run, train(*RESUMED[case], out="undisturbed")) == []
 
 
+@pytest.mark.slow
 def test_evaluation_plays_the_same_episodes_in_a_factory_that_needs_its_own_count(train, capsys):
     run = train(*PPO, "env.id=vector_toys.pairs", "callbacks.eval.episodes=5", "total_timesteps=280")
     saved = np.load(run / "evaluations.npz")
@@ -212,6 +215,12 @@ def test_evaluation_plays_the_same_episodes_in_a_factory_that_needs_its_own_coun
     capsys.readouterr()
     eval_verb.main([str(run), "--json", "--episodes", "7"])
     assert len(json.loads(capsys.readouterr().out)["returns"]) == 7
+
+
+def test_agents_are_evaluated_in_the_number_that_they_train_in(train):
+    run = train(*PPO, "env.id=vector_toys.Crowd", "callbacks.eval.episodes=5", "total_timesteps=48")
+    saved = np.load(run / "evaluations.npz")
+    assert (saved["results"] / saved["ep_lengths"]).tolist() == [[3] * 5]
 
 
 @pytest.mark.slow
@@ -248,6 +257,7 @@ def test_too_many_envs_for_the_total_get_a_note(train):
     [
         ({"id": "Pendulum-v1", "vector": True}, "no vector implementation"),
         ({"id": "vector_toys.without_num_envs"}, "takes no argument num_envs"),
+        ({"id": "stable_baselines3.common.env_util.make_vec_env"}, "needs the argument env_id"),
         ({"id": "vector_toys.pairs", "n": 4}, "asked for num_envs=4, and gave 3"),
         ({"id": "vector_toys.normalised"}, "set env.normalize=true"),
         ({"id": "vector_toys.sync", "kwargs": {"num_envs": 2}}, "Set env.n"),

@@ -111,6 +111,14 @@ class TorchCounters(Counters):
         return *map(torch.from_numpy, arrays), {key: torch.from_numpy(value) for key, value in info.items()}
 
 
+class Crowd(Counters):
+    """Its rows are agents, and their number is part of the task."""
+
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        return observations, np.full(self.num_envs, self.num_envs), *rest
+
+
 def without_num_envs():
     return sync(2)
 
@@ -123,10 +131,10 @@ def normalised(num_envs):
 
 def spread(num_envs, base_class="gymnasium", render_mode=None):
     import supersuit
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
 
     agents = supersuit.pettingzoo_env_to_vec_env_v1(
-        simple_spread_v3.parallel_env(max_cycles=LIMIT, render_mode=render_mode)
+        simple_spread_v4.parallel_env(max_cycles=LIMIT, render_mode=render_mode)
     )
     return supersuit.concat_vec_envs_v1(agents, num_envs // 3, base_class=base_class)
 

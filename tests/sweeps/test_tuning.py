@@ -4,6 +4,7 @@ import json
 import re
 from importlib.resources import files
 
+import numpy as np
 import optuna
 import pytest
 import yaml
@@ -149,3 +150,21 @@ def test_bad_input_starts_no_study(arguments, says, start, tmp_path):
 def test_the_pruners_percentile_is_the_share_that_is_stopped():
     completed = [{10: float(score)} for score in range(101)]
     assert make_pruner(completed, PruningOptions(percentile=75)).thresholds == {10: 75}
+
+
+def test_the_pruner_stops_the_highest_where_lower_is_better():
+    completed = [{10: float(score)} for score in range(101)]
+    assert make_pruner(completed, PruningOptions(percentile=75), "cost", "min").thresholds == {10: 25}
+
+
+@pytest.mark.slow
+def test_a_study_minimises_a_metric(start, tmp_path):
+    aim = ["+env.metrics.push=mean", "hydra.sweeper.metric=push", "hydra.sweeper.mode=min"]
+    case = ["env.id=vector_toys.Counter", "total_timesteps=96", "callbacks.eval.deterministic=false"]
+    command = start(*STUDY, *case, *aim, "algo.learning_rate=interval(0.01,0.3)", "hydra.sweeper.n_trials=3")
+    assert command.wait() == 0, command.output
+    study = load_study(tmp_path / "outputs")
+    runs = (tmp_path / "outputs" / trial.user_attrs["runs"][0] for trial in study.trials)
+    pushes = [np.load(run / "evaluations.npz")["push"][-1].mean() for run in runs]
+    assert [trial.value for trial in study.trials] == pytest.approx(pushes)
+    assert study.best_value == pytest.approx(min(pushes)) and min(pushes) < max(pushes)

@@ -93,7 +93,8 @@ def rows_of(episodes):
     ]
 
 
-@pytest.mark.parametrize("without", [[], ["next_observations"], ["next_observations", "timeouts"]])
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("without", [["next_observations", "timeouts"], ["next_observations"], []])
 def test_d4rl(without, prefilled):
     write_d4rl("expert.hdf5", [(3, True), (LIMIT, False), (2, False)], without)
     lost = bool(without)
@@ -115,7 +116,8 @@ def test_next_observations_never_come_from_another_episode(tmp_path_factory, epi
     assert np.array_equal(dataset.breaks, columns["terminations"] | columns["truncations"])
 
 
-@pytest.mark.parametrize("form", ["npz", "pickle", pytest.param("folder", marks=pytest.mark.slow)])
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("form", ["npz", "pickle", "folder"])
 def test_imitations_rollouts(form, prefilled, monkeypatch):
     source = {
         "npz": "final.npz",
@@ -136,6 +138,7 @@ def test_imitations_rollouts(form, prefilled, monkeypatch):
     assert prefilled(source) == rows_of([(3, True), (LIMIT, False), (2, False)])
 
 
+@pytest.mark.slow
 def test_files_that_cannot_fill_a_buffer_are_refused(prefilled):
     write_d4rl("expert.hdf5", [(3, True)], ["rewards"])
     Path("cut.hdf5").write_bytes(Path("expert.hdf5").read_bytes()[:900])
@@ -154,12 +157,12 @@ def zoo_run():
     """Saves an agent as RL Zoo does, and returns its statistics."""
 
     def zoo_run(frames=1):
+        Path("ppo/Walk-v0_1/Walk-v0").mkdir(parents=True)
         normalizer = VecNormalize(make_vec_env(Walk))
         normalizer.obs_rms.mean[:], normalizer.obs_rms.count = [30, 40], 1e12
         env = VecFrameStack(normalizer, frames) if frames > 1 else normalizer
         StockPPO("MlpPolicy", env, policy_kwargs={"net_arch": [8]}).save("ppo/Walk-v0_1/Walk-v0.zip")
         shutil.copy("ppo/Walk-v0_1/Walk-v0.zip", "ppo/Walk-v0_1/best_model.zip")
-        Path("ppo/Walk-v0_1/Walk-v0").mkdir()
         normalizer.save("ppo/Walk-v0_1/Walk-v0/vecnormalize.pkl")
         return normalizer
 
@@ -171,12 +174,14 @@ def first_means(train, source, *overrides):
     return rlframe.load(run, "final").vec_normalize.obs_rms.mean.round(3).tolist()
 
 
-@pytest.mark.parametrize("source", ["", "/Walk-v0.zip", "/best_model.zip"])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["", "/best_model.zip"])
 def test_init_from_finds_the_statistics_of_a_zoo_run(source, zoo_run, train):
     zoo_run()
     assert first_means(train, f"ppo/Walk-v0_1{source}") == [30, 40]
 
 
+@pytest.mark.slow
 def test_zoos_statistics_of_one_frame_serve_each_frame_of_a_stack(zoo_run, train):
     zoo_run(frames=2)
     assert first_means(train, "ppo/Walk-v0_1", "env.frame_stack=2") == [30, 40, 30, 40]

@@ -1,9 +1,11 @@
 import json
 import shlex
 import textwrap
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from omegaconf import OmegaConf
 
@@ -287,3 +289,37 @@ def test_a_bad_file_is_refused(content, says):
     with pytest.raises(UsageError, match=says):
         main(["ppo.yml"])
     assert not Path("conf").exists()
+
+
+@pytest.mark.parametrize("with_flags", [True, False])
+def test_the_config_that_zoo_saves_with_a_run_is_read_as_data(with_flags):
+    saved = {
+        "n_timesteps": 2e3,
+        "n_envs": 2,
+        "train_freq": (4, "step"),
+        "normalize": "dict(norm_reward=False)",
+    }
+    saved |= {
+        "policy_kwargs": {"activation_fn": torch.nn.Tanh},
+        "monitor_kwargs": "dict(info_keywords=('cost',))",
+    }
+    flags = {
+        "algo": "sac",
+        "env": "Pendulum-v1",
+        "env_kwargs": {"g": 5},
+        "n_timesteps": 700,
+        "log_folder": "",
+    }
+    folder = Path("anywhere/else" if with_flags else "logs/sac/Pendulum-v1_3/Pendulum-v1")
+    folder.mkdir(parents=True)
+    for name, values in {"config.yml": saved, **({"args.yml": flags} if with_flags else {})}.items():
+        (folder / name).write_text("\ufeff" + yaml.dump(OrderedDict(values)), "utf-8", newline="\r\n")
+    main([str(folder / "config.yml" if with_flags else folder.parent)])
+    settings = compose_job(["experiment=sac_Pendulum-v1"]).settings
+    assert (settings.total_timesteps, settings.env.kwargs) == ((700, {"g": 5}) if with_flags else (2000, {}))
+    assert (settings.algo.train_every, settings.env.norm_reward, settings.env.metrics) == (
+        8,
+        False,
+        {"cost": "last"},
+    )
+    assert settings.algo.policy_kwargs["activation_fn"].endswith("Tanh")

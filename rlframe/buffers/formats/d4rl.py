@@ -1,4 +1,4 @@
-"""HDF5 files in D4RL's layout: flat arrays with `terminals` and `timeouts`, often without next observations."""
+"""HDF5 files in D4RL's layout: flat arrays, which often lack the next observations."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -48,6 +48,10 @@ class HostedVector:
         """The wrappers from the outside in, the vector env, and whatever of rlframe's lies between them."""
         raise NotImplementedError
 
+    def has_independent_rows(self) -> bool:
+        """Whether it is known that each row plays the same task whatever `num_envs` is, as agents do not."""
+        raise NotImplementedError
+
     def sub_envs(self) -> list[Any] | None:
         """If it holds a Gymnasium env for each row, in this process."""
         envs = getattr(self.layers()[-1], "envs", None)

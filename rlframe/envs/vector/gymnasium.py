@@ -125,6 +125,10 @@ class GymnasiumVector(HostedVector):
             layers.append(layers[-1].env)
         return layers
 
+    def has_independent_rows(self) -> bool:
+        bare = self.env.unwrapped
+        return _takes_masks(bare) or _is_gymnasiums_cartpole(bare) or _comes_from(bare, "envpool")
+
     def _render(self) -> Any:
         return self.env.render()
 
@@ -159,7 +163,9 @@ class GymnasiumVector(HostedVector):
                 infos[row], reset_infos[row] = self._untangled(infos[row], is_terminal)
             else:
                 infos[row]["terminal_observation"] = row_of(observations, row)
-            infos[row]["TimeLimit.truncated"], infos[row]["episode"] = not is_terminal, episode
+            info = infos[row]
+            info["TimeLimit.truncated"] = not is_terminal
+            info["episode"] = theirs | episode if type(theirs := info.get("episode")) is dict else episode
         if has_reset:
             return reset_infos
         if not self.has_reset_steps:
@@ -179,7 +185,7 @@ class GymnasiumVector(HostedVector):
         """The infos of the last step and of the reset, which the mode SAME_STEP gives as one."""
         found = [info.pop(key) for key in _LAST_OBSERVATION if key in info]
         final = info.pop("final_info", None)
-        last, first = (dict(final), info) if final is not None else (info, {})
+        last, first = (info, {}) if final is None else (info | final, info)
         if found and found[0] is not None:
             last["terminal_observation"] = row_of(self._observations(_one_row(as_numpy(found[0])), 1), 0)
         elif not is_terminal:

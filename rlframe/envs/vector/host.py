@@ -95,7 +95,8 @@ class VectorHost(Host):
                 made.close()
             raise
         self._vector, envs = vector, vector.sub_envs()
-        limit = step_limit_of(envs[0]) if envs else getattr(vector.layers()[-1], "max_episode_steps", None)
+        limit = getattr(vector.layers()[-1], "max_episode_steps", recipe.max_episode_steps)
+        limit = step_limit_of(envs[0]) if envs else limit
         return Description(
             vector.observation_space,
             vector.action_space,
@@ -103,6 +104,7 @@ class VectorHost(Host):
             self._render_mode(),
             limit if isinstance(limit, int) else None,
             vector.has_reset_steps and len(indices) > 1,
+            vector.has_independent_rows(),
             vector.warnings,
         )
 

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecMonitor,
+    VecNormalize,
+)
 
 from rlframe.envs.factory import Recipe
 from rlframe.envs.mistakes import EnvError, shown
@@ -85,6 +92,9 @@ class Sb3Vector(HostedVector):
         while isinstance(layer := layers[-1], VecEnvWrapper | _SuperSuitAgents):
             layers.append(layer.venv if isinstance(layer, VecEnvWrapper) else layer.env)
         return layers
+
+    def has_independent_rows(self) -> bool:
+        return isinstance(self.layers()[-1], DummyVecEnv | SubprocVecEnv)
 
     def _reset_info(self, row: int) -> dict[str, Any]:
         infos = vars(self.layers()[-1]).get("reset_infos")

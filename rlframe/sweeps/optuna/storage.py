@@ -22,7 +22,10 @@ class StudyFile:
         try:
             self._storage = JournalStorage(JournalFileBackend(str(file), _AlreadyLocked(str(file))))
             self.study = optuna.create_study(
-                storage=self._storage, study_name=STUDY_NAME, direction="maximize" if mode == "max" else "minimize", load_if_exists=True
+                storage=self._storage,
+                study_name=STUDY_NAME,
+                direction="maximize" if mode == "max" else "minimize",
+                load_if_exists=True,
             )
         except (ValueError, KeyError, TypeError):
             raise RunError(

@@ -160,8 +160,13 @@ def test_the_pruner_stops_the_highest_where_lower_is_better():
 @pytest.mark.slow
 def test_a_study_minimises_a_metric(start, tmp_path):
     aim = ["+env.metrics.push=mean", "hydra.sweeper.metric=push", "hydra.sweeper.mode=min"]
-    case = ["env.id=vector_toys.Counter", "total_timesteps=96", "callbacks.eval.deterministic=false"]
-    command = start(*STUDY, *case, *aim, "algo.learning_rate=interval(0.01,0.3)", "hydra.sweeper.n_trials=3")
+    case = [
+        "env.id=vector_toys.Counter",
+        "total_timesteps=96",
+        "callbacks.eval.deterministic=false",
+        "callbacks.eval.episodes=20",
+    ]
+    command = start(*STUDY, *case, *aim, "algo.learning_rate=choice(1e-6,0.3)", "hydra.sweeper.n_trials=4")
     assert command.wait() == 0, command.output
     study = load_study(tmp_path / "outputs")
     runs = (tmp_path / "outputs" / trial.user_attrs["runs"][0] for trial in study.trials)

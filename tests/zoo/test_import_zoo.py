@@ -322,4 +322,4 @@ def test_the_config_that_zoo_saves_with_a_run_is_read_as_data(with_flags):
         False,
         {"cost": "last"},
     )
-    assert settings.algo.policy_kwargs["activation_fn"].endswith("Tanh")
+    assert settings.algo.policy_kwargs.activation_fn.endswith("Tanh")

@@ -1,6 +1,7 @@
 """Which device a model trains on, and why."""
 
 import os
+import re
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -14,6 +15,8 @@ _LARGE_PRODUCT = 512 * 512 * 256  # a layer's weights times the batch; an estima
 
 def check_device(device: str) -> None:
     """SB3 would fall back to the CPU without a word."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+        raise UsageError(f"device={device}: expected auto, cpu, cuda, cuda:N or mps.")
     kind, _, index = device.partition(":")
     if kind in ("cuda", "mps") and getattr(torch, kind).device_count() <= int(index or 0):
         raise UsageError(f"device={device}: torch {torch.__version__} sees no such device. Set device=cpu.")
@@ -21,7 +24,8 @@ def check_device(device: str) -> None:
 
 def largest_product(model: BaseAlgorithm) -> int:
     widest = max(parameter.numel() for parameter in model.policy.parameters())
-    return widest * (getattr(model, "batch_size", 0) or 0)
+    rollout = getattr(model, "n_steps", 0) * model.n_envs  # which is A2C's one batch
+    return widest * (getattr(model, "batch_size", 0) or rollout)
 
 
 def is_wide(model: BaseAlgorithm) -> bool:

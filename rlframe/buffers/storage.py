@@ -72,6 +72,8 @@ def write_rows(folder: Path, arrays: Mapping[str, np.ndarray], end: int, saved: 
     record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in arrays.items()])
     index = RowIndex(record, len(next(iter(arrays.values()))), end)
     segments = [segment for segment in (saved.segments if saved else ()) if segment.end > index.start]
+    if not all(_is_there(folder, segment, record) for segment in segments):
+        segments = []  # someone has deleted rows that are still in memory
     # Rows that the next save will replace as a whole have no need of many files, each with its fsync.
     is_lapped = saved is not None and end - saved.end >= index.capacity
     rows_per_file = index.capacity if is_lapped else -(-index.capacity // _FILES)
@@ -107,6 +109,11 @@ def read_rows(file: BinaryIO, segment: Segment, record: np.dtype) -> Iterator[tu
         yield start, np.frombuffer(data, record)
     if crc != segment.crc32:
         raise store.DamagedError(f"buffer/{segment.file} is missing or damaged")
+
+
+def _is_there(folder: Path, segment: Segment, record: np.dtype) -> bool:
+    file = folder / segment.file
+    return file.exists() and file.stat().st_size >= segment.rows * record.itemsize
 
 
 def _extend(

@@ -3,7 +3,7 @@
 import logging
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from rlframe.envs.pool import EnvPool
 from rlframe.loggers.history import History
 from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.files import write_policy
-from rlframe.runs import store
+from rlframe.runs import lock, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import Verified
 
@@ -64,10 +64,14 @@ class Run:
     def writing_to(self, folder: RunFolder, history: dict[str, Any] | None) -> Iterator[None]:
         """Opens the logs where `history` left them."""
         self.folder, self.digests = folder, WeightDigests(folder.digests_file, self.model)
-        with closing(store.patient(History)(folder, self.settings, history)) as self.history:
-            self.model.set_logger(self.history.logger)
-            self.pool.on_episode = self.history.add_episode
+        self.history = store.patient(History)(folder, self.settings, history)
+        self.model.set_logger(self.history.logger)
+        self.pool.on_episode = self.history.add_episode
+        try:
             yield
+        finally:
+            lock.check_still_held(folder.lock_file)  # closing writes to the logs
+            self.history.close()
 
     def start_tracking(self) -> None:
         """Checkpoints hold the changes from this moment on, which every start of the run passes through."""

@@ -2,13 +2,14 @@
 
 import copy
 import gc
+import logging
 import math
 import pickle
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -39,6 +40,8 @@ from rlframe.envs.wrappers import (
 )
 from rlframe.errors import RlframeError, RunError
 
+log = logging.getLogger(__name__)
+
 _NUMBERS = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 _REWARDS = frozenset({int, float, np.float32, np.float64})
 _MOST_EPISODE_CALLS = 110_000
@@ -63,6 +66,15 @@ def code_of(recipe: Recipe) -> Baseline:
     registered = [load_env_creator(wrapper.entry_point) for wrapper in recipe.spec.additional_wrappers]
     parts = [creator_of(recipe.spec), *registered, *recipe.wrappers, recipe.spec.kwargs, recipe.kwargs]
     return Baseline({f"recipe{index}": part for index, part in enumerate(parts)})
+
+
+@contextmanager
+def warning_if_it_cannot_close(description: str) -> Iterator[None]:
+    """An error would hide why the run is ending, and leave the other envs open."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(f"Could not close {description}: {error!r}")
 
 
 class HostedEnv:
@@ -138,6 +150,10 @@ class HostedEnv:
 
     def env_method(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.env.get_wrapper_attr(name)(*args, **kwargs)
+
+    def close(self) -> None:
+        with warning_if_it_cannot_close(self.description):
+            self.env.close()
 
     def wrap_again(self) -> None:
         has_objectives = self.score.has_wrapper_attr("reward_space")  # as MO-Gymnasium's envs have
@@ -378,7 +394,7 @@ class Host:
     def close(self) -> None:
         self._callees = []
         while self._envs:
-            self._envs.pop().env.close()
+            self._envs.pop().close()
 
     def _build(self, indices: range, seed: int) -> Description:
         for index in indices:

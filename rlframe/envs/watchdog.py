@@ -23,21 +23,25 @@ from rlframe.system.signals import StopRequest
 log = logging.getLogger(__name__)
 
 SECONDS_AFTER_A_SIGNAL = 15.0
-_SECONDS_TO_UNWIND = 10.0
-_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_UNWIND, _SECONDS_TO_CLOSE = 10.0, 5.0
+_SECONDS_BETWEEN_LOOKS, _LONGEST_GAP_SECONDS = 0.2, 0.5
 _WAKE_UP = signal.SIGURG  # which does nothing by default, and so is no one else's
-_TIMED = ("step", "reset", "env_method", "query", "set_attr")
+_TIMED = ("step", "reset", "env_method", "query", "set_attr", "close")
 _CALLS = {
     function.__code__
     for function in (
         HostedEnv.__init__,
         HostedEnv.reset,
         HostedEnv.step,
+        HostedEnv.set_attr,
         HostedEnv.env_method,
+        HostedEnv.close,
         VectorHost._build,
         VectorHost._reset,
         VectorHost._step,
+        VectorHost.set_attr,
         VectorHost.env_method,
+        VectorHost.close,
         Worker.receive,
     )
 }
@@ -89,6 +93,7 @@ class _Watchdog(threading.Thread):
         self._request, self._step_timeout, self._leave = stop, step_timeout, leave
         self._main = threading.get_ident()
         self._due: tuple[FrameType, BaseException] | None = None
+        self._ended: tuple[FrameType, str] | None = None
         self.is_done = threading.Event()
         self.signals_in, self._signals = socket.socketpair()
         self.signals_in.setblocking(False)
@@ -96,14 +101,21 @@ class _Watchdog(threading.Thread):
         self._interruption: Interrupted | None = None
 
     def run(self) -> None:
-        call, began = None, 0.0
+        call, seconds, looked_at = None, 0.0, time.monotonic()
         with self.signals_in, self._signals:
             while not self.is_done.wait(_SECONDS_BETWEEN_LOOKS):
                 self._look_for_a_stop()
+                # After a longer gap the process was suspended, by Ctrl-Z or by SLURM, and the env with it.
+                seconds += min(time.monotonic() - looked_at, _LONGEST_GAP_SECONDS)
+                looked_at = time.monotonic()
                 if (current := _call_in(sys._current_frames().get(self._main))) is not call:
-                    call, began = current, time.monotonic()
-                elif call and self._is_overdue(call, seconds := time.monotonic() - began):
+                    call, seconds = current, 0.0
+                elif self._ended and call is self._ended[0]:
+                    if seconds > _SECONDS_TO_UNWIND:
+                        self._leave(self._interruption or StepTimeoutError(self._ended[1]))
+                elif call and self._is_overdue(call, seconds):
                     self._end(call, seconds)
+                    seconds = 0.0
 
     def raise_inside_the_call(self, signum: int, frame: FrameType | None) -> None:
         due, self._due = self._due, None
@@ -118,29 +130,27 @@ class _Watchdog(threading.Thread):
                     self._interruption = Interrupted(signum)
 
     def _is_overdue(self, call: FrameType, seconds: float) -> bool:
-        if self._step_timeout and _describe(call)[1] in _TIMED:
+        method = _describe(call)[1]
+        if method == "close" and (self._interruption or self._ended):
+            return seconds > _SECONDS_TO_CLOSE
+        if self._step_timeout and method in _TIMED:
             return seconds > self._step_timeout
         return self._interruption is not None and seconds > SECONDS_AFTER_A_SIGNAL
 
     def _end(self, call: FrameType, seconds: float) -> None:
         env, method = _describe(call)
         problem = f"{env} gave no reply to {method} in {seconds:.0f} s"
-        interruption = self._interruption
-        if interruption:
+        if method == "close":  # which gets a warning, like any error there
+            self._due = call, TimeoutError(f"no reply in {seconds:.0f} s")
+        elif self._interruption:
             log.warning(f"{problem}, so the run stops without it.")
+            self._due = call, self._interruption
         else:
             problem += f", and env.step_timeout is {self._step_timeout:g}."
-        log.debug("".join(traceback.format_stack(sys._current_frames().get(self._main), limit=8)))
-        self._due = call, interruption or _Timeout(problem)
+            self._due = call, _Timeout(problem)
+        log.debug(f"{problem}\n" + "".join(traceback.format_stack(sys._current_frames().get(self._main), 8)))
+        self._ended = call, problem
         signal.pthread_kill(self._main, _WAKE_UP)
-        if not self.is_done.wait(_SECONDS_TO_UNWIND) and self._is_stuck(call):
-            self._leave(interruption or StepTimeoutError(problem))
-
-    def _is_stuck(self, call: FrameType) -> bool:
-        """In the same call, or in closing the env."""
-        frame = sys._current_frames().get(self._main)
-        names = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)} if frame else set()
-        return _call_in(frame) is call or "close" in names
 
 
 def _call_in(frame: FrameType | None) -> FrameType | None:

@@ -10,8 +10,8 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
@@ -25,7 +25,7 @@ from rlframe.envs.vector.host import VectorHost
 from rlframe.errors import WORKER_NOTE, RlframeError, RunError, users_traceback
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.processes import die_with
-from rlframe.system.signals import STOP_SIGNALS
+from rlframe.system.signals import STOP_SIGNALS, disregard, holding_signals
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SECONDS_TO_CLOSE, _SECONDS_TO_FINISH_A_CALL = 5, 0.1
@@ -64,7 +64,7 @@ class Worker:
     @classmethod
     def spawn(cls, recipe: Recipe, description: str, variables: dict[str, str] | None = None) -> "Worker":
         ours, theirs = Pipe()
-        with _holding_signals(), theirs:
+        with holding_signals(), theirs:
             popen = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
@@ -165,20 +165,10 @@ def host_for(recipe: Recipe) -> Host:
     return VectorHost(recipe) if recipe.is_vector else Host(recipe)
 
 
-@contextmanager
-def _holding_signals() -> Iterator[None]:
-    """A child inherits the mask, which shields it until it has set its handlers."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
 def _fork_server(recipe: Recipe, connection: Connection, parents: Connection) -> int:
     parent = os.getpid()
     _flush()
-    with _holding_signals():
+    with holding_signals():
         if pid := os.fork():
             return pid
         try:
@@ -194,7 +184,7 @@ def _fork_server(recipe: Recipe, connection: Connection, parents: Connection) ->
 def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) -> None:
     # Terminals and SLURM send these to every process of a job. The trainer alone acts on them.
     for signum in STOP_SIGNALS:
-        signal.signal(signum, lambda *_: None)  # unlike SIG_IGN, not inherited by a simulator's process
+        signal.signal(signum, disregard)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -18,6 +18,8 @@ from rlframe.runs.identity import learning_settings
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_UPLOAD = 30  # W&B would wait for its server for ever, and the job would miss its requeue
+
 
 class WandbWriter(KVWriter):
     """Once a run has begun, no error of W&B's ends it. The run's own files have everything."""
@@ -38,13 +40,16 @@ class WandbWriter(KVWriter):
             # Only a run that replaces none becomes `wandb.run`, which W&B's callback and `wandb.log` use.
             "reinit": "create_new" if wandb.run else "default",
         }
+        options: dict[str, Any] = {"console": "off", "silent": True}
+        if "finish_timeout_raises" in wandb.Settings.model_fields:  # which older versions lack
+            options |= {"finish_timeout": _SECONDS_TO_UPLOAD, "finish_timeout_raises": True}
         self._run: Any = None
         self._has_warned = False
         for mode in dict.fromkeys([settings.wandb.mode, "offline"]):
             arguments["mode"] = mode
             try:
                 with preserving_globals():
-                    self._run = wandb.init(**arguments, settings=wandb.Settings(console="off", silent=True))
+                    self._run = wandb.init(**arguments, settings=wandb.Settings(**options))
                 return
             except Exception as error:
                 if isinstance(error, wandb.errors.UsageError) and not is_resuming:

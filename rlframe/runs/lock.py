@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 0.5  # `holder` takes the lock for an instant to test it
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 _held: set[int] = set()
+_names: dict[Path, str] = {}
 _has_warned = False
 
 
@@ -49,8 +50,19 @@ def holding(path: Path) -> Iterator[None]:
         yield
     finally:
         _held.discard(descriptor)
+        _names.pop(path, None)
         with suppress(OSError):  # it is closed all the same
             os.close(descriptor)
+
+
+def check_still_held(path: Path) -> None:
+    """A lock on a deleted file excludes no one, so another command may have made the folder anew."""
+    with suppress(OSError):  # a folder that is simply gone fails at the next write
+        if (name := path.read_text(errors="replace").strip()) and name != _names.get(path, name):
+            raise RunHeldError(
+                f"{path.parent} has been taken over by {name}, so this process stops. "
+                "The folder or its lock was deleted while the run was training, or the disk has no locks."
+            )
 
 
 @store.patient
@@ -62,8 +74,9 @@ def _acquire(path: Path) -> int:
             if not _lock(descriptor, exclusive=True):
                 _warn_of_no_locks(path)
             job = f", SLURM job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
+            _names[path] = f"process {os.getpid()} on {socket.gethostname()}{job}"
             os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}{job}\n".encode())
+            os.write(descriptor, f"{_names[path]}\n".encode())
             return descriptor
         except OSError as error:
             os.close(descriptor)  # which gives up one lock if the other was refused

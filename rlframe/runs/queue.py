@@ -35,7 +35,7 @@ class QueueEntry:
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
         try:
-            values = json.loads(folder.queue_file.read_bytes())
+            values = json.loads(store.read_bytes(folder.queue_file))
             # No one is coming for a copy of the folder.
             return cls(**values["ticket"]) if values["run"] == str(folder.path.resolve()) else None
         except (OSError, ValueError, KeyError, TypeError):

@@ -9,6 +9,7 @@ from rlframe.errors import Interrupted, RlframeError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.queue import QueueEntry
 from rlframe.system import slurm
+from rlframe.system.output import ignoring_output_errors
 from rlframe.system.signals import StopRequest, raising_on_signals
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def requeueing() -> Iterator[None]:
             yield
     except Interrupted as interruption:
         if slurm.own_job():
-            with StopRequest():  # SLURM answers a requeue with another signal
+            with ignoring_output_errors(), StopRequest():  # SLURM answers a requeue with another signal
                 _requeue_own_script(interruption)
         raise
 

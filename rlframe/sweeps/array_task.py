@@ -20,6 +20,7 @@ from rlframe.errors import Interrupted, RunError
 from rlframe.runs import store
 from rlframe.runs.requeue import can_make_progress, requeue_if_due
 from rlframe.system import slurm
+from rlframe.system.output import ignoring_output_errors
 from rlframe.system.signals import StopRequest
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class ArrayTask:
             returns = []
         ended_earlier = len(returns)
         # submitit ignores SIGTERM, and on SIGUSR2 exits inside its handler, with no time to save.
-        with StopRequest(quiet=True) as stop:
+        with ignoring_output_errors(), StopRequest(quiet=True) as stop:
             try:
                 for config in self.configs[ended_earlier:]:
                     returns.append(self._run(config, job.job_id))
@@ -102,10 +103,8 @@ class ArrayTask:
 
 def read_returns(paths: "JobPaths") -> list[JobReturn]:
     """Of those of the task's jobs that have ended, in their order."""
-    try:
-        return pickle.loads(_returns_file(paths).read_bytes())
-    except FileNotFoundError:
-        return []
+    content = store.read_if_there(_returns_file(paths))
+    return [] if content is None else pickle.loads(content)
 
 
 def failure(overrides: list[str], message: str) -> JobReturn:

@@ -22,6 +22,7 @@ from rlframe.runs import queue
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.status import Status
+from rlframe.system.output import ignoring_output_errors
 from rlframe.system.processes import die_with, run_forked
 from rlframe.system.resources import CPU_SHARE
 from rlframe.system.signals import StopRequest, TrialPruned
@@ -89,7 +90,8 @@ class SweepJob:
         """Returns what the task does, or None if the run was pruned or is no longer this sweep's."""
         folder = RunFolder(HydraConfig.get().sweep.subdir)
         is_pool_worker = self.in_pool and os.getpid() != self.submitter.pid
-        with _pool_worker_stop(self.submitter.pid) if is_pool_worker else StopRequest() as stop:
+        request = _pool_worker_stop(self.submitter.pid) if is_pool_worker else StopRequest()
+        with ignoring_output_errors(), request as stop:
             if not queue.is_queued_by(self.sweep, folder):
                 return None
             outcome, value = "interrupted", None

@@ -1,10 +1,12 @@
 """Building each job in miniature, to find the bad input that settings alone do not show."""
 
 import logging
+import os
 import sysconfig
 import traceback
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -13,7 +15,7 @@ from hydra.core.utils import env_override
 
 import rlframe
 from rlframe.config.schema import BufferSettings, EnvSettings, Settings
-from rlframe.errors import RlframeError, RunError, UsageError
+from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs.identity import run_id
 from rlframe.sweeps.job import run_with_torch
 from rlframe.sweeps.plan import PlannedRun, Problems, describe, refuse
@@ -47,6 +49,16 @@ def preflight(runs: Sequence[PlannedRun], stop: StopRequest, *, check_device: bo
 
 
 def _findings(runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool) -> list[tuple[Finding, str]]:
+    from rlframe.envs.watchdog import watching_envs
+
+    with suppress(Interrupted), watching_envs(stop, None, lambda reason: os._exit(reason.exit_code)):
+        return _build_each(runs, stop, check_device)
+    return []
+
+
+def _build_each(
+    runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool
+) -> list[tuple[Finding, str]]:
     by_kind: dict[tuple[str, str], Finding | None] = {}
     findings = []
     for run in runs:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rlframe.system.signals import StopRequest
+from rlframe.system.signals import STOP_SIGNALS, StopRequest, holding_signals
 
 _POLL_SECONDS = 0.1
 
@@ -19,15 +19,18 @@ def run_forked(
     """The result, or None if there was none, and the exit code. A stop is passed on as SIGTERM."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    parent = os.getpid()
+    parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
 
     def in_child() -> None:
+        signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)  # which the fork has reset
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         die_with(parent)
         multiprocessing.set_start_method(None, force=True)  # joblib's own would break an env's helpers
         sender.send(work())
 
     child = context.Process(target=in_child)
-    child.start()
+    with holding_signals():
+        child.start()
     # The pipe is polled rather than read to its end: an env's helper may outlive the child and keep it open.
     with receiver, sender:
         while not receiver.poll(_POLL_SECONDS) and child.is_alive():

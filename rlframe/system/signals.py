@@ -83,6 +83,20 @@ class StopRequest:
                 os.write(2, message)  # the signal may have arrived inside a print
 
 
+def disregard(signum: int, frame: FrameType | None) -> None:
+    """Unlike SIG_IGN, this is not inherited by a program that the process starts."""
+
+
+@contextmanager
+def holding_signals() -> Iterator[None]:
+    """A child inherits the mask, which shields it until it has set its handlers."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 @contextmanager
 def raising_on_signals() -> Iterator[None]:
     """For the time before a run starts. A job that SLURM's signal simply killed would not be requeued."""
@@ -96,3 +110,13 @@ def raising_on_signals() -> Iterator[None]:
     finally:
         for signum, handler in replaced.items():
             signal.signal(signum, handler)
+
+
+def _let_sigterm_end_a_fork() -> None:
+    """An env ends its forked helper that way, as does multiprocessing at exit, and both then wait for it."""
+    if getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_let_sigterm_end_a_fork)

@@ -22,6 +22,7 @@ from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.lock import RunHeldError
 from rlframe.runs.queue import known_to_slurm
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
@@ -71,6 +72,8 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
     was = status.state
     try:
         yield
+    except RunHeldError:
+        raise  # status.json is the other process's by now
     except BaseException as caught:
         error = _explained(caught, folder) if isinstance(caught, OSError) else caught
         if isinstance(error, UsageError) and status.state == was and was != "queued":

@@ -27,7 +27,7 @@ from rlframe.config.job import Job
 from rlframe.envs.watchdog import came_from_an_env, watching_envs
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.policy.files import write_policy
-from rlframe.runs import provenance, store
+from rlframe.runs import lock, provenance, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.retention import set_damage_aside
 from rlframe.runs.status import OnProgress, Status
@@ -39,6 +39,8 @@ from rlframe.warmstart.start import WarmStart
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_EVIDENCE = 2.0
+_SECONDS_FOR_A_SIGNAL = 0.2  # SLURM signals a job's processes one by one, and a simulator may be first
+_SECONDS_BETWEEN_LOCK_CHECKS = 1.0
 
 
 def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress) -> None:
@@ -52,11 +54,16 @@ def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_pro
             ):
                 return _train(job, folder, status, stop, on_progress, traces)
         except Exception as error:
-            if restart > env.max_restarts or isinstance(error, UsageError) or not came_from_an_env(error):
+            if isinstance(error, UsageError) or not came_from_an_env(error):
                 raise
-            stop.check()
+            time.sleep(_SECONDS_FOR_A_SIGNAL)
+            if restart > env.max_restarts and not stop.interruption:
+                raise
             log.debug("An env failed.", exc_info=True)
             cause = str(error) if isinstance(error, RlframeError) else f"{env.id} raised {error!r}."
+            if stop.interruption:
+                log.warning(f"{cause} The signal may have ended its simulator, so the run stops unsaved.")
+                raise stop.interruption from None
             log.warning(f"{cause} Restart {restart} of {env.max_restarts}.")
     return None
 
@@ -71,6 +78,7 @@ def _train(
             traces.push(lambda failure, *_: run.undo_traces() if failure else None)
         if isinstance(start, WarmStart):
             start.check(run)
+        lock.check_still_held(folder.lock_file)  # building can take minutes
         _announce(job, folder, status, run, checkpoint)
         if checkpoint:  # later ones are damaged, and describe the history that is about to be cut
             set_damage_aside(folder, checkpoint.step, bool(checkpoint.damaged_rows))
@@ -102,7 +110,7 @@ class _Trainer(BaseCallback):
         )
         self._overrun: _Overrun | None = None
         self._first_step = start.step if isinstance(start, Checkpoint) else start.head_start.step
-        self._left_boundary_at = time.monotonic()
+        self._left_boundary_at = self._lock_checked_at = time.monotonic()
 
     def learn(self) -> None:
         run = self._run
@@ -179,6 +187,9 @@ class _Trainer(BaseCallback):
 
     def _run_callbacks(self, is_last: bool) -> None:
         run = self._run
+        if time.monotonic() - self._lock_checked_at > _SECONDS_BETWEEN_LOCK_CHECKS:
+            lock.check_still_held(run.folder.lock_file)
+            self._lock_checked_at = time.monotonic()
         run.compare_weights()
         try:
             for at_boundary in self._callbacks:
@@ -264,10 +275,11 @@ def _finish(run: Run, status: Status) -> None:
 
 def _leave(folder: RunFolder, status: Status, reason: Interrupted | RunError) -> None:
     """For an env that is stuck in native code, where no exception can reach it. As safe as any kill."""
-    status.mark_interrupted() if isinstance(reason, Interrupted) else status.mark_failed(str(reason))
-    log.warning(
-        f"Leaving at once: {str(reason).rstrip('.')}. The same command resumes from the last checkpoint."
-    )
+    outlook = "The run has finished."
+    if status.state != "finished":
+        status.mark_interrupted() if isinstance(reason, Interrupted) else status.mark_failed(str(reason))
+        outlook = "The same command resumes from the last checkpoint."
+    log.warning(f"Leaving at once: {str(reason).rstrip('.')}. {outlook}")
     with suppress(OSError):
         status.write(folder.status_file)
     os._exit(reason.exit_code)

@@ -4,12 +4,14 @@ import pytest
 import torch
 from cases import INTERRUPTIBLE, PPO, SAC, WALK
 from comparing import status
+from stable_baselines3 import A2C
 from stable_baselines3 import PPO as StockPPO
 from stable_baselines3 import SAC as StockSAC
 from toys import PictureWalk, Walk
 
-from rlframe.algos.devices import choose_device, prepare_device
+from rlframe.algos.devices import check_device, choose_device, largest_product, prepare_device
 from rlframe.checkpoint.digests import UNPROVEN_ON_A_GPU
+from rlframe.errors import UsageError
 from rlframe.runs.provenance import processor
 
 
@@ -40,6 +42,16 @@ def test_auto_takes_the_gpu_for_images_and_large_networks_and_a_resume_keeps_its
         "cpu",
         "cuda",
     ]
+
+
+def test_the_batch_of_a2c_is_its_rollout():
+    assert largest_product(A2C("MlpPolicy", Walk(), n_steps=7, device="cpu")) == 64 * 64 * 7
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:one"])
+def test_a_mistyped_device_is_explained(device):
+    with pytest.raises(UsageError, match="expected auto, cpu, cuda"):
+        check_device(device)
 
 
 def test_beside_a_gpu_a_small_run_keeps_the_fast_engine_and_says_why(train, monkeypatch, capsys):

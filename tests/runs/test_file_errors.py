@@ -9,12 +9,14 @@ import json
 import os
 import shutil
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
+from pathlib import Path
 
 import pytest
 from cases import INTERRUPTIBLE, SAC, TINY, WALK
-from comparing import contents, status, weights
+from comparing import buffer_rows, contents, status, weights
 from faults import injecting
+from processes import wait_until
 
 import rlframe
 from rlframe.config.compose import compose_job
@@ -23,6 +25,7 @@ from rlframe.errors import RlframeError, RunError
 from rlframe.results.held_out import EvalOptions, choose_policy
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.queue import QueueEntry, is_queued_by
 from rlframe.runs.retention import free_disk, freeable_bytes
 from rlframe.training.run import run_job
 
@@ -178,3 +181,39 @@ def test_a_folder_that_is_deleted_in_mid_run_is_not_made_again(tmp_path):
     with pytest.raises(RunError, match="deleted or moved"):
         run_job(job, folder, delete)
     assert not folder.path.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("episodes", [0, 2], ids=["while building", "while training"])
+def test_a_run_whose_folder_was_made_anew_leaves_the_new_one_alone(episodes, start, train, tmp_path):
+    case = [*SAC, "env.id=simulators.Waiting", f"env.kwargs.free_episodes={episodes}", "total_timesteps=150"]
+    Path("hold").touch()
+    command = start(*case)
+    wait_until(Path("waiting").exists)
+    shutil.rmtree(tmp_path / "outputs")
+    Path("elsewhere").mkdir()
+    with chdir("elsewhere"):
+        run = train(*case)
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    Path("hold").unlink()
+
+    assert command.wait() == 1 and f"taken over by process {os.getpid()}" in command.output
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+
+
+def test_rows_that_are_deleted_in_mid_run_are_saved_again(tmp_path):
+    job, folder = Job(compose_job([*SHORT, "buffer.size=12"]).settings), RunFolder(tmp_path / "run")
+
+    def delete(status):
+        if status.step == 7:
+            shutil.rmtree(folder.buffer, ignore_errors=True)
+
+    run_job(job, folder, delete)
+    assert len(buffer_rows(folder, folder.checkpoint(12))) == 12
+
+
+def test_a_read_error_does_not_make_a_job_give_up_its_run(tmp_path):
+    folder = RunFolder(tmp_path)
+    QueueEntry("the sweep").write(folder)
+    with injecting(folder.queue_file, lambda count: count == 1) as faults:
+        assert is_queued_by(Path("the sweep"), folder) and faults.failed

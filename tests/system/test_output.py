@@ -9,6 +9,7 @@ import pytest
 from cases import PPO, TINY
 from comparing import only_run, status
 from processes import ENVIRONMENT, wait_until
+from sweeping import states
 
 CHATTY = [sys.executable, "-m", "rlframe", *TINY, *PPO, "env.id=toys.ChattyWalk"]
 
@@ -59,3 +60,18 @@ def test_a_run_finishes_with_nowhere_to_print(redirection, tmp_path):
         ["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "-", *CHATTY], env=ENVIRONMENT
     )
     assert (done.returncode, status(only_run(tmp_path / "outputs"))["state"]) == (0, "finished")
+
+
+@pytest.mark.slow
+def test_parallel_jobs_outlast_the_reader(tmp_path):
+    sweep = [
+        "-m",
+        "seed=0,1",
+        "hydra/launcher=local",
+        "hydra.launcher.n_jobs=2",
+        "hydra.sweeper.preflight=false",
+    ]
+    done = subprocess.run(
+        ["bash", "-o", "pipefail", "-c", '"$@" 2>&1 | true', "-", *CHATTY, *sweep], env=ENVIRONMENT
+    )
+    assert (done.returncode, states(tmp_path / "outputs")) == (0, ["finished"] * 2)

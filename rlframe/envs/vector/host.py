@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rlframe.envs.batches import row_of
-from rlframe.envs.host import Description, Host, step_limit_of
+from rlframe.envs.host import Description, Host, step_limit_of, warning_if_it_cannot_close
 from rlframe.envs.mistakes import EnvError, check_observation
 from rlframe.envs.vector.base import HostedVector, Step
 from rlframe.envs.vector.gymnasium import AtariVector, GymnasiumVector
@@ -66,7 +66,8 @@ class VectorHost(Host):
 
     def close(self) -> None:
         if vector := vars(self).pop("_vector", None):
-            vector.env.close()
+            with warning_if_it_cannot_close(self.description):
+                vector.env.close()
 
     def _build(self, indices: range, seed: int) -> Description:
         recipe, made = self._recipe, self._recipe.make_vector(len(indices), seed)

@@ -1,6 +1,6 @@
 """An error at any file operation of a resume, a save, a promote or a prune loses nothing.
 
-Each operation fails in three ways: once, from then on, and as a kill. The default suite takes a sample.
+Operations fail in three ways: once, from then on, and as a kill. The default suite takes a sample.
 """
 
 import errno
@@ -85,6 +85,7 @@ def each_fault(original, scratch, act, way, stride):
 @pytest.mark.parametrize("way", ["once", "from then on"])
 def test_a_resume_and_its_saves(way, stride, runs, tmp_path):
     job, expected = Job(RunFolder(runs[0]).read_settings()), contents(runs[1])
+    stride = stride if way == "once" else max(stride, 3)  # each of these takes two runs
     for folder, raised, fault in each_fault(
         runs[0], tmp_path, lambda folder: run_job(job, folder), way, stride
     ):

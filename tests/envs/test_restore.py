@@ -10,6 +10,7 @@ import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from rlframe.envs.factory import make_recipe
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import GeneratorWatch, global_states, set_global_states
+from rlframe.envs.snapshot import Baseline
 
 
 def in_new_process(function, *args, **kwargs):
@@ -201,6 +203,15 @@ def test_a_snapshot_that_crashes_the_process_is_not_tried_twice(tmp_path, monkey
     assert (
         restored.method == "reset" and "ended while it tried" in restored.problems[0] and len(replies) == 300
     )
+
+
+def test_a_pointer_is_in_doubt_even_if_a_window_library_made_its_class():
+    glfw = {"__name__": "glfw", "ctypes": ctypes}
+    exec("Numbers = ctypes.c_double * 977; Pointer = ctypes.POINTER(Numbers)", glfw)
+    simulator = SimpleNamespace(memory=glfw["Pointer"](glfw["Numbers"]()))
+    assert type(simulator.memory).__module__ == "glfw"
+    (unsaved,) = Baseline({"simulator": simulator}).save()["unsaved"]
+    assert unsaved.startswith("simulator.memory")
 
 
 def test_a_damaged_journal_leaves_the_snapshots(tmp_path):

@@ -3,6 +3,7 @@
 Nothing here imports torch or a simulator, since env workers may have neither.
 """
 
+import ctypes
 import datetime
 import enum
 import functools
@@ -108,7 +109,7 @@ def kind_of(value: Any) -> Kind:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of_class(cls: type) -> Kind:
-    names = [f"{getattr(base, '__module__', '')}.{base.__qualname__}" for base in cls.__mro__]
+    names = [f"{getattr(base, '__module__', '')}.{base.__qualname__}" for base in _named_by(cls).__mro__]
     if issubclass(cls, _ATOMS) or any(name.startswith(_CODE) for name in names):
         return Kind.ATOM
     if issubclass(cls, _LINKS):
@@ -139,6 +140,13 @@ def _kind_of_class(cls: type) -> Kind:
             return kind
     is_plain = _has_only_attributes(cls) and not any(name.startswith(_NATIVES) for name in names)
     return Kind.PLAIN if is_plain else Kind.NATIVE
+
+
+def _named_by(cls: type) -> type:
+    """A ctypes pointer's or array's class belongs to whichever module first asked for it, such as glfw."""
+    while issubclass(cls, ctypes._Pointer | ctypes.Array):
+        cls = cls._type_
+    return cls
 
 
 def _has_only_attributes(cls: type) -> bool:

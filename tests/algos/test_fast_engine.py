@@ -26,6 +26,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBu
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -130,6 +131,16 @@ def leaves(tree, path=""):
     return {path: tree.detach().numpy().copy() if isinstance(tree, th.Tensor) else copy.deepcopy(tree)}
 
 
+def statistics_of(normalizer):
+    if normalizer is None:
+        return None
+    of_observations = (
+        normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"all": normalizer.obs_rms}
+    )
+    every = of_observations | {"returns": normalizer.ret_rms}
+    return {name: {key: np.array(value) for key, value in vars(each).items()} for name, each in every.items()}
+
+
 def outcome(model):
     """Everything that training leaves behind, by name."""
     buffer = model.rollout_buffer if isinstance(model, PPO | A2C | TRPO) else model.replay_buffer
@@ -138,6 +149,7 @@ def outcome(model):
         {
             **model.get_parameters(),
             "log_ent_coef": getattr(model, "log_ent_coef", None),
+            "statistics": statistics_of(model.get_vec_normalize_env()),
             "n_updates": model._n_updates,
             "buffer": {
                 name: value
@@ -278,6 +290,8 @@ OPTIONS = [
         target_kl={"target_kl": 1e-3, "n_epochs": 5},
         raw_advantages={"normalize_advantage": False},
         batch_of_one_left_over={"batch_size": 23},
+        normalized_dict={"observations": GOALS, "normalize": True},
+        normalized_matrix={"observations": spaces.Box(-2, 2, (2, 3), np.float64), "normalize": True},
         matrix_actions={"actions": spaces.Box(-1, 1, (2, 2))},
     ),
 ]
@@ -642,6 +656,17 @@ def test_a_ppo_policy_used_or_copied_during_a_rollout_behaves_as_stock():
     assert "forward" not in vars(model.policy)
 
 
+def test_statistics_that_a_callback_saves_during_a_rollout_do_not_need_rlframe():
+    saved = []
+    learn(
+        build_fast(PPO, normalize=True),
+        24,
+        callback=OnStep(lambda c: saved.append(pickle.dumps(c.training_env))),
+    )
+    assert b"rlframe" not in saved[0]
+    assert pickle.loads(saved[0]).obs_rms.update.__func__ is RunningMeanStd.update
+
+
 def shadows(model):
     return [name for name in vars(model) if callable(getattr(type(model), name, None))]
 
@@ -794,6 +819,9 @@ REPLACED = {
     distributions.kl_divergence: "a829099d3d42",
     ReplayBuffer.add: "310f1d34dc0f",
     SAC._store_transition: "3acfadcbf8b1",
+    RolloutBuffer.add: "624274151cae",
+    RolloutBuffer.compute_returns_and_advantage: "1a229ef50a03",
+    RunningMeanStd: "f24e277e5106",
     TQC.train: "eccee1e17ece",
     QRDQN.train: "a6f745272c74",
     QRDQN.predict: "43383b4bc067",

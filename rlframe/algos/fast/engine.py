@@ -132,18 +132,22 @@ class _OnPolicyEngine(Engine):
             type(self.model).train(self.model)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
-        policy = self.model.policy
-        names = ("forward", "predict_values") if self.algorithm() else ()
-        shadows = {
-            name: MethodType(self._stand_in(name), policy) for name in names if name not in vars(policy)
-        }
-        vars(policy).update(shadows)
+        """Shadows some methods meanwhile. A pickle of one finds the stock method by its name."""
+        wanted = []
+        if algorithm := self.algorithm():
+            wanted = [(self.model.policy, self._stand_in(name)) for name in ("forward", "predict_values")]
+            wanted += algorithm.quicker_methods()
+        shadows = [
+            MethodType(method, owner) for owner, method in wanted if method.__name__ not in vars(owner)
+        ]
+        for shadow in shadows:
+            vars(shadow.__self__)[shadow.__name__] = shadow
         try:
             return self._collect(*args, **kwargs)
         finally:
-            for name, shadow in shadows.items():
-                if vars(policy).get(name) is shadow:
-                    del vars(policy)[name]
+            for shadow in shadows:
+                if vars(shadow.__self__).get(shadow.__name__) is shadow:
+                    del vars(shadow.__self__)[shadow.__name__]
 
     def _stand_in(self, name: str) -> Callable[..., Any]:
         def method(policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -157,5 +161,5 @@ class _OnPolicyEngine(Engine):
                 return getattr(algorithm, name)(arrays)
             return getattr(type(policy), name)(policy, obs, *args, **kwargs)
 
-        method.__name__ = name  # by which a pickle of the policy finds the stock method
+        method.__name__ = name
         return method

@@ -1,15 +1,18 @@
 """What PPO, A2C and TRPO share: the policy's passes, during rollouts and over minibatches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.utils import explained_variance
 
+from rlframe.algos.fast import collecting
 from rlframe.algos.fast.algorithm import FastAlgorithm
 from rlframe.algos.fast.batches import Features, as_arrays
 from rlframe.algos.fast.coverage import is_stock
@@ -72,6 +75,16 @@ class FastOnPolicy(FastAlgorithm):
         if self.model.use_sde:
             return StateDependentGaussian(actor, *log_std, policy.action_dist, self.plan)
         return Gaussian(actor, *log_std)
+
+    def quicker_methods(self) -> list[tuple[Any, Callable[..., None]]]:
+        """Each with the object to shadow it on."""
+        buffer, normalizer = self.model.rollout_buffer, self.model._vec_normalize_env
+        found: list[Any] = []
+        if type(buffer) is RolloutBuffer and is_stock(buffer, "add", "compute_returns_and_advantage"):
+            found += [(buffer, collecting.add), (buffer, collecting.compute_returns_and_advantage)]
+        held = vars(normalizer).values() if normalizer else ()
+        parts = (part for each in held for part in (each.values() if type(each) is dict else [each]))
+        return [*found, *((part, collecting.update) for part in parts if type(part) is RunningMeanStd)]
 
     def as_step(self, observations: Any) -> Any:
         """As arrays, or None unless there is one for each env."""

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable)
 Vector: TypeAlias = Annotated[np.ndarray, numba.float32[::1]]
 Matrix: TypeAlias = Annotated[np.ndarray, numba.float32[:, ::1]]
+Doubles: TypeAlias = Annotated[np.ndarray, numba.float64[::1]]
 Integers: TypeAlias = Annotated[np.ndarray, numba.int64[::1]]
 
 _SCALARS = {float: numba.float64, int: numba.int64, bool: numba.boolean}

@@ -55,6 +55,11 @@ class _Anything:
     def __setstate__(self, state: Any) -> None:
         pass
 
+    @classmethod
+    def _generator_ctor(cls, *args: Any) -> "_Anything":
+        """What gym 0.22 to 0.25 pickled their generators with."""
+        return cls()
+
 
 class _StatisticsUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:

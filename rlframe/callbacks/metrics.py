@@ -11,9 +11,6 @@ _KEPT = "The run is saved, and the same command goes on from here once the env o
 class MetricError(RunError):
     """Raised at a boundary, so that the run can be saved."""
 
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}\n{_KEPT}")
-
 
 class Metrics:
     def __init__(self, run: Run) -> None:
@@ -26,25 +23,29 @@ class Metrics:
     def at_boundary(self, step: int, is_last: bool) -> None:
         metrics, model = self._run.pool.metrics, self._run.model
         if metrics and (problem := metrics.problem()):
-            raise MetricError(problem)
+            raise _error(self._run, problem)
         has_ended_an_episode = self._run.pool.episodes.envs and hasattr(model, "collect_rollouts")
         if self._success_key and has_ended_an_episode and not model.ep_success_buffer:
-            raise MetricError(no_success(self._success_key))
+            raise _error(self._run, no_success(self._success_key))
 
 
 def check_evaluation(run: Run, scores: Scores) -> None:
     """A key that training has seen may be one that a good policy never causes, such as a collision."""
     assert run.evaluator is not None
     if run.pool.metrics and (problem := run.evaluator.metrics.problem(known=run.pool.metrics.reported)):
-        raise MetricError(problem)
+        raise _error(run, problem)
     if (key := _key_that_goes_by_success(run.settings)) and scores.success_rate is None:
-        raise MetricError(no_success(key))
+        raise _error(run, no_success(key))
 
 
 def no_success(key: str) -> str:
     return (
         f"{key}=success_rate, but the env's last info has no is_success. Add it there, or set {key}=return."
     )
+
+
+def _error(run: Run, problem: str) -> MetricError:
+    return MetricError(f"{problem}\n{_KEPT}" if run.settings.callbacks.checkpoint else problem)
 
 
 def _key_that_goes_by_success(settings: Settings) -> str | None:

@@ -23,7 +23,7 @@ from rlframe.config.targets import (
     locate,
     require_extra,
 )
-from rlframe.envs.mistakes import explain_creation
+from rlframe.envs.mistakes import PORTING, explain_creation
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
 
@@ -207,9 +207,7 @@ def _find_spec(env_id: str) -> EnvSpec:
     old_registry = getattr(sys.modules.get("gym.envs"), "registry", {})
     if name in getattr(old_registry, "env_specs", old_registry):
         raise UsageError(
-            f"env.id: {name} is registered with the old gym, and not with Gymnasium. Port it and call "
-            "gymnasium.register, or install shimmy and set env.id=shimmy:GymV21Environment-v0 "
-            f"env.kwargs.env_id={env_id} (GymV26 for an env whose step returns five values)."
+            f"env.id: {name} is registered with the old gym. It needs gymnasium.register.\n{PORTING}"
         )
     raise UsageError(
         f"env.id: there is no env {name}.{did_you_mean(name, gym.registry)}\n"

@@ -400,7 +400,8 @@ class Host:
         for index in indices:
             self._envs.append(HostedEnv(self._recipe, index))
         self._callees, first = list(self._envs), self._envs[0].env
-        self._space = first.observation_space
+        self._space = space = first.observation_space
+        self._dtype, self._shape = space.dtype, (len(indices), *(space.shape or ()))
         return Description(
             self._space, first.action_space, first.metadata, first.render_mode, step_limit_of(first)
         )
@@ -424,6 +425,8 @@ class Host:
 
     def _batch(self, observations: Sequence[Any]) -> Any:
         try:
+            if self._dtype is not None and (rows := np.array(observations, self._dtype)).shape == self._shape:
+                return rows  # as `batch` would, and sooner
             return batch(self._space, observations)
         except (TypeError, ValueError, LookupError):
             try:

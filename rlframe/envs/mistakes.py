@@ -17,7 +17,7 @@ from rlframe.envs.wrappers import layers_of
 from rlframe.errors import RunError, UsageError
 
 FIVE_VALUES = "five values, (observation, reward, terminated, truncated, info)"
-_PORT = (
+PORTING = (
     "To port an env from the old gym, derive it from gymnasium.Env, use gymnasium.spaces, define "
     "reset(self, *, seed=None, options=None) to return (observation, info), and split done into terminated "
     "and truncated.\nAn env that derives from the old gym.Env and has a seed method can be wrapped instead: "
@@ -64,14 +64,14 @@ def explain_creation(env_id: str, error: Exception) -> None:
             "concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(parallel_env), num_envs // agents).",
         ) from None
     if not isinstance(made, gym.Env):
-        fix = _PORT if hasattr(made, "step") else "Return the env."
-        came = "None" if made is None else f"a {type(made).__module__}.{type(made).__qualname__}"
+        fix = PORTING if hasattr(made, "step") else "Return the env."
+        came = "None" if made is None else f"an instance of {type(made).__module__}.{type(made).__qualname__}"
         raise EnvError(f"{env_id} must give a gymnasium.Env, and gave {came}", fix) from None
     for name in ("observation_space", "action_space"):
         if not isinstance(space := getattr(made, name, None), spaces.Space):
             is_old = type(space).__module__.startswith("gym.")
             came = f"the old gym's {space}" if is_old else shown(space)
-            fix = _PORT if is_old else f"Set self.{name} in its constructor."
+            fix = PORTING if is_old else f"Set self.{name} in its constructor."
             raise EnvError(f"{env_id}: {name} must be one of gymnasium.spaces, and is {came}", fix) from None
 
 
@@ -100,14 +100,14 @@ def check_reset(who: str, reply: Any) -> None:
     if not (isinstance(reply, tuple | list) and len(reply) == 2 and isinstance(reply[1], Mapping)):
         came = f"the info {shown(reply[1])}" if isinstance(reply, tuple) and len(reply) == 2 else shown(reply)
         raise EnvError(
-            f"{who}: reset must return two values, an observation and a dict, and returned {came}", _PORT
+            f"{who}: reset must return two values, an observation and a dict, and returned {came}", PORTING
         )
 
 
 def check_step(who: str, reply: Any) -> None:
     """All but the observation and the reward, which a wrapper may yet convert."""
     if not isinstance(reply, tuple | list) or len(reply) != 5:
-        raise EnvError(f"{who}: step must return {FIVE_VALUES}, and returned {shown(reply)}", _PORT)
+        raise EnvError(f"{who}: step must return {FIVE_VALUES}, and returned {shown(reply)}", PORTING)
     for name, flag in zip(("terminated", "truncated"), reply[2:4], strict=True):
         if math.prod(getattr(flag, "shape", ())) != 1:
             raise EnvError(f"{who}: {name} must be a bool, and is {shown(flag)}", "Return True or False.")
@@ -159,19 +159,19 @@ def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
     return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
 
 
-def refuse_nan(env_id: str, observations: Any, actions: Any) -> None:
-    """Of a batch. `actions` led to it, or are None after a reset."""
-    parts = observations.items() if type(observations) is dict else [(None, observations)]
-    for key, part in parts:
-        if part.dtype.kind == "f" and math.isnan(np.vdot(part, part)):
-            row, *place = np.argwhere(np.isnan(part))[0].tolist()
-            when = "at a reset" if actions is None else f"after the action {actions[row]}"
-            where = f"observation{'' if key is None else [key]}{place or ''}"
-            refuse_diverged_actions(actions)
-            raise RunError(
-                f"{env_id} gave an observation with NaN, in {where}, {when}.\n"
-                "Look in the env for a division by zero, or for a state that grows without bound."
-            )
+def refuse_nan(env_id: str, observations: Any, actions: Any, name: str = "observation") -> None:
+    """Of a batch. `actions` led to it, or are None after a reset. `argmax` is the quickest way to a NaN."""
+    if type(observations) is dict:
+        for key, part in observations.items():
+            refuse_nan(env_id, part, actions, f"{name}[{key!r}]")
+    elif observations.dtype.kind == "f" and math.isnan(observations.item(observations.argmax())):
+        refuse_diverged_actions(actions)
+        row, *place = np.argwhere(np.isnan(observations))[0].tolist()
+        when = "at a reset" if actions is None else f"after the action {actions[row]}"
+        raise RunError(
+            f"{env_id} gave an observation with NaN, in {name}{place or ''}, {when}.\n"
+            "Look in the env for a division by zero, or for a state that grows without bound."
+        )
 
 
 def refuse_reward(env_id: str, reward: float, action: Any) -> None:
@@ -189,7 +189,7 @@ def _try_layer(who: str, layer: gym.Env, action: Any) -> None:
         inspect.signature(layer.reset).bind(seed=0, options=None)
     except TypeError:
         came = f"reset{inspect.signature(layer.reset)}"
-        raise EnvError(f"{who}: reset must take seed and options, and is defined as {came}", _PORT) from None
+        raise EnvError(f"{who}: reset must take seed and options, and is defined as {came}", PORTING) from None
     check_reset(who, layer.reset(seed=0))
     if action is not None:
         check_step(who, layer.step(action if action in layer.action_space else layer.action_space.sample()))

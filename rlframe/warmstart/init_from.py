@@ -81,6 +81,7 @@ class SavedWeights:
         # With the spaces of an old gym or NumPy, the layers' shapes must do.
         with suppress(ImportError, AttributeError, KeyError, TypeError, ValueError):
             _check_spaces(read_spaces(zip_file), model)
+        _rename_old_layers(self._parameters["policy"], model.policy.state_dict())
         _check_layers(self._parameters["policy"], model.policy.state_dict(), description)
         _check_activation(description.get("policy_kwargs", {}), model)
 
@@ -136,6 +137,16 @@ def _outline(space: spaces.Space) -> dict[str | None, Any]:
         key: (type(part).__name__, part.shape, str(getattr(part, "n", getattr(part, "nvec", None))))
         for key, part in parts_of(space).items()
     }
+
+
+def _rename_old_layers(saved: dict[str, Any], own: dict[str, Any]) -> None:
+    """SB3 1.7 gave a shared extractor two more names, and put ARS's linear layer in a Sequential."""
+    is_linear = "action_net.weight" in saved and "action_net.0.weight" in own
+    for name in own.keys() - saved.keys():
+        if is_linear and (old := name.replace("action_net.0.", "action_net.")) in saved:
+            saved[name] = saved.pop(old)
+        elif name.startswith(("pi_features_extractor.", "vf_features_extractor.")) and name[3:] in saved:
+            saved[name] = saved[name[3:]]
 
 
 def _check_layers(saved: Any, own: Any, description: dict[str, Any]) -> None:

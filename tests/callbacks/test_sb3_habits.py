@@ -1,5 +1,6 @@
 """What works in SB3 works here: reaching into envs, Monitor, and the stock callbacks."""
 
+import signal
 from contextlib import closing
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import stable_baselines3
 from cases import INTERRUPTIBLE, PPO, SAC, WALK
-from comparing import differences, episodes, progress, status
+from comparing import differences, episodes, only_run, progress, status
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import VecNormalize
 from watchers import seen
@@ -122,10 +123,10 @@ def test_wandbs_callback_needs_a_project(train):
 
 
 @pytest.mark.slow
-def test_wandbs_callback_joins_the_runs_own(train, interrupt):
-    callback = "+callbacks.wandb={_target_:wandb.integration.sb3.WandbCallback,model_save_path:saved,gradient_save_freq:3}"  # noqa: E501
-    case = [*PPO, *WALK, callback, "wandb.project=test", "wandb.mode=offline", INTERRUPTIBLE]
-    interrupt(200, *case)
-    run = train(*case)
-    assert stable_baselines3.PPO.load("saved/model.zip").num_timesteps == status(run)["step"]
+def test_wandbs_callback_joins_the_runs_own(start, tmp_path):
+    callback = "+callbacks.wandb={_target_:wandb.integration.sb3.WandbCallback,model_save_path:SAVED,gradient_save_freq:3}"  # noqa: E501
+    case = [*PPO, *WALK, callback.replace("SAVED", str(tmp_path / "saved")), "wandb.project=test", "wandb.mode=offline"]
+    assert start(*case, kill_at=("step", 200)).wait() == -signal.SIGKILL and start(*case).wait() == 0
+    run = only_run(tmp_path / "outputs")
+    assert stable_baselines3.PPO.load(tmp_path / "saved/model.zip").num_timesteps == status(run)["step"]
     assert status(run)["exact"] and list(run.glob("wandb/offline-*/files/model.zip"))

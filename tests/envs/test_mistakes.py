@@ -44,7 +44,7 @@ def played(name, **settings):
         ("FourValuesLater", {}, "step must return five values"),
         ("ResetWithoutSeed", {}, r"reset must take seed and options, and is defined as reset\(\)"),
         ("ResetWithoutInfo", {}, r"reset must return two values.* an array of shape \(2,\)"),
-        ("NotAnEnv", {}, "must give a gymnasium.Env, and gave a mistaken.NotAnEnv.\nTo port"),
+        ("NotAnEnv", {}, "must give a gymnasium.Env, and gave an instance of mistaken.NotAnEnv.\nTo port"),
         ("NoActionSpace", {}, "action_space must be one of gymnasium.spaces"),
         ("Sound", {"wrappers": ["mistaken.OldWrapper"]}, "The wrapper OldWrapper: step must return five"),
         ("Sound", {"kwargs": {"observation": [1, 2, 3]}}, r"has the shape \(2,\), and an observation \(3,\)"),

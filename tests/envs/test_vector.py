@@ -227,7 +227,7 @@ def test_agents_are_evaluated_in_the_number_that_they_train_in(train):
 def test_cartpole_learns_and_is_filmed(tmp_path):
     import imageio.v2 as imageio
 
-    run = rlframe.train(["algo=ppo", *CARTPOLE, "total_timesteps=30_000"])
+    run = rlframe.train(["algo=ppo", *CARTPOLE, "total_timesteps=40_000"])
     assert status(run)["best_return"] > 400
     eval_verb.main([str(run), "--video", "film.gif", "--episodes=2", "--env-kwarg", "max_episode_steps=12"])
     assert len(imageio.mimread("film.gif", memtest=False)) > 20

@@ -10,11 +10,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from cases import PPO, SAC, WALK
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3 import PPO as StockPPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.save_util import save_to_zip_file
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from toys import Walk
 
@@ -194,3 +196,12 @@ def test_init_from_reads_the_statistics_of_older_agents(zoo_run, train):
     file.unlink()
     file.with_name("obs_rms.pkl").write_bytes(pickle.dumps(normalizer.obs_rms))
     assert first_means(train, "ppo/Walk-v0_1") == [30, 40]
+
+
+@pytest.mark.slow
+def test_init_from_reads_a_linear_ars_agent_from_before_sb3_1_7():
+    weights = {"action_net.weight": torch.tensor([[0.25, -0.5]])}
+    save_to_zip_file("old.zip", data={}, params={"policy": weights})
+    case = ["algo=ars", *WALK, "env.n=1", "algo.n_delta=1", "algo.policy=LinearPolicy", "algo.learning_rate=1e-9"]
+    run = rlframe.train([*case, "total_timesteps=1", "init_from=old.zip", "callbacks=[]"])
+    assert torch.allclose(rlframe.load(run).model.policy.action_net[0].weight, weights["action_net.weight"])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from rlframe.envs.batches import row_of
+from rlframe.envs.batches import batch, row_of
 from rlframe.envs.factory import Recipe
 from rlframe.envs.mistakes import FIVE_VALUES, EnvError, shown
 from rlframe.envs.vector.base import RESET_STEP, HostedVector, Step, as_numpy
@@ -196,11 +196,18 @@ class GymnasiumVector(HostedVector):
         return last, first
 
     def _reset_rows(self, ended: np.ndarray, observations: Any) -> dict[int, dict[str, Any]]:
-        bare, rows = self.env.unwrapped, ended.tolist()
+        bare: Any = self.env.unwrapped
+        infos: Any
+        rows = ended.tolist()
         if _is_gymnasiums_cartpole(self.env):  # whose own reset takes no mask
             bare.state[:, ended] = first = bare.np_random.uniform(bare.low, bare.high, (4, len(rows)))
             bare.steps[ended], bare.prev_done[ended], observations[ended] = 0, False, first.T
             return {row: {} for row in rows}
+        if type(self.env) is SyncVectorEnv and hasattr(bare, "_autoreset_envs"):  # a mask would stack all rows
+            given, infos = zip(*(bare.envs[row].reset() for row in rows), strict=True)
+            bare._autoreset_envs[ended] = False
+            _put_rows(observations, ended, batch(self.observation_space, given))
+            return dict(zip(rows, infos, strict=True))
         mask = np.zeros(self.num_envs, bool)
         mask[ended] = True
         given, info = self._reset(options={"reset_mask": mask})

@@ -189,7 +189,9 @@ def _try_layer(who: str, layer: gym.Env, action: Any) -> None:
         inspect.signature(layer.reset).bind(seed=0, options=None)
     except TypeError:
         came = f"reset{inspect.signature(layer.reset)}"
-        raise EnvError(f"{who}: reset must take seed and options, and is defined as {came}", PORTING) from None
+        raise EnvError(
+            f"{who}: reset must take seed and options, and is defined as {came}", PORTING
+        ) from None
     check_reset(who, layer.reset(seed=0))
     if action is not None:
         check_step(who, layer.step(action if action in layer.action_space else layer.action_space.sample()))

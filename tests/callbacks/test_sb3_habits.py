@@ -125,7 +125,13 @@ def test_wandbs_callback_needs_a_project(train):
 @pytest.mark.slow
 def test_wandbs_callback_joins_the_runs_own(start, tmp_path):
     callback = "+callbacks.wandb={_target_:wandb.integration.sb3.WandbCallback,model_save_path:SAVED,gradient_save_freq:3}"  # noqa: E501
-    case = [*PPO, *WALK, callback.replace("SAVED", str(tmp_path / "saved")), "wandb.project=test", "wandb.mode=offline"]
+    case = [
+        *PPO,
+        *WALK,
+        callback.replace("SAVED", str(tmp_path / "saved")),
+        "wandb.project=test",
+        "wandb.mode=offline",
+    ]
     assert start(*case, kill_at=("step", 200)).wait() == -signal.SIGKILL and start(*case).wait() == 0
     run = only_run(tmp_path / "outputs")
     assert stable_baselines3.PPO.load(tmp_path / "saved/model.zip").num_timesteps == status(run)["step"]

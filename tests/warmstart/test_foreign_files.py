@@ -202,6 +202,13 @@ def test_init_from_reads_the_statistics_of_older_agents(zoo_run, train):
 def test_init_from_reads_a_linear_ars_agent_from_before_sb3_1_7():
     weights = {"action_net.weight": torch.tensor([[0.25, -0.5]])}
     save_to_zip_file("old.zip", data={}, params={"policy": weights})
-    case = ["algo=ars", *WALK, "env.n=1", "algo.n_delta=1", "algo.policy=LinearPolicy", "algo.learning_rate=1e-9"]
+    case = [
+        "algo=ars",
+        *WALK,
+        "env.n=1",
+        "algo.n_delta=1",
+        "algo.policy=LinearPolicy",
+        "algo.learning_rate=1e-9",
+    ]
     run = rlframe.train([*case, "total_timesteps=1", "init_from=old.zip", "callbacks=[]"])
     assert torch.allclose(rlframe.load(run).model.policy.action_net[0].weight, weights["action_net.weight"])

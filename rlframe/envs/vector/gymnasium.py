@@ -203,7 +203,9 @@ class GymnasiumVector(HostedVector):
             bare.state[:, ended] = first = bare.np_random.uniform(bare.low, bare.high, (4, len(rows)))
             bare.steps[ended], bare.prev_done[ended], observations[ended] = 0, False, first.T
             return {row: {} for row in rows}
-        if type(self.env) is SyncVectorEnv and hasattr(bare, "_autoreset_envs"):  # a mask would stack all rows
+        if type(self.env) is SyncVectorEnv and hasattr(
+            bare, "_autoreset_envs"
+        ):  # a mask would stack all rows
             given, infos = zip(*(bare.envs[row].reset() for row in rows), strict=True)
             bare._autoreset_envs[ended] = False
             _put_rows(observations, ended, batch(self.observation_space, given))

@@ -139,7 +139,7 @@ def _outline(space: spaces.Space) -> dict[str | None, Any]:
     }
 
 
-def _rename_old_layers(saved: dict[str, Any], own: dict[str, Any]) -> None:
+def _rename_old_layers(saved: Any, own: Any) -> None:
     """SB3 1.7 gave a shared extractor two more names, and put ARS's linear layer in a Sequential."""
     is_linear = "action_net.weight" in saved and "action_net.0.weight" in own
     for name in own.keys() - saved.keys():

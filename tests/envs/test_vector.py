@@ -31,6 +31,7 @@ KINDS = {
     **{f"torch-{mode}": ("TorchCounters", {"mode": mode}) for mode in MODES},
     "undeclared-SameStep": ("Counters", {"mode": "SameStep", "declared": False}),
     "undeclared-NextStep": ("Counters", {"declared": False}),
+    "talkative-NextStep": ("Counters", {"flaw": "says too much"}),
     "async": ("in_processes", {}),
     "stateful-wrapper": ("with_statistics", {}),
     "sb3": ("sb3", {}),
@@ -70,6 +71,7 @@ def test_each_step_is_a_transition_or_is_marked(kind, n):
                 _, step, end = following = before[row] + [0, 1, 0]
                 assert np.array_equal(info["terminal_observation"] if dones[row] else after[row], following)
                 assert (rewards[row], info["cost"], dones[row]) == (step, step, step in (end, LIMIT))
+                assert ("episode" in info) == dones[row]
                 if dones[row]:
                     ends.add(info["TimeLimit.truncated"])
                     assert info["TimeLimit.truncated"] == (step != end)
@@ -80,6 +82,7 @@ def test_each_step_is_a_transition_or_is_marked(kind, n):
             "by-hand-NextStep",
             "torch-NextStep",
             "undeclared-NextStep",
+            "talkative-NextStep",
             "stateful-wrapper",
         )
         assert bool(marked) == (has_no_mask and n > 1)

@@ -85,6 +85,8 @@ class Counters(VectorEnv):
         steps = self.state[:, 1].copy()
         terminated, truncated, info = steps == self.state[:, 2], steps == LIMIT, {"cost": steps}
         self.ended = terminated | truncated
+        if self.flaw == "says too much":
+            info |= {"final_obs": self.state.copy(), "episode": {"progress": 0.5}}
         if self.mode is AutoresetMode.SAME_STEP:
             if self.flaw != "no last observation":
                 info |= {"final_obs": self.state.copy(), "_final_obs": self.ended}

@@ -153,10 +153,7 @@ class GymnasiumVector(HostedVector):
     ) -> dict[int, dict[str, Any]]:
         """Puts the next episodes' first observations into `observations`. Returns the infos of the resets."""
         rows, reset_infos = ended.tolist(), {}
-        # What an env does counts for more than what it declares.
-        has_reset = self._mode is AutoresetMode.SAME_STEP or (
-            self._mode is AutoresetMode.NEXT_STEP and not infos[rows[0]].keys().isdisjoint(_LAST_OBSERVATION)
-        )
+        has_reset = self._mode is AutoresetMode.SAME_STEP or self._shows_a_reset(infos, observations, rows[0])
         ends = zip(rows, terminated[ended].tolist(), self._end_episodes(ended), strict=True)
         for row, is_terminal, episode in ends:
             if has_reset:
@@ -181,13 +178,23 @@ class GymnasiumVector(HostedVector):
         _put_rows(observations, ended, self._observations(given))
         return dict(enumerate(self._split(info)))
 
+    def _shows_a_reset(self, infos: list[dict], observations: Any, row: int) -> bool:
+        """What an env does counts for more than the mode that it declares."""
+        for key in infos[row].keys() & _LAST_OBSERVATION:
+            if infos[row][key] is not None:
+                return not _are_equal(self._one_observation(infos[row][key]), row_of(observations, row))
+        return False
+
+    def _one_observation(self, given: Any) -> Any:
+        return row_of(self._observations(_one_row(as_numpy(given)), 1), 0)
+
     def _untangled(self, info: dict[str, Any], is_terminal: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """The infos of the last step and of the reset, which the mode SAME_STEP gives as one."""
         found = [info.pop(key) for key in _LAST_OBSERVATION if key in info]
         final = info.pop("final_info", None)
         last, first = (info, {}) if final is None else (info | final, info)
         if found and found[0] is not None:
-            last["terminal_observation"] = row_of(self._observations(_one_row(as_numpy(found[0])), 1), 0)
+            last["terminal_observation"] = self._one_observation(found[0])
         elif not is_terminal:
             raise EnvError(
                 f"{self.id} truncated an episode and reset it in the same step, without its last observation",
@@ -300,7 +307,8 @@ def _split(info: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     for key, given in info.items():
         if isinstance(key, str) and key.startswith("_") and key[1:] in info:
             continue
-        mask = info.get(f"_{key}")
+        if (mask := info.get(f"_{key}")) is None and key == "episode":  # SB3 would count it at every step
+            continue
         rows = range(count) if mask is None else np.flatnonzero(as_numpy(mask)).tolist()
         if isinstance(given, Mapping):
             values: Any = _split(given, count)

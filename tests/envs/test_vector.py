@@ -232,8 +232,8 @@ def test_cartpole_learns_and_is_filmed(tmp_path):
 
     run = rlframe.train(["algo=ppo", *CARTPOLE, "total_timesteps=40_000"])
     assert status(run)["best_return"] > 400
-    eval_verb.main([str(run), "--video", "film.gif", "--episodes=2", "--env-kwarg", "max_episode_steps=12"])
-    assert len(imageio.mimread("film.gif", memtest=False)) > 20
+    eval_verb.main([str(run), "--video", "film.mp4", "--episodes=2", "--env-kwarg", "max_episode_steps=12"])
+    assert imageio.get_reader("film.mp4").count_frames() == 24
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ defaults:
 name: null  # free text: a second run of the same settings
 seed: 0
 total_timesteps: ${tuned:total_timesteps,100_000}
-preset: auto  # auto | none
+preset: auto  # auto | revised | none
 engine: fast  # fast | sb3
 continue_from: null  # a run or one of its checkpoints: carry on from its whole state under these settings
 init_from: null  # any SB3 model's .zip: start from its weights

@@ -75,7 +75,7 @@ def make_job(config: DictConfig) -> Job:
     chosen = _chosen(written, typed)
     algo, env = values.get("algo"), values.get("env")
     if isinstance(algo, dict) and isinstance(env, dict):  # otherwise the schema says what is wrong
-        if values.get("preset") == "auto":
+        if values.get("preset") != "none":
             check_user_presets(written, values, user_dirs)
         _settle_pacing(algo, chosen, typed)
         notes += _notes_on_unused(values, chosen)

@@ -62,19 +62,27 @@ def presets_of(algo: str, folder: Path | None = None) -> dict[str, Preset]:
     return {}
 
 
-def find_preset(algo: str, env_id: str, user_dirs: Sequence[Path] = ()) -> Preset:
+def revised_preset(algo: str, env_id: str) -> Preset:
+    """Better settings for a built-in preset that falls short, which must stay for the runs that it names."""
+    for path in (builtin_config_dir() / "presets/revised").glob("*.yaml"):
+        if path.stem == algo:
+            return _entry(_parse(path, path.read_bytes()), env_id)
+    return {}
+
+
+def find_preset(algo: str, env_id: str, user_dirs: Sequence[Path] = (), revised: bool = False) -> Preset:
     """The entry for this id, or the one named `atari` for any Atari game. The user's keys win."""
-    found: Preset = {}
-    for folder in [None, *reversed(user_dirs)]:
+    found = (revised and revised_preset(algo, env_id)) or _entry(presets_of(algo), env_id)
+    for folder in reversed(user_dirs):
         found = _laid_over(found, _entry(presets_of(algo, folder), env_id))
     return found
 
 
 def preset_for(config: DictConfig) -> Preset:
-    if config.get("preset") != "auto":
+    if (choice := config.get("preset")) not in ("auto", "revised"):
         return {}
     algo, env_id = (str(OmegaConf.select(config, path)) for path in ("algo.name", "env.id"))
-    return find_preset(algo, env_id, user_config_dirs(config))
+    return find_preset(algo, env_id, user_config_dirs(config), revised=choice == "revised")
 
 
 def with_preset(written: Any, preset: Preset) -> Any:

@@ -231,7 +231,7 @@ class Settings(Section):
     name: Text | None = None
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 0
     total_timesteps: Count
-    preset: Literal["auto", "none"] = "auto"
+    preset: Literal["auto", "revised", "none"] = "auto"
     engine: Literal["fast", "sb3"] = "fast"
     continue_from: Source | None = None
     init_from: Source | None = None

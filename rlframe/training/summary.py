@@ -7,8 +7,8 @@ from rlframe.algos.build import BuiltModel
 from rlframe.algos.devices import is_wide
 from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
-from rlframe.config.presets import find_preset
-from rlframe.config.schema import BestModelSettings
+from rlframe.config.presets import find_preset, revised_preset
+from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.config.values import format_bytes
 from rlframe.runs.folder import RunFolder
 from rlframe.system.resources import usable_cpus
@@ -20,7 +20,6 @@ _FEW_EPISODES = 3
 def opening_summary(run: Run, folder: RunFolder) -> str:
     settings, head_start = run.settings, run.head_start
     built, env, conditions = run.built, settings.env, run.conditions
-    tuned = settings.preset == "auto" and find_preset(settings.algo.name, env.id)
     hosts = f"in {plural(run.pool.workers, 'worker')}" if run.pool.workers else "in-process"
     best = settings.callbacks.best_model
     threads = plural(built.engine.threads if built.engine else conditions["threads"], "thread")
@@ -36,7 +35,7 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
         + (", normalised" if env.normalize else ""),
         "device": f"{device}, {threads}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
-        "preset": f"tuned for {settings.algo.name} on {env.id}" if tuned else "none: SB3's defaults",
+        "preset": _preset(settings),
         "updates": _updates(built, head_start),
         "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, head_start),
         "best": best and _best(best),
@@ -71,6 +70,17 @@ def _best(best: BestModelSettings) -> str | None:
         return "by the rolling training return, a proxy for evaluation" if best.source == "train" else None
     source = "recent training, a proxy for evaluation" if best.source == "train" else "evaluation"
     return f"by the {'highest' if best.mode == 'max' else 'lowest'} {best.metric} in {source}"
+
+
+def _preset(settings: Settings) -> str:
+    algo, env_id = settings.algo.name, settings.env.id
+    if settings.preset == "none" or not find_preset(algo, env_id):
+        return "none: SB3's defaults"
+    if not revised_preset(algo, env_id):
+        return f"tuned for {algo} on {env_id}"
+    if settings.preset == "revised":
+        return f"revised for {algo} on {env_id}"
+    return f"tuned for {algo} on an older version of {env_id}, and learns badly here: set preset=revised"
 
 
 def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:

@@ -13,6 +13,7 @@ from rlframe.config.compose import compose_job
 from rlframe.config.job import make_job
 from rlframe.config.nested import flatten, select
 from rlframe.config.presets import builtin_config_dir, find_preset, options, presets_of
+from rlframe.runs.identity import run_id
 
 ALGOS = options("presets")
 GAME = "ALE/Pong-v5"
@@ -101,3 +102,13 @@ def test_a_users_preset_that_would_be_ignored_is_refused(text, says):
     write("conf/presets/sac.yaml", text)
     with pytest.raises(rlframe.RlframeError, match=says):
         compose_job([])
+
+
+def test_a_revised_preset_takes_the_place_of_the_released_one_only_when_asked(capsys):
+    hopper = ["algo=ppo", "env=hopper"]
+    released, revised = (compose_job([*hopper, f"preset={each}"]).settings for each in ("auto", "revised"))
+    assert (released.algo.gamma, revised.algo.gamma, revised.env.n) == (0.999, 0.99, 8)
+    unrevised = [run_id(compose_job(["algo=sac", f"preset={each}"]).settings) for each in ("auto", "revised")]
+    assert unrevised[0] == unrevised[1]
+    rlframe.train([*hopper, *BRIEFLY, "total_timesteps=32", "algo.rollout_size=32"])
+    assert "set preset=revised" in capsys.readouterr().out

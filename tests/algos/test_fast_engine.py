@@ -11,6 +11,7 @@ import threading
 from operator import attrgetter
 from pathlib import Path
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -335,6 +336,12 @@ def test_sac_log_std_outside_its_bounds_gets_no_gradient():
     assert_same(outcomes[1], outcomes[0])
 
 
+@pytest.mark.parametrize(("algo", "home"), [(SAC, inspect.getmodule(SacActor)), (TQC, tqc_policies)])
+def test_the_bounds_of_log_std_are_those_of_the_actors_module(algo, home, monkeypatch):
+    monkeypatch.setattr(home, "LOG_STD_MAX", -1)
+    assert_same(outcome(learn(build_fast(algo))), outcome(learn(build(algo))))
+
+
 def test_the_moments_of_idle_units_reach_zero_without_turning_denormal():
     model = build_fast(DQN)
     model.q_net.q_net[0].bias.data[0] = -100
@@ -426,6 +433,57 @@ def replace_a_method(model):
     model.policy.evaluate_actions = lambda observations, actions: stock(observations * 2, actions)
 
 
+def share_the_weights(model):
+    """Sending a tensor to another process does this too."""
+    model.policy.share_memory()
+
+
+def share_the_moments(model):
+    for entry in trained_network(model).optimizer.state.values():
+        entry["exp_avg"].share_memory_()
+
+
+def prune_in_place(model):
+    for layers in (model.q_net.q_net, model.q_net_target.q_net):
+        layers[0].weight.data, layers[0].bias.data = layers[0].weight.data[:8], layers[0].bias.data[:8]
+        layers[2].weight.data = layers[2].weight.data[:, :8]
+    model.policy.zero_grad()
+    clear_optimiser(model)
+
+
+def fix_log_std(model):
+    del model.policy.log_std
+    model.policy.log_std = th.full((3,), -1.0)
+    rebuild_optimiser(model)
+
+
+def add_an_encoder(model):
+    model.q_net.features_extractor = nn.Sequential(nn.Tanh())
+
+
+def deepen_the_head(model):
+    model.actor.mu = nn.Sequential(nn.Linear(12, 8), nn.ReLU(), nn.Linear(8, 3))
+    model.actor.optimizer = th.optim.Adam(model.actor.parameters())
+
+
+def shift_the_distribution(model):
+    stock = model.policy.action_dist.proba_distribution
+    model.policy.action_dist.proba_distribution = lambda means, log_std: stock(means + 1, log_std)
+
+
+def scale_the_values(model):
+    model.policy.predict_values = lambda obs: 2 * type(model.policy).predict_values(model.policy, obs)
+
+
+def relabel_in_float64(model):
+    model.replay_buffer.rewards = model.replay_buffer.rewards.astype(np.float64) + 0.5
+
+
+def keep_an_own_optimiser(model):
+    model.own_optimizer = th.optim.SGD([th.zeros(1)])
+    model.policy.register_forward_hook(print).remove()
+
+
 def change_batch_size(model):
     model.batch_size = 6
 
@@ -451,6 +509,16 @@ def change_batch_size(model):
         (TD3, hook_a_layer, ["hooks on the networks"]),
         (A2C, hook_a_gradient, ["hooks on gradients"]),
         (PPO, replace_a_method, ["a replaced evaluate_actions"]),
+        (PPO, share_the_weights, ["weights that another process can see"]),
+        (SAC, share_the_moments, []),
+        (DQN, prune_in_place, []),
+        (PPO, fix_log_std, ["this log_std"]),
+        (DQN, add_an_encoder, ["the feature extractor Sequential"]),
+        (SAC, deepen_the_head, ["the order of the layers in actor.mu"]),
+        (A2C, shift_the_distribution, ["a replaced proba_distribution"]),
+        (TRPO, scale_the_values, ["a replaced predict_values"]),
+        (DQN, relabel_in_float64, []),
+        (SAC, keep_an_own_optimiser, []),
         (SAC, change_batch_size, []),
         (PPO, change_batch_size, []),
     ],
@@ -532,6 +600,8 @@ FALLBACKS = {
     "a layer without a bias is": lambda: edited(
         build(PPO), lambda m: setattr(m.policy.value_net, "bias", None)
     ),
+    "the sizes of the layers in action_net are": lambda: edited(build(PPO), lambda m: setattr(m.policy, "action_net", nn.Linear(12, 2))),
+    "a target network of another shape is": lambda: edited(build(TD3), lambda m: setattr(m.actor_target, "mu", nn.Sequential(nn.Linear(5, 3)))),
     "the order of the layers in q_net.q_net is": lambda: edited(
         build(DQN), lambda m: m.q_net.q_net.append(nn.ReLU())
     ),
@@ -621,6 +691,12 @@ class OnStep(BaseCallback):
         return True
 
 
+def mean_action(model):
+    action_dist = getattr(getattr(model, "actor", model.policy), "action_dist", None)
+    has_acted = action_dist and model.num_timesteps > getattr(model, "learning_starts", 0)
+    return action_dist.distribution.loc if has_acted else None
+
+
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_callbacks_see_sb3s_locals_and_predict_uses_current_weights(algo):
     def observe(callback):
@@ -628,6 +704,7 @@ def test_callbacks_see_sb3s_locals_and_predict_uses_current_weights(algo):
         assert variables["self"] is model
         seen[-1][callback.n_calls] = {
             "types": {name: type(value) for name, value in variables.items()},
+            "mean action": mean_action(model),
             "prediction": model.predict(variables["new_obs"], deterministic=True)[0],
             **{name: variables.get(name) for name in ("actions", "buffer_actions", "values", "log_probs")},
         }
@@ -644,6 +721,7 @@ def test_a_ppo_policy_used_or_copied_during_a_rollout_behaves_as_stock():
     def use(callback):
         policy, observations = callback.model.policy, th.ones(1, 5)
         twins = [copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))]
+        assert b"rlframe" not in cloudpickle.dumps(policy)
         assert policy(observations)[1].requires_grad
         with th.no_grad():
             for twin in twins:

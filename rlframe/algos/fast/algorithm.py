@@ -26,11 +26,10 @@ class FastAlgorithm:
 
     def flatten(self, parameters: list[th.Tensor]) -> FlatWeights:
         """Parameters stay where they are if they can, since a callback may hold views of them."""
-        layout = [(id(each), each.numel()) for each in parameters]
-        same = (
-            each for each in self._earlier_weights if [(id(p), p.numel()) for p in each.parameters] == layout
-        )
-        self._weights.append(next(same, None) or FlatWeights(parameters))
+        earlier = next((each for each in self._earlier_weights if each.fits(parameters)), None)
+        if earlier:
+            earlier.adopt()
+        self._weights.append(earlier or FlatWeights(parameters))
         return self._weights[-1]
 
     def optimise(self, parameters: list[th.Tensor], optimizer: th.optim.Optimizer) -> FlatOptimizer:
@@ -40,13 +39,8 @@ class FastAlgorithm:
     def plan(self, *stages: list[Job]) -> Plan:
         return Plan(self._team, *stages)
 
-    def adopt_weights(self) -> None:
-        for weights in self._weights:
-            weights.adopt()
-
     def begin_training(self) -> None:
-        """Catches up with whatever was loaded into the model, and sets the learning rate."""
-        self.adopt_weights()
+        """Catches up with whatever was loaded into the optimisers, and sets the learning rate."""
         for optimizer in self._optimizers:
             optimizer.adopt()
         self.model._update_learning_rate(self._stock_optimizers)

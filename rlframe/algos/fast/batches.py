@@ -75,8 +75,11 @@ class ReplayBatch:
     def sample(self) -> None:
         model = self._model
         buffer, normalizer = model.replay_buffer, model._vec_normalize_env
-        if is_plain(buffer, "sample", "_get_samples", "to_torch"):
-            return self._take(buffer, normalizer)
+        if is_plain(buffer, "sample", "_get_samples", "_normalize_obs", "_normalize_reward", "to_torch"):
+            try:
+                return self._take(buffer, normalizer)
+            except TypeError:  # a callback has put in arrays of another kind, and nothing has been drawn
+                pass
         batch = buffer.sample(self.size, env=normalizer)
         if len(batch.rewards) != self.size:
             raise ValueError(
@@ -128,6 +131,8 @@ def _draw(
     next_uint32: int, state: int, rows: int, rewards: Matrix, dones: Matrix, timeouts: Matrix, gamma: float,
     cells: Integers, drawn_rewards: Vector, bootstrap: Vector,
 ) -> None:  # fmt: skip
+    if rewards.shape != dones.shape or rewards.shape != timeouts.shape:
+        raise TypeError("The replay buffer's arrays differ in shape.")
     if not 0 < rows <= len(rewards):
         raise ValueError("The replay buffer is empty, or its position lies outside it.")
     for s in range(len(cells)):

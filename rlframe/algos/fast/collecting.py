@@ -31,7 +31,8 @@ def compute_returns_and_advantage(buffer: RolloutBuffer, last_values: th.Tensor,
     """Generalised advantage estimation (Schulman et al., 2016)."""
     arrays = buffer.rewards, buffer.values, buffer.episode_starts, last_values.numpy().ravel(), dones
     rewards, values, starts, following, ends = (np.ascontiguousarray(each, f32) for each in arrays)
-    if not rewards.shape == values.shape == starts.shape == (buffer.buffer_size, len(following)):
+    steps = (buffer.buffer_size,)
+    if not rewards.shape == values.shape == starts.shape == steps + following.shape == steps + ends.shape:
         return RolloutBuffer.compute_returns_and_advantage(buffer, last_values, dones)
     advantages = np.empty_like(values)
     _advantages(rewards, values, starts, following, ends, buffer.gamma, buffer.gae_lambda, advantages)

@@ -1,6 +1,5 @@
 """Which models the fast engine may run. Whatever is not known to be covered gets a reason."""
 
-import re
 from typing import Any
 
 import torch as th
@@ -12,8 +11,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
+
+from rlframe.algos.fast.wiring import why_not_wired
 
 COVERED: dict[type, str] = {
     SAC: "sac.FastSAC",
@@ -39,8 +40,9 @@ BYPASSED_ON_POLICY = (
 )
 
 _OF_SB3S_BUFFERS = vars(buffers)
-_LETTERS = {nn.Linear: "L", nn.ReLU: "R", nn.Tanh: "T", nn.Hardtanh: "H"}
-_UNCOVERED_OPTIONS = {
+_LAYERS = (nn.Sequential, nn.Linear, nn.ReLU, nn.Tanh)
+_FLATTENERS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
+UNCOVERED_OPTIONS = {
     th.optim.Adam: ("capturable", "differentiable"),
     th.optim.AdamW: ("capturable", "differentiable"),
     th.optim.RMSprop: ("capturable", "differentiable", "momentum", "centered", "maximize"),
@@ -70,7 +72,14 @@ def why_not_its_parts(model: BaseAlgorithm) -> str | None:
     """The same for what a callback can change."""
     if model.device.type != "cpu":
         return f"the device {model.device.type} is not covered"
-    checks = (_why_not_spaces, _why_not_modules, _why_not_wiring, _why_not_optimizers, _why_not_patched)
+    checks = (
+        _why_not_spaces,
+        _why_not_modules,
+        _why_not_distribution,
+        why_not_wired,
+        _why_not_optimizers,
+        _why_not_patched,
+    )
     return next(filter(None, (check(model) for check in checks)), None)
 
 
@@ -90,9 +99,18 @@ def is_plain(buffer: Any, *methods: str) -> bool:
     )
 
 
-def optimizers_of(model: BaseAlgorithm) -> list[th.optim.Optimizer]:
-    values = (value for owner in (model, *model.policy.modules()) for value in vars(owner).values())
-    return [value for value in values if isinstance(value, th.optim.Optimizer)]
+def optimizer_owners(model: Any) -> list[Any]:
+    return [model.actor, model.critic] if hasattr(model, "actor") else [model.policy]
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """Those that the algorithm steps."""
+    of_entropy = getattr(model, "ent_coef_optimizer", None)
+    return [owner.optimizer for owner in optimizer_owners(model)] + ([of_entropy] if of_entropy else [])
+
+
+def action_dist_of(model: Any) -> Any:
+    return getattr(optimizer_owners(model)[0], "action_dist", None)
 
 
 def _why_not_spaces(model: BaseAlgorithm) -> str | None:
@@ -111,21 +129,14 @@ def _why_not_modules(model: BaseAlgorithm) -> str | None:
     policy = model.policy
     if type(policy) not in (model.policy_aliases["MlpPolicy"], model.policy_aliases["MultiInputPolicy"]):
         return f"the policy {type(policy).__name__} is not covered"
-    for module in policy.modules():
-        if isinstance(module, BaseFeaturesExtractor) and type(module) not in (
-            FlattenExtractor,
-            CombinedExtractor,
-        ):
-            return f"the feature extractor {type(module).__name__} is not covered"
     for name, module in policy.named_modules():
         kind = type(module)
-        is_stock = kind.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+        is_sb3s = kind.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
         is_clip = kind is nn.Hardtanh and name == "actor.mu.1" and model.use_sde
-        if not (
-            is_stock
-            or is_clip
-            or kind in (nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.ReLU, nn.Tanh)
-        ):
+        if "features_extractor" in name:
+            if kind not in _FLATTENERS:
+                return f"the feature extractor {kind.__name__} is not covered"
+        elif not (is_sb3s or is_clip or kind in _LAYERS):
             role = "activation" if kind is policy.activation_fn else "layer"
             return f"the {role} {kind.__name__} is not covered"
         if kind is nn.Linear and module.bias is None:
@@ -135,48 +146,34 @@ def _why_not_modules(model: BaseAlgorithm) -> str | None:
     parameters = [parameter for _, parameter in policy.named_parameters(remove_duplicate=False)]
     if any(parameter.dtype != th.float32 or not parameter.is_cpu for parameter in parameters):
         return "weights other than float32 are not covered"
+    if any(parameter.is_shared() for parameter in parameters):
+        return "weights that another process can see are not covered"
     return "shared weights are not covered" if len(set(parameters)) < len(parameters) else None
 
 
-def _why_not_wiring(model: Any) -> str | None:
-    policy = model.policy
-    for name, module in policy.named_modules():
-        if type(module) is nn.Sequential:
-            is_hidden = name.endswith(("latent_pi", "policy_net", "extractor.value_net"))
-            letters = "".join(_LETTERS.get(type(part), "?") for part in module)
-            if not re.fullmatch("(L[RT]?)*" if is_hidden else "(L[RT]?)*L[TH]?", letters):
-                return f"the order of the layers in {name} is not covered"
-            if model.use_sde and not letters and "value_net" not in name:
-                return "gSDE without a hidden layer is not covered"
-        distribution = vars(module).get("action_dist")
-        if distribution is not None and type(distribution) not in _DISTRIBUTIONS:
-            return f"the distribution {type(distribution).__name__} is not covered"
-        if distribution and model.use_sde != isinstance(
-            distribution, distributions.StateDependentNoiseDistribution
-        ):
-            return "a change of use_sde is not covered"
-        if any(
-            q is not getattr(module, f"qf{i}", None) for i, q in enumerate(getattr(module, "q_networks", ()))
-        ):
-            return "a critic that is not in q_networks is not covered"
+def _why_not_distribution(model: Any) -> str | None:
+    if (distribution := action_dist_of(model)) is None:
+        return None
+    if type(distribution) not in _DISTRIBUTIONS:
+        return f"the distribution {type(distribution).__name__} is not covered"
+    if model.use_sde != isinstance(distribution, distributions.StateDependentNoiseDistribution):
+        return "a change of use_sde is not covered"
     if isinstance(model, TRPO) and model.use_sde:
         return "TRPO with gSDE is not covered"
-    if isinstance(policy, ActorCriticPolicy) and policy.squash_output:
+    if isinstance(model.policy, ActorCriticPolicy) and model.policy.squash_output:
         return "squash_output is not covered"
-    for name, part in vars(model).items():
-        if name in policy._modules and part is not policy._modules[name]:
-            return f"a {name} that is not the policy's is not covered"
     return None
 
 
 def _why_not_optimizers(model: Any) -> str | None:
     for optimizer in optimizers_of(model):
-        name, group = type(optimizer).__name__, optimizer.param_groups[0]
-        if type(optimizer) not in _UNCOVERED_OPTIONS:
+        name = type(optimizer).__name__
+        if type(optimizer) not in UNCOVERED_OPTIONS:
             return f"the optimiser {name} is not covered"
+        group = optimizer.param_groups[0]
         if len(optimizer.param_groups) != 1:
             return "parameter groups are not covered"
-        if option := next(filter(group.get, _UNCOVERED_OPTIONS[type(optimizer)]), None):
+        if option := next(filter(group.get, UNCOVERED_OPTIONS[type(optimizer)]), None):
             return f"{name}'s {option} option is not covered"
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return "hooks on the optimiser are not covered"
@@ -189,13 +186,11 @@ def _why_not_optimizers(model: Any) -> str | None:
                 return "hooks on gradients are not covered"
     pairs = [
         (module.optimizer, [each for name, each in module.named_parameters() if "_target." not in name])
-        for module in ([model.actor, model.critic] if hasattr(model, "actor") else [model.policy])
+        for module in optimizer_owners(model)
     ]
     if getattr(model, "ent_coef_optimizer", None):
         pairs.append((model.ent_coef_optimizer, [model.log_ent_coef]))
     for optimizer, trained in pairs:
-        if not isinstance(optimizer, th.optim.Optimizer):
-            return f"the optimiser {type(optimizer).__name__} is not covered"
         if sorted(map(id, optimizer.param_groups[0]["params"])) != sorted(map(id, trained)):
             return "an optimiser with other parameters than its network's is not covered"
     return None
@@ -205,6 +200,6 @@ def _why_not_patched(model: BaseAlgorithm) -> str | None:
     """The engine would bypass these methods."""
     replaced = [name for name in ("predict",) if name in vars(model)]
     replaced += [name for name in BYPASSED_ON_POLICY if name in vars(model.policy)]
-    for module in list(model.policy.modules())[1:]:
-        replaced += [name for name in vars(module) if callable(getattr(type(module), name, None))]
+    for part in [*list(model.policy.modules())[1:], *filter(None, [action_dist_of(model)])]:
+        replaced += [name for name in vars(part) if callable(getattr(type(part), name, None))]
     return f"a replaced {replaced[0]} method is not covered" if replaced else None

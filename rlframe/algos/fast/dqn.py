@@ -17,8 +17,8 @@ class FastDQN(FastOffPolicy):
         model, name = self.model, self.network_name
         online, target = (stacks_of(getattr(getattr(model, each), name)) for each in (name, f"{name}_target"))
         self._optimizer = self.optimise(parameters_of(online), model.policy.optimizer)
-        self.acting_weights = self._optimizer.weights
-        self._layers = self.acting_weights.layers(online)
+        self.weights = self._optimizer.weights
+        self._layers = self.weights.layers(online)
         self._target_layers = self.flatten(parameters_of(target)).layers(target)
         self._explorer = Mlp(self._layers, self.last_observations.rows, model.n_envs)
         self._explore = self.plan(self._explorer.forward())
@@ -28,7 +28,7 @@ class FastDQN(FastOffPolicy):
         if np.random.rand() < model.exploration_rate:  # SB3 makes one draw for all envs
             actions = np.array([model.action_space.sample() for _ in range(model.n_envs)])
         else:
-            self.observe()
+            self.last_observations.write(model._last_obs)
             self._explore.run()
             actions = self.best_actions(self._explorer)
         return actions, actions
@@ -50,7 +50,7 @@ class FastDQN(FastOffPolicy):
             losses.append(self.loss())
             self._backward.run()
             if model.max_grad_norm is not None:
-                self.acting_weights.clip_gradient_norm(model.max_grad_norm)
+                self.weights.clip_gradient_norm(model.max_grad_norm)
             self._optimizer.step()
         model._n_updates += gradient_steps
         self.record(loss=losses)

@@ -2,16 +2,19 @@
 
 import pkgutil
 from collections.abc import Callable
-from types import MethodType
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
+from sb3_contrib import TQC, TRPO
+from stable_baselines3 import SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.algos.fast.coverage import COVERED, is_plain, why_not_fast, why_not_its_parts
+from rlframe.algos.fast.shadows import DistributionOnDemand, Shadow
 from rlframe.algos.fast.watch import ModelWatch, NetworkWatch
 
 if TYPE_CHECKING:
@@ -39,6 +42,7 @@ class Engine:
         self.model, self.threads = model, threads
         self.on_fallback: Callable[[str], None] = lambda reason: None
         self._reason: str | None = None
+        self._action_dist: Any = None
         self._watch: ModelWatch | None = None
         self._algorithm: FastAlgorithm | None = None
 
@@ -49,17 +53,16 @@ class Engine:
     def algorithm(self) -> Any:
         """None if SB3's own method has to run."""
         if self._watch is None or self._watch.has_changed():
-            self._watch, self._reason = ModelWatch(self.model), why_not_its_parts(self.model)
+            self._watch, self._reason = None, why_not_its_parts(self.model)
             if self._reason:
                 self.on_fallback(self._reason)
             else:
                 kind = pkgutil.resolve_name(f"{__package__}.{COVERED[type(self.model)]}")
                 self._algorithm = kind(self.model, self.threads, self._algorithm)
             policy = self.model.policy
-            acting = (
-                part for name, part in policy.named_children() if name in ("actor", "q_net", "quantile_net")
-            )
+            acting = (part for name, part in policy.named_children() if name in ("actor", "q_net", "quantile_net"))
             self._acting_watch = NetworkWatch(self.model, next(acting, policy))
+            self._watch = ModelWatch(self.model)
         return None if self._reason else self._algorithm
 
     def _for_acting(self) -> Any:
@@ -71,10 +74,17 @@ class Engine:
     def _collect(self, *args: Any, **kwargs: Any) -> Any:
         """SB3's own loop, so that callbacks get its hooks and locals."""
         model, attributes = self.model, vars(self.model.policy)
-        if not (attributes["training"] or self._reason or "set_training_mode" in attributes):
-            # Its first statement visits every layer, which takes as long as a small update.
+        if not (self._reason or attributes["training"] or "set_training_mode" in attributes):
+            # Skips one call, the loop's first statement, which takes as long as a small update.
             attributes["set_training_mode"] = lambda mode: attributes.pop("set_training_mode")
-        return type(model).collect_rollouts(model, *args, **kwargs)
+        try:
+            return type(model).collect_rollouts(model, *args, **kwargs)
+        finally:
+            if self._action_dist:
+                self._action_dist.distribution, self._action_dist = None, None
+
+    def _offer_distribution(self, action_dist: Any, forward: Callable[[], Any]) -> None:
+        self._action_dist, action_dist.distribution = action_dist, DistributionOnDemand(action_dist, forward)
 
 
 class _OffPolicyEngine(Engine):
@@ -99,6 +109,8 @@ class _OffPolicyEngine(Engine):
     ) -> tuple[np.ndarray, np.ndarray]:
         model = self.model
         if model.num_timesteps >= learning_starts and (algorithm := self._for_acting()):
+            if type(model) in (SAC, TQC):
+                self._offer_distribution(model.actor.action_dist, partial(model.predict, model._last_obs, deterministic=True))
             return algorithm.sample_action(action_noise)
         return type(model)._sample_action(model, learning_starts, action_noise, n_envs)
 
@@ -107,7 +119,7 @@ class _OffPolicyEngine(Engine):
     ) -> None:
         """Most steps end no episode and need no normalising, and are then six assignments."""
         model = self.model
-        if model._vec_normalize_env or 1 in dones.tobytes() or not is_plain(buffer, "add"):
+        if model._vec_normalize_env or np.count_nonzero(dones) or not is_plain(buffer, "add"):
             return type(model)._store_transition(model, buffer, action, new_obs, reward, dones, infos)
         model._last_original_obs, model._last_obs, row = model._last_obs, new_obs, buffer.pos
         shape = buffer.observations.shape[1:]
@@ -126,40 +138,32 @@ class _OnPolicyEngine(Engine):
     shadows = ("train", "collect_rollouts")
 
     def train(self) -> None:
-        if algorithm := self.algorithm():
-            algorithm.train()
-        else:
-            type(self.model).train(self.model)
+        algorithm = self.algorithm()
+        if type(self.model) is TRPO and "predict_values" in vars(self.model.policy):  # its critic's loss
+            self.on_fallback("a replaced predict_values method is not covered")
+        elif algorithm:
+            return algorithm.train()
+        return type(self.model).train(self.model)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
-        """Shadows some methods meanwhile. A pickle of one finds the stock method by its name."""
-        wanted = []
+        shadows = []
         if algorithm := self.algorithm():
-            wanted = [(self.model.policy, self._stand_in(name)) for name in ("forward", "predict_values")]
-            wanted += algorithm.quicker_methods()
-        shadows = [
-            MethodType(method, owner) for owner, method in wanted if method.__name__ not in vars(owner)
-        ]
+            shadows = [Shadow(owner, method.__name__, method) for owner, method in algorithm.quicker_methods()]
+            shadows += [Shadow(self.model.policy, name, partial(self._act, name)) for name in ("forward", "predict_values")]
         for shadow in shadows:
-            vars(shadow.__self__)[shadow.__name__] = shadow
+            shadow.put()
         try:
             return self._collect(*args, **kwargs)
         finally:
             for shadow in shadows:
-                if vars(shadow.__self__).get(shadow.__name__) is shadow:
-                    del vars(shadow.__self__)[shadow.__name__]
+                shadow.remove()
 
-    def _stand_in(self, name: str) -> Callable[..., Any]:
-        def method(policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
-            # A callback may want gradients, or may have copied the policy along with this method.
-            is_rollout_call = policy is self.model.policy and not (args or kwargs or th.is_grad_enabled())
-            if (
-                is_rollout_call
-                and (algorithm := self._for_acting())
-                and (arrays := algorithm.as_step(obs)) is not None
-            ):
-                return getattr(algorithm, name)(arrays)
+    def _act(self, name: str, policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls other than the loop's, such as a callback's for gradients, go to SB3."""
+        is_special = args or kwargs or th.is_grad_enabled() or th.jit.is_tracing() or policy is not self.model.policy
+        algorithm = None if is_special else self._for_acting()
+        if not algorithm or (arrays := algorithm.as_step(obs)) is None:
             return getattr(type(policy), name)(policy, obs, *args, **kwargs)
-
-        method.__name__ = name
-        return method
+        if name == "forward":
+            self._offer_distribution(policy.action_dist, partial(policy.get_distribution, obs))
+        return getattr(algorithm, name)(arrays)

@@ -79,7 +79,8 @@ class Mlp:
                 job += ops.product(
                     out, layer.weight, below, bias=layer.bias, relu=layer.activation is nn.ReLU
                 )
-                job += [ops.tanh(out)] * (layer.activation is nn.Tanh)
+                if layer.activation is nn.Tanh:
+                    job.append(ops.tanh(out))
                 below = out
             jobs.append(job)
         return jobs
@@ -97,7 +98,8 @@ class Mlp:
                     job += ops.product(
                         out, layer.weight, self._gradients[index - 1][panel], add=True, where_active=active
                     )
-                job += [ops.times_tanh_slope(out, values)] * (layer.activation is nn.Tanh)
+                if layer.activation is nn.Tanh:
+                    job.append(ops.times_tanh_slope(out, values))
                 below = values
             jobs.append(job)
         return jobs

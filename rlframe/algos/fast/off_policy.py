@@ -9,12 +9,11 @@ from rlframe.algos.fast.algorithm import FastAlgorithm
 from rlframe.algos.fast.batches import Features, ReplayBatch
 from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
 from rlframe.algos.fast.mlp import Mlp, matrix
-from rlframe.algos.fast.weights import FlatWeights, parameters_of, stacks_of
+from rlframe.algos.fast.weights import parameters_of, stacks_of
 
 
 class FastOffPolicy(FastAlgorithm):
     default_batch_size = 100
-    acting_weights: FlatWeights
 
     def __init__(self, model: Any, threads: int, earlier: FastAlgorithm | None) -> None:
         self.last_observations = Features(model.observation_space, model.n_envs)
@@ -36,20 +35,16 @@ class FastOffPolicy(FastAlgorithm):
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         batch_size = batch_size or self.default_batch_size
         if batch_size != self._batch_size:
-            self.batch, self._batch_size = ReplayBatch(self.model, batch_size), batch_size
+            self.batch = ReplayBatch(self.model, batch_size)
             self.prepare(self.batch)
+            self._batch_size = batch_size
         self.begin_training()
         self.update(gradient_steps)
-
-    def observe(self) -> None:
-        """Readies the acting network's weights and inputs."""
-        self.acting_weights.adopt()
-        self.last_observations.write(self.model._last_obs)
 
     def sample_action(self, action_noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and the same as the replay buffer stores them."""
         model = self.model
-        self.observe()
+        self.last_observations.write(model._last_obs)
         actions = self.explore().reshape(-1, *model.action_space.shape)
         if action_noise is not None:
             actions = np.clip(actions + action_noise(), -1, 1)

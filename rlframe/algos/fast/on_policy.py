@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.utils import explained_variance
 
@@ -40,9 +41,8 @@ class Minibatch(NamedTuple):
             samples.returns,
         )
         actions, *numbers = (np.ascontiguousarray(as_arrays(each), np.float32) for each in fields)
-        return cls(
-            as_arrays(samples.observations), actions.reshape(len(actions), -1), *map(np.ravel, numbers)
-        )
+        numbers = [each.reshape(len(actions)) for each in numbers]
+        return cls(as_arrays(samples.observations), actions.reshape(len(actions), -1), *numbers)
 
     def part(self, rows: slice) -> "Minibatch":
         whole = self.observations
@@ -99,7 +99,6 @@ class FastOnPolicy(FastAlgorithm):
         return th.from_numpy(actions), values, th.from_numpy(distribution.log_probs.copy())
 
     def predict_values(self, observations: Any) -> th.Tensor:
-        self.adopt_weights()
         self._collector.forward(observations)
         return th.from_numpy(self._collector.values[:, None].copy())
 
@@ -124,6 +123,7 @@ class ActorCritic:
     def __init__(self, algorithm: FastOnPolicy, samples: int) -> None:
         self._model, self._optimizer = model, optimizer = algorithm.model, algorithm.optimizer
         self._features = Features(model.observation_space, samples)
+        self._action_size = get_action_dim(model.action_space)
         inputs, actor_layers = self._features.rows, algorithm.actor_weights.layers(algorithm.actor_stacks)
         self._actor = actor = Mlp(actor_layers, inputs, samples, with_latent=model.use_sde)
         self._critic = critic = Mlp(optimizer.weights.layers(algorithm.critic_stacks), inputs, samples)
@@ -144,6 +144,8 @@ class ActorCritic:
 
     def evaluate_actions(self, batch: Minibatch) -> float:
         """Fills `values` and `log_probs`, and returns the mean entropy."""
+        if batch.actions.shape[1] != self._action_size:
+            raise ValueError(f"The rollout buffer's actions do not fit {self._model.action_space}.")
         self.forward(batch.observations)
         return self.distribution.score(batch.actions)
 

@@ -23,11 +23,10 @@ class FlatOptimizer(ABC):
 
     def __init__(self, optimizer: th.optim.Optimizer, weights: FlatWeights) -> None:
         self.optimizer, self.weights = optimizer, weights
-        self._gradients = weights.split(weights.gradients)
         self._published: Watch | None = None
 
     @abstractmethod
-    def _first_moments(self, group: dict[str, Any]) -> dict[str, float]:
+    def _initial_values(self, group: dict[str, Any]) -> dict[str, float]:
         """The arrays in a parameter's state, each with the value that it starts from."""
 
     @abstractmethod
@@ -45,10 +44,11 @@ class FlatOptimizer(ABC):
         self._step(group)
 
     def _publish(self, group: dict[str, Any]) -> None:
-        weights, state, first = self.weights, self.optimizer.state, self._first_moments(group)
+        weights, state, first = self.weights, self.optimizer.state, self._initial_values(group)
         self._steps = zeros(len(weights.parameters))
         self._moments = {name: zeros(weights.values.size) for name in first}
         views = {name: weights.split(flat) for name, flat in self._moments.items()}
+        gradients = weights.split(weights.gradients)
         places = {parameter: index for index, parameter in enumerate(weights.parameters)}
         for parameter in filter(places.__contains__, group["params"]):
             index, entry = places[parameter], state[parameter]
@@ -58,18 +58,15 @@ class FlatOptimizer(ABC):
             entry.setdefault("step", 0)
             for name, value in first.items():
                 entry[name] = views[name][index].copy_(th.as_tensor(entry.get(name, value)))
-            parameter.grad = self._gradients[index]
-        entries = [(vars(self.optimizer), "state"), (group, "amsgrad")]
-        if type(self.optimizer) is RMSpropTFLike:
-            self._published = Watch(
-                [state], entries + [(entry, name) for entry in state.values() for name in first]
-            )
-        else:
-            self._published = Watch([state, *state.values()], entries)
+            parameter.grad = gradients[index]
+        held = [(entry, key) for entry in state.values() for key in entry if th.is_tensor(entry[key])]
+        others = [(vars(self.optimizer), "state"), (group, "amsgrad")]
+        self._published = Watch([state], held + others, [entry[key] for entry, key in held])
+        vars(self.optimizer)["_opt_called"] = True  # or a scheduler would warn that it has not stepped
 
 
 class FlatAdam(FlatOptimizer):
-    def _first_moments(self, group: dict[str, Any]) -> dict[str, float]:
+    def _initial_values(self, group: dict[str, Any]) -> dict[str, float]:
         return dict.fromkeys(["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"], 0.0)
 
     def _step(self, group: dict[str, Any]) -> None:
@@ -97,7 +94,7 @@ class FlatAdam(FlatOptimizer):
 class FlatRMSprop(FlatOptimizer):
     """torch's, or SB3's copy of TensorFlow's."""
 
-    def _first_moments(self, group: dict[str, Any]) -> dict[str, float]:
+    def _initial_values(self, group: dict[str, Any]) -> dict[str, float]:
         return {"square_avg": float(type(self.optimizer) is RMSpropTFLike)}
 
     def _step(self, group: dict[str, Any]) -> None:

@@ -17,7 +17,10 @@ class FastQRDQN(FastDQN):
         batch, network, samples = self.batch, self.network, np.arange(self.batch.size)
         next_quantiles = self._by_action(self.target.outputs)[:, self.best_actions(self.target), samples]
         targets = np.ascontiguousarray(batch.rewards + batch.bootstrap * next_quantiles)
-        taken = np.s_[:, batch.current.actions[0, : batch.size].astype(np.intp), samples]
+        actions = batch.current.actions[0, : batch.size].astype(np.intp)
+        if actions.min() < 0:
+            raise IndexError("The replay buffer holds an action that is not in the action space.")
+        taken = np.s_[:, actions, samples]
         quantiles = np.ascontiguousarray(self._by_action(network.outputs)[taken])
         gradient = np.empty_like(quantiles)
         loss = quantile_huber_loss(quantiles, len(quantiles), targets, batch.size, 1 / targets.size, gradient)

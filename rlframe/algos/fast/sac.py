@@ -16,7 +16,7 @@ class FastSAC(FastOffPolicy):
     def set_up(self) -> None:
         model = self.model
         self.actor = StateDependentActor(self) if model.use_sde else GaussianActor(self)
-        self.critics, self.acting_weights = Critics(self), self.actor.optimizer.weights
+        self.critics = Critics(self)
         self._entropy_optimizer = None
         if model.ent_coef_optimizer is not None:
             self._entropy_optimizer = self.optimise([model.log_ent_coef], model.ent_coef_optimizer)

@@ -1,10 +1,10 @@
 """The actor of SAC and TQC: an action is tanh(mean + std * noise), and its gradient passes through that."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 
 import numpy as np
-from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 
 from rlframe.algos.fast.batches import ReplayBatch
 from rlframe.algos.fast.gsde import StateDependentNoise, offsets
@@ -52,20 +52,30 @@ class GaussianActor(SquashedActor):
 
     def __init__(self, algorithm: FastOffPolicy) -> None:
         actor, self._plan = algorithm.model.actor, algorithm.plan
-        stacks = [*stacks_of(actor.latent_pi), Stack([actor.mu, actor.log_std])]
+        stacks = [
+            *stacks_of(actor.latent_pi),
+            Stack([stacks_of(each)[0].linears[0] for each in (actor.mu, actor.log_std)]),
+        ]
         self.optimizer = algorithm.optimise(parameters_of(stacks), actor.optimizer)
         self._layers = self.optimizer.weights.layers(stacks)
 
-        envs, self._size = algorithm.model.n_envs, len(actor.mu.weight)
+        self._constants = vars(inspect.getmodule(actor))  # where users change the bounds of log_std
+        envs, self._size = algorithm.model.n_envs, len(self._layers[-1].weight) // 2
         self._explorer = Mlp(self._layers, algorithm.last_observations.rows, envs)
         self._explorer_forward = self._plan(self._explorer.forward())
         self._explorer_noise = Noise(envs, self._size)
         self._explored = matrix(self._size, envs), np.zeros(envs, np.float32)
 
+    def _sample(self, network: Mlp, noise: Matrix, actions: Matrix, log_probs: Vector) -> float:
+        low, high = self._constants["LOG_STD_MIN"], self._constants["LOG_STD_MAX"]
+        mean_log_prob = _sample(network.outputs, low, high, noise, actions, log_probs)
+        require_number(mean_log_prob)
+        return mean_log_prob
+
     def explore(self) -> np.ndarray:
         self._explorer_forward.run()
         actions, log_probs = self._explored
-        require_number(_sample(self._explorer.outputs, self._explorer_noise.normal(), actions, log_probs))
+        self._sample(self._explorer, self._explorer_noise.normal(), actions, log_probs)
         return actions[:, : len(log_probs)].T.copy()
 
     def prepare(self, batch: ReplayBatch) -> None:
@@ -84,33 +94,20 @@ class GaussianActor(SquashedActor):
 
     def act_on_next(self) -> None:
         self._forward_next.run()
-        require_number(
-            _sample(self._network.outputs, self._next_noise.values, self._batch.next.actions, self.log_probs)
-        )
+        self._sample(self._network, self._next_noise.values, self._batch.next.actions, self.log_probs)
 
     def act_on_current(self) -> float:
         self._forward.run()
-        mean = _sample(self._network.outputs, self._noise.values, self._batch.current.actions, self.log_probs)
-        require_number(mean)
-        return mean
+        return self._sample(self._network, self._noise.values, self._batch.current.actions, self.log_probs)
 
     def step(self, action_gradient: Matrix, log_prob_gradient: float) -> None:
-        network, actions = self._network, self._batch.current.actions
         _sample_backward(
-            network.outputs,
-            self._noise.values,
-            actions,
-            action_gradient,
-            log_prob_gradient,
-            network.output_gradient,
-        )
+            self._network.outputs, self._constants["LOG_STD_MIN"], self._constants["LOG_STD_MAX"],
+            self._noise.values, self._batch.current.actions, action_gradient, log_prob_gradient,
+            self._network.output_gradient,
+        )  # fmt: skip
         self._backward.run()
         self.optimizer.step()
-
-
-@helper
-def _bounded(log_std: np.float32) -> np.float32:
-    return np.minimum(np.maximum(log_std, np.float32(LOG_STD_MIN)), np.float32(LOG_STD_MAX))
 
 
 @helper
@@ -120,13 +117,15 @@ def _tanh(x: float) -> np.float32:
 
 
 @kernel
-def _sample(outputs: Matrix, noise: Matrix, actions: Matrix, log_probs: Vector) -> float:
+def _sample(
+    outputs: Matrix, low: float, high: float, noise: Matrix, actions: Matrix, log_probs: Vector
+) -> float:
     samples, size = noise.shape
     total = 0.0
     for s in range(samples):
         log_prob = 0.0
         for a in range(size):
-            log_std = _bounded(outputs[size + a, s])
+            log_std = np.minimum(np.maximum(outputs[size + a, s], np.float32(low)), np.float32(high))
             actions[a, s] = action = _tanh(outputs[a, s] + math.exp(log_std) * noise[s, a])
             log_prob += -0.5 * noise[s, a] ** 2 - log_std - HALF_LOG_TWO_PI
             log_prob -= math.log(np.float32(1) - action * action + np.float32(SQUASH_EPSILON))
@@ -137,13 +136,9 @@ def _sample(outputs: Matrix, noise: Matrix, actions: Matrix, log_probs: Vector) 
 
 @kernel
 def _sample_backward(
-    outputs: Matrix,
-    noise: Matrix,
-    actions: Matrix,
-    action_gradient: Matrix,
-    log_prob_gradient: float,
-    out: Matrix,
-) -> None:
+    outputs: Matrix, low: float, high: float, noise: Matrix, actions: Matrix,
+    action_gradient: Matrix, log_prob_gradient: float, out: Matrix,
+) -> None:  # fmt: skip
     samples, size = noise.shape
     for a in range(size):
         for s in range(samples):
@@ -152,7 +147,7 @@ def _sample_backward(
             out[a, s] = slope * (
                 action_gradient[a, s] + log_prob_gradient * 2 * action / (slope + SQUASH_EPSILON)
             )
-            is_free = log_std == _bounded(log_std)
+            is_free = low <= log_std <= high
             out[size + a, s] = (
                 out[a, s] * math.exp(log_std) * noise[s, a] - log_prob_gradient if is_free else 0
             )

@@ -14,12 +14,12 @@ class FastTD3(FastOffPolicy):
         model = self.model
         online, target = stacks_of(model.actor.mu), stacks_of(model.actor_target.mu)
         self._optimizer = self.optimise(parameters_of(online), model.actor.optimizer)
-        self.acting_weights, self._target_weights = (
+        self.weights, self._target_weights = (
             self._optimizer.weights,
             self.flatten(parameters_of(target)),
         )
         self._layers, self._target_layers = (
-            self.acting_weights.layers(online),
+            self.weights.layers(online),
             self._target_weights.layers(target),
         )
         self._critics = Critics(self)
@@ -48,7 +48,7 @@ class FastTD3(FastOffPolicy):
             if model._n_updates % model.policy_delay == 0:
                 actor_losses.append(self._improve_actor())
                 self._critics.update_targets(model.tau)
-                self._target_weights.move_towards(self.acting_weights, model.tau)
+                self._target_weights.move_towards(self.weights, model.tau)
         self.record(actor_loss=actor_losses, critic_loss=critic_losses)
 
     def _improve_critics(self) -> float:

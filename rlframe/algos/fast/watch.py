@@ -9,35 +9,49 @@ import torch as th
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from rlframe.algos.fast.coverage import BYPASSED_ON_POLICY, MODULE_HOOKS, optimizers_of
+from rlframe.algos.fast.coverage import (
+    BYPASSED_ON_POLICY,
+    MODULE_HOOKS,
+    UNCOVERED_OPTIONS,
+    action_dist_of,
+    optimizers_of,
+)
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Watch:
-    """Remembers the very objects that some dictionaries and lists hold. `==` would compare tensors."""
+    """Remembers the very objects that some dictionaries and lists hold, and where some tensors lie."""
 
-    def __init__(self, containers: Iterable[Any], entries: Iterable[tuple[dict, str]] = ()) -> None:
+    def __init__(
+        self, containers: Iterable[Any], entries: Iterable[tuple[dict, str]], tensors: Iterable[th.Tensor]
+    ) -> None:
         """`entries` are single keys of dictionaries whose other contents may change."""
-        self._containers, entries = list(containers), list(entries)
+        self._containers, entries, self._tensors = list(containers), list(entries), list(tensors)
         self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
-        self._held = self._contents()
+        self._held, self._addresses = self._contents(), list(map(th.Tensor.data_ptr, self._tensors))
 
     def _contents(self) -> list[Any]:
-        contents = get_referents(*self._containers)
+        contents = get_referents(*self._containers)  # all their items, in one call
         contents += map(dict.get, self._owners, self._keys)
         return contents
 
     def has_changed(self) -> bool:
         contents = self._contents()
-        return len(contents) != len(self._held) or not all(map(is_, contents, self._held))
+        is_same = len(contents) == len(self._held) and all(map(is_, contents, self._held))
+        return not is_same or list(map(th.Tensor.data_ptr, self._tensors)) != self._addresses
 
 
 class NetworkWatch(Watch):
     """Of the layers of one network of the model, and the hooks and methods that they have been given."""
 
     def __init__(
-        self, model: Any, network: nn.Module, containers: Iterable[Any] = (), entries: Iterable[Any] = ()
+        self,
+        model: Any,
+        network: nn.Module,
+        containers: Iterable[Any] = (),
+        entries: Iterable[Any] = (),
+        tensors: Iterable[Any] = (),
     ) -> None:
         modules = list(network.modules())
         parts = [each for module in modules for each in (module._modules, module._parameters) if each]
@@ -52,13 +66,23 @@ class NetworkWatch(Watch):
         named = [(vars(model), name) for name in of_model]
         named += [(vars(model.policy), name) for name in BYPASSED_ON_POLICY]
         named += [(vars(module), "action_dist") for module in modules if "action_dist" in vars(module)]
-        super().__init__([model.policy._modules, *parts, *containers], [*named, *entries])
-        self._attributes = [vars(module) for module in modules if module is not model.policy]
+        super().__init__(
+            [model.policy._modules, *parts, *containers],
+            [*named, *entries],
+            [*network.parameters(), *tensors],
+        )
+        self._attributes = [
+            vars(each) for each in [*modules, action_dist_of(model)] if each not in (None, model.policy)
+        ]
         self._sizes = self._count()
 
-    def _count(self) -> tuple[int, int]:
+    def _count(self) -> tuple[int, int, int]:
         """torch numbers every hook that anyone registers, and a replaced method is one more attribute."""
-        return RemovableHandle.next_id, sum(map(len, self._attributes))
+        return (
+            RemovableHandle.next_id,
+            sum(map(len, self._attributes)),
+            sum(map(th.Tensor.numel, self._tensors)),
+        )
 
     def has_changed(self) -> bool:
         return self._count() != self._sizes or Watch.has_changed(self)
@@ -73,7 +97,7 @@ class ModelWatch(NetworkWatch):
         entries = [(owner, key) for owner in owners for key in {"optimizer", "q_networks"} & owner.keys()]
         entries += [(vars(model), "log_ent_coef"), (vars(model), "ent_coef_optimizer")]
         self._parameters: list[th.Tensor] = []
-        for optimizer in optimizers_of(model):
+        for optimizer in (each for each in optimizers_of(model) if type(each) in UNCOVERED_OPTIONS):
             group = optimizer.param_groups[0]
             self._parameters += group["params"]
             containers += [optimizer.param_groups, group["params"]]
@@ -84,7 +108,9 @@ class ModelWatch(NetworkWatch):
             entries += [(group, option) for option in ("momentum", "centered") if option in group]
         for parameter in self._parameters:
             containers += filter(None, [parameter._backward_hooks, parameter._post_accumulate_grad_hooks])
-        super().__init__(model, model.policy, containers, entries)
+        super().__init__(
+            model, model.policy, containers, entries, filter(th.is_tensor, [vars(model).get("log_ent_coef")])
+        )
         self._trained = list(map(_REQUIRES_GRAD, self._parameters))
 
     def has_changed(self) -> bool:

@@ -44,9 +44,12 @@ class FlatWeights:
         self.bounds = np.cumsum([0, *(each.numel() for each in self.parameters)])
         self._offsets = dict(zip(self.parameters, self.bounds, strict=False))
         self.values, self.gradients = zeros(self.bounds[-1]), zeros(self.bounds[-1])
-        self._views = self.split(self.values)
-        self._addresses = [view.data_ptr() for view in self._views]
+        self._shapes = [each.shape for each in self.parameters]
         self.adopt()
+
+    def fits(self, parameters: list[th.Tensor]) -> bool:
+        is_same = list(map(id, parameters)) == list(map(id, self.parameters))
+        return is_same and [each.shape for each in parameters] == self._shapes
 
     def split(self, flat: Vector) -> list[th.Tensor]:
         """One view per parameter. Made through NumPy, each has its own storage and is saved as usual."""
@@ -75,10 +78,8 @@ class FlatWeights:
 
     def adopt(self) -> None:
         """Take back any parameter that was pointed at other memory, as `load_from_vector` does."""
-        if list(map(th.Tensor.data_ptr, self.parameters)) == self._addresses:
-            return
         detached = [each.detach().clone() for each in self.parameters]  # two may have changed places
-        for parameter, view, values in zip(self.parameters, self._views, detached, strict=True):
+        for parameter, view, values in zip(self.parameters, self.split(self.values), detached, strict=True):
             view.copy_(values)
             parameter.data = view
 
@@ -86,6 +87,7 @@ class FlatWeights:
         _clip_norm(self.gradients, limit)
 
     def move_towards(self, source: "FlatWeights", tau: float) -> None:
+        assert self.values.size == source.values.size
         _polyak(self.values, source.values, tau)
 
 

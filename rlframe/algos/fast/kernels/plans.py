@@ -70,8 +70,8 @@ def _work(board: int, jobs: int, count: int, length: int) -> None:
         atomic_write(board + _JOB_LENGTH, length)
         atomic_write(board + _DONE, 0)
         atomic_write(board + _WAITING, count)
-    idle = 0
-    while atomic_read(board + _DONE) < count if count else idle < _PATIENCE:
+    is_helper, idle = not count, 0
+    while (is_helper and idle < _PATIENCE) or atomic_read(board + _DONE) < count:
         ticket = atomic_add(board + _WAITING, -1) if atomic_read(board + _WAITING) > 0 else 0
         if ticket > 0:
             length = atomic_read(board + _JOB_LENGTH)

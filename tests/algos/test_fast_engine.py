@@ -600,8 +600,12 @@ FALLBACKS = {
     "a layer without a bias is": lambda: edited(
         build(PPO), lambda m: setattr(m.policy.value_net, "bias", None)
     ),
-    "the sizes of the layers in action_net are": lambda: edited(build(PPO), lambda m: setattr(m.policy, "action_net", nn.Linear(12, 2))),
-    "a target network of another shape is": lambda: edited(build(TD3), lambda m: setattr(m.actor_target, "mu", nn.Sequential(nn.Linear(5, 3)))),
+    "the sizes of the layers in action_net are": lambda: edited(
+        build(PPO), lambda m: setattr(m.policy, "action_net", nn.Linear(12, 2))
+    ),
+    "a target network of another shape is": lambda: edited(
+        build(TD3), lambda m: setattr(m.actor_target, "mu", nn.Sequential(nn.Linear(5, 3)))
+    ),
     "the order of the layers in q_net.q_net is": lambda: edited(
         build(DQN), lambda m: m.q_net.q_net.append(nn.ReLU())
     ),

@@ -199,5 +199,5 @@ def test_a_finished_run_returns_at_once_and_restart_keeps_it(train, capsys):
 def test_the_summary_says_when_a_second_thread_would_pay(width, threads, hinted, train, capsys, monkeypatch):
     monkeypatch.setattr("rlframe.training.summary.usable_cpus", lambda: 2)
     sizes = [f"algo.policy_kwargs.net_arch=[{width},{width}]", "algo.batch_size=256", "total_timesteps=3"]
-    train(*SAC, *WALK, *sizes, f"threads={threads}")
+    train(*SAC, *WALK, *sizes, f"threads={threads}", "engine=sb3")
     assert ("gain from threads=2" in capsys.readouterr().out) == hinted

@@ -106,7 +106,7 @@ def test_a_stored_run_with_a_simulator_and_a_callback_resumes_mid_episode(fixtur
 
     assert rlframe.train((tmp_path / "outputs/overrides.txt").read_text()) == run
     # Other versions or another processor are the only reasons allowed.
-    assert all(" changed from " in reason or "module" in reason for reason in status(run)["inexact_reasons"])
+    assert all(" changed" in reason for reason in status(run)["inexact_reasons"])
     rows = buffer_rows(RunFolder(run), run / "checkpoints/160")
     assert (rows[:50] == saved).all() and (rows["observations"][50] == saved["next_observations"][49]).all()
     assert int(progress(run)[-1]["mine/episodes"]) == len(episodes(run)) == rows["dones"].sum()

@@ -60,7 +60,9 @@ class Engine:
                 kind = pkgutil.resolve_name(f"{__package__}.{COVERED[type(self.model)]}")
                 self._algorithm = kind(self.model, self.threads, self._algorithm)
             policy = self.model.policy
-            acting = (part for name, part in policy.named_children() if name in ("actor", "q_net", "quantile_net"))
+            acting = (
+                part for name, part in policy.named_children() if name in ("actor", "q_net", "quantile_net")
+            )
             self._acting_watch = NetworkWatch(self.model, next(acting, policy))
             self._watch = ModelWatch(self.model)
         return None if self._reason else self._algorithm
@@ -110,7 +112,9 @@ class _OffPolicyEngine(Engine):
         model = self.model
         if model.num_timesteps >= learning_starts and (algorithm := self._for_acting()):
             if type(model) in (SAC, TQC):
-                self._offer_distribution(model.actor.action_dist, partial(model.predict, model._last_obs, deterministic=True))
+                self._offer_distribution(
+                    model.actor.action_dist, partial(model.predict, model._last_obs, deterministic=True)
+                )
             return algorithm.sample_action(action_noise)
         return type(model)._sample_action(model, learning_starts, action_noise, n_envs)
 
@@ -148,8 +152,13 @@ class _OnPolicyEngine(Engine):
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
         shadows = []
         if algorithm := self.algorithm():
-            shadows = [Shadow(owner, method.__name__, method) for owner, method in algorithm.quicker_methods()]
-            shadows += [Shadow(self.model.policy, name, partial(self._act, name)) for name in ("forward", "predict_values")]
+            shadows = [
+                Shadow(owner, method.__name__, method) for owner, method in algorithm.quicker_methods()
+            ]
+            shadows += [
+                Shadow(self.model.policy, name, partial(self._act, name))
+                for name in ("forward", "predict_values")
+            ]
         for shadow in shadows:
             shadow.put()
         try:
@@ -160,7 +169,9 @@ class _OnPolicyEngine(Engine):
 
     def _act(self, name: str, policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls other than the loop's, such as a callback's for gradients, go to SB3."""
-        is_special = args or kwargs or th.is_grad_enabled() or th.jit.is_tracing() or policy is not self.model.policy
+        is_special = (
+            args or kwargs or th.is_grad_enabled() or th.jit.is_tracing() or policy is not self.model.policy
+        )
         algorithm = None if is_special else self._for_acting()
         if not algorithm or (arrays := algorithm.as_step(obs)) is None:
             return getattr(type(policy), name)(policy, obs, *args, **kwargs)

@@ -17,6 +17,12 @@ ALGORITHMS = {
     "ppo_lstm": "recurrent_ppo",
 }
 
+_FLAGS_LEFT_OUT = {
+    "eval_env_kwargs": "Set them in env.eval_kwargs.",
+    "gym_packages": "Name the one that registers the env, as in env.id=MODULE:ID.",
+    "trained_agent": "To start from that agent too, add it as init_from.",
+}
+
 _MAX_BYTES = 256_000  # the largest of Zoo's own is 14 kB
 _MAX_VALUES, _MAX_CHARACTERS, _MAX_DEPTH = 30_000, 2_000_000, 20
 
@@ -94,7 +100,12 @@ def _of_saved_run(path: Path, entry: dict[str, Any]) -> ZooFile:
         entry["n_timesteps"] = steps
     if flags.get("env_kwargs"):
         entry["env_kwargs"] = flags["env_kwargs"]
-    return ZooFile({str(flags.get("env") or in_path): entry}, [], algo if algo in ALGORITHMS else None)
+    notes = [
+        f"the run had --{flag.replace('_', '-')} {flags[flag]}, which is left out. {fix}"
+        for flag, fix in _FLAGS_LEFT_OUT.items()
+        if flags.get(flag)
+    ]
+    return ZooFile({str(flags.get("env") or in_path): entry}, notes, algo if algo in ALGORITHMS else None)
 
 
 def _load(path: Path) -> tuple[Any, list[str]]:

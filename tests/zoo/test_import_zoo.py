@@ -323,3 +323,12 @@ def test_the_config_that_zoo_saves_with_a_run_is_read_as_data(with_flags):
         {"cost": "last"},
     )
     assert settings.algo.policy_kwargs.activation_fn.endswith("Tanh")
+
+
+def test_the_flags_of_a_run_that_are_left_out_are_named(caplog):
+    flags = {"algo": "sac", "env": "Pendulum-v1", "eval_env_kwargs": {"g": 5}, "gym_packages": []}
+    for name, values in {"config.yml": {"n_timesteps": 100}, "args.yml": flags}.items():
+        Path(name).write_text(yaml.dump(OrderedDict(values)))
+    main(["config.yml"])
+    assert "--eval-env-kwargs {'g': 5}, which is left out. Set them in env.eval_kwargs" in caplog.text
+    assert "gym-packages" not in caplog.text

@@ -27,6 +27,7 @@ from rlframe.envs.vec_wrappers import wrap_frozen
 log = logging.getLogger(__name__)
 
 _BATCH = 20
+_SUCCESS = "successes"  # a name that no key of env.metrics may have
 
 
 @dataclass
@@ -121,11 +122,11 @@ class Evaluator:
                     )
                 finally:
                     undo()
-        reports_success = any(episode["success"] is not None for episode in episodes)
+        reports_success = any(episode[_SUCCESS] is not None for episode in episodes)
         return Scores(
             [float(episode["r"]) for episode in episodes],
             [int(episode["l"]) for episode in episodes],
-            [bool(episode["success"]) for episode in episodes if reports_success],
+            [bool(episode[_SUCCESS]) for episode in episodes if reports_success],
             {name: [episode[name] for episode in episodes] for name in self._env.metrics},
         )
 
@@ -163,16 +164,14 @@ class Evaluator:
                 self.metrics.add(infos, starts)
             for row in np.flatnonzero(starts).tolist():
                 if "episode" in infos[row]:
-                    episodes.setdefault(
-                        row, infos[row]["episode"] | {"success": infos[row].get("is_success")}
-                    )
+                    episodes.setdefault(row, infos[row]["episode"] | {_SUCCESS: infos[row].get("is_success")})
             if all(row in episodes for row in rows):
                 break
         else:
             self._warn_of_cut()
             for row, (score, length) in self.pool.running_scores().items():
                 episodes.setdefault(
-                    row, {"r": score, "l": length, "success": None} | self.metrics.end_episode(row)
+                    row, {"r": score, "l": length, _SUCCESS: None} | self.metrics.end_episode(row)
                 )
         return [episodes[row] for row in rows]
 

@@ -79,6 +79,14 @@ def test_metrics_reach_every_log_and_choose_the_best_model(train, capsys):
     assert result["metrics"]["cost"] == result["mean_length"] and result["episode_metrics"]["bump"] == [1] * 3
 
 
+def test_a_metric_may_be_named_success(train):
+    metrics = ["+env.metrics.success=sum", "env.metrics.fine=sum", "callbacks.eval.deterministic=false"]
+    run = train(*PPO, "env.id=vector_toys.fines", *metrics, "total_timesteps=48")
+    saved = np.load(run / "evaluations.npz")
+    assert np.array_equal(0.75 * saved["success"], saved["fine"]) and saved["fine"].any()
+    assert "successes" not in saved
+
+
 @pytest.mark.slow
 def test_metrics_survive_a_resume_and_may_be_added_at_one(train, interrupt):
     case = [*DQN, "env.id=vector_toys.Counter", INTERRUPTIBLE, "total_timesteps=210", "env.metrics.cost=sum"]

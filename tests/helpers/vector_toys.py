@@ -37,8 +37,57 @@ def sync(num_envs, mode="NextStep"):
     return SyncVectorEnv([Counter] * num_envs, autoreset_mode=mode)
 
 
-def in_processes(num_envs):
-    return gym.vector.AsyncVectorEnv([Counter] * num_envs)
+def in_processes(num_envs, shared_memory=True):
+    return gym.vector.AsyncVectorEnv([Counter] * num_envs, shared_memory=shared_memory)
+
+
+class InPlace(Counter):
+    """Gives the same array at each step and reset."""
+
+    def reset(self, **kwargs):
+        first, info = super().reset(**kwargs)
+        vars(self).setdefault("shown", first)[:] = first
+        return self.shown, info
+
+    def step(self, action):
+        self.shown[:], *rest = super().step(action)
+        return self.shown, *rest
+
+
+def in_place(num_envs):
+    return SyncVectorEnv([InPlace] * num_envs, autoreset_mode="SameStep")
+
+
+class Fines(Counter):
+    """As many envs do, it writes a zero without a decimal point."""
+
+    def step(self, action):
+        *reply, _ = super().step(action)
+        return *reply, {"fine": 0.75 if action else 0, "success": int(action), "hits": 2 if action else False}
+
+
+def fines(num_envs, mode="NextStep", in_processes=False):
+    kind = gym.vector.AsyncVectorEnv if in_processes else SyncVectorEnv
+    return kind([Fines] * num_envs, autoreset_mode=mode)
+
+
+class BlowsUp(Counter):
+    """Its last observation is NaN."""
+
+    def __init__(self, truncates=False):
+        self.truncates = truncates
+
+    def step(self, action):
+        observation, step, *_ = super().step(action)
+        observation[0] = np.nan if step == 3 else observation[0]
+        return observation, step, step == 3 and not self.truncates, step == 3, {}
+
+
+def normalising(num_envs, inside=False):
+    wrappers = gym.wrappers
+    if inside:
+        return SyncVectorEnv([lambda: wrappers.NormalizeObservation(Counter())] * num_envs)
+    return wrappers.vector.NormalizeReward(sync(num_envs))
 
 
 def with_statistics(num_envs):
@@ -51,6 +100,17 @@ def sb3(num_envs, monitored=False):
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     return make_vec_env(Counter, num_envs) if monitored else DummyVecEnv([Counter] * num_envs)
+
+
+def forgetful_sb3(num_envs):
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    class Forgetful(DummyVecEnv):
+        def step_wait(self):
+            *reply, infos = super().step_wait()
+            return *reply, [{"TimeLimit.truncated": info["TimeLimit.truncated"]} for info in infos]
+
+    return Forgetful([Counter] * num_envs)
 
 
 def pairs(num_envs):
@@ -90,6 +150,8 @@ class Counters(VectorEnv):
         if self.mode is AutoresetMode.SAME_STEP:
             if self.flaw != "no last observation":
                 info |= {"final_obs": self.state.copy(), "_final_obs": self.ended}
+            if self.flaw == "no copy":
+                info["final_obs"] = self.state
             self.begin(np.flatnonzero(self.ended))
         return (
             self.state[1:] if self.flaw == "a row short" else self.state,

@@ -27,6 +27,14 @@ class Rollouts(BaseCallback):
         seen().append((buffer.observations.copy(), buffer.returns.copy(), values))
 
 
+class Samples(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_training_end(self):
+        seen().append(self.model.replay_buffer.sample(2000))
+
+
 class Infos(BaseCallback):
     def _on_step(self):
         seen().extend(copy.deepcopy([info for info in self.locals["infos"] if "episode" in info]))

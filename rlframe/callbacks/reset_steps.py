@@ -9,21 +9,28 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from rlframe.buffers.replay import row_arrays
 from rlframe.config.schema import Settings
+from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.errors import UsageError
 
 _OF_A_ROLLOUT = ("observations", "actions", "rewards", "returns", "values", "log_probs", "advantages")
 
 
-def check_buffer_can_be_mended(settings: Settings) -> None:
+def check_reset_steps_can_be_left_out(settings: Settings, env: VecEnv) -> None:
     if settings.buffer and not settings.buffer.kwargs.get("handle_timeout_termination", True):
-        raise UsageError(
-            f"{settings.env.id} spends a step on each reset, and a buffer with handle_timeout_termination="
-            "false cannot keep those out. Remove that setting, or use the autoreset mode SAME_STEP."
-        )
+        also = " and algo.optimize_memory_usage" * bool(settings.algo.optimize_memory_usage)
+        problem = f"a buffer with handle_timeout_termination=false cannot keep those out. Remove that{also}"
+    elif any(isinstance(wrapper, VecMonitor) for wrapper in vec_wrappers(env)):
+        problem = "VecMonitor would log each as an episode. Take it out of env.vec_wrappers"
+    else:
+        return
+    raise UsageError(
+        f"{settings.env.id} spends a step on each reset, and {problem}, or use the autoreset mode SAME_STEP."
+    )
 
 
 class ResetSteps(BaseCallback):
@@ -60,8 +67,12 @@ class ResetSteps(BaseCallback):
 def mend_rollout(buffer: Any, is_reset: np.ndarray, generator: np.random.Generator) -> None:
     """The advantages have been computed, and each reset step is an episode of its own in them."""
     sources = ~is_reset
-    if hasattr(buffer, "hidden_states_pi") and (starts := sources & (buffer.episode_starts != 0)).any():
-        sources = starts  # an LSTM will begin the copy without memory
+    if hasattr(buffer, "hidden_states_pi"):  # an LSTM will begin the copy without memory
+        sources &= buffer.episode_starts != 0
+    if not sources.any():  # so the step stays, with nothing to learn from it
+        buffer.returns[is_reset] = buffer.values[is_reset]
+        buffer.advantages[is_reset] = buffer.advantages[~is_reset].mean()
+        return
     rows, envs = sources.nonzero()
     chosen = generator.integers(len(rows), size=is_reset.sum())
     for stored in (getattr(buffer, name, {}) for name in (*_OF_A_ROLLOUT, "action_masks")):

@@ -275,6 +275,8 @@ class Host:
         reply = self._step(actions if self._first_action is None else actions + self._first_action)
         if not self._recipe.may_give_nan:
             mistakes.refuse_nan(self._recipe.spec.id, reply[0], actions)
+            for row in reply[4]:
+                mistakes.clear_last_observation(self._recipe.spec.id, reply[3][row], actions, row)
         if (start := self._first_observation) is None:
             return reply
         for info in reply[3]:
@@ -402,8 +404,11 @@ class Host:
         self._callees, first = list(self._envs), self._envs[0].env
         self._space = space = first.observation_space
         self._dtype, self._shape = space.dtype, (len(indices), *(space.shape or ()))
+        notes = mistakes.unsaved_statistics(
+            self._recipe.spec.id, layers_of(first), layers_of(self._envs[0].score)
+        )
         return Description(
-            self._space, first.action_space, first.metadata, first.render_mode, step_limit_of(first)
+            space, first.action_space, first.metadata, first.render_mode, step_limit_of(first), warnings=notes
         )
 
     def _reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:

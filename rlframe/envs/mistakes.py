@@ -5,7 +5,7 @@ import math
 import re
 import reprlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -172,6 +172,38 @@ def refuse_nan(env_id: str, observations: Any, actions: Any, name: str = "observ
             f"{env_id} gave an observation with NaN, in {name}{place or ''}, {when}.\n"
             "Look in the env for a division by zero, or for a state that grows without bound."
         )
+
+
+def clear_last_observation(env_id: str, info: dict[str, Any], actions: np.ndarray, row: int) -> None:
+    """An env may end an episode because its state is NaN. Zero times NaN would spoil a replay's targets."""
+    last: Any = info.get("terminal_observation")
+    for key, part in last.items() if isinstance(last, dict) else [(None, last)]:
+        is_float = type(part) is np.ndarray and part.dtype.kind == "f" and part.size
+        if is_float and math.isnan(part.item(part.argmax())):
+            if info.get("TimeLimit.truncated"):  # then its value is estimated
+                name = "observation" if key is None else f"observation[{key!r}]"
+                refuse_nan(env_id, part[None], actions[row : row + 1], name)
+            cleared = np.nan_to_num(part, posinf=0, neginf=0)
+            info["terminal_observation"] = (
+                cleared if key is None else info["terminal_observation"] | {key: cleared}
+            )
+
+
+def unsaved_statistics(env_id: str, layers: Iterable[Any], beneath_the_score: Iterable[Any]) -> list[str]:
+    """Warnings about Gymnasium's wrappers that normalise, for single envs or for vector envs."""
+    effects = {
+        "NormalizeObservation": (
+            layers,
+            "evaluation and saved policies get other observations than training",
+        ),
+        "NormalizeReward": (beneath_the_score, "the logged returns are scaled, and do not compare"),
+    }
+    return [
+        f"{env_id} is under {name}, whose statistics start anew in each env that is built. So {effect}. "
+        "Leave it out, and set env.normalize=true."
+        for name, (among, effect) in effects.items()
+        if any(type(each).__name__ == name and getattr(each, "update_running_mean", False) for each in among)
+    ]
 
 
 def refuse_reward(env_id: str, reward: float, action: Any) -> None:

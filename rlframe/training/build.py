@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rlframe.algos.build import build_model
 from rlframe.buffers.sizing import HeadStart
-from rlframe.callbacks.reset_steps import check_buffer_can_be_mended
+from rlframe.callbacks.reset_steps import check_reset_steps_can_be_left_out
 from rlframe.checkpoint.conditions import current_conditions, default_threads
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import Settings
@@ -53,7 +53,7 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
             if not earlier and settings.env.restore != "reset":  # hardware takes no step that it need not
                 evaluator.try_env()
         if pool.description.has_reset_steps:
-            check_buffer_can_be_mended(settings)
+            check_reset_steps_can_be_left_out(settings, env)
 
         threads = settings.threads
         if threads == "auto":

@@ -1,6 +1,7 @@
 """Vector envs of each kind and autoreset mode: the data that they give, and whole runs on them."""
 
 import json
+import re
 import signal
 from contextlib import closing
 
@@ -11,18 +12,19 @@ from cases import DQN, INTERRUPTIBLE, PPO
 from comparing import differences, episodes, only_run, progress, status
 from hypothesis import given
 from hypothesis import strategies as st
+from sb3_contrib.common.recurrent.buffers import RecurrentRolloutBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from vector_toys import LIMIT, OBSERVATIONS
 from watchers import seen
 
 import rlframe
-from rlframe.callbacks.reset_steps import mend_replay_buffer
+from rlframe.callbacks.reset_steps import mend_replay_buffer, mend_rollout
 from rlframe.cli import eval as eval_verb
 from rlframe.cli import export
 from rlframe.config.schema import EnvSettings
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.pool import EnvPool
-from rlframe.errors import UsageError
+from rlframe.errors import RunError, UsageError
 
 MODES = [mode.value for mode in gym.vector.AutoresetMode]
 KINDS = {
@@ -33,6 +35,8 @@ KINDS = {
     "undeclared-NextStep": ("Counters", {"declared": False}),
     "talkative-NextStep": ("Counters", {"flaw": "says too much"}),
     "async": ("in_processes", {}),
+    "async-by-pipes": ("in_processes", {"shared_memory": False}),
+    "in-place": ("in_place", {}),
     "stateful-wrapper": ("with_statistics", {}),
     "sb3": ("sb3", {}),
     "sb3-monitored": ("sb3", {"monitored": True}),
@@ -84,6 +88,7 @@ def test_each_step_is_a_transition_or_is_marked(kind, n):
             "undeclared-NextStep",
             "talkative-NextStep",
             "stateful-wrapper",
+            "async-by-pipes",
         )
         assert bool(marked) == (has_no_mask and n > 1)
 
@@ -130,6 +135,16 @@ def test_mending_a_buffer_copies_only_real_transitions(data, size, added):
     assert np.array_equal(buffer.timeouts, before < 0)
 
 
+@pytest.mark.parametrize(("has_a_start", "expected"), [(True, (1, 11, 21)), (False, (4, 4, 22))])
+def test_an_lstm_gets_no_copy_that_needs_a_memory(has_a_start, expected):
+    buffer = RecurrentRolloutBuffer(2, OBSERVATIONS, gym.spaces.Discrete(2), (2, 1, 2, 1), "cpu", n_envs=2)
+    names = np.array([[1, 2], [3, 4]])
+    buffer.values[:], buffer.returns[:], buffer.advantages[:] = names, names + 10, names + 20
+    buffer.episode_starts[:] = [[has_a_start, 0], [0, 1]]
+    mend_rollout(buffer, names == 4, np.random.default_rng(0))
+    assert (buffer.values[1, 1], buffer.returns[1, 1], buffer.advantages[1, 1]) == expected
+
+
 def test_gymnasiums_cartpole_keeps_to_its_physics_across_resets():
     with pool("CartPole-v1", 8, vector=True, kwargs={"max_episode_steps": 15}) as env:
         before, lengths = env.reset(), []
@@ -142,6 +157,73 @@ def test_gymnasiums_cartpole_keeps_to_its_physics_across_resets():
             assert (rewards == 1).all() and (abs(after[dones]) <= 0.05).all()
             before, lengths = after, lengths + [info["episode"]["l"] for info in infos if "episode" in info]
     assert min(lengths) < max(lengths) == 15
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"mode": "SameStep"}, {"in_processes": True}])
+def test_a_whole_number_in_one_envs_info_does_not_round_the_others(kwargs):
+    with pool("vector_toys.fines", kwargs=kwargs) as env:
+        env.reset()
+        for _ in range(2 * LIMIT):
+            infos = env.step(np.array([0, 1, 0]))[3]
+            assert [(info["fine"], info["hits"]) for info in infos] == [(0, 0), (0.75, 2), (0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings", "names"),
+    [
+        ("normalising", {}, ["NormalizeReward"]),
+        ("normalising", {"kwargs": {"inside": True}}, ["NormalizeObservation"]),
+        ("sync", {"wrappers": ["gymnasium.wrappers.vector.NormalizeObservation"]}, ["NormalizeObservation"]),
+        ("sync", {"wrappers": ["gymnasium.wrappers.vector.NormalizeReward"]}, []),
+        ("Counter", {"wrappers": ["gymnasium.wrappers.NormalizeObservation"]}, ["NormalizeObservation"]),
+        ("Counter", {"wrappers": ["gymnasium.wrappers.NormalizeReward"]}, []),
+    ],
+)
+def test_statistics_that_evaluation_would_lack_get_a_warning(env_id, settings, names):
+    with pool(f"vector_toys.{env_id}", **settings) as env:
+        assert re.findall(r"under (\w+), .*env.normalize=true", "\n".join(env.description.warnings)) == names
+
+
+def test_nan_in_a_last_observation_is_cleared_unless_its_value_is_needed():
+    with pool("vector_toys.BlowsUp") as env:
+        env.reset()
+        *_, (*_, infos) = [env.step(np.zeros(3, int)) for _ in range(3)]
+        assert [info["terminal_observation"][:2].tolist() for info in infos] == [[0, 3]] * 3
+    with pool("vector_toys.BlowsUp", kwargs={"truncates": True}) as env:
+        env.reset()
+        with pytest.raises(RunError, match=r"NaN, in observation\[0\], after the action 0"):
+            for _ in range(3):
+                env.step(np.zeros(3, int))
+
+
+@pytest.mark.parametrize(
+    ("more", "says"),
+    [
+        (["env.vec_wrappers=[stable_baselines3.common.vec_env.VecMonitor]"], "log each as an episode"),
+        (
+            ["algo.optimize_memory_usage=true", "buffer.kwargs.handle_timeout_termination=false"],
+            "Remove that and algo.optimize_memory_usage",
+        ),
+    ],
+)
+def test_what_would_take_a_reset_step_for_data_is_refused(more, says, train):
+    with pytest.raises(UsageError, match=says):
+        train(*DQN, *overrides("by-hand-NextStep"), *more)
+
+
+@pytest.mark.slow
+def test_n_step_returns_of_stacked_frames_stop_at_a_reset_step(train):
+    seen().clear()
+    case = [*DQN, *overrides("by-hand-NextStep"), "algo.n_steps=3", "algo.gamma=0.5", "env.frame_stack=2"]
+    train(*case, "total_timesteps=300", "+callbacks.watch._target_=watchers.Samples")
+    ((batch),) = seen()
+    before, after = (each.numpy().reshape(-1, 2, 3) for each in (batch.observations, batch.next_observations))
+    first, last = before[:, 1, 1], after[:, 1, 1]
+    assert np.array_equal(after[:, :, 0], before[:, [1, 1], 0]) and set(last - first) == {1, 2, 3}
+    assert np.array_equal(before[:, 0], (before[:, 1] - [0, 1, 0]) * (first > 0)[:, None])
+    returns = sum(0.5**ahead * (first + ahead + 1) * (first + ahead < last) for ahead in range(3))
+    assert np.array_equal(batch.rewards.ravel(), returns)
+    assert np.array_equal(batch.dones.ravel(), last == after[:, 1, 2])
 
 
 def test_returns_are_summed_beneath_vector_wrappers():
@@ -186,7 +268,13 @@ RESUMED = {
 
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
-    ("case", "restore"), [("by-hand-NextStep", "snapshot"), ("cartpole", "snapshot"), ("lstm", "replay")]
+    ("case", "restore"),
+    [
+        ("by-hand-NextStep", "snapshot"),
+        ("in-place", "snapshot"),
+        ("cartpole", "snapshot"),
+        ("lstm", "replay"),
+    ],
 )
 def test_an_interruption_leaves_no_trace(case, restore, train, interrupt):
     case = [*RESUMED[case], INTERRUPTIBLE, f"env.restore={restore}", "total_timesteps=210"]
@@ -273,6 +361,8 @@ def test_too_many_envs_for_the_total_get_a_note(train):
             {"kwargs": {"mode": "SameStep", "flaw": "no last observation", "declared": False}},
             "autoreset_mode",
         ),
+        ({"kwargs": {"mode": "SameStep", "flaw": "no copy"}}, "Copy the last observations"),
+        ({"id": "vector_toys.forgetful_sb3"}, r'Put it in info\["terminal_observation"\]'),
         ({"kwargs": {"flaw": "a row short"}}, r"shape \(3, 3\), and are an array of shape \(2, 3\)"),
     ],
 )

@@ -105,6 +105,12 @@ class HostedVector:
                 refuse_reward(self.id, rewards[row], actions[row])
         return rewards
 
+    def _refuse_truncation(self, key: str) -> None:
+        raise EnvError(
+            f"{self.id} truncated an episode and reset it in the same step, without its last observation",
+            f'The value of what was cut off is estimated from that. Put it in info["{key}"].',
+        )
+
     def _frames(self, rendered: Any, indices: Sequence[int]) -> list[Any]:
         """Some envs draw one picture for all rows, or only the first row's."""
         if rendered is None or getattr(rendered, "ndim", None) == 3:

@@ -17,6 +17,7 @@ from rlframe.envs.batches import batch, row_of
 from rlframe.envs.factory import Recipe
 from rlframe.envs.mistakes import FIVE_VALUES, EnvError, shown
 from rlframe.envs.vector.base import RESET_STEP, HostedVector, Step, as_numpy
+from rlframe.envs.vector.gathering import gather_infos_whole
 from rlframe.errors import UsageError
 
 _LAST_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
@@ -38,6 +39,7 @@ class RawRewards(VectorWrapper):
 
 class GymnasiumVector(HostedVector):
     def __init__(self, made: VectorEnv, recipe: Recipe) -> None:
+        gather_infos_whole(made.unwrapped)
         self._raw = RawRewards(made) if recipe.wrappers else None
         super().__init__(env := recipe.wrap(self._raw or made), recipe.spec.id)
         self._is_seeded_for_good = recipe.takes_seed and _comes_from(made, "envpool")
@@ -76,6 +78,8 @@ class GymnasiumVector(HostedVector):
             self._check_reset_step(rewards[resetting], dones[resetting])
             dones[resetting] = False
         if (ended := dones.nonzero()[0]).size:
+            if self._mode is AutoresetMode.SAME_STEP and not terminated[ended].all():
+                self._refuse_one_array(given, info)
             reset_infos = self._end_rows(ended, terminated, observations, infos, actions)
         if resetting is not None:
             self._start_episodes(resetting)
@@ -185,6 +189,15 @@ class GymnasiumVector(HostedVector):
                 return not _are_equal(self._one_observation(infos[row][key]), row_of(observations, row))
         return False
 
+    def _refuse_one_array(self, observations: Any, info: Any) -> None:
+        for key in info.keys() & _LAST_OBSERVATION if isinstance(info, Mapping) else ():
+            last, first = as_numpy(info[key]), as_numpy(observations)
+            if type(last) is type(first) is np.ndarray and np.shares_memory(last, first):
+                raise EnvError(
+                    f'{self.id}: info["{key}"] is the array that its reset has written over',
+                    "Copy the last observations before the reset.",
+                )
+
     def _one_observation(self, given: Any) -> Any:
         return row_of(self._observations(_one_row(as_numpy(given)), 1), 0)
 
@@ -196,10 +209,7 @@ class GymnasiumVector(HostedVector):
         if found and found[0] is not None:
             last["terminal_observation"] = self._one_observation(found[0])
         elif not is_terminal:
-            raise EnvError(
-                f"{self.id} truncated an episode and reset it in the same step, without its last observation",
-                'The value of what was cut off is estimated from that. Put it in info["final_obs"].',
-            )
+            self._refuse_truncation("final_obs")
         return last, first
 
     def _reset_rows(self, ended: np.ndarray, observations: Any) -> dict[int, dict[str, Any]]:
@@ -254,6 +264,8 @@ class GymnasiumVector(HostedVector):
         modules = [type(each).__module__.removeprefix("gymnasium.wrappers.vector.") for each in wrappers]
         if _is_gymnasiums_cartpole(self.env) or (_comes_from(bare, "envpool") and bare is self.env):
             return True
+        if isinstance(bare, AsyncVectorEnv) and not bare.shared_memory:
+            return False  # its workers would reset once more in the next step
         return _takes_masks(bare) and all(module.startswith(_KEEP_NO_STATE) for module in modules)
 
     def _split(self, info: Any) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A host whose envs are the rows of one vector env."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from rlframe.envs.batches import row_of
 from rlframe.envs.host import Description, Host, step_limit_of, warning_if_it_cannot_close
-from rlframe.envs.mistakes import EnvError, check_observation
+from rlframe.envs.mistakes import EnvError, check_observation, unsaved_statistics
 from rlframe.envs.vector.base import HostedVector, Step
 from rlframe.envs.vector.gymnasium import AtariVector, GymnasiumVector
 from rlframe.envs.wrappers import layers_of
@@ -98,6 +99,8 @@ class VectorHost(Host):
         self._vector, envs = vector, vector.sub_envs()
         limit = getattr(vector.layers()[-1], "max_episode_steps", recipe.max_episode_steps)
         limit = step_limit_of(envs[0]) if envs else limit
+        layers = [*vector.layers(), *(layers_of(envs[0]) if envs else ())]
+        own = itertools.dropwhile(lambda layer: layer is not made, layers)
         return Description(
             vector.observation_space,
             vector.action_space,
@@ -106,7 +109,7 @@ class VectorHost(Host):
             limit if isinstance(limit, int) else None,
             vector.has_reset_steps and len(indices) > 1,
             vector.has_independent_rows(),
-            vector.warnings,
+            vector.warnings + unsaved_statistics(recipe.spec.id, layers, own),
         )
 
     def _render_mode(self) -> str | None:

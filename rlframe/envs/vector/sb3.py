@@ -69,8 +69,10 @@ class Sb3Vector(HostedVector):
             theirs = infos[row]["episode"] if self._is_monitored else episode
             infos[row]["episode"] = theirs | {"r": round(float(theirs["r"]), 6), "l": int(theirs["l"])}
         for info in (infos[row] for row in ended):
-            if "terminal_observation" in info:
-                info["terminal_observation"] = as_numpy(info["terminal_observation"])
+            if (last := info.pop("terminal_observation", None)) is not None:
+                info["terminal_observation"] = as_numpy(last)
+            elif info.get("TimeLimit.truncated"):
+                self._refuse_truncation("terminal_observation")
         reset_infos = {row: self._reset_info(row) for row in ended.tolist()}
         return observations, rewards.astype(np.float32), dones, infos, reset_infos
 

@@ -136,6 +136,9 @@ class BestModel:
         self._looked_at = run.model.num_timesteps
         self._ranking = Ranking(run.folder, settings)
         self._ranking.open()
+        for record in self._ranking.records.values():  # training episodes cannot be scored again
+            for name, _ in record.get("reductions", {}).items() - run.settings.env.metrics.items():
+                record["metrics"].pop(name, None)
 
     @property
     def record(self) -> Record | None:
@@ -155,7 +158,7 @@ class BestModel:
             refuse_if_diverged(self._run.model)
             record: Record = {"mean_return": float(np.mean(returns)), "episodes": len(returns)}
             if metrics := self._run.history.recent_metrics(settings.window):
-                record["metrics"] = metrics
+                record |= {"metrics": metrics, "reductions": self._run.settings.env.metrics}
             self._offer({"step": step, **record, "source": "train", "proxy": True})
 
     def offer_scores(self, scores: Scores) -> None:

@@ -27,10 +27,12 @@ class History:
         self.evaluations = Evaluations(folder.path / "evaluations.npz", saved.get("evaluations", []))
         best_model = settings.callbacks.best_model
         self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
-        self._metric_names = list(settings.env.metrics)
+        self._reductions = dict(settings.env.metrics)
+        same = dict(self._reductions.items() & saved.get("reductions", self._reductions).items())
         self._window = settings.algo.stats_window_size or 100
         self._recent_metrics = deque(
-            saved.get("recent_metrics", ()), max(self._window, self.recent_returns.maxlen or 0)
+            ({name: each[name] for name in each if name in same} for each in saved.get("recent_metrics", ())),
+            max(self._window, self.recent_returns.maxlen or 0),
         )
         self._progress = ProgressCsv(folder.path / "progress.csv", saved.get("progress"))
         self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
@@ -50,13 +52,13 @@ class History:
         episode["t"] = round(self.seconds, 6)
         self._monitor.write(episode)
         self.recent_returns.append(episode["r"])
-        if self._metric_names:
-            self._recent_metrics.append({name: episode[name] for name in self._metric_names})
+        if self._reductions:
+            self._recent_metrics.append({name: episode[name] for name in self._reductions})
 
     def recent_metrics(self, window: int | None = None) -> dict[str, float]:
         """Their means over the last episodes, by default as many as rollout/ep_rew_mean covers."""
         episodes = list(self._recent_metrics)[-(window or self._window) :]
-        means = {name: mean_of(each.get(name, math.nan) for each in episodes) for name in self._metric_names}
+        means = {name: mean_of(each.get(name, math.nan) for each in episodes) for name in self._reductions}
         return {name: mean for name, mean in means.items() if not math.isnan(mean)}
 
     def episodes(self) -> list[dict[str, Any]]:
@@ -74,6 +76,7 @@ class History:
             "logged_step": self.logged_step,
             "evaluations": self.evaluations.state_dict(),
             "recent_returns": list(self.recent_returns),
+            "reductions": self._reductions,
             "recent_metrics": list(self._recent_metrics),
             "progress": self._progress.position(),
             "monitor": self._monitor.position(),

@@ -156,6 +156,11 @@ def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
         log.info(f"Note: {note}")
     if changed := provenance.changed_modules(provenance.latest_start(folder.provenance_file).get("code", {})):
         log.warning(f"{', '.join(changed)} changed after this run. Its results are the old code's.")
+    with suppress(UsageError, RunError, OSError):
+        asked = job.settings.env.metrics.items()
+        if asked and (new := sorted(asked - folder.read_settings().env.metrics.items())):
+            names = ", ".join(f"env.metrics.{name}={reduction}" for name, reduction in new)
+            log.warning(f"This run finished without {names}, so its logs lack that.")
     log.info(_closing_summary(folder, status, "Already finished"))
     log.info("For another run of these settings add name=<any text>; restart=true moves this one aside.")
 

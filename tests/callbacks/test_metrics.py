@@ -102,6 +102,21 @@ def test_metrics_survive_a_resume_and_may_be_added_at_one(train, interrupt):
     assert np.load(added / "evaluations.npz")["bump"].tolist()[1] == [1, 1]
 
 
+@pytest.mark.slow
+def test_a_changed_reduction_is_not_mixed_with_the_old_one(train, interrupt, capsys):
+    case = [*DQN, "env.id=vector_toys.Counter", INTERRUPTIBLE, "total_timesteps=270"]
+    case += [f"callbacks.best_model.{each}" for each in ("source=train", "metric=cost", "mode=min")]
+    case += ["callbacks.best_model.window=2", "callbacks.best_model.every=30"]
+    interrupt(140, *case, "env.metrics.cost=min")
+    run = train(*case, "env.metrics.cost=sum")
+    sums = [float(each["cost"]) for each in episodes(run) if each["cost"] == each["r"]]
+    assert float(progress(run)[-1]["rollout/cost"]) == pytest.approx(np.mean(sums))
+    assert json.loads((run / "best/best.json").read_text())["metrics"]["cost"] >= min(sums) > 1
+    capsys.readouterr()
+    train(*case, "env.metrics.cost=max")
+    assert "finished without env.metrics.cost=max" in capsys.readouterr().err
+
+
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("override", "says"),

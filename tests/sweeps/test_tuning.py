@@ -173,3 +173,9 @@ def test_a_study_minimises_a_metric(start, tmp_path):
     pushes = [np.load(run / "evaluations.npz")["push"][-1].mean() for run in runs]
     assert [trial.value for trial in study.trials] == pytest.approx(pushes)
     assert study.best_value == pytest.approx(min(pushes)) and min(pushes) < max(pushes)
+
+    aim[0] = "+env.metrics.push=sum"
+    command = start(
+        *STUDY, *case, *aim, "algo.learning_rate=choice(1e-6,0.3)", "hydra.sweeper.preflight=false"
+    )
+    assert command.wait() == 2 and "evaluated without env.metrics.push=sum" in command.output

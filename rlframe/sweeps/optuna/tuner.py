@@ -165,6 +165,8 @@ class Tuner:
         except UsageError as error:  # values that are valid alone, and not together
             self._end(trial, study, TrialState.FAIL, remark=str(error))
             return None
+        for planned in plan:
+            _refuse_other_metric(planned, self._options.metric)
         trial.set_user_attr("runs", [str(each.folder.path.relative_to(self._output_dir)) for each in plan])
         return plan
 
@@ -234,3 +236,13 @@ class Tuner:
         text = experiment_text(self._planner, self._space.overrides(best.params), comment)
         (self._folder / BEST_FILE).parent.mkdir(exist_ok=True)
         store.write_atomically(self._folder / BEST_FILE, text.encode())
+
+
+def _refuse_other_metric(planned: PlannedRun, metric: str) -> None:
+    """env.metrics is outside a run's identity, so an earlier study may have evaluated this run without it."""
+    folder, reduction = planned.folder, planned.job.settings.env.metrics.get(metric)
+    if reduction and read_curve(folder) and folder.read_settings().env.metrics.get(metric) != reduction:
+        raise UsageError(
+            f"{folder} has been evaluated without env.metrics.{metric}={reduction}, so this study "
+            "cannot score it. Add name=<any text>, which gives the study runs of its own."
+        )

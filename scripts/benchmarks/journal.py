@@ -90,10 +90,12 @@ def cost() -> None:
     time_calls(_Trainer, "learn", "run")
     print("| Run | Share of the time | Time a transition | Bytes a transition |\n|---|--:|--:|--:|")
     for name, overrides in RUNS.items():
-        seconds.clear()
-        calls.clear()
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-            run = rlframe.train(f"{overrides} env.workers=0 callbacks=[checkpoint] output_dir={folder}")
+            command = f"{overrides} env.workers=0 threads=1 callbacks=[checkpoint] output_dir={folder}"
+            rlframe.train(f"{command} total_timesteps=1200")  # so that compiling is no part of the run
+            seconds.clear()
+            calls.clear()
+            run = rlframe.train(command)
             size = sum(file.stat().st_size for file in run.glob("journal/*"))
             steps = max(int(path.name) for path in run.glob("checkpoints/*"))
         timing = cost_of_timing() * calls["envs"]
@@ -139,5 +141,5 @@ def restore() -> None:
 if __name__ == "__main__":
     mujoco.set_mju_user_warning(lambda text: None)  # it would print them among the tables' rows
     print(processor())
-    for part in sys.argv[1:] or ["restore", "cost"]:
+    for part in sys.argv[1:] or ["cost", "restore"]:
         {"cost": cost, "restore": restore}[part]()

@@ -142,7 +142,7 @@ def _kind_of_class(cls: type) -> Kind:
     return Kind.PLAIN if is_plain else Kind.NATIVE
 
 
-def _named_by(cls: type) -> type:
+def _named_by(cls: Any) -> type:
     """A ctypes pointer's or array's class belongs to whichever module first asked for it, such as glfw."""
     while issubclass(cls, ctypes._Pointer | ctypes.Array):
         cls = cls._type_  # type: ignore[assignment]

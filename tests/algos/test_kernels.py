@@ -105,7 +105,7 @@ def test_a_batch_has_the_rows_that_numpy_would_draw(rows, envs):
 
 CHILD = """
 import logging, os, random, sys
-import numpy as np
+import numpy as np, stable_baselines3
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 sys.path.insert(0, sys.argv[1])
 random.seed(0), np.random.seed(0)
@@ -134,7 +134,7 @@ def outputs_of(*children):
     return outputs
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 def test_jobs_that_start_at_once_on_different_processors_share_one_cache(tmp_path):
     plain = {"NUMBA_CPU_NAME": "generic"}

@@ -6,12 +6,13 @@ import pytest
 from cases import CASES
 from comparing import differences, only_run, status
 
-IN_THE_DEFAULT_SUITE = {"sac-her", "class-state", "lazy-network"}
+MARKS = dict.fromkeys(["sac-her", "class-state", "lazy-network"], ()) | dict.fromkeys(
+    ["sac", "sac-sde", "td3", "dqn", "ppo", "trpo", "leaves-the-engine", "new-parameter"], pytest.mark.slow
+)
 
 
 @pytest.mark.parametrize(
-    "case",
-    [pytest.param(case, marks=() if case in IN_THE_DEFAULT_SUITE else pytest.mark.slow) for case in CASES],
+    "case", [pytest.param(case, marks=MARKS.get(case, pytest.mark.exhaustive)) for case in CASES]
 )
 def test_sigkill_leaves_no_trace(case, start, tmp_path):
     """The first resume replays from the start, and the second takes a snapshot where that can be exact."""

@@ -182,8 +182,8 @@ class RunFolder:
                 naming.unlink(missing_ok=True)  # whoever still waits for this file will find the folder
 
     def clean_up(self) -> None:
-        store.clean_up(self.path)
-        store.clean_up(self.checkpoints)
+        for parent in (self.path, self.checkpoints, self.hydra):
+            store.clean_up(parent)
 
     def set_aside(self) -> Path:
         """Renames the run to <its name>.old<N>, where no command finds it by its settings."""

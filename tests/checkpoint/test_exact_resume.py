@@ -40,4 +40,4 @@ def test_sigkill_at_every_stage_of_a_write_leaves_no_trace(train, start, tmp_pat
 
     assert kills > 15
     assert differences(run, train(*case, out="undisturbed")) == []
-    assert [path.name for path in run.rglob(".*")] == [".lock"]
+    assert sorted(path.name for path in run.rglob(".*")) == [".hydra", ".lock"]

@@ -74,7 +74,7 @@ def follow(page, python, project):
     return "".join(outputs)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
     output = follow(ROOT / "docs/tutorial.md", wheel_python, tmp_path)
     assert output.count("Already finished") == 2 and "6 runs: 6 finished" in output

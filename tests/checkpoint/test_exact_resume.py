@@ -27,7 +27,7 @@ def test_sigkill_leaves_no_trace(case, start, tmp_path):
     assert differences(run, only_run(tmp_path / "undisturbed")) == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sigkill_at_every_stage_of_a_write_leaves_no_trace(train, start, tmp_path):
     """Each attempt dies one fsync later than the last, through checkpoints, best/ and final/."""
     case = [*CASES["sac"], "total_timesteps=200", "callbacks.eval.every=67", "callbacks.checkpoint.keep=1"]

@@ -26,7 +26,7 @@ def check(tmp_path):
             ["env.id=toys:GoalWalk-v0", "buffer.her=true", "env.n=20"], marks=pytest.mark.exhaustive
         ),
         pytest.param(["algo=maskable_ppo", "env.id=toys.MaskedWalk"], marks=pytest.mark.exhaustive),
-        [*SMALL, "env.id=vector_toys.Counters", "env.n=3"],
+        pytest.param([*SMALL, "env.id=vector_toys.Counters", "env.n=3"], marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_sound_run_passes_every_check(overrides, check):

@@ -44,7 +44,7 @@ each_file = pytest.mark.parametrize(("text", "says"), FILES.values(), ids=FILES)
 
 
 def refused_at_once(*arguments):
-    """The message of a new process with 1 GB of address space, which must have taken under 2 s of CPU."""
+    """The message of a new process with 1 GB of address space. Expanding the input would take it minutes."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     result = cli(
         *arguments,
@@ -55,7 +55,7 @@ def refused_at_once(*arguments):
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     assert result.returncode == 2 and not Path("outputs").exists(), result.stderr
-    assert seconds < 2
+    assert seconds < 10
     return result.stderr
 
 

@@ -71,8 +71,10 @@ def test_a_shared_policy_trains_resumes_and_is_filmed(install, train, interrupt)
     assert Path("film.gif").stat().st_size > 1000
 
 
+@pytest.mark.exhaustive
 def test_envpool_gives_right_transitions_and_resumes(install, train, interrupt):
-    if not install("envpool==1.2.5 optree==0.20.0 dm-env==2.0"):
+    assets = [f"envpool-assets{part}==0.3.0" for part in ("", "-mujoco-large", "-mujoco-playground-humanoid")]
+    if not install(" ".join(["envpool==1.2.5 optree==0.20.0 dm-env==2.0", *assets])):
         pytest.skip("EnvPool has no build for this platform")
     case = [*DQN, "env.id=vector_toys.pooled_cartpole", INTERRUPTIBLE]
     interrupt(200, *case)

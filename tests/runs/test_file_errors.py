@@ -81,7 +81,7 @@ def each_fault(original, scratch, act, way, stride):
         shutil.rmtree(folder.path)
 
 
-@pytest.mark.parametrize("stride", STRIDES)
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("way", ["once", "from then on"])
 def test_a_resume_and_its_saves(way, stride, runs, tmp_path):
     job, expected = Job(RunFolder(runs[0]).read_settings()), contents(runs[1])

@@ -145,7 +145,7 @@ def _kind_of_class(cls: type) -> Kind:
 def _named_by(cls: Any) -> type:
     """A ctypes pointer's or array's class belongs to whichever module first asked for it, such as glfw."""
     while issubclass(cls, ctypes._Pointer | ctypes.Array):
-        cls = cls._type_  # type: ignore[assignment]
+        cls = cls._type_
     return cls
 
 

@@ -343,9 +343,7 @@ class Host:
         emulators = {
             f"{name}.emulator": each.emulator for name, each in layers.items() if type(each) is AtariState
         }
-        stock = (each for each in layers.values() if type(each).__module__.startswith("gymnasium.envs."))
-        redrawn = {id(each): ("surf", "screen") for each in stock}  # pygame's surfaces, which no pickle holds
-        self._baseline = baseline = Baseline(layers, emulators, redrawn)
+        self._baseline = baseline = Baseline(layers, emulators)
         self._generators_at_start = global_states()
         is_users, uses_torch = baseline.has_users_code, "torch" in baseline.packages
         self._callees = [

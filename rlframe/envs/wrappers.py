@@ -110,7 +110,6 @@ class NewBox2dWorld(HiddenWrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         bare: Any = self.env
         if getattr(bare, "terrain", None) or getattr(bare, "road", None):
-            bare.world.contactListener = None  # a snapshot may have changed the contacts that it knows of
             bare._destroy()
             bare.world = type(bare.world)(gravity=tuple(bare.world.gravity))
         return self.env.reset(seed=seed, options=options)

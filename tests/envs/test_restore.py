@@ -132,7 +132,6 @@ def check_mix(ingredients, n, length, intervals):
         ("LunarLander-v3", {}),
         pytest.param("Humanoid-v5", {}, marks=pytest.mark.slow),
         pytest.param("BipedalWalker-v3", {}, marks=pytest.mark.exhaustive),
-        pytest.param("CarRacing-v3", {"n": 1}, marks=pytest.mark.exhaustive),
         pytest.param("ALE/Pong-v5", {"atari": True}, marks=pytest.mark.exhaustive),
     ],
 )

@@ -24,8 +24,18 @@ from rlframe.algos.checks import (
 )
 from rlframe.algos.devices import check_device, choose_device, is_wide, prepare_device
 from rlframe.algos.fast import Engine, accelerate, why_not_fast
-from rlframe.algos.hooks import keep_hooks_out_of_saves
+from rlframe.algos.hooks import keep_hooks_out_of_saves, postpone_torch_compiler
 from rlframe.algos.pace import Pace, hold_pace, plan_pace
+from rlframe.buffers.rows import (
+    SMALLEST_FRAME,
+    STOCK_CLASSES,
+    Codecs,
+    check_row_attributes,
+    codecs_for,
+    codecs_in,
+    has_rows,
+    storing_frames,
+)
 from rlframe.buffers.sizing import BufferPlan, HeadStart, plan_buffer, refuse_if_too_large, transition_bytes
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
@@ -61,6 +71,7 @@ def build_model(
     earlier_device: str | None = None,
 ) -> BuiltModel:
     head_start = head_start or HeadStart()
+    postpone_torch_compiler()
     algorithm = algorithm_class(settings)
     pace = plan_pace(algorithm, settings.algo, settings.env.n)
     check_device(settings.device)
@@ -71,7 +82,7 @@ def build_model(
     if evaluation and not evaluation.deterministic and not can_sample_actions(algorithm):
         notes.append(f"callbacks.eval.deterministic has no effect: {algorithm.__name__} samples no actions.")
 
-    plan = None
+    plan, codecs = None, _codecs(settings, algorithm, env)
     if issubclass(algorithm, OffPolicyAlgorithm):
         if settings.buffer is None:
             raise UsageError(
@@ -79,6 +90,7 @@ def build_model(
             )
         length = _run_length(settings, pace, max_episode_steps, head_start.step)
         plan = _plan_buffer(settings.buffer, settings, env, length, head_start.room)
+        refuse_if_too_large(_with_frames(plan, codecs, settings), settings.buffer)
         arguments |= _buffer_arguments(settings.buffer, plan)
         if settings.buffer.her and max_episode_steps:
             notes += check_her_episodes(settings, plan, max_episode_steps)
@@ -87,8 +99,25 @@ def build_model(
             f"{algorithm.__name__} keeps no replay buffer. Say so with `on_policy: true` in its config."
         )
 
+    def takes_frames(buffer_class: type) -> bool:
+        """Only the constructor shows which class an algorithm of the user's takes."""
+        assert plan and settings.buffer
+        if settings.buffer.storage == "frames" and not has_rows(buffer_class):
+            raise UsageError(
+                f"buffer.storage=frames needs a buffer that is saved by rows. Give {buffer_class.__name__} "
+                "the attribute row_attributes = (), or set buffer.storage=plain."
+            )
+        if settings.buffer.storage == "frames" or buffer_class in STOCK_CLASSES:
+            return True
+        refuse_if_too_large(plan, settings.buffer)
+        return False
+
     def construct(device: str) -> tuple[BaseAlgorithm, str | None]:
-        with _refusals_as_usage_errors(algorithm), ignoring_pace_warnings():
+        with (
+            _refusals_as_usage_errors(algorithm),
+            ignoring_pace_warnings(),
+            storing_frames(codecs, takes_frames),
+        ):
             own: dict[str, Any] = {
                 key: copy.copy(value) if isinstance(value, dict) else value
                 for key, value in arguments.items()
@@ -104,6 +133,9 @@ def build_model(
             model, slow_because = construct(device)
     engine = None if slow_because else accelerate(model, _engine_threads(settings, model))
     if isinstance(model, OffPolicyAlgorithm):
+        assert plan and model.replay_buffer is not None
+        check_row_attributes(model.replay_buffer)
+        plan = _with_frames(plan, codecs_in(model.replay_buffer), settings)
         hold_pace(model, pace, settings.algo.train_every or settings.env.n)
     keep_hooks_out_of_saves(model)
     return BuiltModel(model, pace, plan, engine, slow_because, notes, why_this_device)
@@ -130,9 +162,25 @@ def _plan_buffer(
     check_buffer(buffer, settings, env)
     stores_next = not settings.algo.optimize_memory_usage
     size = transition_bytes(env.observation_space, env.action_space, stores_next=stores_next, her=buffer.her)
-    plan = plan_buffer(buffer, env.num_envs, run_length, size, room)
-    refuse_if_too_large(plan, buffer)
-    return plan
+    return plan_buffer(buffer, env.num_envs, run_length, size, room)
+
+
+def _codecs(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> Codecs:
+    buffer = settings.buffer
+    if buffer is None or buffer.storage == "plain" or not issubclass(algorithm, OffPolicyAlgorithm):
+        return {}
+    if buffer.storage == "auto":
+        return {} if buffer.target else codecs_for(env, SMALLEST_FRAME)
+    if not (codecs := codecs_for(env, 0)):
+        raise UsageError(
+            f"buffer.storage=frames is for images of uint8, and the env gives {env.observation_space}. "
+            "Set buffer.storage=auto, or have the env give bytes and let the policy scale them."
+        )
+    return codecs
+
+
+def _with_frames(plan: BufferPlan, codecs: Codecs, settings: Settings) -> BufferPlan:
+    return plan.with_frames(codecs.values(), copies=1 if settings.algo.optimize_memory_usage else 2)
 
 
 def _buffer_arguments(buffer: BufferSettings, plan: BufferPlan) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """Stepping into SB3's training loop without changing the model's class."""
 
+import sys
 from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
+import torch
 from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -38,3 +41,19 @@ def call_at_boundaries(model: BaseAlgorithm, hook: Callable[[], None]) -> None:
         return collect(*args, **kwargs)
 
     setattr(model, name, collect_after_hook)
+
+
+@cache
+def postpone_torch_compiler() -> None:
+    """An optimiser imports it, which takes seconds, only to tell it to keep out of these methods."""
+
+    def guarded_if_need_be(guarded: Any) -> Any:
+        @wraps(guarded)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return (guarded if "torch._dynamo" in sys.modules else guarded.__wrapped__)(*args, **kwargs)
+
+        return method
+
+    for name in ("add_param_group", "state_dict", "load_state_dict", "zero_grad"):
+        if hasattr(guarded := getattr(torch.optim.Optimizer, name), "__wrapped__"):
+            setattr(torch.optim.Optimizer, name, guarded_if_need_be(guarded))

@@ -3,25 +3,25 @@
 Every format is read into a `Dataset` and written from one. Unlike a buffer, it does not depend on `env.n`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Dict, Space
 
+from rlframe.buffers.frames import chunks, concatenated
 from rlframe.envs.batches import start_of
 from rlframe.errors import UsageError
 
 OBSERVATIONS = ("observations", "next_observations")
-_CHUNK_BYTES = 4 << 20
 
 
 @dataclass
 class Dataset:
     columns: dict[str, np.ndarray]
     """observations, next_observations, actions, rewards, terminations, truncations, and HER's infos.
-    A Dict observation's are named observations/<key>."""
+    A Dict observation's are named observations/<key>. Images may be a FrameArray."""
     breaks: np.ndarray
     """True where the next row does not carry on from this one, whether or not the episode had ended."""
     scaled_from: tuple[np.ndarray, np.ndarray] | None = None
@@ -36,6 +36,9 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.breaks)
+
+    def spelling(self, name: str) -> str:
+        return self.spellings.get(name, name)
 
     def part(self, field: str) -> dict[str | None, np.ndarray]:
         """An observation's columns by key. One that is not a Dict is under None."""
@@ -114,18 +117,12 @@ def spans(starts: np.ndarray, lengths: np.ndarray, stride: int = 1) -> np.ndarra
     return indices
 
 
-def chunks(rows: int, like: np.ndarray) -> Iterator[slice]:
-    """Small enough that the temporaries of an operation on them add nothing to peak memory."""
-    size = max(1, _CHUNK_BYTES // max(1, like[:1].nbytes))
-    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
-
-
 def joined(datasets: list[Dataset]) -> Dataset:
     """Empties the datasets column by column, so that there are never two whole copies."""
     if len(datasets) == 1:
         return datasets[0]
     names = [name for name in datasets[0].columns if all(name in dataset.columns for dataset in datasets)]
-    columns = {name: np.concatenate([dataset.columns.pop(name) for dataset in datasets]) for name in names}
+    columns = {name: concatenated([dataset.columns.pop(name) for dataset in datasets]) for name in names}
     return Dataset(columns, np.concatenate([dataset.breaks for dataset in datasets]), datasets[0].scaled_from)
 
 

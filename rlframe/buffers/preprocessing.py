@@ -1,13 +1,16 @@
 """Checking a dataset against an env, and bringing it into the form in which the buffer stores it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import StackedObservations
 
-from rlframe.buffers.dataset import OBSERVATIONS, Dataset, chunks, column_name, refuse_rows
+from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name, refuse_rows
+from rlframe.buffers.frames import FrameArray, FrameCodec, chunks, rows_of
 from rlframe.envs.vec_wrappers import parts_of
 from rlframe.errors import UsageError
 
@@ -27,6 +30,8 @@ class EnvSpaces:
     max_episode_steps: int | None = None
     own_spaces: tuple[spaces.Space, spaces.Space] | None = None
     """Of observations and actions, with discrete values that may start elsewhere than at 0."""
+    codecs: Mapping[str | None, FrameCodec] = field(default_factory=dict)
+    """Of the images that the buffer holds as frames."""
 
 
 def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
@@ -48,7 +53,7 @@ def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
         )
         raise UsageError(f"it has {have}, and this env needs {need}.")
     for key, space in stored.items():
-        _preprocess_observations(dataset, key, raw.get(key, space), space, env_spaces.frame_stack)
+        _preprocess_observations(dataset, key, raw.get(key, space), space, env_spaces)
 
 
 def _tell_time_limits_apart(dataset: Dataset, limit: int | None) -> None:
@@ -77,7 +82,7 @@ def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
     _check_values(dataset, "actions", space)
     if not isinstance(space, spaces.Box):
         return
-    name, low, high = dataset.spellings.get("actions", "actions"), space.low.ravel(), space.high.ravel()
+    name, low, high = dataset.spelling("actions"), space.low.ravel(), space.high.ravel()
     if dataset.scaled_from is not None:
         problem = "outside [-1, 1], to which SB3 scales the actions in a buffer."
         refuse_rows(np.abs(actions) > 1 + 2 * _ROUNDING, name, actions, problem)
@@ -96,50 +101,64 @@ def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
 
 
 def _preprocess_observations(
-    dataset: Dataset, key: str | None, raw: spaces.Space, stored: spaces.Space, frame_stack: int
+    dataset: Dataset, key: str | None, raw: spaces.Space, stored: spaces.Space, env_spaces: EnvSpaces
 ) -> None:
-    names = [column_name(field, key) for field in OBSERVATIONS]
+    names, codec = [column_name(each, key) for each in OBSERVATIONS], env_spaces.codecs.get(key)
     is_raw = raw.shape != stored.shape and dataset.columns[names[0]].shape[1:] != stored.shape
     for name in names:
         _reshape(dataset, name, raw if is_raw else stored)
         _check_values(dataset, name, raw if is_raw else stored)
-    if not is_raw:
+    if not (is_raw or codec):
         return
-    if frame_stack > 1 and isinstance(raw, spaces.Box):
-        _stack_frames(dataset, names, raw, frame_stack)
-    for name in names:
-        column = dataset.columns[name]
-        if column.ndim == 4 and column.shape[1:] != stored.shape:
-            dataset.columns[name] = column.transpose(0, 3, 1, 2)
-        _reshape(dataset, name, stored)  # refuses if env.vec_wrappers shape them further
-
-
-def _stack_frames(dataset: Dataset, names: list[str], raw: spaces.Box, depth: int) -> None:
-    """As VecFrameStack does, with zeros before an episode's first frame."""
-    axis = StackedObservations.compute_stacking(depth, raw)[1]
-    frames, rows = dataset.columns[names[0]], np.arange(len(dataset))
+    given, rows = [dataset.columns[name] for name in names], np.arange(len(dataset))
     steps_in = rows - np.repeat(*dataset.episodes())
+    shape = (len(rows), *(stored.shape or ()))
+    made: list[Any] = [
+        FrameArray.zeros([len(rows)], codec) if codec else np.empty(shape, each.dtype) for each in given
+    ]
+    for part in chunks(len(rows), *made):
+        pieces = [rows_of(column, part) for column in given]
+        if is_raw and env_spaces.frame_stack > 1 and isinstance(raw, spaces.Box):
+            pieces = _stacked(given[0], pieces[1], rows[part], steps_in[part], raw, env_spaces.frame_stack)
+        for name, column, piece in zip(names, made, pieces, strict=True):
+            is_channels_last = piece.ndim == 4 and piece.shape[1:] != stored.shape
+            column[part] = _reshaped(  # refuses if env.vec_wrappers shape them further
+                piece.transpose(0, 3, 1, 2) if is_channels_last else piece, dataset.spelling(name), stored
+            )
+    dataset.columns |= zip(names, made, strict=True)
+
+
+def _stacked(
+    frames: Any, following: Any, rows: np.ndarray, steps_in: np.ndarray, raw: spaces.Box, depth: int
+) -> list[np.ndarray]:
+    """These rows' observations and next ones as VecFrameStack gives them, with zeros before an episode."""
+    axis = StackedObservations.compute_stacking(depth, raw)[1]
     history = []
     for back in range(depth - 1, -1, -1):
         history.append(frames[np.maximum(rows - back, 0)])
         history[-1][steps_in < back] = 0
-    dataset.columns[names[0]] = np.concatenate(history, axis)
-    dataset.columns[names[1]] = np.concatenate([*history[1:], dataset.columns[names[1]]], axis)
+    return [np.concatenate(history, axis), np.concatenate([*history[1:], following], axis)]
 
 
 def _reshape(dataset: Dataset, name: str, space: spaces.Space) -> None:
+    dataset.columns[name] = _reshaped(dataset.columns[name], dataset.spelling(name), space)
+
+
+def _reshaped(column: np.ndarray, name: str, space: spaces.Space) -> np.ndarray:
     """Only a single number may come in another shape."""
-    column, shape = dataset.columns[name], space.shape or ()
+    shape = space.shape or ()
     if column.shape[1:] != shape and not math.prod(column.shape[1:]) == math.prod(shape) == 1:
         raise UsageError(
-            f"{dataset.spellings.get(name, name)}: row 0 has shape {column.shape[1:]}, and this env's "
-            f"{space} needs {shape}. Was it recorded in another env, or with other wrappers?"
+            f"{name}: row 0 has shape {column.shape[1:]}, and this env's {space} needs {shape}. "
+            "Was it recorded in another env, or with other wrappers?"
         )
-    dataset.columns[name] = column.reshape(len(column), *shape)
+    return column.reshape(len(column), *shape)
 
 
 def _check_values(dataset: Dataset, name: str, space: spaces.Space | None) -> None:
-    column, name = dataset.columns[name], dataset.spellings.get(name, name)
+    column, name = dataset.columns[name], dataset.spelling(name)
+    if isinstance(space, spaces.Box) and column.dtype == space.dtype == np.uint8:
+        return  # no byte can be wrong, and images may be too many to unpack for nothing
     whole_range = _whole_range(space)
     for rows in chunks(len(column), column):
         values = column[rows]

@@ -1,13 +1,15 @@
 """How many transitions a buffer holds under each policy, and whether that fits in memory."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim
 
+from rlframe.buffers.frames import FRAME_OVERHEAD, REFERENCE_BYTES, FrameCodec
 from rlframe.config.schema import BUFFER_AMOUNT, BufferSettings
 from rlframe.config.values import format_bytes
 from rlframe.envs.vec_wrappers import parts_of
@@ -23,6 +25,14 @@ class BufferPlan:
     rows_per_env: int
     n_envs: int
     bytes_per_transition: int
+    frame_bytes: int = 0
+    """The most that a transition's frames add to that, which is if all are new and none compresses."""
+
+    def with_frames(self, codecs: Collection[FrameCodec], copies: int) -> "BufferPlan":
+        """`copies` is how many observations a transition holds."""
+        saved = sum(codec.count * (codec.frame_bytes - REFERENCE_BYTES) for codec in codecs)
+        new = sum(codec.count * (codec.frame_bytes + FRAME_OVERHEAD) for codec in codecs)
+        return replace(self, bytes_per_transition=self.bytes_per_transition - copies * saved, frame_bytes=new)
 
     @property
     def capacity(self) -> int:
@@ -88,7 +98,7 @@ def refuse_if_too_large(plan: BufferPlan, buffer: BufferSettings) -> None:
     """NumPy would allocate it lazily, and the run would be killed hours later, as it filled."""
     free, limiter = free_memory()
     if plan.nbytes > free:
-        fits = _round_down(int(0.9 * free) // plan.bytes_per_transition)  # the rest is for training
+        fits = round_down(int(0.9 * free) // plan.bytes_per_transition)  # the rest is for training
         raise UsageError(
             f"buffer.{BUFFER_AMOUNT[buffer.policy]}: {plan.capacity:,} transitions need "
             f"{format_bytes(plan.nbytes)}, and {limiter} leaves {format_bytes(free)} of memory.\n"
@@ -96,6 +106,6 @@ def refuse_if_too_large(plan: BufferPlan, buffer: BufferSettings) -> None:
         )
 
 
-def _round_down(number: int) -> int:
+def round_down(number: int) -> int:
     unit = 10 ** max(0, len(str(number)) - 2)
     return number // unit * unit

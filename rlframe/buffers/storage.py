@@ -1,21 +1,28 @@
-"""Buffer rows on disk: plain records in files that checkpoints share.
+"""Buffer rows on disk: records in files that checkpoints share.
 
 Rows are numbered from the first ever added, so row r sits at r % rows_per_env in memory.
 A segment is a stretch of rows at the start of one file, and never changes once a checkpoint names it.
+
+Where a buffer holds frames, the records come in chunks. Each has a header, the lengths of its frames, its
+records, which give frames by number, and then the frames, compressed as they are in memory.
 """
 
+import base64
+import io
 import json
 import os
 import secrets
+import struct
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
+import zstandard
 
+from rlframe.buffers.frames import FrameArray, FrameCodec, copy_rows
 from rlframe.envs.snapshot import pickling
 from rlframe.runs import store
 from rlframe.runs.retention import BUFFER_INDEX
@@ -27,6 +34,9 @@ ATTRIBUTES_MARK = b"attributes: "  # then a line of JSON with their names, and a
 # appends to the last one, up to this share of the buffer, so that the count stays bounded.
 _FILES = 32
 _CHUNK_BYTES = 4 << 20
+_CHUNK_FRAME_BYTES = 64 << 20  # before compression; each chunk repeats the frames of its first stacks
+_CHUNK_HEADER = struct.Struct("<QQ")  # the numbers of rows and of frames
+_NUMBER = np.dtype("<u4")
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Segment:
     start: int
     rows: int
     crc32: int
+    size: int
 
     @property
     def end(self) -> int:
@@ -49,30 +60,72 @@ class RowIndex:
     capacity: int
     end: int
     segments: tuple[Segment, ...] = ()
+    codecs: Mapping[str, FrameCodec] = field(default_factory=dict)
+    """For each array that is held as frames."""
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any], end: int) -> Self:
+        codecs = {name: array.codec for name, array in arrays.items() if isinstance(array, FrameArray)}
+        fields = [
+            (name, _NUMBER, array.frames.shape[1:])
+            if name in codecs
+            else (name, array.dtype, array.shape[1:])
+            for name, array in arrays.items()
+        ]
+        return cls(np.dtype(fields), len(next(iter(arrays.values()))), end, (), codecs)
 
     @property
     def start(self) -> int:
         return max(0, self.end - self.capacity)
 
+    def bytes_from(self, row: int) -> int:
+        """About what the rows from this one on take."""
+        return sum(s.size * min(s.rows, s.end - row) // s.rows for s in self.segments if s.end > row)
+
+    def new_arrays(self, height: int) -> dict[str, Any]:
+        parts = {name: self.record[name] for name in self.record.names or ()}
+        return {
+            name: FrameArray.zeros((height, *part.shape[:-1]), self.codecs[name])
+            if name in self.codecs
+            else np.zeros((height, *part.shape), part.base)
+            for name, part in parts.items()
+        }
+
     def to_json(self) -> dict[str, Any]:
         fields = [
             (name, self.record[name].base.str, self.record[name].shape) for name in self.record.names or ()
         ]
-        segments = [asdict(segment) for segment in self.segments]
-        return {"record": fields, "capacity": self.capacity, "end": self.end, "segments": segments}
+        frames = [
+            {
+                "arrays": [name for name, each in self.codecs.items() if each is codec],
+                "layout": (codec.shape, codec.dtype.str, codec.count, codec.axis),
+                "background": base64.b64encode(zstandard.compress(codec.background)).decode(),
+            }
+            for codec in {id(codec): codec for codec in self.codecs.values()}.values()
+        ]
+        places = {"capacity": self.capacity, "end": self.end, "segments": list(map(asdict, self.segments))}
+        return {"record": fields, **places, "frames": frames}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         record = np.dtype([(name, dtype, tuple(shape)) for name, dtype, shape in values["record"]])
-        return cls(record, values["capacity"], values["end"], tuple(Segment(**s) for s in values["segments"]))
+        segments = (Segment(**{"size": s["rows"] * record.itemsize} | s) for s in values["segments"])
+        codecs: dict[str, FrameCodec] = {}
+        for each in values.get("frames", ()):
+            shape, dtype, count, axis = each["layout"]
+            background = zstandard.decompress(base64.b64decode(each["background"]))
+            codec = FrameCodec(tuple(shape), np.dtype(dtype), count, axis, background)
+            codecs |= dict.fromkeys(each["arrays"], codec)
+        return cls(record, values["capacity"], values["end"], tuple(segments), codecs)
 
 
-def write_rows(folder: Path, arrays: Mapping[str, np.ndarray], end: int, saved: RowIndex | None) -> RowIndex:
+def write_rows(folder: Path, arrays: Mapping[str, Any], end: int, saved: RowIndex | None) -> RowIndex:
     """Writes the rows before `end` that `saved` lacks. They count once a committed checkpoint names them."""
-    record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in arrays.items()])
-    index = RowIndex(record, len(next(iter(arrays.values()))), end)
+    index = RowIndex.of(arrays, end)
+    if saved and not _is_stored_alike(saved, index):
+        saved = None
     segments = [segment for segment in (saved.segments if saved else ()) if segment.end > index.start]
-    if not all(_is_there(folder, segment, record) for segment in segments):
+    if not all(_is_there(folder, segment) for segment in segments):
         segments = []  # someone has deleted rows that are still in memory
     # Rows that the next save will replace as a whole have no need of many files, each with its fsync.
     is_lapped = saved is not None and end - saved.end >= index.capacity
@@ -81,62 +134,124 @@ def write_rows(folder: Path, arrays: Mapping[str, np.ndarray], end: int, saved: 
     folder.mkdir(exist_ok=True)
     while row < end:
         if len(segments) < _FILES or segments[-1].rows >= rows_per_file:
-            segments.append(Segment(f"{row}-{secrets.token_hex(4)}.rows", row, 0, 0))
+            segments.append(Segment(f"{row}-{secrets.token_hex(4)}.rows", row, 0, 0, 0))
         row = min(end, segments[-1].start + rows_per_file)
-        segments[-1] = _extend(folder, segments[-1], row, arrays, record)
+        segments[-1] = _extend(folder, segments[-1], row, arrays, index)
     store.fsync(folder)
     return replace(index, segments=tuple(segments))
 
 
 @store.patient
-def is_intact(folder: Path, segment: Segment, record: np.dtype) -> bool:
+def is_intact(folder: Path, segment: Segment) -> bool:
     try:
         with (folder / segment.file).open("rb") as file:
-            deque(read_rows(file, segment, record), maxlen=0)
+            reader = _Reader(file, segment)
+            while reader.left:
+                reader.read(min(reader.left, _CHUNK_BYTES))
     except (*store.MISSING, store.DamagedError):
         return False
     return True
 
 
-def read_rows(file: BinaryIO, segment: Segment, record: np.dtype) -> Iterator[tuple[int, np.ndarray]]:
-    """Chunks of records, each with the number of its first row. At the end it checks their checksum."""
-    crc = 0
-    for start, stop in _chunks(segment.start, segment.end, record):
-        data = file.read((stop - start) * record.itemsize)  # NumPy's own reader takes an error for the end
-        if len(data) < (stop - start) * record.itemsize:
-            raise store.DamagedError(f"buffer/{segment.file} is missing or damaged")
-        crc = zlib.crc32(data, crc)
-        yield start, np.frombuffer(data, record)
-    if crc != segment.crc32:
-        raise store.DamagedError(f"buffer/{segment.file} is missing or damaged")
+def read_rows(
+    arrays: Mapping[str, Any],
+    index: RowIndex,
+    opened: Iterable[tuple[Segment, BinaryIO]],
+    first: int,
+    at: int,
+) -> None:
+    """Puts row `first` at position `at` of the arrays, and the later ones after it, round the ring."""
+    height = len(next(iter(arrays.values())))
+    shared: dict[bytes, bytes] = {}
+    for segment, file in opened:
+        reader, start = _Reader(file, segment), segment.start
+        while reader.left:
+            chunk, count = reader.read_chunk(index, segment.end - start, shared)
+            shared = {frame: frame for name in index.codecs for frame in chunk[name].frames[-1].flat}
+            picks = np.arange(max(0, first - start), count)
+            copy_rows(arrays, (start + picks - first + at) % height, chunk, picks)
+            start += count
 
 
-def _is_there(folder: Path, segment: Segment, record: np.dtype) -> bool:
+class _Reader:
+    """Of one segment. With its last byte it checks the checksum."""
+
+    def __init__(self, file: BinaryIO, segment: Segment) -> None:
+        self._file, self._segment, self._crc, self.left = file, segment, 0, segment.size
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(min(size, self.left))  # NumPy's own reader takes an error for the end
+        self._crc, self.left = zlib.crc32(data, self._crc), self.left - len(data)
+        self._require(len(data) == size and (self.left or self._crc == self._segment.crc32))
+        return data
+
+    def read_chunk(
+        self, index: RowIndex, most: int, shared: dict[bytes, bytes]
+    ) -> tuple[dict[str, Any], int]:
+        """`shared` are frames that are in memory already."""
+        rows, lengths = min(most, _chunk_rows(index)), []
+        if index.codecs:
+            rows, count = _CHUNK_HEADER.unpack(self.read(_CHUNK_HEADER.size))
+            lengths = np.frombuffer(self.read(count * _NUMBER.itemsize), _NUMBER).tolist()
+        self._require(0 < rows <= most)
+        records = np.frombuffer(self.read(rows * index.record.itemsize), index.record)
+        chunk: dict[str, Any] = {name: records[name] for name in index.record.names or ()}
+        if index.codecs:
+            pieces = map(io.BytesIO(self.read(sum(lengths))).read, lengths)
+            frames = np.array([shared.get(frame, frame) for frame in pieces], object)
+            self._require(all(records[name].max() < len(frames) for name in index.codecs))
+            chunk |= {name: FrameArray(frames[records[name]], codec) for name, codec in index.codecs.items()}
+        return chunk, rows
+
+    def _require(self, condition: Any) -> None:
+        if not condition:
+            raise store.DamagedError(f"buffer/{self._segment.file} is missing or damaged")
+
+
+def _is_stored_alike(saved: RowIndex, index: RowIndex) -> bool:
+    is_alike = (saved.record, saved.codecs) == (index.record, index.codecs)
+    return is_alike and all(codec.adopt(saved.codecs[name]) for name, codec in index.codecs.items())
+
+
+def _is_there(folder: Path, segment: Segment) -> bool:
     file = folder / segment.file
-    return file.exists() and file.stat().st_size >= segment.rows * record.itemsize
+    return file.exists() and file.stat().st_size >= segment.size
 
 
-def _extend(
-    folder: Path, segment: Segment, end: int, arrays: Mapping[str, np.ndarray], record: np.dtype
-) -> Segment:
-    crc = segment.crc32
+def _extend(folder: Path, segment: Segment, end: int, arrays: Mapping[str, Any], index: RowIndex) -> Segment:
+    crc, size, step = segment.crc32, segment.size, _chunk_rows(index)
     with (folder / segment.file).open("ab") as file:
-        file.truncate(segment.rows * record.itemsize)  # drops what an abandoned checkpoint appended
-        for start, stop in _chunks(segment.end, end, record):
-            chunk = np.empty(stop - start, record)
-            for name, array in arrays.items():
-                chunk[name] = array[np.arange(start, stop) % len(array)]
-            data = chunk.view(np.uint8).data
-            crc = zlib.crc32(data, crc)
-            file.write(data)
+        file.truncate(size)  # drops what an abandoned checkpoint appended
+        for start in range(segment.end, end, step):
+            for data in _encode(arrays, np.arange(start, min(start + step, end)) % index.capacity, index):
+                crc, size = zlib.crc32(data, crc), size + len(data)
+                file.write(data)
         file.flush()
         os.fsync(file.fileno())
-    return replace(segment, rows=end - segment.start, crc32=crc)
+    return replace(segment, rows=end - segment.start, crc32=crc, size=size)
 
 
-def _chunks(start: int, end: int, record: np.dtype) -> Iterator[tuple[int, int]]:
-    rows = max(1, _CHUNK_BYTES // record.itemsize)
-    return ((first, min(first + rows, end)) for first in range(start, end, rows))
+def _encode(arrays: Mapping[str, Any], rows: np.ndarray, index: RowIndex) -> Iterator[Any]:
+    records = np.empty(len(rows), index.record)
+    numbers: dict[bytes, int] = {}
+    for name, array in arrays.items():
+        if name in index.codecs:
+            frames = array.frames[rows]
+            given = [numbers.setdefault(frame, len(numbers)) for frame in frames.flat]
+            records[name] = np.array(given, _NUMBER).reshape(frames.shape)
+        else:
+            records[name] = array[rows]
+    if index.codecs:
+        yield _CHUNK_HEADER.pack(len(rows), len(numbers)) + np.array([*map(len, numbers)], _NUMBER).tobytes()
+    yield records.view(np.uint8).data
+    yield b"".join(numbers)
+
+
+def _chunk_rows(index: RowIndex) -> int:
+    rows = [_CHUNK_BYTES // index.record.itemsize]
+    for name, codec in index.codecs.items():
+        rows.append(_CHUNK_FRAME_BYTES // (index.record[name].shape[0] * codec.frame_bytes))
+    return max(1, min(rows))
 
 
 def read_index(checkpoint: Path) -> RowIndex | None:

@@ -12,8 +12,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.buffers.dataset import Dataset, chunks
-from rlframe.buffers.replay import row_arrays
+from rlframe.buffers.dataset import Dataset
+from rlframe.buffers.frames import chunks, rows_of
+from rlframe.buffers.rows import row_arrays
 from rlframe.errors import UsageError
 
 
@@ -37,7 +38,7 @@ def estimate_from_buffer(normalizer: VecNormalize, buffer: ReplayBuffer) -> None
     arrays, size = row_arrays(buffer), buffer.size()
     # Observations may come in any order, and so need no copy. Returns need each env's rewards in turn.
     columns = {
-        name: array[:size].reshape(-1, *array.shape[2:])
+        name: rows_of(array, slice(size)).reshape(-1, *array.shape[2:])
         for name, array in arrays.items()
         if name.startswith("observations")
     }

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
-from rlframe.buffers.replay import row_arrays
+from rlframe.buffers.rows import row_arrays
 from rlframe.config.schema import Settings
 from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.envs.vector.base import RESET_STEP

@@ -4,6 +4,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe.algos.pace import multiples_between
+from rlframe.buffers.rows import bytes_in_use
 from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
 
@@ -24,6 +25,7 @@ class Scalars:
         if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
             model.logger.record("buffer/fill", buffer.size() / buffer.buffer_size)
             model.logger.record("buffer/transitions", buffer.size() * buffer.n_envs)
+            model.logger.record("buffer/bytes", bytes_in_use(buffer))
             # In env steps. Prefilled rows are as old as the run, however many of them there are.
             model.logger.record("buffer/oldest_age", min(step, buffer.size() * buffer.n_envs))
         for name, mean in history.recent_metrics().items():

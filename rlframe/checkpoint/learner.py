@@ -15,7 +15,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.buffers.replay import STOCK_CLASSES
+from rlframe.buffers.frames import FrameArray
+from rlframe.buffers.rows import STOCK_CLASSES
 from rlframe.buffers.storage import ATTRIBUTES_MARK, read_attributes
 from rlframe.checkpoint.model import keep_window_size
 from rlframe.envs import fields
@@ -36,6 +37,7 @@ _BUILT_AGAIN = {"device", "observation_space", "action_space"}
 _OF_THE_MODEL = _BUILT_AGAIN | {"policy_class", "policy_kwargs", "start_time", "_stats_window_size"}
 _OF_THE_MODEL |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_logger"}
 _OF_A_WRAPPER = _BUILT_AGAIN | {"class_attributes", "obs_spaces", "render_mode"}
+_ROWS = (np.ndarray, FrameArray, dict)
 _OF_A_CALLBACK = ("locals", "globals")
 
 
@@ -69,7 +71,7 @@ class LearnerState:
                 type(buffer) in STOCK_CLASSES
             ):  # whose rows are saved apart, and whose settings a callback may edit
                 roots[f"model.{name}"] = buffer
-                rows = (key for key, part in vars(buffer).items() if isinstance(part, np.ndarray | dict))
+                rows = (key for key, part in vars(buffer).items() if isinstance(part, _ROWS))
                 skip[id(buffer)] = {*_BUILT_AGAIN, "pos", "full", *rows}
             elif name == "replay_buffer" or type(buffer).__module__.startswith(("stable_baselines3", "sb3_")):
                 context[f"model.{name}"] = buffer

@@ -1,16 +1,17 @@
-"""The replay buffer's state: only the new rows for SB3's own classes, and everything for a user's."""
+"""The replay buffer's state: only the new rows where its class offers them, and otherwise everything."""
 
 import io
 import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlframe.buffers.replay import STOCK_CLASSES, row_arrays
+from rlframe.buffers.rows import STOCK_CLASSES, has_rows, row_arrays, row_attributes
 from rlframe.buffers.storage import (
     EXTRAS,
     WHOLE,
@@ -22,8 +23,10 @@ from rlframe.buffers.storage import (
     write_rows,
 )
 from rlframe.checkpoint.learner import LearnerState
+from rlframe.errors import about
 from rlframe.runs import store
 from rlframe.runs.retention import BUFFER_INDEX
+from rlframe.system.resources import refuse_beyond_memory
 
 _REBUILT = ("env", "device", "observation_space", "action_space")
 _SAMPLED_ROWS = 64
@@ -31,7 +34,7 @@ _SAMPLED_ROWS = 64
 
 def damaged_segments(checkpoint: Path, rows_folder: Path) -> list[Segment]:
     index = read_index(checkpoint)
-    return [s for s in index.segments if not is_intact(rows_folder, s, index.record)] if index else []
+    return [s for s in index.segments if not is_intact(rows_folder, s)] if index else []
 
 
 class BufferState:
@@ -45,9 +48,8 @@ class BufferState:
     def save(self, checkpoint: Path) -> list[str]:
         """Returns what could not be saved."""
         buffer = self._buffer
-        if type(buffer) not in STOCK_CLASSES:
-            parts = {key: part for key, part in vars(buffer).items() if key not in _REBUILT}
-            return self._learner.save_buffer(checkpoint / WHOLE, parts)
+        if not has_rows(type(buffer)):
+            return self._save_whole(checkpoint, but=[])
         # `pos` cannot show a full lap, so the steps say how many rows are new.
         step = self._model.num_timesteps
         end = self._saved.end + (step - self._saved_step) // buffer.n_envs if self._saved else -1
@@ -57,6 +59,8 @@ class BufferState:
         (checkpoint / BUFFER_INDEX).write_text(json.dumps(index.to_json()))
         np.savez(checkpoint / EXTRAS, allow_pickle=False, **self._extras())
         self._saved, self._saved_step = index, step
+        if type(buffer) not in STOCK_CLASSES:
+            return self._save_whole(checkpoint, but=row_attributes(buffer))
         if isinstance(buffer, HerReplayBuffer) and buffer.copy_info_dict:
             return self._learner.save_buffer(checkpoint / WHOLE, {"infos": buffer.infos})
         return []
@@ -73,7 +77,7 @@ class BufferState:
             return "the replay buffer was not saved, or was pruned"
         if index is None:
             return None
-        self._fill(index, index.segments, first_row=0)
+        self._fill(index, index.segments, first=index.start, at=index.start % index.capacity)
         with np.load(io.BytesIO((checkpoint / EXTRAS).read_bytes())) as extras:
             self._load_extras(extras)
             if extras["sample_crc32"] != self._sample_checksum():
@@ -100,18 +104,24 @@ class BufferState:
             for column in columns:
                 buffer._compute_episode_length(int(column))
 
-    def _fill(self, index: RowIndex, segments: tuple[Segment, ...], first_row: int) -> None:
-        """Puts row `first_row` at position 0, and the rest after it, round the ring."""
-        buffer, arrays = self._buffer, row_arrays(self._buffer)
-        for segment in segments:
-            with (self._folder / segment.file).open("rb") as file:
-                for start, chunk in read_rows(file, segment, index.record):
-                    rows = np.arange(start, start + len(chunk))
-                    live = slice(max(0, index.start - start), None)
-                    for name, array in arrays.items():
-                        array[(rows[live] - first_row) % index.capacity] = chunk[name][live]
-        added = segments[-1].end - first_row if segments else 0
-        buffer.pos, buffer.full = added % index.capacity, added >= index.capacity
+    def _save_whole(self, checkpoint: Path, but: list[str]) -> list[str]:
+        parts = {key: part for key, part in vars(self._buffer).items() if key not in (*_REBUILT, *but)}
+        return self._learner.save_buffer(checkpoint / WHOLE, parts)
+
+    def _fill(self, index: RowIndex, segments: tuple[Segment, ...], first: int, at: int) -> None:
+        def opened() -> Iterator[tuple[Segment, BinaryIO]]:
+            for segment in segments:
+                with (self._folder / segment.file).open("rb") as file:
+                    yield segment, file
+
+        if index.codecs:  # whose size no one could check in advance
+            with about("The checkpoint's replay buffer"):
+                refuse_beyond_memory(index.bytes_from(first))
+        buffer, saved = self._buffer, index.record.names or ()
+        arrays = {name: array for name, array in row_arrays(buffer).items() if name in saved}
+        read_rows(arrays, index, opened(), first, at)
+        held = segments[-1].end - first if segments else 0
+        buffer.pos, buffer.full = (at + held) % index.capacity, held == index.capacity
 
     def _salvage(self, index: RowIndex, damaged: list[Segment]) -> str:
         stretches: list[list[Segment]] = [[]]
@@ -121,8 +131,9 @@ class BufferState:
             else:
                 stretches[-1].append(segment)
         longest = max(stretches, key=lambda stretch: sum(segment.rows for segment in stretch))
-        if longest and not isinstance(self._buffer, HerReplayBuffer):  # whose episodes are tied to positions
-            self._fill(index, tuple(longest), first_row=max(index.start, longest[0].start))
+        # HER's episodes are tied to positions, and so may be whatever else a user's class keeps.
+        if longest and type(self._buffer) in set(STOCK_CLASSES) - {HerReplayBuffer}:
+            self._fill(index, tuple(longest), first=max(index.start, longest[0].start), at=0)
             self.truncate_open_episodes()
         kept, had = (rows * self._buffer.n_envs for rows in (self._buffer.size(), index.end - index.start))
         return f"buffer/{damaged[0].file} is damaged, which left {kept:,} of the buffer's {had:,} transitions"

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name
 from rlframe.buffers.formats.minari import require_minari, write_minari
 from rlframe.buffers.formats.npz import write_npz
 from rlframe.buffers.formats.sb3 import write_sb3_pickle
+from rlframe.buffers.frames import FrameArray, chunks
 from rlframe.cli.arguments import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.errors import UsageError, about
@@ -145,9 +147,7 @@ def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, sp
             parts[key] = spaces.Box(0, 255, space.shape, np.uint8)
         for name in (column_name(field, key) for field in OBSERVATIONS):
             column = dataset.columns[name].reshape(len(dataset), *space.shape)
-            dataset.columns[name] = (
-                column if parts[key] is space else column.round().clip(0, 255).astype(np.uint8)
-            )
+            dataset.columns[name] = column if parts[key] is space else _as_bytes(column)
     dataset.columns["actions"] = dataset.columns["actions"].reshape(len(dataset), *actions.shape or ())
     for name, own in dataset.discrete_columns(*run.raw_spaces()).items():
         dataset.columns[name] = dataset.columns[name] + own.start
@@ -156,6 +156,15 @@ def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, sp
         else:
             parts[name.partition("/")[2] or None] = own
     return parts[None] if None in parts else spaces.Dict(parts), actions
+
+
+def _as_bytes(images: Any) -> Any:
+    if not isinstance(images, FrameArray):
+        return images.round().clip(0, 255).astype(np.uint8)
+    made = FrameArray.zeros([len(images)], replace(images.codec, dtype=np.dtype(np.uint8), background=b""))
+    for rows in chunks(len(images), images):
+        made[rows] = images[rows].round().clip(0, 255)
+    return made
 
 
 def _parts(space: spaces.Space) -> dict[Any, Any]:

@@ -33,7 +33,7 @@ from rlframe.errors import UsageError
 # Each of SB3's per-vector-step arguments, and the per-transition key that it replaces.
 _REPLACES = {"gradient_steps": "replay_ratio", "train_freq": "train_every", "n_steps": "rollout_size"}
 _BUFFER_ALIASES = {"buffer_size": "size", "replay_buffer_class": "_target_", "replay_buffer_kwargs": "kwargs"}
-_UNTOUCHED_BUFFER = {"buffer.policy": "total", "buffer.her": False}
+_UNTOUCHED_BUFFER = {"buffer.policy": "total", "buffer.storage": "auto", "buffer.her": False}
 
 
 NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]

@@ -112,6 +112,7 @@ class BufferSettings(Section):
     size: Count | None = None
     fraction: Annotated[Share, Field(gt=0)] | None = None
     limit: Bytes | None = None
+    storage: Literal["auto", "plain", "frames"] = "auto"
     her: bool = False
     target: Text | None = Field(None, alias="_target_")
     kwargs: Kwargs = Field(default_factory=dict)

@@ -26,6 +26,7 @@ REPLAY_LIMIT_SECONDS = 600
 MOST_BYTES = {"auto": 256 << 20, "replay": 2 << 30}
 _STRETCH_SECONDS, _STRETCH_CALLS = 0.5, 2_000
 _SNAPSHOTS_SHARE_OF_TIME = 0.004
+_LONG_STRETCH_SECONDS, _SHARE_FOR_LONG_STRETCHES = 2.0, 0.03  # a resume replays up to three stretches
 _KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20
 _THIS_PROCESS = secrets.token_hex(8)
 
@@ -94,7 +95,7 @@ class Journal:
         self._calls: list[Call] | None = self._opening
         self._seconds, self._has_reset = 0.0, False
         self._snapshot: dict[str, Any] | None = None
-        self._snapshot_due_at = float("inf")
+        self._snapshot_due_at = self._most_seconds = float("inf")
 
     def step(self, actions: np.ndarray) -> Any:
         """As `call("step", actions)`, written out because it runs at every step of training."""
@@ -116,7 +117,7 @@ class Journal:
             digested = xxh3_64_intdigest(observations.tobytes() + rewards.tobytes() + ends)
         self._calls.append(("step", packed, digested, watch and watch.needed(before)))  # type: ignore[arg-type]
         self._seconds += now - began
-        if now >= self._snapshot_due_at and self._is_long_enough():
+        if (now >= self._snapshot_due_at and self._is_long_enough()) or self._seconds >= self._most_seconds:
             self._close_stretch()
         return reply
 
@@ -258,6 +259,7 @@ class Journal:
         now = perf_counter()
         is_first = self._mode == "snapshot" and not self._count
         self._snapshot_due_at = now + (0 if is_first else (now - began) / _SNAPSHOTS_SHARE_OF_TIME)
+        self._most_seconds = max(_LONG_STRETCH_SECONDS, (now - began) / _SHARE_FOR_LONG_STRETCHES)
         if self._watch:
             self._watch.forget()
 

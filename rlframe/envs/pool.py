@@ -163,7 +163,7 @@ class Hosts:
         self._shares = [slice(*pair) for pair in itertools.pairwise(bounds)]
         self._hosts: list[AnyHost] = []
         self._watch: GeneratorWatch | None = None
-        self._is_reached_into = False
+        self._is_reached_into = self._is_users = False
         self._given: dict[int, Any] = {}
         """Objects that a callback has handed to in-process envs, and may go on changing."""
         # A worker is simply started again. In this process, envs leave traces on classes and in modules.
@@ -250,6 +250,7 @@ class Hosts:
         elif self._code:
             self._redo_callbacks = self._code.remember(only_atoms=True)
         is_users, uses_torch = self._ask_all("start")[0]
+        self._is_users = is_users
         self._watch = GeneratorWatch(uses_torch) if is_users and not self._workers else None
         return self._watch
 
@@ -264,6 +265,7 @@ class Hosts:
             "workers": self._workers,
             "unsaved": _chain(host["unsaved"] for host in hosts),
             "draws": draws,
+            "is_stock": not self._is_users,
             "shares_state": shares_state,
             "is_shared": shares_state or self._is_reached_into,
         }

@@ -118,8 +118,10 @@ class EnvRestorer:
             failures["snapshot"] = "was not tried again, since the process ended while it tried"
         if self._mode != "auto" and self._mode not in failures:
             return [self._mode]
+        # What only a reset reads shows in no stretch yet. For Gymnasium's and ALE's envs, tests cover that.
+        is_untried = not (self._saved["has_ever_reset"] or self._saved["end"].get("is_stock"))
         prefers_replay = not isinstance(whole, str) and (
-            whole["seconds"] <= _QUICK_SECONDS or self._doubt() or not self._saved["has_ever_reset"]
+            whole["seconds"] <= _QUICK_SECONDS or self._doubt() or is_untried
         )
         order = ["replay", "snapshot"] if prefers_replay else ["snapshot", "replay"]
         return [

@@ -25,6 +25,7 @@ OUTSIDE = (
     "hydra_paths",
     "algo.on_policy",
     "algo.stats_window_size",
+    "buffer.storage",
     "env.workers",
     "env.restore",
     "env.step_timeout",

@@ -110,6 +110,5 @@ def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:
 def _buffer(plan: BufferPlan, total_timesteps: int, head_start: HeadStart) -> str:
     full_at = head_start.step + plan.capacity - head_start.held
     full = f"full at step {full_at:,}" if full_at <= total_timesteps else "never full in this run"
-    return (
-        f"{plan.capacity:,} transitions ({plan.rows_per_env:,} per env), {format_bytes(plan.nbytes)}, {full}"
-    )
+    size = "in compressed frames" if plan.frame_bytes else format_bytes(plan.nbytes)
+    return f"{plan.capacity:,} transitions ({plan.rows_per_env:,} per env), {size}, {full}"

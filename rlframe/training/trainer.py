@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from rlframe.algos.hooks import call_at_boundaries
 from rlframe.callbacks.best_model import BestModel
+from rlframe.callbacks.buffer_memory import BufferMemory, OutOfMemoryError
 from rlframe.callbacks.checkpoint import Checkpointer
 from rlframe.callbacks.early_stop import EarlyStop
 from rlframe.callbacks.evaluation import Evaluation
@@ -151,9 +152,12 @@ class _Trainer(BaseCallback):
         self._checkpointer = Checkpointer(run, settings.checkpoint) if settings.checkpoint else None
         self._progress = Progress(run, self._status, best, self._on_progress)
         metrics = Metrics(run) if Metrics.is_needed(run.settings) else None
+        memory = BufferMemory(run) if run.built.buffer and run.built.buffer.frame_bytes else None
         # The checkpoint comes after all that writes history, so that it covers this boundary's.
-        in_order = (metrics, best, evaluation, early_stop, Scalars(run), self._checkpointer, self._progress)
-        self._callbacks: list[Callable[[int, bool], None]] = [each.at_boundary for each in in_order if each]
+        in_order = (metrics, best, evaluation, early_stop, Scalars(run), self._checkpointer)
+        self._callbacks: list[Callable[[int, bool], None]] = [
+            each.at_boundary for each in (*in_order, self._progress, memory) if each
+        ]
         if not self._checkpointer:
             run.pool.journal.stop()
         elif isinstance(self._start, WarmStart) and self._start.has_sources:
@@ -196,7 +200,7 @@ class _Trainer(BaseCallback):
                 at_boundary(run.model.num_timesteps, is_last)
             if not is_last:
                 self._stop.check()
-        except (Interrupted, MetricError):
+        except (Interrupted, MetricError, OutOfMemoryError):
             if self._checkpointer:
                 self._checkpointer.save()
             self._progress.refresh()

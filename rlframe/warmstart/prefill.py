@@ -11,8 +11,10 @@ from rlframe.buffers.formats.imitation import is_imitations_npz, read_arrow_fold
 from rlframe.buffers.formats.minari import read_minari
 from rlframe.buffers.formats.npz import read_npz
 from rlframe.buffers.formats.sb3 import read_pickle
+from rlframe.buffers.frames import rows_of
+from rlframe.buffers.packing import Packing, fill, pack
 from rlframe.buffers.preprocessing import EnvSpaces, preprocess
-from rlframe.buffers.replay import Packing, fill, pack
+from rlframe.buffers.rows import codecs_in
 from rlframe.buffers.vec_normalize import add_to_statistics
 from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
 from rlframe.config.schema import Settings
@@ -105,19 +107,22 @@ class InitialBuffer:
             self._settings.env.frame_stack,
             pool.recipe.max_episode_steps or pool.description.max_episode_steps,
             pool.description[:2],
+            codecs_in(buffer),
         )
         capacity, before = buffer.buffer_size * buffer.n_envs, 0
         for source, dataset in self._prefill:
             with about(f"{_KEY}: {source.path}"):
-                self._preprocess(dataset, env_spaces)
                 self._refuse_overflow(before, len(dataset), capacity)
             before += len(dataset)
+        with about(self._continued_name):  # first, so that its frames need not be compressed again
+            datasets = self._carried(env_spaces, buffer.buffer_size)
+        for source, dataset in self._prefill:
+            with about(f"{_KEY}: {source.path}"):
+                self._preprocess(dataset, env_spaces)
             self._messages += [f"Note: {source.path}: {note}" for note in dataset.notes]
         if self._prefill:
             episodes = sum(int(dataset.breaks.sum()) for _, dataset in self._prefill)
             self._messages.append(f"Prefilled {self.prefilled:,} transitions in {episodes:,} episodes.")
-        with about(self._continued_name):
-            datasets = self._carried(env_spaces, buffer.buffer_size)
         if datasets := datasets + [dataset for _, dataset in self._prefill]:
             dataset, whole = joined(datasets), needs_whole_episodes(self._settings)
             packing = pack(dataset.breaks, buffer.n_envs, buffer.buffer_size, whole_episodes=whole)
@@ -141,7 +146,7 @@ class InitialBuffer:
         normalizer = model.get_vec_normalize_env()
         if self._packed and self.prefilled and normalizer is not None:
             dataset, rows = self._packed[0], slice(-self.prefilled, None)
-            columns = {name: column[rows] for name, column in dataset.columns.items()}
+            columns = {name: rows_of(column, rows) for name, column in dataset.columns.items()}
             add_to_statistics(normalizer, Dataset(columns, dataset.breaks[rows]))
         self._packed = None
 

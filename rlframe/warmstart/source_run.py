@@ -91,36 +91,33 @@ class SourceRun:
         if not self.has_buffer:
             raise UsageError("it did not save its buffer (callbacks.checkpoint.save_replay_buffer=false).")
         index = self._index
-        ring = self._read_rows(index) if index else RingBuffer.from_attributes(self._buffer_attributes())
+        if index:
+            rows = index.capacity if newest is None else -(-newest // self.settings.env.n) + 1
+            ring = self._read_rows(index, first=max(index.start, index.end - rows))
+        else:
+            ring = RingBuffer.from_attributes(self._buffer_attributes())
         keeps_timeouts = self.settings.buffer.kwargs.get("handle_timeout_termination", True)
         return ring.into_dataset(self.spaces()[1], keeps_timeouts, newest)
 
     @store.patient
-    def _read_rows(self, index: RowIndex) -> RingBuffer:
-        height, record = index.end - index.start, index.record
-        refuse_beyond_memory(height * record.itemsize)
-        names = record.names or ()
-        # One row more, for the newest observation of a memory-optimised buffer.
-        arrays = {name: np.zeros((height + 1, *record[name].shape), record[name].base) for name in names}
+    def _read_rows(self, index: RowIndex, first: int) -> RingBuffer:
+        height, segments = index.end - first, [each for each in index.segments if each.end > first]
+        refuse_beyond_memory(index.bytes_from(first))
+        arrays = index.new_arrays(height + 1)  # and the newest observation of a memory-optimised buffer
         with ExitStack() as stack:
             try:  # all are opened first, since an open file outlasts a live run's deleting it
                 files = [
-                    stack.enter_context((self.folder.buffer / each.file).open("rb"))
-                    for each in index.segments
+                    stack.enter_context((self.folder.buffer / each.file).open("rb")) for each in segments
                 ]
-                for file, segment in zip(files, index.segments, strict=True):
-                    for start, chunk in read_rows(file, segment, record):
-                        live, row = chunk[max(0, index.start - start) :], max(0, start - index.start)
-                        for name, array in arrays.items():
-                            array[row : row + len(live)] = live[name]
+                read_rows(arrays, index, zip(segments, files, strict=True), first, at=0)
             except FileNotFoundError as error:
                 missing = f"buffer/{Path(error.filename).name} is missing or damaged"
                 raise UsageError(f"{missing}. Restore it from a copy.") from None
             except store.DamagedError as error:
                 raise UsageError(f"{error}. Restore it from a copy.") from None
-        if WHOLE in self._files:
+        if self.settings.buffer and self.settings.buffer.her and WHOLE in self._files:
             infos = self._buffer_attributes()["infos"]
-            arrays["infos"] = infos[np.arange(index.start, index.end + 1) % index.capacity]
+            arrays["infos"] = infos[np.arange(first, index.end + 1) % index.capacity]
         with np.load(io.BytesIO(self._files[EXTRAS])) as extras:
             if "next_observation" not in extras:
                 return RingBuffer(arrays, 0, height)

@@ -20,7 +20,7 @@ import numpy as np
 
 import rlframe
 from rlframe.buffers.formats.npz import write_npz
-from rlframe.buffers.replay import row_arrays
+from rlframe.buffers.rows import row_arrays
 from rlframe.config.compose import compose_job
 from rlframe.training.build import build
 from rlframe.warmstart.prefill import InitialBuffer

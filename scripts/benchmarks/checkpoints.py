@@ -24,7 +24,7 @@ import psutil
 from stable_baselines3.common.callbacks import CheckpointCallback
 
 import rlframe
-from rlframe.buffers.replay import row_arrays
+from rlframe.buffers.rows import row_arrays
 from rlframe.callbacks.checkpoint import Checkpointer
 from rlframe.runs.provenance import processor
 

@@ -15,8 +15,9 @@ from toys import PictureWalk, Walk
 from rlframe import Transitions
 from rlframe.buffers.formats.npz import dataset_of
 from rlframe.buffers.formats.sb3 import RingBuffer
+from rlframe.buffers.packing import fill, pack
 from rlframe.buffers.preprocessing import EnvSpaces, preprocess
-from rlframe.buffers.replay import fill, pack, row_arrays
+from rlframe.buffers.rows import row_arrays
 
 OBSERVATIONS, ACTIONS = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(0, 4, (1,))
 GAMMA = 0.9

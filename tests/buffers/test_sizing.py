@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from rlframe.buffers.replay import row_arrays
+from rlframe.buffers.rows import row_arrays
 from rlframe.buffers.sizing import plan_buffer, transition_bytes
 from rlframe.config.schema import BufferSettings
 

@@ -7,20 +7,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlframe.buffers import storage
+from rlframe.buffers.frames import FrameArray, FrameCodec
 from rlframe.buffers.storage import RowIndex, is_intact, read_rows, write_rows
+from rlframe.runs.store import DamagedError
 
 
 def live_rows(folder, index):
-    assert all(is_intact(folder, segment, index.record) for segment in index.segments)
-    chunks = [
-        chunk["row"][:, 0]
-        for s in index.segments
-        for _, chunk in read_rows(io.BytesIO((folder / s.file).read_bytes()), s, index.record)
-    ]
-    return np.concatenate(chunks)[index.start - index.end :].tolist()
+    assert all(is_intact(folder, segment) for segment in index.segments)
+    arrays = index.new_arrays(index.end - index.start)
+    files = [(each, io.BytesIO((folder / each.file).read_bytes())) for each in index.segments]
+    read_rows(arrays, index, files, index.start, at=0)
+    rows = np.asarray(arrays["row"]).reshape(index.end - index.start, -1)
+    assert (rows == rows[:, :1]).all()
+    return rows[:, 0].tolist()
 
 
 def add_rows(ring, start, end):
@@ -28,11 +31,21 @@ def add_rows(ring, start, end):
         ring[row % len(ring)] = row
 
 
-@given(st.integers(1, 300), st.lists(st.integers(1, 40) | st.integers(1, 700), min_size=1, max_size=12))
-def test_every_save_reads_back_as_the_buffer_then_was(capacity, additions):
-    ring, indexes, end = np.zeros((capacity, 2), np.int64), [None], 0
+def frame_ring(capacity):
+    return FrameArray.zeros((capacity, 2), FrameCodec((2, 3, 9), np.dtype(np.int16), count=2))
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(1, 300),
+    st.lists(st.integers(1, 40) | st.integers(1, 700), min_size=1, max_size=12),
+    st.booleans(),
+)
+def test_every_save_reads_back_as_the_buffer_then_was(capacity, additions, has_frames):
+    ring, indexes, end = frame_ring(capacity) if has_frames else np.zeros((capacity, 2), np.int64), [None], 0
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         patch.setattr("os.fsync", lambda descriptor: None)  # thousands would take minutes
+        patch.setattr(storage, "_CHUNK_FRAME_BYTES", 500)
         for count in additions:
             add_rows(ring, end, end := end + count)
             indexes.append(write_rows(Path(name), {"row": ring}, end, indexes[-1]))
@@ -66,3 +79,14 @@ def test_a_buffer_that_was_replaced_between_saves_takes_one_file(tmp_path):
     add_rows(ring, 0, 700)
     index = write_rows(tmp_path, {"row": ring}, 700, write_rows(tmp_path, {"row": ring}, 320, None))
     assert (len(index.segments), live_rows(tmp_path, index)) == (1, list(range(380, 700)))
+
+
+def test_any_changed_byte_among_frames_is_damage(tmp_path):
+    add_rows(ring := frame_ring(96), 0, 3)
+    index = write_rows(tmp_path, {"row": ring}, 3, None)
+    (segment,) = index.segments
+    content = (tmp_path / segment.file).read_bytes()
+    for at in range(len(content)):
+        damaged = content[:at] + bytes([content[at] ^ 0x81]) + content[at + 1 :]
+        with pytest.raises(DamagedError):
+            read_rows(index.new_arrays(3), index, [(segment, io.BytesIO(damaged))], 0, at=0)

@@ -23,6 +23,7 @@ SDE = ["algo.use_sde=true", "algo.sde_sample_freq=5"]
 STOCHASTIC = "callbacks.eval.deterministic=false"
 INTERRUPTIBLE = "+callbacks.signal._target_=toy_learners.SignalAt"
 SMALL_CNN = "algo.policy_kwargs.features_extractor_kwargs.features_dim=8"
+FILM = ["env.id=toys.Film", "env.kwargs.discrete=true", "algo.policy=MlpPolicy"]
 
 ALGORITHMS = {
     "sac": [*SAC, *WALK, NORMALIZED, STACKED, LINEAR],
@@ -68,6 +69,7 @@ ALGORITHMS = {
     "leaves-the-engine": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.FreezeForAWhile"],
     "new-parameter": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.NewStd"],
     "own-buffer": [*SAC, *WALK, "buffer._target_=toy_learners.FadingBuffer", "buffer.kwargs.fade=0.99"],
+    "own-rows": [*SAC, *WALK, "buffer._target_=toy_learners.Prioritised"],
 }
 
 ENVS = {
@@ -87,6 +89,7 @@ ENVS = {
         "callbacks.eval.every=300",
     ],
     "pictures": [*PPO, "env.id=toys.PictureWalk", NORMALIZED, "env.frame_stack=2", SMALL_CNN],
+    "frames": [*DQN, *FILM, STACKED, "algo.n_steps=2"],
     "dict": [*SAC, "env.id=toys.PictureWalk", "env.kwargs.with_vector=true", NORMALIZED, "env.frame_stack=2"],
     "global-generators": [*SAC, "env.id=toys.GlobalWalk"],
     "global-generators-workers": [*SAC, "env.id=toys.GlobalWalk", "env.workers=2"],

@@ -82,14 +82,10 @@ def buffer_rows(folder, checkpoint):
     """Oldest first."""
     if (index := read_index(checkpoint)) is None:
         return None
-    chunks = [
-        chunk
-        for segment in index.segments
-        for _, chunk in read_rows(
-            io.BytesIO((folder.buffer / segment.file).read_bytes()), segment, index.record
-        )
-    ]
-    return np.concatenate(chunks)[index.start - index.end :]
+    arrays = index.new_arrays(index.end - index.start)
+    files = [(each, io.BytesIO((folder.buffer / each.file).read_bytes())) for each in index.segments]
+    read_rows(arrays, index, files, index.start, at=0)
+    return {name: np.asarray(array) for name, array in arrays.items()}
 
 
 def progress(run):

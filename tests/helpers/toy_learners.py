@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -234,3 +235,33 @@ class AnnealedBuffer(ReplayBuffer):
         AnnealedBuffer.samples += 1
         batch = super().sample(batch_size, env)
         return batch._replace(rewards=batch.rewards * 0.99**AnnealedBuffer.samples)
+
+
+class Prioritised(ReplayBuffer):
+    """Its rows are saved as they come, and its priorities whole."""
+
+    row_attributes = ("serials",)
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.serials, self.added = np.zeros((self.buffer_size, self.n_envs), np.int64), 0
+        self.priorities = np.zeros(self.buffer_size)
+
+    def add(self, *args, **kwargs):
+        self.serials[self.pos], self.priorities[self.pos] = self.added, 1
+        self.added += 1
+        super().add(*args, **kwargs)
+
+    def sample(self, batch_size, env=None):
+        weights = self.priorities * (1 + self.serials[:, 0] % 3)
+        rows = np.random.choice(self.buffer_size, batch_size, p=weights / weights.sum())
+        self.priorities[rows] *= 0.5
+        return self._get_samples(rows, env)
+
+
+class SavesItsBuffer(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_training_end(self):
+        self.model.save_replay_buffer("buffer.pkl")

@@ -248,3 +248,23 @@ def noisy_rewards(env):
 
 gym.register("Walk-v0", entry_point=Walk)
 gym.register("GoalWalk-v0", entry_point=GoalWalk, kwargs={"length": None}, max_episode_steps=11)
+
+
+class Film(Walk):
+    """Pictures of a dot on a fixed texture, or of pure noise."""
+
+    def __init__(self, shape=(36, 36, 1), with_vector=False, is_noise=False, **kwargs):
+        super().__init__(**kwargs)
+        picture = spaces.Box(0, 255, tuple(shape), np.uint8)
+        parts = {"picture": picture, "position": self.observation_space}
+        self.observation_space = spaces.Dict(parts) if with_vector else picture
+        self.texture, self.is_noise = np.random.default_rng(0).integers(0, 256, shape, np.uint8), is_noise
+
+    def observe(self):
+        picture = self.np_random.integers(0, 256, self.texture.shape, np.uint8)
+        if not self.is_noise:
+            picture, dot = self.texture.copy(), picture.flat[:3]
+            picture.flat[int(100 * self.position[0]) % (picture.size - 3) + np.arange(3)] = dot
+        if isinstance(self.observation_space, spaces.Dict):
+            return {"picture": picture, "position": super().observe()}
+        return picture

@@ -1,4 +1,5 @@
 # @package buffer
+storage: auto  # auto | plain | frames, which holds each frame of an image once, compressed
 her: ${tuned:buffer.her,false}  # hindsight experience replay
 _target_: null  # your own replay buffer class
 kwargs: {}  # for that class, or for HER

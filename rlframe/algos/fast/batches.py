@@ -75,7 +75,10 @@ class ReplayBatch:
     def sample(self) -> None:
         model = self._model
         buffer, normalizer = model.replay_buffer, model._vec_normalize_env
-        if is_plain(buffer, "sample", "_get_samples", "_normalize_obs", "_normalize_reward", "to_torch"):
+        is_direct = is_plain(
+            buffer, "sample", "_get_samples", "_normalize_obs", "_normalize_reward", "to_torch"
+        )
+        if is_direct and type(buffer.observations) is np.ndarray:
             try:
                 return self._take(buffer, normalizer)
             except TypeError:  # a callback has put in arrays of another kind, and nothing has been drawn

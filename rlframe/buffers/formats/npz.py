@@ -8,6 +8,7 @@ import numpy as np
 
 from rlframe.buffers.dataset import Dataset
 from rlframe.buffers.formats.columns import check_headers, dataset_of, note_unused, recognise
+from rlframe.buffers.frames import FrameArray, chunks
 from rlframe.errors import UsageError
 
 
@@ -37,8 +38,14 @@ def read_npz(path: Path) -> Dataset:
 
 
 def write_npz(path: Path, columns: dict[str, np.ndarray]) -> None:
-    with path.open("wb") as file:  # given a name, NumPy would add a suffix
-        np.savez(file, allow_pickle=False, **columns)
+    """Piece by piece, since images that were compressed may not fit in memory. They get deflated."""
+    has_frames = any(isinstance(column, FrameArray) for column in columns.values())
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED * has_frames, compresslevel=1) as archive:
+        for name, column in columns.items():
+            header = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array_header_1_0(file, header)
+                file.writelines(column[rows].tobytes() for rows in chunks(len(column), column))
 
 
 def _header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.dtype]:

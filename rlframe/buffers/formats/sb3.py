@@ -14,13 +14,15 @@ from gymnasium import spaces
 
 from rlframe.buffers.dataset import OBSERVATIONS, Dataset, as_columns, episodes_of, spans
 from rlframe.buffers.formats import imitation
+from rlframe.buffers.frames import rows_of
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 
 if TYPE_CHECKING:
-    from rlframe.buffers.replay import Packing
+    from rlframe.buffers.packing import Packing
 
+_COLUMNS = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts")
 _REQUIRED = ("observations", "actions", "rewards", "dones", "pos", "full")
 
 
@@ -29,7 +31,7 @@ class RingBuffer:
     """A replay buffer's arrays, each shaped (rows, env.n, ...), and which of their rows are in use."""
 
     arrays: dict[str, np.ndarray]
-    """Named as in `replay.row_arrays`. A memory-optimised buffer has no next_observations."""
+    """Named as in `rows.row_arrays`. A memory-optimised buffer has no next_observations."""
     first: int
     """Where the oldest row is. The rest follow it round the ring."""
     height: int
@@ -41,7 +43,7 @@ class RingBuffer:
                 f"its buffer class does not save SB3's `{missing[0]}`, so rlframe cannot read it."
             )
         arrays: dict[str, np.ndarray] = {}
-        for name in (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts"):
+        for name in _COLUMNS:
             if saved.get(name) is not None:
                 arrays |= as_columns(name, saved[name])
         if saved.get("copy_info_dict"):
@@ -65,19 +67,18 @@ class RingBuffer:
         cells, breaks = self._cells_by_episode(newest)
 
         def pick(array: np.ndarray, cells: np.ndarray) -> np.ndarray:
-            return array.reshape(ring * n, *array.shape[2:]).take(cells, axis=0)
+            return rows_of(array.reshape(ring * n, *array.shape[2:]), cells)
 
         dataset = Dataset({}, breaks, is_zero_based=True)
         columns = dataset.columns
-        if any(name.startswith("next_") for name in arrays):
+        if any(name.partition("/")[0] == "next_observations" for name in arrays):
             dataset.ends_are_ambiguous = not keeps_timeouts
         else:
             columns["next_observations"] = pick(arrays["observations"], (cells + n) % (ring * n))
             dataset.notes.append(
                 "a memory-optimised buffer keeps no final observations, so every end is terminal."
             )
-        arrays.pop("ep_start", None)
-        for name in list(arrays):
+        for name in [name for name in arrays if name.partition("/")[0] in (*_COLUMNS, "infos")]:
             columns[name] = pick(arrays.pop(name), cells)
         ended = columns.pop("dones") != 0
         timed_out = ended & (columns.pop("timeouts", 0) != 0)
@@ -146,7 +147,7 @@ def write_sb3_pickle(
     from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
     from stable_baselines3.common.save_util import save_to_pkl
 
-    from rlframe.buffers.replay import fill, pack
+    from rlframe.buffers.packing import fill, pack
     from rlframe.buffers.sizing import transition_bytes
 
     assert settings.buffer is not None

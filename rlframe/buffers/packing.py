@@ -1,4 +1,4 @@
-"""The arrays of an SB3 replay buffer, and filling them with a dataset.
+"""Filling a replay buffer with a dataset.
 
 Each array is shaped (rows, env.n, ...), so every env has a column, and the columns have one height.
 Episodes are dealt in order, each to the shortest column, so that the oldest are overwritten first.
@@ -12,31 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 
-from rlframe.buffers.dataset import OBSERVATIONS, Dataset, chunks, episodes_of, spans
-
-# A subclass may keep more than these do, or rewrite old rows, as prioritised replay does.
-STOCK_CLASSES = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
-
-_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "ep_start")
+from rlframe.buffers.dataset import OBSERVATIONS, Dataset, episodes_of, spans
+from rlframe.buffers.frames import copy_rows
+from rlframe.buffers.rows import STOCK_CLASSES, row_arrays
 
 # Repeats weigh on sampling and on memory. They may outnumber the transitions only up to this count.
 _MAX_REPEATS = 100_000
 
 Pieces = list[tuple[int, int]]  # of episodes: the first row and the length
-
-
-def row_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
-    """Those that `add` writes one row of. A Dict observation's are named observations/<key>."""
-    arrays: dict[str, np.ndarray] = {}
-    for name in _ARRAYS:
-        value = getattr(buffer, name, None)
-        if isinstance(value, dict):
-            arrays |= {f"{name}/{key}": part for key, part in value.items()}
-        elif value is not None:
-            arrays[name] = value
-    return arrays
 
 
 @dataclass(frozen=True)
@@ -102,10 +87,8 @@ def fill(buffer: ReplayBuffer, dataset: Dataset, packing: Packing, *, leave_open
         _add_row_by_row(buffer, dataset, packing, dones, dones & ~terminal)
         return
     height = len(dones)
-    for name, array in row_arrays(buffer).items():
-        if name in dataset.columns:
-            for rows in chunks(height, array):
-                array[rows] = dataset.columns[name][packing.rows[rows]].reshape(array[rows].shape)
+    arrays = {name: array for name, array in row_arrays(buffer).items() if name in dataset.columns}
+    copy_rows(arrays, np.arange(height), dataset.columns, packing.rows)
     buffer.dones[:height] = dones
     if buffer.handle_timeout_termination:  # otherwise SB3 never clears the flag
         buffer.timeouts[:height] = dones & ~terminal

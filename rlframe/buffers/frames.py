@@ -1,0 +1,219 @@
+"""An array of images that holds each frame once, compressed without loss.
+
+An image is a stack of frames, and the array holds a reference to the bytes of each. Neighbouring stacks
+refer to the same bytes, which Python frees when the last row that needs them is overwritten. Frames are
+matched by content, so episode ends, lost lives and a user's own stacking need no bookkeeping.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import zstandard
+from xxhash import xxh3_128_digest
+
+from rlframe.errors import about
+from rlframe.system.resources import refuse_beyond_memory
+
+REFERENCE_BYTES = 8
+FRAME_OVERHEAD = 48  # of a bytes object and its allocation
+
+_BLANK = b""  # a frame of zeros, as in a row that was never written
+_CHUNK_BYTES = 4 << 20
+_LARGE_BYTES = 64 << 20
+
+
+@dataclass
+class FrameCodec:
+    """How one kind of image is cut into frames and compressed. Observations and next ones share it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    count: int = 1
+    """The frames in an image."""
+    axis: int = 0
+    """That they are stacked along."""
+    background: bytes = field(default=b"", compare=False, repr=False)
+    """The first image, as zstd's dictionary. It makes Atari's frames up to four times smaller."""
+
+    def __post_init__(self) -> None:
+        self.frame_bytes = math.prod(self.shape) * self.dtype.itemsize // self.count
+        self._lines = math.prod(self.shape[: self.axis])
+        # The latest frames each way, since the next call has mostly the same.
+        self._packed: dict[bytes, bytes] = {}
+        self._unpacked: dict[bytes, bytes] = {}
+        self._use(self.background)
+
+    def pack(self, images: np.ndarray) -> np.ndarray:
+        cells = images.shape[: images.ndim - len(self.shape)]
+        by_frame = images.reshape(-1, self._lines, self.count, self._line_length).swapaxes(1, 2)
+        frames = np.ascontiguousarray(by_frame, self.dtype).reshape(-1, self._lines * self._line_length)
+        if not self.background:
+            self._use(b"".join(dict.fromkeys(frame.tobytes() for frame in frames[: self.count])))
+        digests, earlier, packed = [xxh3_128_digest(frame.data) for frame in frames], self._packed, {}
+        for digest, frame in zip(digests, frames, strict=True):
+            if digest not in packed:
+                packed[digest] = earlier.get(digest) or self._compress(frame.tobytes())
+        self._packed = packed
+        return np.array([packed[digest] for digest in digests], object).reshape(*cells, self.count)
+
+    def unpack(self, frames: np.ndarray) -> np.ndarray:
+        wanted, earlier = frames.ravel().tolist(), self._unpacked
+        if is_large := len(wanted) * self.frame_bytes > _LARGE_BYTES:
+            with about("The replay buffer holds its images compressed, and something asked for many at once"):
+                refuse_beyond_memory(len(wanted) * self.frame_bytes)
+        unpacked = {frame: earlier.get(frame) or self._decompress(frame) for frame in set(wanted)}
+        self._unpacked = {} if is_large else unpacked
+        flat = np.frombuffer(bytearray().join(map(unpacked.__getitem__, wanted)), self.dtype)
+        by_line = flat.reshape(-1, self.count, self._lines, self._line_length).swapaxes(1, 2)
+        return np.ascontiguousarray(by_line).reshape(*frames.shape[:-1], *self.shape)
+
+    def adopt(self, other: Self) -> bool:
+        """Returns whether `other`'s frames can be held as they are."""
+        if self == other and not self.background:
+            self._use(other.background)
+        return self == other and other.background in (self.background, b"")
+
+    @property
+    def _line_length(self) -> int:
+        return math.prod(self.shape[self.axis :]) // self.count
+
+    def _use(self, background: bytes) -> None:
+        self.background = background
+        dictionary = zstandard.ZstdCompressionDict(background, zstandard.DICT_TYPE_RAWCONTENT)
+        self._compressor = zstandard.ZstdCompressor(level=1, dict_data=dictionary)
+        self._decompressor = zstandard.ZstdDecompressor(dictionary)
+
+    def _compress(self, frame: bytes) -> bytes:
+        """Noise stays as it is, which its length shows."""
+        # The copy is tight, while zstandard's own result keeps the room that it asked for at first.
+        return bytes(memoryview(min(frame, self._compressor.compress(frame), key=len)))
+
+    def _decompress(self, frame: bytes) -> bytes:
+        if frame == _BLANK:
+            return bytes(self.frame_bytes)
+        return frame if len(frame) == self.frame_bytes else self._decompressor.decompress(frame)
+
+
+class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands in for an array shaped (..., *image). Indexing gives NumPy arrays, and a pickle is one too."""
+
+    def __init__(self, frames: np.ndarray, codec: FrameCodec) -> None:
+        self.frames, self.codec, self.dtype = frames, codec, codec.dtype
+        self.shape = (*frames.shape[:-1], *codec.shape)
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+
+    @classmethod
+    def zeros(cls, cells: Sequence[int], codec: FrameCodec) -> Self:
+        frames = np.empty((*cells, codec.count), object)
+        frames.fill(_BLANK)
+        return cls(frames, codec)
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        key = key if isinstance(key, tuple) else (key,)
+        if split := self._split(key):
+            found = self.codec.unpack(self.frames[split[0]])[split[1]]
+        else:
+            cells, places = self._locate(key)
+            found = self._flat(self.codec.unpack(self.frames[cells]))[places]
+        # NumPy would give a view, and a write to this copy must not pass for one.
+        if isinstance(found, np.ndarray) and not any(map(np.ndim, key)):
+            found.flags.writeable = False
+        return found
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        key = key if isinstance(key, tuple) else (key,)
+        if (split := self._split(key)) and all(part in (..., slice(None)) for part in split[1]):
+            cells = split[0]
+            if isinstance(value, FrameArray) and self.codec.adopt(value.codec):
+                self.frames[cells] = value.frames
+                return
+            images = np.broadcast_to(value, (*self.frames[cells].shape[:-1], *self.codec.shape))
+        else:
+            cells, places = self._locate(key)
+            images = self.codec.unpack(self.frames[cells])
+            self._flat(images)[places] = value
+        self.frames[cells] = self.codec.pack(images)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.codec.unpack(self.frames), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, FrameArray) for each in kwargs.get("out", ())):
+            return NotImplemented
+        unpacked = [each[:] if isinstance(each, FrameArray) else each for each in inputs]
+        return getattr(ufunc, method)(*unpacked, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """So that stock SB3 loads what `save_replay_buffer` writes."""
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+    def reshape(self, *shape: Any) -> Any:
+        """The images stay compressed if they keep their own shape."""
+        wanted, image = np.hstack(shape).tolist(), self.codec.shape
+        if tuple(wanted[-len(image) :]) != image:
+            return self[:].reshape(wanted)
+        return FrameArray(self.frames.reshape(*wanted[: -len(image)], self.codec.count), self.codec)
+
+    def _split(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+        """The part of an index that picks images and the part within each, where those are independent."""
+        depth = self.frames.ndim - 1
+        outer, inner = key[:depth], key[depth:]
+        for part in outer:
+            if not isinstance(part, slice) and np.asarray(part).dtype.kind not in "iu":
+                return None
+        within = slice if any(map(np.ndim, outer)) else slice | int
+        if not all(isinstance(part, within) for part in inner):
+            return None
+        return outer, (..., *inner, *[slice(None)] * (len(self.codec.shape) - len(inner)))
+
+    def _locate(self, key: tuple[Any, ...]) -> tuple[Any, Any]:
+        """For any other index: the images that it touches, and its elements' places in those."""
+        cells, image = self.frames.shape[:-1], self.codec.shape
+        numbers = np.arange(math.prod(cells)).reshape(*cells, *[1] * len(image))
+        touched, which = np.unique(np.broadcast_to(numbers, self.shape)[key], return_inverse=True)
+        within = np.broadcast_to(np.arange(math.prod(image)).reshape(image), self.shape)[key]
+        return np.unravel_index(touched, cells), (which.reshape(np.shape(within)), within)
+
+    def _flat(self, images: np.ndarray) -> np.ndarray:
+        return images.reshape(len(images), math.prod(self.codec.shape))
+
+
+# These take a NumPy array or a FrameArray, and leave the second compressed.
+
+
+def rows_of(array: Any, rows: Any) -> Any:
+    return FrameArray(array.frames[rows], array.codec) if isinstance(array, FrameArray) else array[rows]
+
+
+def concatenated(arrays: Sequence[Any]) -> Any:
+    first = arrays[0]
+    if all(isinstance(array, FrameArray) and array.codec is first.codec for array in arrays):
+        return FrameArray(np.concatenate([array.frames for array in arrays]), first.codec)
+    return np.concatenate(arrays)
+
+
+def chunks(rows: int, *like: Any) -> Iterator[slice]:
+    """Small enough that the temporaries of an operation on them add nothing to peak memory."""
+    size = max(1, _CHUNK_BYTES // max(1, *(rows_of(array, slice(1)).nbytes for array in like)))
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def copy_rows(
+    targets: Mapping[str, Any], places: np.ndarray, sources: Mapping[str, Any], picks: np.ndarray
+) -> None:
+    """The arrays go side by side, so that observations and next ones come to share their frames."""
+    for part in chunks(len(places), *targets.values()):
+        for name, target in targets.items():
+            target[places[part]] = rows_of(sources[name], picks[part]).reshape(-1, *target.shape[1:])

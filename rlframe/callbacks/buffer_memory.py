@@ -1,0 +1,83 @@
+"""Watching a buffer of compressed frames, whose size no one knows before the frames have come."""
+
+import logging
+import shlex
+from typing import Any
+
+import psutil
+
+from rlframe.buffers.rows import bytes_in_use
+from rlframe.buffers.sizing import round_down
+from rlframe.checkpoint.run import Run
+from rlframe.config.values import format_bytes
+from rlframe.errors import RunError
+from rlframe.system.resources import free_memory
+
+log = logging.getLogger(__name__)
+
+_FIRST_ESTIMATE_AT = 1_000  # transitions
+_BYTES_BETWEEN_CHECKS = 32 << 20  # at the most, as with noise
+_RESERVE = 256 << 20  # for the last checkpoint, and whatever else the run allocates meanwhile
+
+
+class OutOfMemoryError(RunError):
+    """The run saves a checkpoint before it ends."""
+
+
+class BufferMemory:
+    def __init__(self, run: Run) -> None:
+        assert run.built.buffer is not None
+        self._run, self._plan = run, run.built.buffer
+        self._checked_at = run.model.num_timesteps
+        self._due_at = self._checked_at + min(_FIRST_ESTIMATE_AT, self._steps_left() // 2)
+        self._has_estimated = self._has_warned = False
+        self._used_when_roomy = bytes_in_use(self._buffer)
+
+    def at_boundary(self, step: int, is_last: bool) -> None:
+        held = self._buffer.size() * self._plan.n_envs
+        if step < self._due_at or is_last or not held:
+            return
+        used, (free, limiter) = bytes_in_use(self._buffer), _free_memory()
+        at_end = min(self._plan.capacity, held + self._steps_left())
+        expected, reserve = used * at_end // held, _RESERVE + used * (step - self._checked_at) // held
+        outlook = f"{at_end:,} transitions will take about {format_bytes(expected)}"
+        fits = round_down(int(0.9 * max(0, used + free - reserve)) * held // used)
+        shortage = f"{limiter} leaves {format_bytes(free)} of memory"
+        if not self._has_estimated:
+            log.info(f"The buffer's frames take {format_bytes(used // held)} a transition, so {outlook}.")
+        if expected - used > max(free - reserve, free / 2) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"The buffer is on course to outgrow memory: {outlook}, and {shortage}. The run will stop "
+                f"before that. Give it more memory, or set buffer=total buffer.size={fits}."
+            )
+        if free >= reserve:
+            self._used_when_roomy = used
+        elif expected - self._used_when_roomy > free / 2:  # a full buffer grows too, if its frames do
+            raise OutOfMemoryError(
+                f"Stopped at step {step:,}, since the buffer has grown to {format_bytes(used)} and "
+                f"{shortage}.\n{self._way_on(fits)}"
+            )
+        self._has_estimated, self._checked_at = True, step
+        self._due_at = step + _BYTES_BETWEEN_CHECKS // self._plan.frame_bytes
+
+    @property
+    def _buffer(self) -> Any:
+        return vars(self._run.model)["replay_buffer"]
+
+    def _steps_left(self) -> int:
+        return max(0, self._run.settings.total_timesteps - self._run.model.num_timesteps)
+
+    def _way_on(self, fits: int) -> str:
+        smaller = f"buffer=total buffer.size={fits}"
+        if not self._run.settings.callbacks.checkpoint:
+            return f"Give it more memory, or add {smaller}"
+        return (
+            "It has a checkpoint from that step. Repeat the command with more memory, or add "
+            f"{smaller} continue_from={shlex.quote(str(self._run.folder))}"
+        )
+
+
+def _free_memory() -> tuple[int, str]:
+    """Other programs count too, such as the other jobs of a sweep."""
+    return min(free_memory(), (psutil.virtual_memory().available, "this machine"))

@@ -5,13 +5,13 @@ Only the names in `__all__` are public. Importing this package does not import t
 
 from typing import TYPE_CHECKING, Any
 
-from rlframe.api import load, train
+from rlframe.api import load, load_results, train
 from rlframe.errors import Interrupted, RlframeError
 
 if TYPE_CHECKING:
     from rlframe.buffers.transitions import Transitions
 
-__all__ = ["Interrupted", "RlframeError", "Transitions", "load", "train"]
+__all__ = ["Interrupted", "RlframeError", "Transitions", "load", "load_results", "train"]
 
 
 def __getattr__(name: str) -> Any:

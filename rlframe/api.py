@@ -4,12 +4,13 @@ import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
     from rlframe.policy.agent import Agent
+    from rlframe.results.frames import Results
 
 
 def train(
@@ -50,8 +51,27 @@ def load(run_dir: str | os.PathLike[str], which: str | int | None = None, device
     """A run's policy with its own statistics, ready for raw observations.
 
     `which` is "best", "final" or a checkpoint's step. By default it is the first of best, final and
-    the newest checkpoint that exists. Models hold pickles: load only runs that you trust.
+    the newest checkpoint that exists. `run_dir` may also be a copy of a run's best/ or final/.
+    Models hold pickles: load only runs that you trust.
     """
     from rlframe.policy.agent import load_agent
 
     return load_agent(run_dir, which, device)
+
+
+def load_results(
+    folder: str | os.PathLike[str] = "outputs",
+    metric: str = "return",
+    *,
+    score: Literal["last", "held-out"] = "last",
+    exact_only: bool = False,
+    any_code: bool = False,
+) -> "Results":
+    """What `report` writes of the runs under `folder`: `.runs`, `.curves` and `.summary` are DataFrames."""
+    from rlframe.errors import UsageError
+    from rlframe.results.frames import Results
+    from rlframe.results.groups import Scoring
+
+    if score not in ("last", "held-out"):
+        raise UsageError(f"score={score!r}: expected 'last' or 'held-out'.")
+    return Results(folder, Scoring(metric, score, exact_only=exact_only, any_code=any_code))

@@ -10,7 +10,6 @@ records, which give frames by number, and then the frames, compressed as they ar
 import base64
 import io
 import json
-import os
 import secrets
 import struct
 import zlib
@@ -137,7 +136,7 @@ def write_rows(folder: Path, arrays: Mapping[str, Any], end: int, saved: RowInde
             segments.append(Segment(f"{row}-{secrets.token_hex(4)}.rows", row, 0, 0, 0))
         row = min(end, segments[-1].start + rows_per_file)
         segments[-1] = _extend(folder, segments[-1], row, arrays, index)
-    store.fsync(folder)
+    store.fsync_by_commit(folder)
     return replace(index, segments=tuple(segments))
 
 
@@ -226,8 +225,7 @@ def _extend(folder: Path, segment: Segment, end: int, arrays: Mapping[str, Any],
             for data in _encode(arrays, np.arange(start, min(start + step, end)) % index.capacity, index):
                 crc, size = zlib.crc32(data, crc), size + len(data)
                 file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    store.fsync_by_commit(folder / segment.file)
     return replace(segment, rows=end - segment.start, crc32=crc, size=size)
 
 

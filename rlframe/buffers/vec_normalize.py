@@ -82,8 +82,7 @@ def _unpickled(file: Path) -> Any:
         ) from None
 
 
-def read_statistics(file: Path, normalizer: VecNormalize, frame_stack: int = 1) -> VecNormalize:
-    """Those in `file`, if they suit `normalizer`. RL Zoo's are of one frame, since it stacks afterwards."""
+def unpickle_statistics(file: Path) -> VecNormalize:
     saved = _unpickled(file)
     if file.name == "obs_rms.pkl" and isinstance(saved, RunningMeanStd | dict):  # with the returns' apart
         moments, returns, saved = saved, file.with_name("ret_rms.pkl"), VecNormalize.__new__(VecNormalize)
@@ -91,7 +90,12 @@ def read_statistics(file: Path, normalizer: VecNormalize, frame_stack: int = 1) 
         saved.ret_rms = _unpickled(returns) if returns.is_file() else RunningMeanStd()
     if not isinstance(saved, VecNormalize):
         raise UsageError(f"{file} holds a {type(saved).__name__}, not a VecNormalize.")
-    own = _observation_moments(normalizer)
+    return saved
+
+
+def read_statistics(file: Path, normalizer: VecNormalize, frame_stack: int = 1) -> VecNormalize:
+    """Those in `file`, if they suit `normalizer`. RL Zoo's are of one frame, since it stacks afterwards."""
+    saved, own = unpickle_statistics(file), _observation_moments(normalizer)
     for key, each in _observation_moments(saved).items():
         if key in own and own[key].mean.shape == (each.mean.size * frame_stack,):
             each.mean, each.var = np.tile(each.mean, frame_stack), np.tile(each.var, frame_stack)

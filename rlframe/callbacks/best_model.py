@@ -19,7 +19,7 @@ from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.policy.evaluate import Scores
-from rlframe.policy.files import TOP, SavedPolicy, write_policy
+from rlframe.policy.files import RECORD, TOP, SavedPolicy, write_policy
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.text import format_return
@@ -27,14 +27,13 @@ from rlframe.text import format_return
 log = logging.getLogger(__name__)
 
 
-RECORD = "best.json"
 Record = dict[str, Any]
 
 
 def scoring_settings(settings: Settings) -> dict[str, Any]:
     assert settings.callbacks.eval is not None
     metrics = {"metrics": settings.env.metrics} if settings.env.metrics else {}
-    own = settings.callbacks.eval.model_dump(exclude={"every"})
+    own = settings.callbacks.eval.model_dump(exclude={"every", "video"})
     return own | {"env_kwargs": settings.env.eval_kwargs} | metrics
 
 
@@ -60,7 +59,7 @@ def metric_of(record: Record, metric: str) -> float | None:
 
 class Ranking:
     def __init__(self, folder: RunFolder, settings: BestModelSettings) -> None:
-        self._best, self._top, self._settings = folder.best, folder.path / TOP, settings
+        self._folder, self._best, self._top, self._settings = folder, folder.best, folder.path / TOP, settings
         self.records: dict[Path, Record] = {}
 
     @property
@@ -85,15 +84,31 @@ class Ranking:
             return -math.inf, record["mean_return"], record["step"]
         return value if self._settings.mode == "max" else -value, record["mean_return"], record["step"]
 
-    def offer(self, record: Record, write: Callable[[Path], None]) -> None:
-        """`write` puts the policy's files into a folder."""
+    def offer(self, record: Record, write: Callable[[Path], None], *, is_extra: bool = False) -> None:
+        """`write` puts the policy's files into a folder. An extra is offered only because the run ends."""
         rank, place = self.rank(record), self._top / str(record["step"])
+        if is_extra and record in self.records.values():
+            return
+        if is_extra:
+            self._keep_what_it_displaces(rank)
         better = sum(self.rank(self.records[path]) > rank for path in self._runners() if path != place)
         if self._settings.keep > 1 and better < self._settings.keep:
-            self._commit(place, record, write)
+            self._commit(place, record, write, is_extra=is_extra)
         if self.best is None or rank > self.rank(self.best):
-            self._commit(self._best, record, write)
+            self._commit(self._best, record, write, is_extra=is_extra)
         self._trim()
+
+    def take_over(self, twin: RunFolder) -> None:
+        """The models that the twin would have had at its last step, had it been going on."""
+        self.open()
+        paths = (twin.best, twin.displaced, *store.entries(twin.path / TOP, "[0-9]*"))
+        for path in filter(None, map(store.committed, paths)):
+            try:
+                manifest, files = store.read_committed(path, [RECORD])
+                if not manifest.get("is_extra"):
+                    self.offer(json.loads(files[RECORD]), SavedPolicy(path).write)
+            except store.DamagedError as error:
+                log.warning(f"{error}, so that model is out of this run's ranking.")
 
     def copy_in(self, policy: SavedPolicy, target: Path, record: Record) -> None:
         self._commit(target, record, policy.write)
@@ -117,15 +132,23 @@ class Ranking:
         paths = (path for path in self.records if path != self._best)
         return sorted(paths, key=lambda path: self.rank(self.records[path]), reverse=True)
 
+    def _keep_what_it_displaces(self, rank: tuple[float, ...]) -> None:
+        """A longer run that starts from this one makes no such offer, and needs that model."""
+        kept = (self._runners() if self._settings.keep > 1 else [self._best])[self._settings.keep - 1 :]
+        if kept and (record := self.records.get(kept[0])) and rank > self.rank(record):
+            self.copy_in(SavedPolicy(kept[0]), self._folder.displaced, record)
+            del self.records[self._folder.displaced]
+
     def _trim(self) -> None:
         for path in self._runners()[self._settings.keep :]:
             store.patient(store.discard)(path)
             del self.records[path]
 
     @store.patient
-    def _commit(self, target: Path, record: Record, write: Callable[[Path], None]) -> None:
-        with store.committing(target, step=record["step"]) as staging:
+    def _commit(self, target: Path, record: Record, write: Callable[[Path], None], **facts: Any) -> None:
+        with store.committing(target, step=record["step"], **facts) as staging:
             write(staging)
+            self._folder.copy_settings_to(staging)
             (staging / RECORD).write_text(json.dumps(record, indent=2))
         self.records[target] = record
 
@@ -147,9 +170,8 @@ class BestModel:
     def at_boundary(self, step: int, is_last: bool) -> None:
         """Ranks by the recent training episodes, if those are the source."""
         settings = self._settings
-        if settings.source != "train" or not (
-            is_last or multiples_between(settings.every, self._looked_at, step)
-        ):
+        is_due = multiples_between(settings.every, self._looked_at, step)
+        if settings.source != "train" or not (is_due or is_last):
             return
         self._looked_at = step
         returns = self._run.history.recent_returns
@@ -159,11 +181,13 @@ class BestModel:
             record: Record = {"mean_return": float(np.mean(returns)), "episodes": len(returns)}
             if metrics := self._run.history.recent_metrics(settings.window):
                 record |= {"metrics": metrics, "reductions": self._run.settings.env.metrics}
-            self._offer({"step": step, **record, "source": "train", "proxy": True})
+            self._offer({"step": step, **record, "source": "train", "proxy": True}, is_extra=is_last)
 
-    def offer_scores(self, scores: Scores) -> None:
+    def offer_scores(self, scores: Scores, *, is_extra: bool) -> None:
         if self._settings.source == "eval":
-            self._offer(record_of(self._run.model.num_timesteps, scores, self._run.settings))
+            self._offer(
+                record_of(self._run.model.num_timesteps, scores, self._run.settings), is_extra=is_extra
+            )
 
     def rescore_if_stale(self, each_step: Callable[[], None]) -> None:
         """Scores made under other evaluation settings do not compare with the ones to come."""
@@ -183,5 +207,5 @@ class BestModel:
             )
         self._ranking.settle()
 
-    def _offer(self, record: Record) -> None:
-        self._ranking.offer(record, lambda folder: write_policy(folder, self._run.model))
+    def _offer(self, record: Record, *, is_extra: bool) -> None:
+        self._ranking.offer(record, lambda folder: write_policy(folder, self._run.model), is_extra=is_extra)

@@ -1,6 +1,7 @@
 """When to save a checkpoint, and how many to keep."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from rlframe.algos.pace import multiples_between
 from rlframe.checkpoint.model import refuse_if_diverged
@@ -14,19 +15,28 @@ class Checkpointer:
         self._run, self._settings = run, settings
         self._saved_step = run.model.num_timesteps
         self._saved_at = time.monotonic()
+        self._dropping: Future | None = None
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         every, minutes = self._settings.every, self._settings.every_minutes
         by_steps = every and multiples_between(every, self._saved_step, step)
         by_time = minutes and time.monotonic() - self._saved_at >= 60 * minutes
-        if is_last or by_steps or by_time:
+        if (by_steps or by_time) and not is_last:
             self.save()
 
     def save(self) -> None:
+        """Training goes on while older checkpoints are deleted."""
         run, settings = self._run, self._settings
+        self.wait()
         refuse_if_diverged(run.model)
         run.save(with_buffer=settings.save_replay_buffer, with_statistics=settings.save_vecnormalize)
-        drop_checkpoints(
-            run.folder, [] if settings.keep == "all" else run.folder.checkpoint_steps()[: -settings.keep]
-        )
+        old = [] if settings.keep == "all" else run.folder.checkpoint_steps()[: -settings.keep]
+        thread = ThreadPoolExecutor(1)
+        self._dropping = thread.submit(drop_checkpoints, run.folder, old)
+        thread.shutdown(wait=False)
         self._saved_step, self._saved_at = run.model.num_timesteps, time.monotonic()
+
+    def wait(self) -> None:
+        dropping, self._dropping = self._dropping, None
+        if dropping:
+            dropping.result()

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -38,6 +39,10 @@ def carried_attributes(
 
 def count_from_here(model: BaseAlgorithm) -> None:
     model._num_timesteps_at_start = model.num_timesteps
+    update_progress(model)
+
+
+def update_progress(model: BaseAlgorithm) -> None:
     model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
 
 
@@ -111,7 +116,10 @@ def refuse_if_diverged(model: BaseAlgorithm) -> None:
     for part in observations.values() if isinstance(observations, dict) else [observations]:
         if part is not None and np.isnan(part).any():
             raise RunError(f"The env gave an observation with NaN by step {step:,}.")
-    if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
+    # The sum is far quicker, and could only overflow.
+    if not all(
+        math.isfinite(each.detach().sum()) or each.isfinite().all() for each in model.policy.parameters()
+    ):
         if value := _first_bad_observation(model):
             raise RunError(
                 f"The env gave an observation with {value}, which had ruined the weights by step {step:,}. "

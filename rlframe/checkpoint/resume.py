@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -26,7 +26,7 @@ from rlframe.policy.files import MODEL, STATISTICS
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.provenance import changed_modules
-from rlframe.runs.status import Verified
+from rlframe.runs.status import Origin, Verified
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,8 @@ class Checkpoint:
     path: Path
     manifest: dict[str, Any]
     damaged_rows: list[Segment]
+    keeps_constants: ClassVar[bool] = True
+    has_sources: ClassVar[bool] = False
 
     @property
     def step(self) -> int:
@@ -87,10 +89,13 @@ class Checkpoint:
             state["stopped_early"],
         )
         run.engine_fallbacks = state.get("engine_fallbacks", {})
+        run.twin = Origin(**twin) if (twin := self.manifest.get("twin")) else None
+        run.extended_at = self.manifest.get("extended_at", [])
         restorer = env_restorer(run, each_step)
         envs = self.restore_envs(run, restorer, has_changed=bool(changed))
         # After an edit, what the user's new code sets at the start counts, unless training had changed it.
-        keeps_constants = not changed_modules(self.conditions["code"], run.conditions["code"])
+        is_edited = changed_modules(self.conditions["code"], run.conditions["code"])
+        keeps_constants = self.keeps_constants and not is_edited
         problems = run.learner.load_state_dict(
             state, lambda part, key, is_change: is_change or keeps_constants
         )
@@ -143,7 +148,7 @@ class Checkpoint:
 
     def _restore_buffer(self, run: Run) -> list[str]:
         model = run.model
-        if run.buffer is None or not (problem := run.buffer.load(self.path, self.damaged_rows)):
+        if run.buffer is None or not (problem := self._load_buffer(run)):
             return []
         assert isinstance(model, OffPolicyAlgorithm) and model.replay_buffer is not None
         missing = (run.settings.algo.learning_starts or 0) - model.replay_buffer.size() * model.n_envs
@@ -151,6 +156,10 @@ class Checkpoint:
             return [problem]
         model.learning_starts = self.step + missing
         return [f"{problem}, so the run warms up again"]
+
+    def _load_buffer(self, run: Run) -> str | None:
+        assert run.buffer is not None
+        return run.buffer.load(self.path, self.damaged_rows)
 
 
 def env_restorer(run: Run, each_step: Callable[[], None]) -> EnvRestorer:

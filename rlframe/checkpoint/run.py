@@ -23,7 +23,7 @@ from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.files import write_policy
 from rlframe.runs import lock, store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.status import Verified
+from rlframe.runs.status import Origin, Verified
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,10 @@ class Run:
     """Reasons to be inexact that matching the digests of the weights will take away."""
     stopped_early: str | None = None
     engine_fallbacks: dict[str, int] = field(default_factory=dict)
+    may_start_again: bool = False
+    """In this process, for which `undo_traces` has to prepare."""
+    twin: Origin | None = None
+    extended_at: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.model = self.built.model
@@ -79,7 +83,7 @@ class Run:
         with preserving_generators(model):
             self.pool.journal.start(self.folder.journal, self.settings.env.restore)
             self.learner = LearnerState(model, self.callbacks, self.pool)
-        if self.settings.env.max_restarts:
+        if self.may_start_again:
             self._undo_learning = self.learner.remember_shared_state()
         is_off_policy = isinstance(model, OffPolicyAlgorithm)
         self.buffer = BufferState(model, self.learner, self.folder.buffer) if is_off_policy else None  # type: ignore[arg-type]
@@ -116,17 +120,21 @@ class Run:
             "conditions": self.conditions,
             "inexact_reasons": self.reasons_so_far,
             "head_start": asdict(self.head_start),
+            "twin": self.twin and self.twin.model_dump(),
+            "extended_at": self.extended_at,
         }
         with store.committing(self.folder.checkpoint(step), step=step, **facts) as staging:
+            history = self.history.state_dict()
             with preserving_generators(model):
-                write_policy(staging, model, with_statistics=with_statistics)
                 learner = self.learner.state_dict(with_statistics=with_statistics)
                 learner["unsaved"] += self.buffer.save(staging) if self.buffer and with_buffer else []
                 envs = self.pool.journal.state_dict()
+                # Last, so that the disk syncs the shared files meanwhile.
+                write_policy(staging, model, with_statistics=with_statistics)
             state = {
                 "learner": learner,
                 "envs": envs,
-                "history": self.history.state_dict(),
+                "history": history,
                 "metrics": self.pool.metrics and self.pool.metrics.state_dict(),
                 "env_of_episodes": self.pool.episodes.envs,
                 "stopped_early": self.stopped_early,

@@ -5,21 +5,30 @@ import json
 import logging
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import env_override
 from hydra.errors import HydraException
 
 from rlframe.cli.arguments import count, user_path
+from rlframe.config.nested import is_under
+from rlframe.config.overrides import key_of, overrides_from
+from rlframe.config.schema import Settings
+from rlframe.config.sources import find_zip, statistics_of
+from rlframe.envs.rendering import FORMATS, check_renders, filming, prepare_rendering
 from rlframe.errors import RlframeError, RunError, UsageError
-from rlframe.results.video import FORMATS, check_renders, filming, prepare_rendering
-from rlframe.runs.folder import RunFolder, find_runs
+from rlframe.runs.folder import RunFolder, find_runs, run_and_model
+from rlframe.runs.provenance import changed_since
 from rlframe.runs.store import writing_output
 from rlframe.text import format_return, plural
 from rlframe.training.run import import_from_working_directory
+
+if TYPE_CHECKING:
+    from rlframe.results.held_out import EvalOptions
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +37,25 @@ _count = partial(count, most=100_000)
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
-    runs = find_runs(options.run)
+    import_from_working_directory()
+    named, model = run_and_model(options.run)
+    if model and options.model:
+        raise UsageError(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
+    options.model, is_own = (
+        model or options.model,
+        model or named.is_a_copied_model or named.status_file.exists(),
+    )
+    zip_file = None if is_own else _foreign_zip(options)
+    runs = [named] if model or zip_file or named.is_a_copied_model else find_runs(options.run)
     if not runs:
         raise UsageError(f"There is no run in {options.run}. `python -m rlframe status` lists the runs.")
-    import_from_working_directory()
+    if not zip_file and (options.overrides or options.vecnormalize):
+        raise UsageError(
+            f"{(options.overrides or ['--vecnormalize'])[0]} is for a model from elsewhere. A run has its "
+            "own settings. To change its env's arguments, use --env-kwarg."
+        )
+    if (zip_file or named.is_a_copied_model) and (options.save or options.model == "all") and not model:
+        raise UsageError(f"--save and --model all need a run's folder, and {options.run} is one model.")
     if options.video or options.watch:
         if len(runs) > 1:
             raise UsageError(f"{options.run} holds {len(runs)} runs, and one can be shown. Name its folder.")
@@ -41,8 +65,8 @@ def main(arguments: list[str]) -> None:
     for run in runs:
         try:
             # Envs and pygame print, and stdout may be JSON.
-            with redirect_stdout(sys.stderr), env_override(run.read_env_set()):
-                results.append(_evaluate(run, options))
+            with redirect_stdout(sys.stderr), env_override({} if zip_file else run.read_env_set()):
+                results.append(_evaluate_foreign(zip_file, options) if zip_file else _evaluate(run, options))
         except RlframeError as error:
             if len(runs) == 1:
                 raise
@@ -51,7 +75,7 @@ def main(arguments: list[str]) -> None:
         if not options.json:
             print(_describe(run, results[-1]), flush=True)
     if options.json:
-        is_one_run = runs[0].path == RunFolder(options.run).path
+        is_one_run = runs[0].path == named.path
         print(json.dumps(results[0] if is_one_run else results))
     if skipped := len(runs) - len(results):
         raise RunError(f"{skipped:,} of {plural(len(runs), 'run')} could not be scored.")
@@ -63,7 +87,14 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         description="Scores a saved policy on start states that neither training nor model selection used.",
     )
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run folder, one of its models, or a folder of runs")
+    add(
+        "run",
+        metavar="RUN",
+        help="a run, one of its models, a folder of runs, an SB3 .zip or an RL Zoo folder",
+    )
+    add("overrides", metavar="KEY=VALUE", nargs="*", help="for a .zip: its env, as in env.id=Pendulum-v1")
+    add("--env", metavar="ID", help="the same as env.id=ID")
+    add("--vecnormalize", type=user_path, metavar="FILE", help="for a .zip: its statistics, if not beside it")
     add("--model", help="best (default), final, a checkpoint's step, or all: the best of them, scored anew")
     add("--promote", action="store_true", help="with --model all, make the winner the run's best/")
     add("--episodes", type=_count, metavar="N", help="default: 100, or 1 with --video or --watch")
@@ -83,9 +114,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "--video", type=user_path, metavar="FILE", help="an .mp4 or a .gif; needs no display"
     )
     showing.add_argument("--watch", action="store_true", help="in a window")
-    options = parser.parse_args(arguments)
+    options = parser.parse_intermixed_args(arguments)
 
-    _take_model_from_path(options, parser)
+    options.overrides += [f"env.id={options.env}"] if options.env else []
     if options.promote and options.model != "all":
         parser.error("--promote needs --model all")
     if options.video and options.video.suffix.lower() not in FORMATS:
@@ -98,16 +129,15 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _take_model_from_path(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
-    """RUN/best, RUN/checkpoints/500 and the model.zip in either."""
-    path = user_path(options.run).absolute()
-    path = path.parent if path.name == "model.zip" else path
-    run = path.parent.parent if path.name.isdecimal() else path.parent
-    if not ((path / "model.zip").is_file() and RunFolder(run).config_file.is_file()):
-        return
-    if options.model:
-        parser.error(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
-    options.run, options.model = str(run), path.name
+def _foreign_zip(options: argparse.Namespace) -> Path | None:
+    path = user_path(options.run)
+    path = path if path.exists() else Path(f"{path}.zip")  # which SB3 adds when it saves
+    if not (found := find_zip(path)).is_file():
+        return None
+    best = found.with_name("best_model.zip")
+    if options.model and not (path.is_dir() and options.model in ("final", *["best"] * best.is_file())):
+        raise UsageError(f"{options.run} has no model {options.model}. Name the .zip, and leave out --model.")
+    return best if path.is_dir() and best.is_file() and options.model != "final" else found
 
 
 def _env_kwarg(text: str) -> tuple[str, Any]:
@@ -122,33 +152,69 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 
 
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
-    from rlframe.algos.devices import check_device
-    from rlframe.policy.files import find_policy
+    from rlframe.policy.files import find_policy, saved_policies
     from rlframe.results.groups import HELD_OUT
-    from rlframe.results.held_out import EvalOptions, choose_policy, score_held_out
+    from rlframe.results.held_out import choose_policy
 
-    check_device(options.device)
-    showing = options.video or options.watch
-    if showing:
-        check_renders(run.read_settings().env)
-    episodes, max_envs = options.episodes or (1 if showing else 100), 1 if showing else options.envs
-    deterministic = options.deterministic if options.deterministic or options.stochastic else None
-    how = EvalOptions(episodes, deterministic, options.seed, options.env_kwargs, max_envs, options.device)
     extras: dict[str, Any] = {}
+    settings, how = run.read_settings(), _how(options)
     if options.model == "all":
         policy, extras["candidates"] = choose_policy(run, how, options.promote)
     else:
         policy = find_policy(run, options.model)
-    with ExitStack() as stack:
-        hooks = []
-        if options.video:
-            extras["video"] = str(options.video)
-            hooks.append(stack.enter_context(filming(options.video, run.read_settings().env.atari)))
-        result = score_held_out(run, policy, how, *hooks) | extras
+    name = (
+        next(iter(saved_policies(run))) if policy.folder == run.path else policy.folder.relative_to(run.path)
+    )
+    result = {"run": str(run.path), "model": str(name)} | _score(settings, policy, options) | extras
+    result |= {"changed_code": changed} if (changed := changed_since(run.provenance_file)) else {}
     if options.save:
         with writing_output(run.path / HELD_OUT) as temporary:
             temporary.write_text(json.dumps(result, indent=2) + "\n")
     return result
+
+
+def _evaluate_foreign(zip_file: Path, options: argparse.Namespace) -> dict[str, Any]:
+    from rlframe.config.compose import compose_job
+    from rlframe.policy.foreign import ForeignPolicy
+    from rlframe.zoo.agent import saved_env
+
+    env, keys = saved_env(zip_file), set(map(key_of, options.overrides))
+    if others := [key for key in keys if not is_under(key, "env", "algo._target_") and key != "algo"]:
+        raise UsageError(f"{others[0]} has no effect on a saved model. Only algo and the env settings have.")
+    if not (env.get("id") or keys & {"env", "env.id"}):
+        raise UsageError(f"{zip_file} does not say which env it was trained in. Add env.id=ID.")
+    if "env" in keys:
+        env.pop("id", None)
+    policy = ForeignPolicy(zip_file, options.vecnormalize or statistics_of(zip_file))
+    algo = [] if "algo" in keys else [f"algo={policy.algo}"]
+    settings = compose_job([*algo, "preset=none", *overrides_from({"env": env}), *options.overrides]).settings
+    if settings.env.normalize and settings.env.norm_obs and not policy.statistics_file:
+        raise UsageError(f"{zip_file} reads normalised observations. Add --vecnormalize FILE.")
+    result = {"run": str(RunFolder(options.run).path), "model": zip_file.name, "algo": settings.algo.name}
+    statistics = {"statistics": policy.statistics_file and str(policy.statistics_file)}
+    return result | {"env": settings.env.id} | statistics | _score(settings, policy, options)
+
+
+def _how(options: argparse.Namespace) -> "EvalOptions":
+    from rlframe.algos.devices import check_device
+    from rlframe.results.held_out import EvalOptions
+
+    check_device(options.device)
+    showing = options.video or options.watch
+    episodes, max_envs = options.episodes or (1 if showing else 100), 1 if showing else options.envs
+    deterministic = options.deterministic if options.deterministic or options.stochastic else None
+    return EvalOptions(episodes, deterministic, options.seed, options.env_kwargs, max_envs, options.device)
+
+
+def _score(settings: Settings, policy: Any, options: argparse.Namespace) -> dict[str, Any]:
+    from rlframe.results.held_out import score_held_out
+
+    if options.video or options.watch:
+        check_renders(settings.env)
+    if not options.video:
+        return score_held_out(settings, policy, _how(options))
+    with filming(options.video) as add_frame:
+        return score_held_out(settings, policy, _how(options), add_frame) | {"video": str(options.video)}
 
 
 def _describe(run: RunFolder, result: dict[str, Any]) -> str:
@@ -172,7 +238,14 @@ def _describe(run: RunFolder, result: dict[str, Any]) -> str:
     rows += [(name, _format_metric(value)) for name, value in result["metrics"].items()]
     if "video" in result:
         rows.append(("video", result["video"]))
-    if not run.final.is_dir():
+    if "statistics" in result:
+        rows.insert(1, ("played", f"as {result['algo']} in {result['env']}"))
+        rows.insert(2, ("statistics", result["statistics"] or "none, so it reads raw observations"))
+    if changed := result.get("changed_code"):
+        rows.append(
+            ("note", f"{', '.join(changed)} changed after training, and these episodes used the new code")
+        )
+    if run.status_file.exists() and not run.final.is_dir():
         rows.append(("note", "this run has not finished"))
     width = max(len(name) for name, _ in rows)
     return "\n".join([str(run), *(f"  {name:<{width}}  {text}" for name, text in rows)])

@@ -1,4 +1,4 @@
-"""`export`: a run's replay buffer as an .npz, a Minari dataset or a .pkl for stock SB3."""
+"""`export`: a run's policy as ONNX, or its replay buffer as an .npz, a Minari dataset or an SB3 .pkl."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from hydra.core.utils import env_override
 
 from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name
 from rlframe.buffers.formats.minari import require_minari, write_minari
@@ -17,20 +18,61 @@ from rlframe.buffers.formats.sb3 import write_sb3_pickle
 from rlframe.buffers.frames import FrameArray, chunks
 from rlframe.cli.arguments import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
+from rlframe.config.targets import require_extra
 from rlframe.errors import UsageError, about
-from rlframe.runs.folder import RunFolder
+from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.identity import run_id
 from rlframe.runs.store import writing_output
+from rlframe.text import printable
 from rlframe.training.run import import_from_working_directory
 from rlframe.warmstart.source_run import SourceRun
 
-_FORMAT_OF_SUFFIX = {".npz": "npz", ".pkl": "pkl", "": "minari"}
+_FORMAT_OF_SUFFIX = {".onnx": "onnx", ".npz": "npz", ".pkl": "pkl", "": "minari"}
 
 
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     out, kind = _destination(options)
     import_from_working_directory()  # a buffer that was saved whole may refer to the user's modules
+    return _export_policy(options, out) if kind == "onnx" else _export_buffer(options, out, kind)
+
+
+def _export_policy(options: argparse.Namespace, out: Path) -> None:
+    from rlframe.policy.agent import Agent
+    from rlframe.policy.files import find_policy
+    from rlframe.policy.onnx import export_policy
+
+    run, named = run_and_model(options.run)
+    if named and options.model:
+        raise UsageError(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
+    if not run.config_file.exists() and len(inside := find_runs(run.path)) == 1:
+        (run,) = inside
+    settings, policy = run.read_settings(), find_policy(run, named or options.model)
+    facts = {
+        "run": run_id(settings),
+        "step": str(policy.step),
+        "algo": settings.algo.name,
+        "env": settings.env.id,
+    }
+    with env_override(run.read_env_set()):
+        content, ports, checked = export_policy(Agent(policy, settings, "cpu"), facts)
+    with writing_output(out) as temporary:
+        temporary.write_bytes(content)
+    print(f"Wrote the policy of step {policy.step:,} to {out}, and checked {checked} actions in onnxruntime.")
+    for name, port in ports.items():
+        state = f": zeros at an episode's start, and then the output next_{name}" * port.is_state
+        print(
+            f"  input   {printable(name)} {port.dtype}[{', '.join(map(str, ['batch', *port.shape]))}]{state}"
+        )
+    print("  output  action")
+    if settings.env.wrappers or settings.env.atari:
+        wrappers = "env.wrappers" if settings.env.wrappers else "Atari's preprocessing"
+        print(f"Note: the file takes observations, and gives actions, as the env has them after {wrappers}.")
+    if settings.callbacks.eval and not settings.callbacks.eval.deterministic:
+        print("Note: the file takes the likeliest action, while this run's evaluations sampled theirs.")
+
+
+def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
     run, dataset = _read(options)
     if dataset.ends_are_ambiguous:
         dataset.notes.append("the run had handle_timeout_termination=false, so every end is terminal.")
@@ -66,16 +108,17 @@ def _read(options: argparse.Namespace) -> tuple[SourceRun, Dataset]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "python -m rlframe export", description="Write a run's replay buffer to a file."
+        "python -m rlframe export", description="Write a run's policy or its replay buffer to a file."
     )
     parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints/<step>")
     parser.add_argument(
         "--out",
         required=True,
         metavar="FILE",
-        help="NAME.npz, NAME.pkl, or for a Minari dataset a new folder or minari:ID",
+        help="NAME.onnx for the policy. For the buffer NAME.npz, NAME.pkl, or a new folder or minari:ID",
     )
     parser.add_argument("--format", choices=_FORMAT_OF_SUFFIX.values(), help="by default it follows --out")
+    parser.add_argument("--model", help="for an .onnx: best (default), final or a step")
     parser.add_argument("--n-envs", type=count, help="for a .pkl: the envs of the model that will load it")
     parser.add_argument("--size", type=count, help="keep only the newest so many; also a .pkl's capacity")
     parser.add_argument("--force", action="store_true", help="replace an existing file")
@@ -90,9 +133,15 @@ def _destination(options: argparse.Namespace) -> tuple[Path, str]:
     out = minari_folder(options.out) if _is_id(options.out) else Path(options.out).expanduser()
     kind = options.format or ("minari" if _is_id(options.out) else _FORMAT_OF_SUFFIX.get(out.suffix.lower()))
     if kind is None:
-        raise UsageError(f"--out {out}: end it in .npz or .pkl, name a folder for Minari, or add --format.")
+        raise UsageError(
+            f"--out {out}: end it in .onnx, .npz or .pkl, name a folder for Minari, or add --format."
+        )
     if options.n_envs and kind != "pkl":
         raise UsageError("--n-envs applies only to a .pkl: the other formats do not depend on the env count.")
+    if (options.size and kind == "onnx") or (options.model and kind != "onnx"):
+        raise UsageError("--model applies only to a policy, in an .onnx, and --size only to a buffer.")
+    if kind == "onnx":
+        require_extra("onnx", ["onnx", "onnxruntime"], "Exporting a policy")
     if out.is_dir() and (kind != "minari" or any(out.iterdir())):
         raise UsageError(f"--out {out} is a folder that exists already. Choose another name, or delete it.")
     if os.path.lexists(out) and not out.is_dir() and not options.force:

@@ -1,43 +1,71 @@
-"""`report`: learning curves and a table across seeds."""
+"""`report`: learning curves and tables across seeds, and a comparison across envs."""
 
 import argparse
+import logging
 
 from rlframe.cli.arguments import user_path
 from rlframe.errors import UsageError
-from rlframe.runs.folder import find_runs
-from rlframe.runs.survey import survey
+
+log = logging.getLogger(__name__)
+
+_OF_THE_AGGREGATE = ("aggregate.png", "aggregate.pdf", "aggregate.csv", "profiles.csv", "improvement.csv")
 
 
 def main(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+
+    from rlframe.results.aggregate import aggregate, read_references
+    from rlframe.results.frames import Results
+    from rlframe.results.groups import Scoring
+    from rlframe.results.plots import write_aggregate, write_curves
+    from rlframe.results.tables import write_tables
+
+    references = options.references and read_references(options.references)
+    scoring = Scoring(options.metric, options.score, options.mode, options.exact_only, options.any_code)
+    results = Results(options.dir, scoring)
+    across = aggregate(results.groups, scoring, references)
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        table = write_tables(results, across, options.out)
+        write_curves(results.groups, scoring, options.out)
+        if across:
+            write_aggregate(across, options.out)
+    except OSError as error:
+        raise UsageError(
+            f"--out: cannot write to {error.filename or options.out}: {error.strerror}."
+        ) from None
+    figures = "curves.png" + " and aggregate.png" * bool(across)
+    print(f"{table}\nWrote {figures}, with PDFs and tables in Markdown, LaTeX and CSV, to {options.out}")
+    if not across and (stale := [name for name in _OF_THE_AGGREGATE if (options.out / name).exists()]):
+        log.warning(f"{', '.join(stale)} in {options.out} are from an earlier report, and not of these runs.")
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m rlframe report", description="Curves and tables of the runs under DIR, grouped over seeds."
     )
-    parser.add_argument("dir", metavar="DIR", nargs="?", default="outputs", help="default: outputs")
-    parser.add_argument("--out", metavar="FOLDER", type=user_path, required=True)
-    parser.add_argument(
+    add = parser.add_argument
+    add("dir", metavar="DIR", nargs="?", default="outputs", help="default: outputs")
+    add("--out", metavar="FOLDER", type=user_path, required=True)
+    add(
+        "--metric",
+        metavar="NAME",
+        default="return",
+        help="any logged scalar, as in success_rate or train/loss",
+    )
+    add("--mode", choices=["max", "min"], default="max", help="whether a higher or a lower score is better")
+    add(
         "--score",
         choices=["last", "held-out"],
         default="last",
         help="a run's last evaluation (default), or what `eval --save` measured on fresh episodes",
     )
-    parser.add_argument("--exact-only", action="store_true", help="leave out runs whose resume was not exact")
-    options = parser.parse_args(arguments)
-    if not (folders := find_runs(options.dir)):
-        raise UsageError(f"There are no runs under {options.dir}.")
-
-    from rlframe.results.groups import gather
-    from rlframe.results.plots import write_curves
-    from rlframe.results.tables import write_tables
-
-    groups, unreadable = gather(survey(folders), options.score, options.exact_only)
-    if not groups:
-        raise UsageError(f"No run under {options.dir} can be read. {unreadable[0]}")
-    try:
-        options.out.mkdir(parents=True, exist_ok=True)
-        table = write_tables(groups, unreadable, options.score, options.out)
-        write_curves(groups, options.out)
-    except OSError as error:
-        raise UsageError(
-            f"--out: cannot write to {error.filename or options.out}: {error.strerror}."
-        ) from None
-    print(f"{table}\nWrote curves.png, curves.pdf, summary.md, summary.csv and runs.csv to {options.out}")
+    add(
+        "--references",
+        metavar="FILE",
+        type=user_path,
+        help="a CSV of env,low,high: the scores that count as 0 and 1",
+    )
+    add("--exact-only", action="store_true", help="leave out runs whose resume was not exact")
+    add("--any-code", action="store_true", help="average runs even if your modules differed between them")
+    return parser

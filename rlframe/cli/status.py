@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from rlframe.config.targets import import_from_working_directory
 from rlframe.runs.folder import find_runs
 from rlframe.runs.overview import overview
 from rlframe.runs.survey import survey
@@ -14,6 +15,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="a list of each run's status.json, with its path")
     options = parser.parse_args(arguments)
 
+    import_from_working_directory()  # where the user's modules are now, which may have been edited
     infos = survey(find_runs(options.dir))
     if options.json:
         print("[" + ",\n ".join(json.dumps(info.to_dict()) for info in infos) + "]")

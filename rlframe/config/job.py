@@ -59,6 +59,8 @@ class Job:
     """Hydra's hydra.job.env_set."""
     composed: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     """The unresolved config with its `hydra` node, unless the job comes from a stored run."""
+    swept: Sequence[str] = ()
+    """The overrides in which the jobs of its sweep differ."""
 
 
 def make_job(config: DictConfig) -> Job:

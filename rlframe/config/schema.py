@@ -140,6 +140,7 @@ class EvalSettings(Section):
     episodes: Annotated[Count, Field(le=100_000)] = 10
     deterministic: bool = True
     max_steps: Count = 30_000
+    video: bool = False
 
 
 class BestModelSettings(Section):
@@ -236,6 +237,7 @@ class Settings(Section):
     engine: Literal["fast", "sb3"] = "fast"
     continue_from: Source | None = None
     init_from: Source | None = None
+    extend: bool = False
 
     output_dir: AbsolutePath = "outputs"
     device: Annotated[

@@ -53,14 +53,17 @@ def pin_transitions(given: Any, key: str = "buffer.prefill") -> Any:
 def pin_weights(given: Any, with_statistics: bool, key: str = "init_from") -> Any:
     if not _is_path(given):
         return given
-    path = _existing(Path(str(given)).expanduser(), key, ".zip")
+    path = find_zip(_existing(Path(str(given)).expanduser(), key, ".zip"))
     if path.is_dir():
-        models = [path / "model.zip", path / "final" / "model.zip"]
-        models += [path / f"{folder.name}.zip" for folder in _zoo_folders(path)]
-        if not any(model.is_file() for model in models):
-            raise UsageError(f"{key}: {path} holds no model.zip and no final/model.zip. Name the .zip file.")
-        path = next(model for model in models if model.is_file())
+        raise UsageError(f"{key}: {path} holds no model.zip and no final/model.zip. Name the .zip file.")
     return _pinned(path, digest_of(path, "normalised weights" if with_statistics else "weights", key))
+
+
+def find_zip(path: Path) -> Path:
+    """The model in a folder of rlframe's or RL Zoo's. Any other path stays as it is."""
+    models = [path / "model.zip", path / "final" / "model.zip"]
+    models += [path / f"{folder.name}.zip" for folder in zoo_folders(path)] if path.is_dir() else []
+    return next(filter(Path.is_file, models), path)
 
 
 def pin_run(given: Any, key: str = "continue_from") -> Any:
@@ -110,13 +113,13 @@ def statistics_of(model: Path) -> Path | None:
     places = [model.with_name("vecnormalize.pkl")]
     if step := re.fullmatch(r"(.*)(_\d+_steps)", model.stem):
         places.insert(0, model.with_name(f"{step[1]}_vecnormalize{step[2]}.pkl"))
-    for folder in (model.with_suffix(""), *_zoo_folders(model.parent)):
+    for folder in (model.with_suffix(""), *zoo_folders(model.parent)):
         places += [folder / "vecnormalize.pkl", folder / "obs_rms.pkl"]
     places.append(model.with_name("vec_normalize.pkl"))
     return next((file for file in places if file.is_file()), None)
 
 
-def _zoo_folders(run: Path) -> list[Path]:
+def zoo_folders(run: Path) -> list[Path]:
     """RL Zoo keeps ppo/Hopper-v4_1/Hopper-v4.zip and best_model.zip, and all else in a folder Hopper-v4."""
     name = re.fullmatch(r"(.+?)_\d+(_[0-9a-f-]{36})?", run.name)
     if name and (run / name[1]).is_dir():

@@ -28,6 +28,7 @@ from rlframe.config.schema import EnvSettings, Settings
 from rlframe.config.targets import factory
 from rlframe.errors import UsageError
 
+BEFORE_STACKING = "comes_before_stacking"  # marks the statistics of a model from elsewhere
 _SB3_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -53,11 +54,14 @@ def wrap_for_training(env: VecEnv, settings: Settings) -> VecEnv:
 
 def wrap_frozen(env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None) -> VecEnv:
     """The policy sees what it saw in training; the statistics stand still and the rewards are raw."""
-    env = _shape_observations(
-        env, settings, without=(VecVideoRecorder, VecMonitor)
-    )  # whose files are training's
-    if statistics is None:
-        return env
+    if statistics is not None and vars(statistics).get(BEFORE_STACKING):
+        single = _frozen(statistics, wrap_frozen(env, settings.model_copy(update={"frame_stack": 1}), None))
+        return VecFrameStack(single, settings.frame_stack)
+    env = _shape_observations(env, settings, without=(VecVideoRecorder, VecMonitor))  # they write files
+    return env if statistics is None else _frozen(statistics, env)
+
+
+def _frozen(statistics: VecNormalize, env: VecEnv) -> VecNormalize:
     frozen = VecNormalize.__new__(VecNormalize)  # `copy` recurses for ever on one that has no env
     vars(frozen).update(vars(statistics), venv=None, training=False, norm_reward=False)
     frozen.set_venv(env)

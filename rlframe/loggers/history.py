@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from stable_baselines3.common.logger import Logger
@@ -11,16 +12,27 @@ from rlframe.config.schema import Settings
 from rlframe.envs.episodes import mean_of
 from rlframe.loggers.csv import MonitorCsv, ProgressCsv
 from rlframe.loggers.evaluations import Evaluations
-from rlframe.loggers.tensorboard import TensorBoardWriter
+from rlframe.loggers.film import Film
+from rlframe.loggers.tensorboard import TensorBoardWriter, copy_events
 from rlframe.loggers.wandb import WandbWriter
+from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
 _PENDING = ("name_to_value", "name_to_count", "name_to_excluded")
+_PROGRESS, _MONITOR, _EVENTS = "progress.csv", "train.monitor.csv", "tb"
+
+
+def copy_history(source: RunFolder, saved: dict[str, Any], target: RunFolder) -> dict[str, Any]:
+    """Returns `saved` as it is for the copy."""
+    for name in (_PROGRESS, _MONITOR):
+        store.write_atomically(target.path / name, store.read_if_there(source.path / name) or b"")
+    return saved | {"events": copy_events(source.path / _EVENTS, saved["events"], target.path / _EVENTS)}
 
 
 class History:
     def __init__(self, folder: RunFolder, settings: Settings, saved: dict[str, Any] | None) -> None:
         """Opens the files where `saved` left them, or empty."""
+        self._folder, self._settings = folder, settings
         self._saved = saved = saved or {}
         self._origin = time.monotonic() - saved.get("seconds", 0.0)
         self.logged_step: int = saved.get("logged_step", 0)
@@ -34,19 +46,23 @@ class History:
             ({name: each[name] for name in each if name in same} for each in saved.get("recent_metrics", ())),
             max(self._window, self.recent_returns.maxlen or 0),
         )
-        self._progress = ProgressCsv(folder.path / "progress.csv", saved.get("progress"))
-        self._monitor = MonitorCsv(folder.path / "train.monitor.csv", saved.get("monitor"), settings.env.id)
-        self._tensorboard = TensorBoardWriter(folder.path / "tb", saved.get("events"))
+        self._progress = ProgressCsv(folder.path / _PROGRESS, saved.get("progress"))
+        self._monitor = MonitorCsv(folder.path / _MONITOR, saved.get("monitor"), settings.env.id)
+        self._tensorboard = TensorBoardWriter(folder.path / _EVENTS, saved.get("events"))
         self.logger = Logger(str(folder.path), [self._progress, self._tensorboard])
         if settings.wandb.project:
             self.logger.output_formats.append(WandbWriter(folder, settings, is_resuming=bool(saved)))
-        if not saved:
-            self._tensorboard.write_settings(folder, settings)
 
     @property
     def seconds(self) -> float:
         """Spent on the steps that count: work lost to a kill is left out."""
         return time.monotonic() - self._origin
+
+    def write_settings(self, swept: Sequence[str]) -> None:
+        self._tensorboard.write_settings(self._folder, self._settings, swept)
+
+    def add_film(self, tag: str, film: Film, step: int) -> None:
+        self._tensorboard.add_summary(film.summary(tag), step)
 
     def add_episode(self, episode: dict[str, Any]) -> None:
         episode["t"] = round(self.seconds, 6)

@@ -4,21 +4,24 @@ import os
 import socket
 import textwrap
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from rlframe.config.schema import Settings
+from rlframe.loggers import hparams
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import learning_settings
 
 _PREFIX = "events.out.tfevents."
+_OF_THE_SETTINGS = ("config/text_summary", "_hparams_/")
 
 
 class TensorBoardWriter(TensorBoardOutputFormat):
@@ -41,20 +44,36 @@ class TensorBoardWriter(TensorBoardOutputFormat):
 
     def position(self) -> dict[str, int]:
         self.writer.flush()
-        store.fsync(self._file.path)
+        store.fsync_by_commit(self._file.path)
         return self._sizes | {self._file.path.name: self._file.size}
 
-    def write_settings(self, folder: RunFolder, settings: Settings) -> None:
-        writer, config = self.writer, store.read_bytes(folder.config_file).decode()
+    def write_settings(self, folder: RunFolder, settings: Settings, swept: Sequence[str]) -> None:
+        config = store.read_bytes(folder.config_file).decode()
         # Indented, it is a code block, in which Markdown leaves the user's text alone.
-        writer.add_text("config", textwrap.indent(config, "    "), 0)
-        hparams = {
-            key: value if isinstance(value, bool | int | float | str) else str(value)
-            for key, value in learning_settings(settings).items()
-        }
-        # With no experiment summary, TensorBoard takes its columns from all runs rather than the first.
-        self._file.add_summary(hparams_pb(hparams, trial_id=folder.path.name))
-        writer.flush()
+        self.writer.add_text("config", textwrap.indent(config, "    "), 0)
+        for summary in hparams.summaries(settings, swept, folder.path.name):
+            self._file.add_summary(summary)
+        self.writer.flush()
+
+    def add_summary(self, summary: Any, step: int) -> None:
+        self._file.add_summary(summary, step)
+
+
+def copy_events(source: Path, sizes: dict[str, int], target: Path) -> dict[str, int]:
+    """Up to `sizes`, and without the other run's settings. Returns the sizes of the copies."""
+    target.mkdir(exist_ok=True)
+    copies = {}
+    for name, size in sizes.items():
+        content, at, kept = (store.read_if_there(source / name) or b"")[:size], 0, bytearray()
+        while at < len(content):  # a record is its length in 8 bytes, a checksum, the event and another
+            end = at + int.from_bytes(content[at : at + 8], "little") + 16
+            with suppress(DecodeError):
+                tags = (value.tag for value in Event.FromString(content[at + 12 : end - 4]).summary.value)
+                kept += b"" if any(tag.startswith(_OF_THE_SETTINGS) for tag in tags) else content[at:end]
+            at = end
+        store.write_atomically(target / name, bytes(kept))
+        copies[name] = len(kept)
+    return copies
 
 
 class _EventFile(FileWriter):

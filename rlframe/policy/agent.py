@@ -13,14 +13,17 @@ from rlframe.envs.batches import from_zero, start_of, zero_based
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.vec_wrappers import parts_of, wrap_frozen
+from rlframe.errors import UsageError
 from rlframe.policy.files import SavedPolicy, find_policy
-from rlframe.runs.folder import RunFolder
+from rlframe.runs.folder import run_and_model
 
 
 def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device: str) -> "Agent":
-    run = RunFolder(run_dir)
+    run, named = run_and_model(run_dir)
+    if named and which is not None and str(which) != named:
+        raise UsageError(f"{run_dir} names a model already. Leave out `which`, or name the run's folder.")
     settings = run.read_settings()
-    return Agent(find_policy(run, which), settings, device)
+    return Agent(find_policy(run, named or which), settings, device)
 
 
 class Agent:
@@ -29,7 +32,7 @@ class Agent:
     def __init__(self, policy: SavedPolicy, settings: Settings, device: str) -> None:
         self.model, self.vec_normalize = policy.load(settings, device)
         self._settings = settings
-        observations, actions = policy.raw_spaces()
+        self.raw_spaces = observations, actions = policy.raw_spaces()
         self._spaces = zero_based(observations), zero_based(actions)
         self._first_observation = start_of(observations)
         self._first_action = start_of(actions) if start_of(self.model.action_space) is None else None
@@ -57,6 +60,7 @@ class Agent:
         for feed, own, starts_now in zip(self._feeds, observations, starts, strict=True):
             feed.observation, feed.starts_episode = own, bool(starts_now)
         seen: Any = self._wrapped.reset() if self._actions is None else self._wrapped.step(self._actions)[0]
+        self.last_seen = seen
         self._actions, self._state = self.model.predict(
             seen, self._state if state is None else state, starts, deterministic, **kwargs
         )
@@ -72,6 +76,11 @@ class Agent:
         recipe = make_recipe(env.model_copy(update={"eval_kwargs": env.eval_kwargs | kwargs}), for_eval=True)
         seed = first_seed(self._settings.seed, Stream.HELD_OUT)
         return recipe.wrap(recipe.make_vector(num_envs, seed) if recipe.is_vector else recipe.make())
+
+    def wrappers_for(self, count: int) -> VecEnv:
+        """The run's vector wrappers, as they stand between so many raw observations and the model."""
+        self._connect(count)
+        return self._wrapped
 
     def _connect(self, count: int) -> None:
         """Observations pass through the run's real vector wrappers, fed by stand-in envs."""

@@ -19,6 +19,8 @@ from rlframe.config.targets import locate
 from rlframe.envs.episodes import EpisodeMetrics, mean_of
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.isolated import EpisodePool, IsolatedHosts, VectorEpisodePool
+from rlframe.envs.rendering import first_frame
+from rlframe.envs.seeding import preserving_globals
 from rlframe.envs.snapshot import Baseline
 from rlframe.envs.snapshot.contents import CONTENT
 from rlframe.envs.snapshot.walk import OwnCode
@@ -98,12 +100,20 @@ class Evaluator:
                 f"and evaluations do not compare like with like. {fix}"
             )
 
+    def try_rendering(self) -> None:
+        with preserving_globals(), closing(self.pool):
+            self.pool.deal({0: self._seed})
+            self.pool.reset()
+            first_frame(self.pool)
+
     def evaluate(
         self,
         model: BaseAlgorithm,
         statistics: VecNormalize | None,
         each_step: Callable[[], None] = lambda: None,
+        watch: Callable[[], None] | None = None,
     ) -> Scores:
+        """`watch` is called at each step of the first episode, which is in the pool's first row."""
         episodes: list[dict[str, Any]] = []
         total, batch = self._settings.episodes, self.pool.num_envs
         self.metrics = EpisodeMetrics(self._env.metrics, batch)
@@ -118,7 +128,11 @@ class Evaluator:
                 seed_generators(model, seed)
                 try:
                     episodes += self._play(
-                        model, wrap_frozen(self.pool, self._env, statistics), rows, each_step
+                        model,
+                        wrap_frozen(self.pool, self._env, statistics),
+                        rows,
+                        each_step,
+                        None if done else watch,
                     )
                 finally:
                     undo()
@@ -145,7 +159,12 @@ class Evaluator:
         return Baseline(roots, {"model": model, "env": model.get_env()}, skip).remember()
 
     def _play(
-        self, model: BaseAlgorithm, env: VecEnv, rows: range, each_step: Callable[[], None]
+        self,
+        model: BaseAlgorithm,
+        env: VecEnv,
+        rows: range,
+        each_step: Callable[[], None],
+        watch: Callable[[], None] | None,
     ) -> list[dict]:
         """One episode from each row: taking the first to end would favour short ones."""
         if model.use_sde:  # safe in training too, which draws its noise anew at each collection
@@ -157,6 +176,8 @@ class Evaluator:
         self.metrics.start_episodes()
         for _ in range(self._settings.max_steps):
             each_step()
+            if watch and 0 not in episodes:
+                watch()
             masks = {"action_masks": get_action_masks(env)} if isinstance(model, MaskablePPO) else {}
             actions, state = model.predict(observations, state, starts, self._settings.deterministic, **masks)
             observations, _, starts, infos = env.step(actions)

@@ -17,10 +17,11 @@ from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
 MODEL, STATISTICS, SPACES = "model.zip", "vecnormalize.pkl", "spaces.pkl"
+RECORD = "best.json"
 TOP = "top"  # the run's folder of its k best policies, by step
 
 # Without these, loading would allocate the whole buffer, ask for HER's env, and reseed the generators.
-_FOR_PREDICTION: dict[str, Any] = {
+FOR_PREDICTION: dict[str, Any] = {
     "buffer_size": 1,
     "replay_buffer_class": None,
     "replay_buffer_kwargs": {},
@@ -56,7 +57,7 @@ class SavedPolicy:
         postpone_torch_compiler()
         with ignoring_pace_warnings():
             zipped = io.BytesIO(self.files[MODEL])
-            model = algorithm_class(settings).load(zipped, device=device, custom_objects=_FOR_PREDICTION)
+            model = algorithm_class(settings).load(zipped, device=device, custom_objects=FOR_PREDICTION)
         return model, pickle.loads(self.files[STATISTICS]) if settings.env.normalize else None
 
     def raw_spaces(self) -> tuple[spaces.Space, spaces.Space]:
@@ -71,7 +72,9 @@ class SavedPolicy:
 
 @store.patient
 def saved_policies(run: RunFolder) -> dict[str, Path]:
-    """By name: best, final, and then steps, newest first."""
+    """By name: best, final, and then steps, newest first. A copy of one such folder holds only itself."""
+    if (run.path / MODEL).is_file():
+        return {"best" if (run.path / RECORD).is_file() else "final": run.path}
     by_step = {int(path.name): path for path in store.entries(run.path / TOP) if path.name.isdecimal()}
     by_step |= {step: run.checkpoint(step) for step in run.checkpoint_steps()}
     folders = {"best": run.best, "final": run.final}

@@ -1,86 +1,66 @@
-"""A run's learning curve, read with no pickle and no torch, and joined to the runs that it continues."""
+"""One run's curve of a logged scalar, read with no pickle and no torch."""
 
-import json
+import csv
 import zipfile
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from rlframe.config.schema import Settings
-from rlframe.config.sources import Source, run_folder_of
 from rlframe.errors import RlframeError
+from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import learning_settings, run_id
-from rlframe.runs.survey import RunInfo
 
-UNREADABLE = (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+UNREADABLE = (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, csv.Error)
+RETURN = "return"
+
+_SECTIONS = ("eval/", "rollout/", "train/", "time/", "buffer/")  # where a short name is looked for first
+_CLOCK = ("time/total_timesteps", "time/time_elapsed")
 
 
 @dataclass(frozen=True)
 class Curve:
     steps: np.ndarray
     seconds: np.ndarray
-    returns: np.ndarray
-    source: Literal["evaluation", "training"]
+    values: np.ndarray
+    source: str
+    """For the return, "evaluation" or "training". For any other scalar, its name in the logs."""
 
 
-def read_curve(folder: RunFolder) -> Curve | None:
+def read_curve(folder: RunFolder, metric: str = RETURN) -> Curve | None:
+    """`metric` is a scalar's whole name, or the part after its section."""
+    if metric != RETURN:
+        return _logged(folder, metric)
     if (file := folder.path / "evaluations.npz").exists():
         with np.load(file) as saved:
-            return Curve(
-                saved["timesteps"], saved["seconds"], np.nanmean(saved["results"], axis=1), "evaluation"
-            )
-    file = folder.path / "progress.csv"
-    rows = pd.read_csv(file) if file.exists() and file.stat().st_size else pd.DataFrame()
-    if "rollout/ep_rew_mean" not in rows:
+            means = np.nanmean(saved["results"], axis=1)
+            return Curve(saved["timesteps"], saved["seconds"], means, "evaluation")
+    curve = _logged(folder, "rollout/ep_rew_mean")
+    return curve and Curve(curve.steps, curve.seconds, curve.values, "training")
+
+
+def logged_names(folder: RunFolder) -> list[str]:
+    return next(csv.reader(_lines(folder)), [])
+
+
+def _logged(folder: RunFolder, metric: str) -> Curve | None:
+    rows = csv.reader(_lines(folder))
+    names = next(rows, [])
+    candidates = [metric, *(section + metric for section in _SECTIONS)]
+    candidates += [name for name in names if name.endswith(f"/{metric}")]
+    source = next((name for name in candidates if name in names), None)
+    if source is None or not set(_CLOCK) <= set(names):
         return None
-    rows = rows[["time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean"]].dropna()
-    return Curve(*(rows[column].to_numpy(float) for column in rows), source="training")  # type: ignore[misc]
+    columns = [names.index(name) for name in (*_CLOCK, source)]
+    cells = [[row[at] for at in columns] for row in rows if len(row) > max(columns)]
+    try:
+        table = np.array([row for row in cells if all(row)], float).reshape(-1, 3)
+    except ValueError:
+        raise ValueError(f"{source} in progress.csv is not a number") from None
+    steps, seconds, values = table[np.isfinite(table[:, 2])].T
+    return Curve(steps.astype(int), seconds, values, source) if len(values) else None
 
 
-class Lineage:
-    """Reads a run together with the runs that it started from, as far as those can still be found."""
-
-    def __init__(self, infos: Iterable[RunInfo]) -> None:
-        self._by_id = {each.status.id: each.folder for each in infos if each.status}
-        self._first_of_kind: dict[str, str] = {}
-
-    def settings(self, stored: Settings) -> dict[str, Any]:
-        """Those that affect learning, but for the seed. Sources that differ only in theirs read as one."""
-        values = learning_settings(stored)
-        del values["seed"]
-        if stored.continue_from:
-            values["continue_from"] = self._kind(stored.continue_from)
-        if stored.buffer and stored.buffer.prefill:
-            values["buffer.prefill"] = list(map(self._kind, stored.buffer.prefill))
-        return values
-
-    def curve(self, folder: RunFolder, stored: Settings) -> Curve | None:
-        """Its seconds count from step 0, as its steps do."""
-        curve, source = read_curve(folder), stored.continue_from
-        if curve and source and (found := self._find(source)):
-            with suppress(*UNREADABLE):
-                if earlier := self.curve(*found):
-                    spent = np.interp(source.step or 0, earlier.steps, earlier.seconds)
-                    return replace(curve, seconds=curve.seconds + spent)
-        return curve
-
-    def _kind(self, source: Source) -> str:
-        if (found := self._find(source)) is None:
-            return source.digest
-        kind = json.dumps([self.settings(found[1]), source.step])
-        return self._first_of_kind.setdefault(kind, source.digest)
-
-    def _find(self, source: Source) -> tuple[RunFolder, Settings] | None:
-        if source.run_id is None:
-            return None
-        folder = self._by_id.get(source.run_id) or RunFolder(run_folder_of(Path(source.path)))
-        with suppress(*UNREADABLE):
-            if run_id(settings := folder.read_settings()) == source.run_id:
-                return folder, settings
-        return None
+def _lines(folder: RunFolder) -> list[str]:
+    """Whole ones, since the run may be writing."""
+    content = store.read_if_there(folder.path / "progress.csv") or b""
+    return content[: content.rfind(b"\n") + 1].decode(errors="replace").splitlines(keepends=True)

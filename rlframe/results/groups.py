@@ -1,42 +1,47 @@
-"""Groups of runs that differ only in their seed: what each run scored, and what to call each group."""
+"""Groups of runs that differ only in their seed, and what each run scored."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from rlframe.config.algo import Linear
-from rlframe.config.nested import flatten, is_under
-from rlframe.config.schema import EvalSettings, Settings
-from rlframe.results.curves import UNREADABLE, Curve, Lineage
+import numpy as np
+
+from rlframe.config.nested import flatten
+from rlframe.config.schema import EvalSettings, Mode, Settings
+from rlframe.results.curves import RETURN, UNREADABLE, Curve
+from rlframe.results.labels import Label, label_all
+from rlframe.results.lineage import Lineage, code_and_versions
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import run_id
 from rlframe.runs.store import read_manifest
 from rlframe.runs.survey import RunInfo
-from rlframe.text import format_setting
 
 HELD_OUT = "held_out.json"
 
-Score = Literal["last", "held-out"]
-_NO_SCORE = {"last": "no episode has ended", "held-out": "no score for its model; run `eval --save`"}
-
-# Where these differ, two algorithms did not face the same task.
-_OF_THE_TASK = (
-    *("env.kwargs", "env.eval_kwargs", "env.wrappers", "env.vec_wrappers", "env.atari"),
-    "callbacks.eval.deterministic",
-)
-_MOST_IN_A_LEGEND = 3
-
-Texts = dict[str, str]
-
-
-class Label(NamedTuple):
-    full: str
-    short: str
-    """For a legend: with many settings, only as many as make it unique."""
-
 
 @dataclass(frozen=True)
+class Scoring:
+    """What a run's score is, and which runs count."""
+
+    metric: str = RETURN
+    score: Literal["last", "held-out"] = "last"
+    mode: Mode = "max"
+    exact_only: bool = False
+    any_code: bool = False
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.mode == "max" else -1
+
+    @property
+    def why_no_score(self) -> str:
+        if self.score == "held-out":
+            return "no score for its model; run `eval --save`"
+        return "no episode has ended" if self.metric == RETURN else f"it has not logged {self.metric}"
+
+
+@dataclass
 class Run:
     folder: RunFolder
     id: str
@@ -45,7 +50,11 @@ class Run:
     exact: bool
     curve: Curve | None
     score: float | None
-    left_out_because: str | None
+    left_out_because: str | None = None
+    origin: str | None = None
+    """The run that it is a fork of."""
+    code: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -64,46 +73,85 @@ class Group:
         return [run for run in self.runs if not run.left_out_because]
 
     @property
-    def curves(self) -> list[Curve]:
-        return [run.curve for run in self.counted if run.curve]
+    def seeds(self) -> list[list[Run]]:
+        """The counted runs, with the forks of one run together. Only these lists are independent."""
+        by_origin = defaultdict(list)
+        for run in self.counted:
+            by_origin[run.origin or id(run)].append(run)
+        return list(by_origin.values())
+
+    @property
+    def scores(self) -> np.ndarray:
+        """One for each independent seed."""
+        return np.array([sum(run.score or 0 for run in forks) / len(forks) for forks in self.seeds])
+
+    @property
+    def source(self) -> str | None:
+        return next((run.curve.source for run in self.counted if run.curve), None)
 
 
-def gather(infos: Sequence[RunInfo], score: Score, exact_only: bool) -> tuple[list[Group], list[str]]:
+def gather(infos: Sequence[RunInfo], scoring: Scoring) -> tuple[list[Group], list[str]]:
     """The groups, and a line for each folder that could not be read."""
-    groups: dict[str, Group] = {}
-    unreadable, lineage = [], Lineage(infos)
+    found, unreadable, lineage = [], [], Lineage(infos)
     for info in sorted(infos, key=lambda info: info.state != "finished"):
-        folder = info.folder
         try:
-            stored = folder.read_settings()
-            curve = lineage.curve(folder, stored)
-            held_out = _read_held_out(folder) if score == "held-out" else None
-            settings = lineage.settings(stored) | _scoring_choices(stored, held_out)
+            found.append(_read(info, lineage, scoring))
         except UNREADABLE as error:
-            unreadable.append(f"{folder}: {error}")
-            continue
-        group = groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings, stored.preset))
-        if score == "held-out":
-            value = held_out["mean_return"] if held_out else None
-        else:
-            value = float(curve.returns[-1]) if curve else None
-        identity, exact = run_id(stored), info.status is None or info.status.exact
-        reasons = {
-            "set aside by restart=true": folder.is_set_aside,
-            info.state: info.state != "finished",
-            "a second copy of this run": any(run.id == identity for run in group.counted),
-            "inexact": exact_only and not exact,
-            _NO_SCORE[score]: value is None,
-            "scored differently from the others": curve
-            and any(c.source != curve.source for c in group.curves),
-        }
-        reason = next((reason for reason, applies in reasons.items() if applies), None)
-        group.runs.append(Run(folder, identity, stored.seed, info.state, exact, curve, value, reason))
+            unreadable.append(f"{info.folder}: {error}")
+    digests = defaultdict(set)
+    for run, settings, _ in () if scoring.any_code else found:
+        for module, digest in run.code.items() if run.curve or run.score is not None else ():
+            digests[settings["env.id"], module].add(digest)
+    groups: dict[str, Group] = {}
+    for run, settings, preset in found:
+        edited = [name for name in sorted(run.code) if len(digests[settings["env.id"], name]) > 1]
+        settings |= {"code": ",".join(f"{name}@{run.code[name]}" for name in edited)} if edited else {}
+        groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings, preset)).runs.append(run)
     ordered = sorted(groups.values(), key=_order)
     labels = label_all([group.settings | {"preset": group.preset} for group in ordered])
     for group, label in zip(ordered, labels, strict=True):
         group.label = label
+        _leave_out_misfits(group, scoring)
     return ordered, unreadable
+
+
+def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[Run, dict[str, Any], str]:
+    """Also what it must share with the other runs of its group, and its preset."""
+    folder, status = info.folder, info.status
+    stored, identity, settings = lineage.read(info)
+    curve, held_out = lineage.curve(folder, stored, scoring.metric), None
+    if scoring.score == "held-out":
+        held_out = _read_held_out(folder)
+        name = {RETURN: "mean_return", "mean_reward": "mean_return"}.get(
+            short := scoring.metric.removeprefix("eval/"), short
+        )
+        score = (held_out.get("metrics", {}) | held_out).get(name) if held_out else None
+    else:
+        score = curve.values[-1] if curve else None
+    settings |= _scoring_choices(stored, held_out)
+    if status and status.extended_at:
+        settings["extended_at"] = "+".join(map(str, status.extended_at))
+    score = float(score) if isinstance(score, int | float) else None
+    run = Run(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
+    run.origin, (run.code, run.versions) = lineage.origin(stored), code_and_versions(info)
+    return run, settings, stored.preset
+
+
+def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
+    ids, source = set(), None
+    for run in group.runs:
+        reasons = {
+            "set aside by restart=true": run.folder.is_set_aside,
+            run.state: run.state != "finished",
+            "a second copy of this run": run.id in ids,
+            "inexact": scoring.exact_only and not run.exact,
+            scoring.why_no_score: run.score is None,
+            "scored differently from the others": run.curve and source not in (None, run.curve.source),
+        }
+        run.left_out_because = next((reason for reason, applies in reasons.items() if applies), None)
+        if not run.left_out_because:
+            ids.add(run.id)
+            source = run.curve.source if run.curve else source
 
 
 def _read_held_out(folder: RunFolder) -> dict[str, Any] | None:
@@ -113,7 +161,7 @@ def _read_held_out(folder: RunFolder) -> dict[str, Any] | None:
         return None
     result = json.loads(file.read_bytes())
     is_stale = result["model"] == "best" and read_manifest(folder.best)["step"] != result["step"]
-    return None if is_stale else result | {"mean_return": float(result["mean_return"])}
+    return None if is_stale else result
 
 
 def _scoring_choices(settings: Settings, held_out: dict[str, Any] | None) -> dict[str, Any]:
@@ -140,56 +188,3 @@ def _order(group: Group) -> tuple[Any, ...]:
         for value in group.settings.values()
     ]
     return group.env_id, group.settings["algo.name"], values
-
-
-def label_all(settings: Sequence[dict[str, Any]]) -> list[Label]:
-    """Names each group by the settings that tell it apart. Each has dotted keys, `preset` among them."""
-    everyone = list(map(_as_texts, settings))
-    labels: dict[int, Label] = {}
-    for on_env in _split(everyone, "env.id"):
-        of_the_task = [key for key in _differing(on_env) if is_under(key, *_OF_THE_TASK)]
-        always = of_the_task + sorted({key for each in on_env for key in each if key.startswith("held_out.")})
-        for rivals in _split(on_env, "algo.name"):
-            others = telling = [key for key in _differing(rivals) if key not in (*always, "preset")]
-            if len(others) > _MOST_IN_A_LEGEND:
-                telling = _enough_to_tell(rivals, always, ["name", "preset", *others])
-            more = " …" if set(others) - set(telling) else ""
-            for own in rivals:
-                labels[id(own)] = Label(_text(own, others + always), _text(own, telling + always) + more)
-    return [labels[id(own)] for own in everyone]
-
-
-def _split(groups: Sequence[Texts], key: str) -> list[list[Texts]]:
-    values = dict.fromkeys(group[key] for group in groups)
-    return [[group for group in groups if group[key] == value] for value in values]
-
-
-def _as_texts(settings: dict[str, Any]) -> Texts:
-    """With a linear schedule as one setting."""
-    values = dict(settings)
-    for key in [key.removesuffix(".schedule") for key in settings if key.endswith(".schedule")]:
-        if key.startswith("algo.") and settings[f"{key}.schedule"] == "linear":
-            _, start, end, until = (values.pop(f"{key}.{part}", None) for part in Linear.model_fields)
-            values[key] = f"lin_{start}" + bool(end) * f"_to_{end}" + (until != 1) * f"_by_{until}"
-    return {key: format_setting(value, digits=15) for key, value in values.items()}
-
-
-def _differing(groups: Sequence[Texts]) -> list[str]:
-    keys = sorted({key for group in groups for key in group})
-    return [key for key in keys if _count_kinds(groups, [key]) > 1]
-
-
-def _enough_to_tell(groups: Sequence[Texts], shown: list[str], candidates: list[str]) -> list[str]:
-    chosen: list[str] = []
-    for key in candidates:
-        if _count_kinds(groups, [*shown, *chosen, key]) > _count_kinds(groups, [*shown, *chosen]):
-            chosen.append(key)
-    return chosen
-
-
-def _count_kinds(groups: Sequence[Texts], keys: list[str]) -> int:
-    return len({tuple(map(group.get, keys)) for group in groups})
-
-
-def _text(own: Texts, keys: Iterable[str]) -> str:
-    return " ".join([own["algo.name"], *(f"{k.removeprefix('algo.')}={own[k]}" for k in keys if k in own)])

@@ -18,6 +18,7 @@ from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import RunError, UsageError
 from rlframe.policy.evaluate import Evaluator, Scores
 from rlframe.policy.files import TOP, SavedPolicy, find_policy, saved_policies
+from rlframe.policy.foreign import ForeignPolicy
 from rlframe.results.statistics import bootstrap_interval
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
@@ -39,24 +40,25 @@ class EvalOptions:
 
 
 def score_held_out(
-    run: RunFolder,
-    policy: SavedPolicy,
+    stored: Settings,
+    policy: SavedPolicy | ForeignPolicy,
     options: EvalOptions,
     each_step: Callable[[EpisodePool], None] = lambda pool: None,
 ) -> dict[str, Any]:
-    stored = run.read_settings()
     settings = _with_options(stored, options)
     assert settings.callbacks.eval is not None
     seed = first_seed(settings.seed, Stream.HELD_OUT, options.seed)
     if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
     with closing(_evaluator(stored, settings, options, seed)) as evaluator:
-        scores = evaluator.evaluate(*policy.load(settings, options.device), lambda: each_step(evaluator.pool))
+        if isinstance(policy, ForeignPolicy):
+            loaded = policy.load(settings, options.device, evaluator.pool)
+        else:
+            loaded = policy.load(settings, options.device)
+        scores = evaluator.evaluate(*loaded, lambda: each_step(evaluator.pool))
     if problem := evaluator.metrics.problem():
         log.warning(problem)
     return {
-        "run": str(run.path),
-        "model": str(policy.folder.relative_to(run.path)),
         "step": policy.step,
         "deterministic": settings.callbacks.eval.deterministic,
         "env_kwargs": settings.env.eval_kwargs,

@@ -1,4 +1,4 @@
-"""Learning curves: a row for each env, by steps and by time."""
+"""The figures of a report: learning curves for each env, and the comparison across envs."""
 
 import textwrap
 from collections import defaultdict
@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from rlframe.results.curves import Curve
-from rlframe.results.groups import Group
+from rlframe.results.aggregate import Aggregate
+from rlframe.results.groups import Group, Scoring
 from rlframe.results.statistics import mean_curve
 from rlframe.text import plural
 
@@ -27,6 +27,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
+    "axes.titlesize": 10,
     "grid.alpha": 0.25,
     "legend.fontsize": 8,
     "legend.frameon": False,
@@ -36,11 +37,12 @@ _STYLE: dict[Any, Any] = {
 Styles = dict[Group, dict[str, Any]]
 
 
-def write_curves(groups: Sequence[Group], folder: Path) -> None:
+def write_curves(groups: Sequence[Group], scoring: Scoring, folder: Path) -> None:
+    """A row for each env, by steps and by time."""
     by_env = defaultdict(list)
     for group in groups:
         by_env[group.env_id].append(group)
-    panels = list(map(_best_that_fit, by_env.values()))
+    panels = [_best_that_fit(rivals, scoring.sign) for rivals in by_env.values()]
     styles = _styles([group for shown in panels for group in shown])
     legends = [
         _legend_handles(shown, styles, hidden=len(every) - len(shown))
@@ -58,15 +60,67 @@ def write_curves(groups: Sequence[Group], folder: Path) -> None:
         for shown, legend, (by_steps, by_time) in zip(panels, legends, rows, strict=True):
             _draw_env(shown, styles, by_steps, by_time)
             by_time.legend(handles=legend, loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)
-        for suffix in ("png", "pdf"):
-            figure.savefig(folder / f"curves.{suffix}", dpi=200, bbox_inches="tight")
+        _save(figure, folder / "curves")
 
 
-def _best_that_fit(groups: list[Group]) -> list[Group]:
+def write_aggregate(aggregate: Aggregate, folder: Path) -> None:
+    """The interquartile means, the performance profiles, and the best method against each of the others."""
+    scores, pairs = aggregate.scores, aggregate.improvements
+    colours, best = dict(zip(scores["label"], _COLOURS, strict=False)), scores["label"][0]
+    with matplotlib.rc_context(_STYLE):
+        panels = 3 if len(pairs) else 2
+        figure = Figure(figsize=(3 * panels, _ROW_INCHES))
+        means, profiles, *rest = figure.subplots(
+            1, panels, gridspec_kw={"wspace": 0.32, "bottom": 0, "top": 1}
+        )
+        _draw_intervals(means, scores, "iqm", colours)
+        means.set_yticks(range(len(scores)), [_wrapped(label) for label in scores["label"]])
+        means.set(
+            title="Interquartile mean", xlabel=f"Normalised score on {plural(scores['tasks'][0], 'task')}"
+        )
+        for label, own in aggregate.profiles.groupby("label", sort=False):
+            x, colour = own["threshold"], colours[label]
+            profiles.step(x, own["share"], where="post", color=colour, linewidth=1.5)
+            profiles.fill_between(
+                x, own["share_low"], own["share_high"], step="post", color=colour, alpha=0.18, linewidth=0
+            )
+        profiles.set(title="Performance profile", xlabel="Normalised score", ylabel="Share of runs above it")
+        for chances in rest:
+            _draw_intervals(chances, pairs[pairs["label"] == best], "probability", colours, by="against")
+            chances.axvline(0.5, color="grey", linewidth=0.8, linestyle="--")
+            chances.set_yticks(range(1, len(scores)), [_wrapped(label) for label in scores["label"][1:]])
+            chances.tick_params(labelleft=False, labelright=True)
+            chances.set(title="Probability of improvement", xlim=(-0.03, 1.03), ylim=means.get_ylim())
+            chances.set_xlabel(f"That {_wrapped(best)} beats each")
+        _save(figure, folder / "aggregate")
+
+
+def _draw_intervals(axes: Axes, rows: Any, name: str, colours: dict[str, str], by: str = "label") -> None:
+    """Each method keeps its height and its colour from panel to panel."""
+    for row in rows.to_dict("records"):
+        y, low, high = list(colours).index(row[by]), row[f"{name}_low"], row[f"{name}_high"]
+        axes.fill_between([low, high], y - 0.25, y + 0.25, color=colours[row[by]], alpha=0.45, linewidth=0)
+        axes.vlines(row[name], y - 0.25, y + 0.25, color=colours[row[by]], linewidth=2)
+    axes.set_ylim(len(colours) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(False, axis="y")
+
+
+def _wrapped(label: str) -> str:
+    return textwrap.fill(label, 36, max_lines=2, placeholder=" …")
+
+
+def _save(figure: Figure, stem: Path) -> None:
+    box = figure.get_tightbbox().padded(0.1)  # once, where "tight" would draw each file twice
+    for suffix in (".png", ".pdf"):
+        figure.savefig(stem.with_suffix(suffix), dpi=200, bbox_inches=box)
+
+
+def _best_that_fit(groups: list[Group], sign: int) -> list[Group]:
     """A tuning study has more groups than there are ways to draw a line."""
 
     def score(group: Group) -> float:
-        return float(np.mean([run.score or 0 for run in group.counted])) if group.counted else -np.inf
+        return sign * float(group.scores.mean()) if group.counted else -np.inf
 
     best = sorted(groups, key=score, reverse=True)[: len(_COLOURS) * len(_DASHES)]
     return [group for group in groups if group in best]
@@ -95,23 +149,27 @@ def _draw_env(groups: list[Group], styles: Styles, by_steps: Axes, by_time: Axes
         _draw_group(by_steps, group, lambda curve: curve.steps, styles[group])
         _draw_group(by_time, group, lambda curve: curve.seconds / seconds, styles[group])
     by_steps.set_title(groups[0].env_id, loc="left", fontweight="bold")
-    by_steps.set(
-        xlabel="Transitions", ylabel=f"{sources.pop().title()} return" if len(sources) == 1 else "Return"
-    )
+    by_steps.set(xlabel="Transitions", ylabel=_name_of(sources))
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_time.set(xlabel=f"Time ({unit})")
     for axes in (by_steps, by_time):
         axes.set_xlim(left=0)
 
 
+def _name_of(sources: set[str]) -> str:
+    if sources <= {"evaluation", "training"}:
+        return f"{sources.pop().title()} return" if len(sources) == 1 else "Return"
+    return ", ".join(sorted(sources))
+
+
 def _draw_group(axes: Axes, group: Group, x_of: Any, style: dict[str, Any]) -> None:
     for run in group.runs:
         if run.left_out_because and run.curve:
-            line = ":" if len(run.curve.returns) > 1 else "x"
-            axes.plot(x_of(run.curve), run.curve.returns, line, color=style["color"], linewidth=0.9)
-    curves: list[Curve] = group.curves
-    if curves:
-        x, mean, low, high = mean_curve(list(map(x_of, curves)), [curve.returns for curve in curves])
+            line = ":" if len(run.curve.values) > 1 else "x"
+            axes.plot(x_of(run.curve), run.curve.values, line, color=style["color"], linewidth=0.9)
+    seeds = [[(x_of(run.curve), run.curve.values) for run in forks if run.curve] for forks in group.seeds]
+    if any(seeds):
+        x, mean, low, high = mean_curve(list(filter(None, seeds)))
         axes.plot(x, mean, linewidth=1.5, marker="o" if len(x) == 1 else "", **style)
         axes.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
 
@@ -123,15 +181,17 @@ def _legend_handles(groups: list[Group], styles: Styles, hidden: int) -> list[Li
     if any(run.left_out_because and run.curve for run in runs):
         handles.append(Line2D([], [], color="grey", linestyle=":", label="a run left out of the mean"))
     if hidden:
-        handles.append(Line2D([], [], linestyle="", label=f"not drawn: {hidden:,} that scored lower"))
+        handles.append(Line2D([], [], linestyle="", label=f"not drawn: {hidden:,} that scored worse"))
     return handles
 
 
 def _legend(group: Group, name_the_source: bool) -> str:
     count, inexact = len(group.counted), sum(not run.exact for run in group.counted)
+    seeds = len(group.seeds)
     notes = [
-        plural(count, "seed") if count else "all left out",
+        plural(seeds, "seed") if count else "all left out",
+        *([f"{count} forks"] if seeds < count else []),
         *([f"{inexact} inexact"] if inexact else []),
     ]
-    notes += [curve.source for curve in group.curves[:1] if name_the_source]
+    notes += [group.source] if name_the_source and group.source else []
     return textwrap.fill(f"{group.label.short} ({', '.join(notes)})", 44)

@@ -1,109 +1,159 @@
-"""The tables of a report: one row a group, and one row a run."""
+"""The tables of a report, as CSV, Markdown and LaTeX."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rlframe.results.groups import Group, Score
-from rlframe.results.statistics import bootstrap_interval, interquartile_mean
+from rlframe.results.aggregate import Aggregate
+from rlframe.results.curves import RETURN
+from rlframe.results.frames import STATISTICS, Results
+from rlframe.results.groups import Scoring
 from rlframe.text import format_return, spreadsheet_cell
 
-_STATISTICS: dict[str, Any] = {"mean": np.mean, "iqm": interquartile_mean}
-_SCORES = {
-    "last": "A run's score is its last evaluation's mean return, unless a note says otherwise.",
-    "held-out": "A run's score is its mean return on fresh episodes, from `eval --save`.",
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "^": r"\^{}",
+    "~": r"\~{}",
+    "<": "$<$",
+    ">": "$>$",
+    "|": "$|$",
+    "[": "{[}",
 }
+_LATEX |= {each: f"\\{each}" for each in "&%$#_{}"} | {"…": r"\dots{}", "*": "{*}"}
+
+Table = tuple[dict[str, str], list[list[str]]]
+"""Each heading with its alignment, l or r, and the rows."""
 
 
-def write_tables(groups: Sequence[Group], unreadable: Sequence[str], score: Score, folder: Path) -> str:
-    """Writes summary.csv, runs.csv and summary.md, and returns the Markdown."""
-    summary = pd.DataFrame([_summary_row(group, score) for group in groups])
-    runs = pd.DataFrame(
-        {
-            "env": group.env_id,
-            "label": group.label.full,
-            "seed": run.seed,
-            "state": run.state,
-            "exact": run.exact,
-        }
-        | {"score": run.score, "left_out_because": run.left_out_because, "path": str(run.folder)}
-        for group in groups
-        for run in sorted(group.runs, key=lambda run: run.seed)
-    )
-    for name, table in {"summary": summary, "runs": runs}.items():
-        table.map(spreadsheet_cell).to_csv(folder / f"{name}.csv", index=False)
-    markdown = _markdown(summary, groups, unreadable, score)
+def write_tables(results: Results, aggregate: Aggregate | None, folder: Path) -> str:
+    """Returns the Markdown."""
+    frames = {"summary": results.summary, "runs": results.runs, "curves": results.curves}
+    if aggregate:
+        frames |= {"aggregate": aggregate.scores, "profiles": aggregate.profiles}
+        frames["improvement"] = aggregate.improvements
+    for name, frame in frames.items():
+        _as_text_cells(frame).to_csv(folder / f"{name}.csv", index=False)
+    tables = [_summary_table(results.summary), *(_aggregate_tables(aggregate) if aggregate else ())]
+    (folder / "summary.tex").write_text("\n".join(map(_latex, tables)), encoding="utf-8")
+    parts = [_markdown(tables[0]), _what_a_score_is(results.scoring), "\n".join(_marked_runs(results))]
+    if aggregate:
+        parts += [*map(_markdown, tables[1:]), "\n".join(map(_escaped, aggregate.notes))]
+    markdown = "\n\n".join(filter(None, parts)) + "\n"
     (folder / "summary.md").write_text(markdown, encoding="utf-8")
     return markdown
 
 
-def _summary_row(group: Group, score: Score) -> dict[str, Any]:
-    scores = np.array([run.score for run in group.counted])
-    row: dict[str, Any] = {"env": group.env_id, "label": group.label.full, "runs": len(scores)}
-    for name, statistic in _STATISTICS.items():
-        values = (statistic(scores), *bootstrap_interval(scores, statistic)) if len(scores) else [np.nan] * 3
-        row |= dict(zip((name, f"{name}_low", f"{name}_high"), map(float, values), strict=True))
-    return row | {
-        "score": score if score == "held-out" else next((curve.source for curve in group.curves), None),
-        "inexact": sum(not run.exact for run in group.counted),
-        "unfinished": sum(run.state != "finished" for run in group.runs),
-        "left_out": len(group.runs) - len(scores),
-        "total_timesteps": group.settings["total_timesteps"],
-    }
-
-
-def _markdown(summary: pd.DataFrame, groups: Sequence[Group], unreadable: Sequence[str], score: Score) -> str:
-    lines = [
-        "| Env | Settings | Steps | Runs | Mean [95%] | Interquartile mean [95%] | Notes |",
-        "|---|---|--:|--:|--:|--:|---|",
-    ]
-    for row in summary.to_dict("records"):
-        notes = {
-            f"includes {row['inexact']} inexact": row["inexact"],
-            f"{row['left_out']} left out": row["left_out"],
-            "training return: it has no evaluations": row["score"] == "training",
+def _as_text_cells(frame: pd.DataFrame) -> pd.DataFrame:
+    texts = frame.select_dtypes(exclude=["number", "bool"])
+    formulas = {
+        name: {
+            each: spreadsheet_cell(each)
+            for each in column.dropna().unique()
+            if spreadsheet_cell(each) != each
         }
-        cells = [
-            _escaped(row["env"]),
-            _escaped(row["label"]),
-            f"{row['total_timesteps']:,}",
-            str(row["runs"]),
-        ]
-        cells += [_estimate(row[name], row[f"{name}_low"], row[f"{name}_high"]) for name in _STATISTICS]
-        lines.append(
-            f"| {' | '.join(cells)} | {'; '.join(note for note, applies in notes.items() if applies)} |"
+        for name, column in texts.items()
+    }
+    return frame.replace({name: own for name, own in formulas.items() if own}).rename(
+        columns=spreadsheet_cell
+    )
+
+
+def _summary_table(summary: pd.DataFrame) -> Table:
+    headings = {"Env": "l", "Settings": "l", "Steps": "r", "Runs": "r", "Mean [95%]": "r"}
+    rows = [
+        [row["env"], row["label"], f"{row['total_timesteps']:,}", str(row["runs"])]
+        + [_estimate(row, name) for name in STATISTICS]
+        + [row["notes"]]
+        for row in summary.to_dict("records")
+    ]
+    return headings | {"Interquartile mean [95%]": "r", "Notes": "l"}, rows
+
+
+def _aggregate_tables(aggregate: Aggregate) -> Iterator[Table]:
+    headings = {"Across tasks": "l", "Tasks": "r", "Seeds": "r", "Interquartile mean [95%]": "r"}
+    yield (
+        headings | {"Mean [95%]": "r", "Median [95%]": "r"},
+        [
+            [row["label"], str(row["tasks"]), str(row["seeds"])]
+            + [_estimate(row, name, "{:.2f}".format) for name in ("iqm", "mean", "median")]
+            for row in aggregate.scores.to_dict("records")
+        ],
+    )
+    if pairs := aggregate.improvements.to_dict("records"):
+        yield (
+            {"A run of": "l", "beats one of": "l", "with probability [95%]": "r"},
+            [[row["label"], row["against"], _estimate(row, "probability", "{:.2f}".format)] for row in pairs],
         )
-    lines += [
-        "",
-        _SCORES[score],
-        "Intervals are percentile bootstraps over runs, and are too narrow with few seeds.",
-    ]
-    marked = [
-        f"{run.folder}: "
-        + (f"left out ({run.left_out_because})" if run.left_out_because else "inexact, and counted")
-        for group in groups
-        for run in group.runs
-        if run.left_out_because or not run.exact
-    ]
-    if marked or unreadable:
-        lines += [
-            "",
-            *(f"- {_escaped(line)}" for line in [*marked, *(f"unreadable: {u}" for u in unreadable)]),
-        ]
-    return "\n".join(lines) + "\n"
 
 
-def _estimate(value: float, low: float, high: float) -> str:
+def _estimate(row: dict[Any, Any], name: str, number: Callable[[float], str] | None = None) -> str:
+    value, low, high = (row[name + end] for end in ("", "_low", "_high"))
     if np.isnan(value):
         return ""
-    mean, *ends = (format_return(each, like=value).replace(",", "") for each in (value, low, high))
-    return mean if np.isnan(low) else f"{mean} [{', '.join(ends)}]"
+    is_tiny = 0 < abs(value) < 0.01  # as a loss or a learning rate may be
+    number = number or (
+        "{:.2e}".format if is_tiny else lambda each: format_return(each, value).replace(",", "")
+    )
+    return number(value) if np.isnan(low) else f"{number(value)} [{number(low)}, {number(high)}]"
+
+
+def _what_a_score_is(scoring: Scoring) -> str:
+    name = _escaped(scoring.metric)
+    if scoring.score == "held-out":
+        what = f"its mean {name} on fresh episodes, from `eval --save`"
+    elif scoring.metric == RETURN:
+        what = "its last evaluation's mean return, unless a note says otherwise"
+    else:
+        what = f"the last value that it logged of {name}"
+    return (
+        f"A run's score is {what}.\n"
+        "Intervals are percentile bootstraps over independent seeds, and are too narrow with few of those."
+    )
+
+
+def _marked_runs(results: Results) -> Iterator[str]:
+    for run in (run for group in results.groups for run in group.runs):
+        if run.left_out_because or not run.exact:
+            mark = f"left out ({run.left_out_because})" if run.left_out_because else "inexact, and counted"
+            yield f"- {_escaped(f'{run.folder}: {mark}')}"
+    yield from (f"- {_escaped(f'unreadable: {line}')}" for line in results.unreadable)
+
+
+def _markdown(table: Table) -> str:
+    headings, rows = table
+    cells = (
+        [_escaped(cell) if side == "l" else cell for cell, side in zip(row, headings.values(), strict=True)]
+        for row in rows
+    )
+    rule = "|".join("---" if side == "l" else "--:" for side in headings.values())
+    return "\n".join(
+        [f"| {' | '.join(headings)} |", f"|{rule}|", *(f"| {' | '.join(row)} |" for row in cells)]
+    )
 
 
 def _escaped(text: str) -> str:
     """An underscore inside a word is not markup."""
     return re.sub(r"[\\`*|<\[$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex(table: Table) -> str:
+    """For the booktabs package. A column with nothing in it is left out."""
+    headings, rows = table
+    columns = [
+        (side, heading, *cells)
+        for (heading, side), *cells in zip(headings.items(), *rows, strict=True)
+        if any(cells)
+    ]
+    sides, *lines = zip(*columns, strict=True)
+
+    def cell(text: str, side: str) -> str:
+        escaped = " ".join(text.split()).translate(str.maketrans(_LATEX))
+        return re.sub(r"(?<!e)-(?=\d)", "$-$", escaped) if side == "r" else escaped
+
+    first, *rest = (" & ".join(map(cell, line, sides)) + r" \\" for line in lines)
+    begin = rf"\begin{{tabular}}{{{''.join(sides)}}}"
+    return "\n".join([begin, r"\toprule", first, r"\midrule", *rest, r"\bottomrule", r"\end{tabular}", ""])

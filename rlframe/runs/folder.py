@@ -48,6 +48,7 @@ class RunFolder:
         self.digests_file = self.path / "digests.txt"
         self.damaged = self.path / "damaged"
         self.best = self.path / "best"
+        self.displaced = self.path / "displaced"
         self.final = self.path / "final"
 
     def __str__(self) -> str:
@@ -100,6 +101,12 @@ class RunFolder:
         values = relocated(settings, self.path).to_dict() | {"restart": False}
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         store.write_atomically(self.config_file, text.encode())
+
+    def copy_settings_to(self, model: Path) -> None:
+        """So that a copy of that folder can be loaded and evaluated on its own."""
+        for file in (self.config_file, self.env_file):
+            if content := store.read_if_there(file):
+                (model / file.name).write_bytes(content)
 
     @store.patient
     def write_hydra_files(self, job: Job) -> None:
@@ -192,6 +199,10 @@ class RunFolder:
             return self.path.rename(next(path for path in names if not path.exists()))
 
     @property
+    def is_a_copied_model(self) -> bool:
+        return all((self.path / name).is_file() for name in ("model.zip", store.MANIFEST, "config.yaml"))
+
+    @property
     def is_set_aside(self) -> bool:
         return re.search(r"\.old\d+$", self.path.name) is not None
 
@@ -206,6 +217,17 @@ def leaving_no_empty_folder(path: Path) -> Iterator[None]:
         for folder in new:
             with suppress(OSError):
                 folder.rmdir()
+
+
+def run_and_model(path: str | os.PathLike[str]) -> tuple[RunFolder, str | None]:
+    """For RUN/best, RUN/checkpoints/500 and the model.zip in either, the run and that model's name."""
+    folder = RunFolder(path).path
+    folder = folder.parent if folder.name == "model.zip" and folder.is_file() else folder
+    run = RunFolder(folder.parent.parent if folder.name.isdecimal() else folder.parent)
+    is_its_own = folder.name.isdecimal() or folder in (run.best, run.final)
+    if is_its_own and (folder / "model.zip").is_file() and run.status_file.is_file():
+        return run, folder.name
+    return RunFolder(folder), None
 
 
 def find_runs(root: str | os.PathLike[str]) -> list[RunFolder]:

@@ -34,12 +34,14 @@ OUTSIDE = (
     "env.metrics",
     "callbacks.checkpoint",
     "callbacks.eval",
+    "callbacks.eval.video",
     "callbacks.best_model",
 )
 
 # A key added after the first release, and the value at which older runs behaved. At that value it
 # stays out of the hash, so that they keep their identity. Null and [] are neutral without an entry.
 NEUTRAL: dict[str, Any] = {
+    "extend": False,
     "env.seed_resets": False,
     "env.vector": False,
     "callbacks.early_stop.metric": "return",
@@ -68,8 +70,11 @@ def learning_settings(settings: Settings) -> dict[str, Any]:
 
 
 def run_id(settings: Settings) -> str:
-    text = json.dumps(learning_settings(settings), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    return id_of(learning_settings(settings))
+
+
+def id_of(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def path_for(job: Job) -> Path:
@@ -118,16 +123,26 @@ def _normalized(value: Any) -> Any:
 
 def _label(job: Job) -> str:
     given = {key_of(override): override.partition("=")[2] for override in job.overrides if override[0] != "~"}
-    words = [job.settings.name, given.get("experiment"), f"seed{job.settings.seed}"]
+    seed = f"seed{job.settings.seed}"
+    words = [job.settings.name, given.get("experiment"), seed]
     inside = learning_settings(job.settings)
     for key in sorted(given.keys() - _SHOWN_ELSEWHERE):
         if any(is_under(other, key) for other in inside):
             word, value = key.rpartition(".")[2].strip("_"), inside.get(key, given[key])
             shown = "x".join(map(str, value)) if isinstance(value, list) else value
             words.append(word if value is True else f"{word}{shown}")
-    return _folder_name("_".join(word for word in words if word))
+    label = ""
+    for word in map(_plain, filter(None, words)):
+        # A value that is cut short would read as another. Room for the seed is always left.
+        room = _LABEL_LENGTH - len(label) - (0 if seed in label or word == seed else len(seed) + 1)
+        label += f"{word}_" if 0 < len(word) <= room else ""
+    return label.rstrip("_")
 
 
 def _folder_name(text: str) -> str:
+    return _plain(text, _LABEL_LENGTH) or "run"
+
+
+def _plain(text: str, most: int | None = None) -> str:
     """One level, and nothing that a shell or a Hydra override would need quoted."""
-    return re.sub(r"[^A-Za-z0-9.-]+", "_", text)[:_LABEL_LENGTH].strip("._-") or "run"
+    return re.sub(r"[^A-Za-z0-9.-]+", "_", text)[:most].strip("._-")

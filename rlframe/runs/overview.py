@@ -19,6 +19,7 @@ from rlframe.text import format_return, format_setting, plural, printable
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
 _LABEL_LENGTH = 16
+_OF_THE_SCORE = ("env.eval_kwargs", "callbacks.eval.deterministic")
 _ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
 _SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
 
@@ -56,6 +57,8 @@ def _group(rows: list[Row]) -> Iterator[str]:
     for row, (info, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _order(pair[0])):
         yield aligned(row)
         yield from (f"      {remark}" for remark in _remarks(info, settings))
+        if changed := info.changed_code:
+            yield f"      code has changed since: {', '.join(changed)}"
 
 
 def _order(row: Sequence[str]) -> list[str | int]:
@@ -66,10 +69,8 @@ def _order(row: Sequence[str]) -> list[str | int]:
 def _cells(info: RunInfo, settings: dict[str, Any] | None, keys: list[str]) -> tuple[str, ...]:
     name, status = _shortened(info.folder.path.name), info.status
     state = "pruned" if info.is_pruned else info.state
-    shown = (
-        " ".join(f"{key}={format_setting(settings[key])}" for key in keys if key in settings)
-        if settings
-        else ""
+    shown = " ".join(
+        f"{key}={format_setting(settings[key], digits=15)}" for key in keys if settings and key in settings
     )
     if status is None:
         return name, state, "", "", "", "", "", shown
@@ -82,7 +83,8 @@ def _cells(info: RunInfo, settings: dict[str, Any] | None, keys: list[str]) -> t
 def _shortened(name: str) -> str:
     """To a pattern that a shell expands to the folder."""
     label, _, identity = name.rpartition("-")
-    return f"{label[:_LABEL_LENGTH]}*-{identity}" if len(label) > _LABEL_LENGTH + 1 else name
+    words = label[: _LABEL_LENGTH + 1].rpartition("_")[0]  # never half a value
+    return f"{words}*-{identity}" if len(label) > _LABEL_LENGTH + 1 else name
 
 
 def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
@@ -98,6 +100,7 @@ def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
     if settings is None and not info.is_live:
         yield "config.yaml is missing or damaged"
     if status:
+        yield from (f"extended at step {step:,}" for step in status.extended_at)
         yield from (f"not exact: {reason}" for reason in status.inexact_reasons)
 
 
@@ -107,12 +110,12 @@ def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
         first = all_settings[0]
         differing |= {key: None for key, value in settings.items() if first.get(key) != value}
         differing |= {key: None for key in sorted(first.keys() - settings.keys()) if first[key] is not None}
-    return sorted(filter(_affects_learning, differing), key=lambda key: (key == "seed", key))
+    return sorted(filter(_affects_the_result, differing), key=lambda key: (key == "seed", key))
 
 
 @cache
-def _affects_learning(key: str) -> bool:
-    return not is_under(key, *OUTSIDE)
+def _affects_the_result(key: str) -> bool:
+    return is_under(key, *_OF_THE_SCORE) or not is_under(key, *OUTSIDE)
 
 
 def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:

@@ -110,6 +110,10 @@ def changed_modules(recorded: Digests, at_build: Digests | None = None) -> list[
     return changed
 
 
+def changed_since(provenance_file: Path) -> list[str]:
+    return changed_modules(latest_start(provenance_file).get("code", {}))
+
+
 def _git() -> dict[str, Any] | None:
     """Of the working directory, where the user's code is."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -59,6 +59,7 @@ def enqueue(job: Job, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | N
             return False
         status = status or Status.of_new_run(job.settings)
         status.mark_queued()
+        status.swept = list(job.swept) or status.swept
         folder.write_settings(job.settings)
         folder.write_hydra_files(job)
         QueueEntry(str(sweep)).write(folder)

@@ -58,6 +58,10 @@ def _rows_of(checkpoint: Path) -> set[str]:
     return set()
 
 
+def has_buffer(checkpoint: Path) -> bool:
+    return bool(store.entries(checkpoint, _BUFFER_FILES))
+
+
 def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
     """Of the runs whose state or buffer these have yet to take in."""
     sources = []
@@ -86,7 +90,7 @@ def free_disk(folder: RunFolder) -> None:
         folder.clean_up()
         store.verify(folder.final)  # otherwise a checkpoint may be the only good model
         steps = folder.checkpoint_steps()
-        if steps and store.entries(folder.checkpoint(steps[-1]), _BUFFER_FILES):
+        if steps and has_buffer(folder.checkpoint(steps[-1])):
             _recommit_without_buffer(folder.checkpoint(steps[-1]))
         drop_checkpoints(folder, steps[:-1])
         if folder.buffer.is_symlink():

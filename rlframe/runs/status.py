@@ -32,6 +32,13 @@ class Verified(BaseModel):
     weights_until_step: int | None = None
 
 
+class Origin(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    id: str
+    step: int
+
+
 class Status(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
@@ -42,6 +49,12 @@ class Status(BaseModel):
     first_step: int = 0
     """Above 0 with continue_from."""
     total_timesteps: int
+    twin: Origin | None = None
+    """The shorter run that it started from."""
+    extended_at: list[int] = Field(default_factory=list)
+    """The steps at which extend=true made it another run than training from step 0 would have."""
+    swept: list[str] = Field(default_factory=list)
+    """The overrides that told it from the other runs of its sweep."""
     n_updates: int = 0
     buffer_capacity: int | None = None
     buffer_rows: int | None = None

@@ -7,13 +7,16 @@ file, a short one or a wrong checksum is damage. Network file systems report oth
 import errno
 import itertools
 import json
+import operator
 import os
 import secrets
 import shutil
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -27,6 +30,9 @@ MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.5)
 _WILL_NOT_PASS = (*DISK_IS_FULL, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG)
+
+_SYNCS_AT_ONCE = 8
+_start_sync: ContextVar[Callable[..., None]] = ContextVar("start_sync")
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -94,6 +100,25 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
+def fsync_by_commit(path: Path) -> None:
+    """For a file that a commit refers to. Within `committing` it is synced meanwhile, and otherwise now."""
+    _start_sync.get(operator.call)(patient(fsync), path)
+
+
+@contextmanager
+def _syncing_together() -> Iterator[None]:
+    """A disk takes little longer over several files than over one."""
+    syncs: list[Future] = []
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+        token = _start_sync.set(lambda *call: syncs.append(threads.submit(*call)))
+        try:
+            yield
+        finally:
+            _start_sync.reset(token)
+            for sync in syncs:
+                sync.result()
+
+
 @contextmanager
 def writing_atomically(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
     """Yields a free name to write to, which then takes the place of `path`.
@@ -116,15 +141,12 @@ def write_atomically(path: Path, content: bytes, suffix: str = ".tmp") -> None:
 
 
 @patient
-def write_at(path: Path, size: int, content: bytes, *, sync: bool = False) -> None:
+def write_at(path: Path, size: int, content: bytes) -> None:
     """Appends to the first `size` bytes, so that nothing stays of an attempt that failed or was killed."""
     with path.open("ab") as file:
         if file.tell() != size:
             file.truncate(size)
         file.write(content)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
 
 
 def write_json(path: Path, values: Any, suffix: str = ".tmp") -> None:
@@ -150,12 +172,16 @@ def committing(folder: Path, **facts: Any) -> Iterator[Path]:
         folder.parent.mkdir(exist_ok=True)
     staging.mkdir()
     try:
-        yield staging
-        files = {path.name: _checksum(path) for path in sorted(staging.iterdir())}
-        manifest = {"format": FORMAT, **facts, "files": files}
-        (staging / MANIFEST).write_text(json.dumps(manifest | {"crc32": _own_checksum(manifest)}, indent=2))
-        for path in [*staging.iterdir(), staging]:
-            fsync(path)
+        with _syncing_together():
+            yield staging
+            paths = sorted(staging.iterdir())
+            for path in paths:
+                _start_sync.get()(fsync, path)
+            manifest = {"format": FORMAT, **facts, "files": {path.name: _checksum(path) for path in paths}}
+            text = json.dumps(manifest | {"crc32": _own_checksum(manifest)}, indent=2)
+            (staging / MANIFEST).write_text(text)
+            for path in (staging / MANIFEST, staging):
+                _start_sync.get()(fsync, path)
         # A folder cannot be renamed over another, so the old one steps aside until the new one is in.
         if folder.exists():
             discard(_previous(folder))

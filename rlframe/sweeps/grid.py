@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -23,6 +24,7 @@ from rlframe.sweeps.preflight import preflight
 from rlframe.system.signals import StopRequest
 from rlframe.text import plural
 from rlframe.training.run import start_over, warn_of_other_variables
+from rlframe.warmstart.twin import find_twin
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ def complete(plan: Sequence[PlannedRun], launch: Launch, options: GridOptions, o
     runs = list(zip(plan, survey(run.folder for run in plan), strict=True))
     due = [(run, info) for run, info in runs if _is_due(run, info)]
     _announce(runs, len(due))
+    _announce_twins(run for run, _ in due if not run.folder.checkpoint_steps())
     started = []
     with StopRequest() as stop, closing(launch):
         if due:
@@ -95,9 +98,26 @@ def _announce(runs: Sequence[tuple[PlannedRun, RunInfo]], due: int) -> None:
     )
 
 
+def _announce_twins(new: Iterable[PlannedRun]) -> None:
+    """The jobs say so too, and on a cluster no one is looking."""
+    outlooks: Counter[str] = Counter()
+    for run in new:
+        settings = run.job.settings
+        if (twin := find_twin(settings, run.folder)) is None:
+            outlooks["from step 0: extend=true finds no finished, shorter twin."] += settings.extend
+        elif twin.is_taken_by(settings):
+            marked = ", and be marked as extended" * bool(twin.obstacles)
+            outlooks[f"from a twin of {twin.status.total_timesteps:,} steps{marked}."] += 1
+        else:
+            outlooks[f"from step 0, and not from a shorter twin: {twin.advice}"] += 1
+    for outlook, count in (+outlooks).items():
+        log.info(f"{plural(count, 'run')} will start {outlook}")
+
+
 def warn_of_edited_code(finished: Iterable[RunFolder]) -> None:
-    recorded = (provenance.latest_start(folder.provenance_file).get("code", {}) for folder in finished)
-    if stale := [modules for modules in map(provenance.changed_modules, recorded) if modules]:
+    if stale := [
+        modules for folder in finished if (modules := provenance.changed_since(folder.provenance_file))
+    ]:
         names = ", ".join(sorted(set().union(*stale)))
         log.warning(
             f"{names} changed after {plural(len(stale), 'finished run')}, whose results are the old code's."

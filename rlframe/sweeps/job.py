@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 STOP_FILE = "stop"
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_SLOW_IMPORTS = ("rlframe.training.trainer", "torch._dynamo")  # an optimiser's constructor imports the second
+_SLOW_IMPORTS = (
+    "rlframe.training.trainer",
+    "torch._dynamo",
+)  # a step of torch's optimisers imports the second
 
 Pruner = Callable[[RunFolder, StopRequest, Status], None]
 """Sees each change of a run's status, and may ask it to stop."""

@@ -1,7 +1,7 @@
 """Planning a sweep: its options, and the distinct runs that its jobs' overrides name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from hydra.core.config_loader import ConfigLoader
@@ -76,8 +76,10 @@ class Planner:
         config.hydra.job.num = config.hydra.job.id = number
         return config
 
-    def run(self, overrides: Sequence[str], label: str = "", number: int = 0) -> PlannedRun:
-        job = checked_job(self.compose(overrides, number))
+    def run(
+        self, overrides: Sequence[str], label: str = "", number: int = 0, swept: Sequence[str] = ()
+    ) -> PlannedRun:
+        job = replace(checked_job(self.compose(overrides, number)), swept=swept)
         return PlannedRun(job, RunFolder(path_for(job)), label, overrides)
 
     def runs(self, combinations: Sequence[Sequence[str]]) -> list[PlannedRun]:
@@ -86,9 +88,9 @@ class Planner:
         plan: dict[tuple[str, str], PlannedRun] = {}
         problems: Problems = {}
         for number, overrides in enumerate(combinations):
-            label = " ".join(override for override in overrides if override not in common)
+            label = " ".join(swept := [override for override in overrides if override not in common])
             try:
-                run = self.run(overrides, label, number)
+                run = self.run(overrides, label, number, swept)
                 first = plan.setdefault((run.job.settings.output_dir, run_id(run.job.settings)), run)
                 if first.job.env_set != run.job.env_set:
                     raise UsageError(

@@ -20,9 +20,10 @@ from rlframe.envs.episodes import EpisodeMetrics
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.isolated import choose_workers
 from rlframe.envs.pool import EnvPool
+from rlframe.envs.rendering import check_renders, prepare_rendering
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.vec_wrappers import wrap_for_training
-from rlframe.errors import UsageError
+from rlframe.errors import UsageError, about
 from rlframe.policy.evaluate import Evaluator
 
 
@@ -31,7 +32,12 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
     """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over."""
     if settings.wandb.project:
         require_extra("wandb", ["wandb"], "wandb.project")
-    modules_before = set(sys.modules)
+    modules_before, eval_env = set(sys.modules), settings.env
+    if is_filmed := bool(settings.callbacks.eval and settings.callbacks.eval.video):
+        rendering = {"render_mode": prepare_rendering(to_file=True)}
+        with about("callbacks.eval.video"):
+            check_renders(settings.env)
+        eval_env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | rendering})
     recipe = make_recipe(settings.env)
     workers = settings.env.workers
     if workers == "auto":
@@ -41,7 +47,7 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
     with ExitStack() as stack:
         evaluator = None
         if evaluation := settings.callbacks.eval:  # first, while no env has left a trace on this process
-            evaluator = Evaluator(settings.env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
+            evaluator = Evaluator(eval_env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
             stack.callback(evaluator.close)
         pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
         if settings.env.metrics:
@@ -52,6 +58,8 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
             _check_same_shapes(evaluator.pool, pool)
             if not earlier and settings.env.restore != "reset":  # hardware takes no step that it need not
                 evaluator.try_env()
+            if is_filmed:
+                evaluator.try_rendering()
         if pool.description.has_reset_steps:
             check_reset_steps_can_be_left_out(settings, env)
 

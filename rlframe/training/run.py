@@ -154,7 +154,7 @@ def warn_of_other_variables(job: Job, folder: RunFolder) -> None:
 def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
     for note in job.notes:
         log.info(f"Note: {note}")
-    if changed := provenance.changed_modules(provenance.latest_start(folder.provenance_file).get("code", {})):
+    if changed := provenance.changed_since(folder.provenance_file):
         log.warning(f"{', '.join(changed)} changed after this run. Its results are the old code's.")
     with suppress(UsageError, RunError, OSError):
         asked = job.settings.env.metrics.items()
@@ -172,6 +172,10 @@ def _closing_summary(folder: RunFolder, status: Status, headline: str) -> str:
     lines = [
         f"{headline}: {work}{early}",
         f"  returns  {status.returns_text() or 'no episode has ended'}",
+        *(
+            f"  extended at step {step:,}, so training from step 0 may give another run"
+            for step in status.extended_at
+        ),
         *(f"  inexact  {reason}" for reason in status.inexact_reasons),
         f"  curves   tensorboard --logdir {path}",
         f"  score    python -m rlframe eval {path}",

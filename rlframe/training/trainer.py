@@ -35,7 +35,9 @@ from rlframe.runs.status import OnProgress, Status
 from rlframe.system.signals import StopRequest, TrialPruned
 from rlframe.training.build import build, own_callbacks
 from rlframe.training.summary import notes_on_envs, opening_summary
+from rlframe.warmstart.extend import Extension, UnfitTwinError, choose_extension
 from rlframe.warmstart.start import WarmStart
+from rlframe.warmstart.twin import STOPPED_BY_A_CALLBACK
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +51,8 @@ def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_pro
     env = job.settings.env
     for restart in itertools.count(1):
         try:
-            with (
-                ExitStack() as traces,
-                watching_envs(stop, env.step_timeout, partial(_leave, folder, status)),
-            ):
-                return _train(job, folder, status, stop, on_progress, traces)
+            with watching_envs(stop, env.step_timeout, partial(_leave, folder, status)):
+                return _train(job, folder, status, stop, on_progress)
         except Exception as error:
             if isinstance(error, UsageError) or not came_from_an_env(error):
                 raise
@@ -69,21 +68,39 @@ def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_pro
     return None
 
 
-def _train(
-    job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress, traces: ExitStack
+def _train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress) -> None:
+    settings = job.settings
+    if start := newest_good_checkpoint(folder) or choose_extension(settings, folder):
+        try:
+            return _train_from(start, job, folder, status, stop, on_progress)
+        except UnfitTwinError as error:
+            log.info(str(error))
+    return _train_from(WarmStart(settings), job, folder, status, stop, on_progress)
+
+
+def _train_from(
+    start: Checkpoint | WarmStart,
+    job: Job,
+    folder: RunFolder,
+    status: Status,
+    stop: StopRequest,
+    on_progress: OnProgress,
 ) -> None:
-    checkpoint = newest_good_checkpoint(folder)
-    start = checkpoint or WarmStart(job.settings)
-    with build(job.settings, start.conditions, start.head_start) as run:
-        if job.settings.env.max_restarts:
+    resumed = start if type(start) is Checkpoint else None
+    with ExitStack() as traces, build(job.settings, start.conditions, start.head_start) as run:
+        if job.settings.env.max_restarts or isinstance(start, Extension):
+            run.may_start_again = True
             traces.push(lambda failure, *_: run.undo_traces() if failure else None)
-        if isinstance(start, WarmStart):
+        if isinstance(start, WarmStart | Extension):
             start.check(run)
         lock.check_still_held(folder.lock_file)  # building can take minutes
-        _announce(job, folder, status, run, checkpoint)
-        if checkpoint:  # later ones are damaged, and describe the history that is about to be cut
-            set_damage_aside(folder, checkpoint.step, bool(checkpoint.damaged_rows))
-        with run.writing_to(folder, checkpoint.state["history"] if checkpoint else None):
+        _announce(job, folder, status, run, start)
+        history = start.copy_history(folder) if isinstance(start, Extension) else None
+        if resumed:  # later ones are damaged, and describe the history that is about to be cut
+            set_damage_aside(folder, resumed.step, bool(resumed.damaged_rows))
+        with run.writing_to(folder, resumed.state["history"] if resumed else history):
+            if not resumed:
+                run.history.write_settings(status.swept or job.overrides)
             if job.settings.wandb.project:
                 run.callbacks = own_callbacks(job.settings)
             _Trainer(run, start, status, stop, on_progress).learn()
@@ -110,10 +127,19 @@ class _Trainer(BaseCallback):
             on_progress,
         )
         self._overrun: _Overrun | None = None
+        self._checkpointer: Checkpointer | None = None
         self._first_step = start.step if isinstance(start, Checkpoint) else start.head_start.step
         self._left_boundary_at = self._lock_checked_at = time.monotonic()
 
     def learn(self) -> None:
+        try:
+            self._learn()
+            self._end()
+        finally:
+            if self._checkpointer:
+                self._checkpointer.wait()
+
+    def _learn(self) -> None:
         run = self._run
         first = [ResetSteps(run.settings.seed)] if run.pool.description.has_reset_steps else []
         own = [OwnCallbacks(run.callbacks)] if run.callbacks else []
@@ -127,7 +153,7 @@ class _Trainer(BaseCallback):
                 raise self._overrun.interruption from None
             if isinstance(error, UsageError) and run.model.num_timesteps > self._first_step:
                 raise RunError(str(error)) from None  # bad input would leave no folder, and this is a run
-            if not isinstance(error, RlframeError):
+            if not isinstance(error, RlframeError | UnfitTwinError):
                 refuse_if_diverged(run.model)  # torch reports NaN as a puzzling ValueError
             raise
         finally:
@@ -136,7 +162,14 @@ class _Trainer(BaseCallback):
         if self._overrun:
             raise self._overrun.interruption
         if run.model.num_timesteps < total and not run.stopped_early:
-            run.stopped_early = "a callback returned False"
+            run.stopped_early = STOPPED_BY_A_CALLBACK
+
+    def _end(self) -> None:
+        """The last checkpoint holds nothing that is done only at the end, so a longer run can start there."""
+        if self._best:
+            self._best.at_boundary(self._run.model.num_timesteps, is_last=False)
+        if self._checkpointer:
+            self._checkpointer.save()
         self._run_callbacks(is_last=True)
         self._progress.refresh()
 
@@ -146,7 +179,7 @@ class _Trainer(BaseCallback):
         run.start_tracking()
         self._start.restore(run, self._stop.check)
 
-        best = BestModel(run, settings.best_model) if settings.best_model else None
+        self._best = best = BestModel(run, settings.best_model) if settings.best_model else None
         evaluation = Evaluation(run, best, self._stop.check) if run.evaluator else None
         early_stop = EarlyStop(run, settings.early_stop) if settings.early_stop else None
         self._checkpointer = Checkpointer(run, settings.checkpoint) if settings.checkpoint else None
@@ -160,7 +193,7 @@ class _Trainer(BaseCallback):
         ]
         if not self._checkpointer:
             run.pool.journal.stop()
-        elif isinstance(self._start, WarmStart) and self._start.has_sources:
+        elif self._start.has_sources:
             self._checkpointer.save()  # from here on the run does not need its sources
         if best:
             best.rescore_if_stale(self._stop.check)
@@ -246,16 +279,16 @@ class _Overrun:
         self._episodes += 1
 
 
-def _announce(job: Job, folder: RunFolder, status: Status, run: Run, checkpoint: Checkpoint | None) -> None:
+def _announce(job: Job, folder: RunFolder, status: Status, run: Run, start: Checkpoint | WarmStart) -> None:
     log.info(opening_summary(run, folder))
     for note in [*job.notes, *run.built.notes, *notes_on_envs(run)]:
         log.info(f"Note: {note}")
     for warning in run.pool.description.warnings:
         log.warning(warning)
-    if checkpoint:
+    if type(start) is Checkpoint:
         status.resumes += 1
-        log.info(f"Resuming from step {checkpoint.step:,}.")
-    elif status.step:
+        log.info(f"Resuming from step {start.step:,}.")
+    elif status.step and isinstance(start, WarmStart):
         log.warning(
             f"This run reached step {status.step:,} but has no checkpoint. "
             f"Starting from step {run.head_start.step:,}."
@@ -273,6 +306,7 @@ def _finish(run: Run, status: Status) -> None:
     finished.mark_finished()
     with store.committing(run.folder.final, step=finished.step, status=finished.model_dump()) as staging:
         write_policy(staging, run.model)
+        run.folder.copy_settings_to(staging)
     status.mark_finished()
     status.write(run.folder.status_file)
 

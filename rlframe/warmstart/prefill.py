@@ -130,7 +130,7 @@ class InitialBuffer:
             self._explain(packing, whole, buffer.handle_timeout_termination)
         self._prefill = []
 
-    def fill(self, model: OffPolicyAlgorithm, state: BufferState | None) -> None:
+    def fill(self, model: OffPolicyAlgorithm, state: BufferState | None, *, quietly: bool = False) -> None:
         assert model.replay_buffer is not None
         if self._packed:
             fill(model.replay_buffer, *self._packed, leave_open=self._keeps_columns)
@@ -138,7 +138,7 @@ class InitialBuffer:
             problem = state.load_from_other_run(source.checkpoint, source.folder.buffer)
             if problem:
                 log.warning(f"continue_from: {problem}.")
-        for message in self._messages:
+        for message in () if quietly else self._messages:
             log.info(message)
 
     def finish(self, model: OffPolicyAlgorithm) -> None:

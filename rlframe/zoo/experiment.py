@@ -95,7 +95,7 @@ def _overlay(entry: Entry, algo: str, old_her: bool) -> dict[str, Any]:
     total_timesteps = entry.take_as(Count, "n_timesteps")
     if total_timesteps is None:
         entry.notes.append("It has no n_timesteps. Add total_timesteps=N.")
-    env = _env_section(entry, algo)
+    env = env_section(entry, algo)
     callbacks = {f"zoo_{number}": spec for number, spec in enumerate(entry.take_targets("callback"), 1)}
     buffer = _buffer_section(entry, old_her) if "replay_ratio" in defaults else {}
     overlay = {
@@ -121,7 +121,7 @@ def _stand_in_env(entry: Entry, algo: str) -> str | None:
     return None
 
 
-def _env_section(entry: Entry, algo: str) -> dict[str, Any]:
+def env_section(entry: Entry, algo: str) -> dict[str, Any]:
     env: dict[str, Any] = {} if entry.name in ("atari", "default") else {"id": _env_id(entry)}
     env["n"] = entry.take_as(Count, "n_envs", 1)
     if algo == "ars" and env["n"] > 1:

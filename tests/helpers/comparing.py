@@ -23,6 +23,7 @@ from rlframe.envs.snapshot.contents import Block
 from rlframe.runs.folder import RunFolder
 
 CLOCK = {"time/fps", "time/time_elapsed", "seconds", "t"}
+OF_ITS_PAST = ("resumes", "seconds", "verified", "swept", "twin")
 
 
 def differences(run, other):
@@ -41,7 +42,7 @@ def contents(run):
         "final": policy(folder.final),
         "best": policy(folder.best),
         "best.json": [path.read_text() for path in folder.best.glob("best.json")],
-        "status": {k: v for k, v in status(run).items() if k not in ("resumes", "seconds", "verified")},
+        "status": {k: v for k, v in status(run).items() if k not in OF_ITS_PAST},
         "buffer": buffer_rows(folder, checkpoint),
         "buffer extras": [dict(np.load(path)) for path in checkpoint.glob("buffer.npz")],
         "buffer whole": [
@@ -101,6 +102,7 @@ def events(run):
     """(tag, step, value) in the order written."""
     files = [LegacyEventFileLoader(str(path)) for path in sorted((run / "tb").iterdir())]
     values = [(value, event.step) for file in files for event in file.Load() for value in event.summary.value]
+    values.sort(key=lambda pair: not pair[0].tag.startswith(("config", "_hparams_")))  # which follow a twin's
     return [(value.tag, step, value.simple_value) for value, step in values if value.tag not in CLOCK]
 
 

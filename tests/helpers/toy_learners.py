@@ -10,7 +10,8 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
+from stable_baselines3.common.vec_env import VecEnvWrapper
 from toys import Curriculum, Walk
 
 
@@ -265,3 +266,17 @@ class SavesItsBuffer(BaseCallback):
 
     def _on_training_end(self):
         self.model.save_replay_buffer("buffer.pkl")
+
+
+class Doubling(VecEnvWrapper):
+    def reset(self):
+        return 2 * self.venv.reset()
+
+    def step_wait(self):
+        observations, *rest = self.venv.step_wait()
+        return 2 * observations, *rest
+
+
+class Branching(FlattenExtractor):
+    def forward(self, observations):
+        return observations if observations.abs().sum() == 0 else -5 * observations

@@ -268,3 +268,29 @@ class Film(Walk):
         if isinstance(self.observation_space, spaces.Dict):
             return {"picture": picture, "position": super().observe()}
         return picture
+
+
+class FilmedWalk(Walk):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, **kwargs):
+        super().__init__(**kwargs)
+        self.render_mode = render_mode
+
+    def render(self):
+        return np.full((20, 30, 3), 10 * self.steps, np.uint8)
+
+
+class Dice(Walk):
+    """Its discrete values start elsewhere than at 0."""
+
+    def __init__(self):
+        super().__init__(discrete=True)
+        parts = {"side": spaces.Discrete(3, start=-1), "position": self.observation_space}
+        self.observation_space, self.action_space = spaces.Dict(parts), spaces.Discrete(3, start=5)
+
+    def observe(self):
+        return {"side": int(np.sign(self.position[0])), "position": super().observe()}
+
+    def step(self, action):
+        return super().step(action - 5)

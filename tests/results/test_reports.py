@@ -6,20 +6,27 @@ import shutil
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 from cases import INTERRUPTIBLE, PPO, WALK
-from comparing import status
+from comparing import progress, status
 from matplotlib.axes import Axes
 from processes import cli
 
+import rlframe
 from rlframe.cli import eval as eval_verb
 from rlframe.cli import report
+from rlframe.cli import status as status_verb
 from rlframe.config.compose import compose_job
+from rlframe.config.schema import Settings
+from rlframe.errors import UsageError
+from rlframe.results.aggregate import read_references
 from rlframe.results.curves import Curve
-from rlframe.results.groups import Group, Label, Run, gather, label_all
+from rlframe.results.groups import Group, Run, Scoring, gather
+from rlframe.results.labels import Label, label_all
 from rlframe.results.plots import write_curves
-from rlframe.runs.folder import find_runs
-from rlframe.runs.identity import learning_settings
+from rlframe.runs.folder import RunFolder, find_runs
+from rlframe.runs.identity import learning_settings, run_id
 from rlframe.runs.survey import survey
 
 CASE = [*PPO, *WALK, INTERRUPTIBLE]
@@ -115,7 +122,7 @@ def test_seeds_that_were_each_continued_stay_one_group_on_one_clock(train):
     sources = [train(*CASE, f"seed={seed}") for seed in range(2)]
     for seed, source in enumerate(sources):
         train(*CASE, f"seed={seed}", "total_timesteps=600", f"continue_from={source}", out="longer")
-    (group,), _ = gather(survey(find_runs("longer")), "last", exact_only=False)
+    (group,), _ = gather(survey(find_runs("longer")), Scoring())
     assert len(group.counted) == 2
     for run in group.runs:
         own, earlier = (
@@ -131,9 +138,9 @@ def test_a_crowded_plot_keeps_the_best_groups(tmp_path):
         group.label, curve = Label("", f"trial{score}"), Curve(*np.ones((3, 1)), "evaluation")
         group.runs.append(Run(None, "", 0, "finished", True, curve, score, None))
     with patch.object(Axes, "legend") as legend:
-        write_curves(groups, tmp_path)
+        write_curves(groups, Scoring(), tmp_path)
     shown = [handle.get_label() for handle in legend.call_args.kwargs["handles"]]
-    assert shown == [*(f"trial{n} (1 seed)" for n in range(9, 30)), "not drawn: 9 that scored lower"]
+    assert shown == [*(f"trial{n} (1 seed)" for n in range(9, 30)), "not drawn: 9 that scored worse"]
 
 
 def labels_of(*commands):
@@ -165,3 +172,98 @@ def test_without_evaluations_a_report_uses_the_training_return_and_says_so(train
     assert float(read_csv(tmp_path / "paper/summary.csv")[0]["mean"]) == pytest.approx(
         status(run)["train_return"]
     )
+
+
+@pytest.fixture
+def copies(train):
+    """Makes runs of other settings and scores without training them."""
+    first = train(*PPO, *WALK, "total_timesteps=140", out="first")
+
+    def copy(score, seed=0, env="toys.Walk", code=None, **changes):
+        settings = RunFolder(first).read_settings().to_dict() | {"seed": seed} | changes
+        settings["env"]["id"] = env
+        settings = Settings.from_dict(settings)
+        folder = RunFolder(shutil.copytree(first, f"outputs/{run_id(settings)}"))
+        folder.write_settings(settings)
+        folder.status_file.write_text(json.dumps(status(first) | {"id": run_id(settings)}))
+        provenance = json.loads(folder.provenance_file.read_text())
+        provenance["code"]["toys"]["sha256"] = code or provenance["code"]["toys"]["sha256"]
+        folder.provenance_file.write_text(json.dumps(provenance))
+        np.savez(folder.path / "evaluations.npz", timesteps=[9, 144], seconds=[1, 2], results=[[0], [score]])
+        return folder.path
+
+    return copy
+
+
+def test_other_code_and_forks_are_not_taken_for_more_seeds(copies, capsys):
+    parents = [copies(1, seed) for seed in range(2)]
+    edited = copies(1000, 2, code="abcdef99")
+    for seed, (parent, score) in enumerate([(0, 10), (0, 20), (0, 30), (1, 40)]):
+        source = {"path": str(parents[parent]), "digest": f"{parents[parent].name}@100"}
+        copies(score, seed, continue_from=source)
+    summary = rlframe.load_results("outputs").summary.set_index("mean")
+    assert summary.loc[[1, 1000, 30], ["runs", "seeds"]].to_numpy().tolist() == [[2, 2], [1, 1], [4, 2]]
+    assert "code=toys@abcdef" in summary.label[1000] and "forks of 2 independent seeds" in summary.notes[30]
+    pooled = rlframe.load_results("outputs", any_code=True).summary.set_index("mean")
+    assert pooled.notes[334] == "mixes different code of toys"
+
+    capsys.readouterr()
+    status_verb.main(["outputs"])
+    assert capsys.readouterr().out.count("code has changed since: toys") == 1
+    eval_verb.main([str(edited), "--episodes", "1"])
+    assert "toys changed after training" in capsys.readouterr().out
+
+
+def test_methods_are_compared_across_envs(copies, tmp_path):
+    for env, scale in {"toys.Walk": 1, "toys.GlobalWalk": 100}.items():
+        for seed in range(2):
+            copies(scale * (seed + 1), seed, env, name="a_&%")
+            copies(scale * (seed + 2), seed, env, name="=b")
+    copies(9, name="only here")
+    (tmp_path / "scale.csv").write_bytes(
+        b"\xef\xbb\xbfEnv, Low, High\r\ntoys.Walk,0,4\r\ntoys.GlobalWalk,0,400\r\n"
+    )
+    report.main(["outputs", "--out", "paper", "--references", "scale.csv"])
+    scores = pd.read_csv("paper/aggregate.csv")
+    assert scores[["label", "iqm"]].to_numpy().tolist() == [["ppo name==b", 0.625], ["ppo name=a_&%", 0.375]]
+    assert pd.read_csv("paper/improvement.csv").probability.tolist() == [0.875]
+    assert "each task: ppo name=only here" in (tmp_path / "paper/summary.md").read_text()
+    assert r"ppo name=a\_\&\% & 2 & 2 & 0.38 {[}0.25, 0.50]" in (tmp_path / "paper/summary.tex").read_text()
+    assert set(pd.read_csv("paper/runs.csv")["name"]) == {"a_&%", "'=b", "only here"}
+    results = rlframe.load_results("outputs")
+    pd.testing.assert_frame_equal(
+        pd.read_csv("paper/curves.csv", dtype={"id": str}), results.curves, check_dtype=False
+    )
+    assert results.curves.groupby("id").value.last().to_dict() == results.runs.set_index("id").score.to_dict()
+    assert (tmp_path / "paper/aggregate.png").stat().st_size
+
+    report.main(["outputs", "--out", "paper", "--mode", "min"])
+    assert pd.read_csv("paper/aggregate.csv").iqm.tolist() == [0.75, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("env;low;high\nA;0;1", "first line"),
+        ("env,low,high\nA,1,1", "two different numbers"),
+        ('env,low,high\nA,0,"1,5"', "two different numbers"),
+        ("env,low,high\nA,0,1\nA,0,2", "twice"),
+        ("", "not a CSV"),
+    ],
+)
+def test_bad_references_are_refused_by_cause(text, says, tmp_path):
+    (tmp_path / "scale.csv").write_text(text)
+    with pytest.raises(UsageError, match=says):
+        read_references(tmp_path / "scale.csv")
+
+
+def test_any_logged_scalar_can_be_reported(train):
+    rows = progress(train(*PPO, *WALK))
+    for name, column in {"success_rate": "eval/success_rate", "train/loss": "train/loss"}.items():
+        results = rlframe.load_results("outputs", name)
+        assert results.curves.value.tolist() == [float(row[column]) for row in rows if row[column]]
+        assert (
+            set(results.curves.metric) == {column} and results.runs.score[0] == results.curves.value.iloc[-1]
+        )
+    with pytest.raises(UsageError, match="Did you mean value_loss"):
+        rlframe.load_results("outputs", "valu_loss")

@@ -80,6 +80,8 @@ class Baseline:
     def save(self, *, only: Sequence[str | None] | None = None, constants: bool = False) -> Snapshot:
         """`only` names roots, in order. `constants` adds the small unchanged parts of the user's objects."""
         landmarks = [each for each in self._landmarks.values() if only is None or each.root in only]
+        if not constants:  # a simulator has hundreds of arrays that never change
+            landmarks = [each for each in landmarks if not each.is_untouched_memory()]
         if only is not None:
             landmarks.sort(key=lambda each: only.index(each.root))
         replaced = {id(each.value) for each in landmarks if each.must_be_replaced()}

@@ -77,6 +77,14 @@ class Landmark:
             self.changed[CONTENT] = None
         return bool(self.changed)
 
+    def is_untouched_memory(self) -> bool:
+        if self.blocks is None or self.changed:
+            return False
+        for key, block in self.blocks.items():  # noqa: SIM110  (a generator would take as long as the digests)
+            if block.digest() != self.marks[key]:
+                return False
+        return True
+
     def parts_to_save(self, replaced: set[int], constants: bool) -> Iterator[tuple[str, str, Any]]:
         """Each key, whether that part is "changed", "constant" or "removed", and the part."""
         if self.kind is Kind.NATIVE:

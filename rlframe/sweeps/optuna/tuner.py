@@ -17,6 +17,7 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.study import Study
 from optuna.trial import Trial, TrialState
 
+from rlframe.config.overrides import key_of
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
@@ -161,7 +162,11 @@ class Tuner:
     def _plan(self, trial: Trial, study: Study) -> list[PlannedRun] | None:
         try:
             seeds = [self._space.overrides(trial.params, index) for index in range(len(self._space.seeds))]
-            plan = [self._planner.run(each, f"trial {trial.number}", trial.number) for each in seeds]
+            label, keys = f"trial {trial.number}", {*map(key_of, trial.params), "seed"}
+            plan = [
+                self._planner.run(each, label, trial.number, [text for text in each if key_of(text) in keys])
+                for each in seeds
+            ]
         except UsageError as error:  # values that are valid alone, and not together
             self._end(trial, study, TrialState.FAIL, remark=str(error))
             return None

@@ -45,8 +45,21 @@ def check_renders(env: EnvSettings) -> None:
         ) from None
 
 
+def first_frame(pool: "EpisodePool") -> Any:
+    if (frame := pool.env_method("render", indices=0)[0]) is None:
+        raise UsageError(
+            f"{pool.recipe.spec.id} renders nothing in the mode rgb_array, so it cannot be filmed."
+        )
+    return frame
+
+
+def frames_per_second(pool: "EpisodePool") -> float:
+    own: Any = pool.metadata.get("render_fps")
+    return _ATARI_FRAMES_PER_SECOND if pool.recipe.is_atari else own or 30
+
+
 @contextmanager
-def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EpisodePool"], None]]:
+def filming(path: Path) -> Iterator[Callable[["EpisodePool"], None]]:
     """Yields a function that adds the first env's frame. The file appears only once it is whole."""
     import imageio.v2 as imageio
 
@@ -56,13 +69,10 @@ def filming(path: Path, is_atari: bool) -> Iterator[Callable[["EpisodePool"], No
 
     def add_frame(pool: "EpisodePool") -> None:
         nonlocal writer, frames
-        if (frame := pool.env_method("render", indices=0)[0]) is None:
-            raise UsageError(
-                f"{pool.recipe.spec.id} renders nothing in the mode rgb_array, so it cannot be filmed."
-            )
+        frame = first_frame(pool)
         if writer is None:
-            fps: Any = _ATARI_FRAMES_PER_SECOND if is_atari else pool.metadata.get("render_fps", 30)
-            options = (
+            fps = frames_per_second(pool)
+            options: dict[str, Any] = (
                 {"duration": max(20, 1000 / fps), "loop": 0}
                 if is_gif
                 else {"fps": fps, "macro_block_size": 2}

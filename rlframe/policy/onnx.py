@@ -1,0 +1,247 @@
+"""A policy as one ONNX file, from raw observations to the env's actions.
+
+What an agent remembers is explicit: each input NAME that has an output next_NAME is state, and is zero at
+the start of an episode.
+"""
+
+import copy
+import io
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
+
+from rlframe.envs.batches import start_of
+from rlframe.envs.vec_wrappers import parts_of, vec_wrappers
+from rlframe.errors import RunError, UsageError
+from rlframe.policy.agent import Agent
+
+ACTION, MASKS = "action", "action_masks"
+
+_OPSET = 17
+_LSTM = ("lstm_hidden", "lstm_cell")
+_BATCHES, _STEPS = (24, 1), 6
+_TOLERANCE = 1e-4  # of the range of an action
+_MOST_TIES = 0.02  # the share of discrete actions that rounding may tip the other way
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input of the graph, for one row of a batch."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_state: bool = False
+
+    def zeros(self, rows: int) -> np.ndarray:
+        return np.zeros((rows, *self.shape), self.dtype)
+
+
+def export_policy(agent: Agent, facts: dict[str, str]) -> tuple[bytes, dict[str, Port], int]:
+    """The file, its inputs, and how many actions of it were checked against the agent's."""
+    import onnx
+
+    graph = _Graph(agent).eval()
+    outputs = [ACTION, *(f"next_{name}" for name, port in graph.ports.items() if port.is_state)]
+    example = tuple(
+        torch.from_numpy(port.zeros(2) + (name == MASKS)).to(_torch_type(port))
+        for name, port in graph.ports.items()
+    )
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # what tracing warns of is checked below
+        try:
+            torch.onnx.export(
+                graph,
+                example,
+                file := io.BytesIO(),  # type: ignore[arg-type]
+                input_names=list(graph.ports),
+                output_names=outputs,
+                dynamic_axes={name: {0: "batch"} for name in (*graph.ports, *outputs)},
+                opset_version=_OPSET,
+                dynamo=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise RunError(
+                f"ONNX has no form of something in this policy: {str(error).splitlines()[0]}"
+            ) from None
+    model = onnx.load_from_string(file.getvalue())
+    onnx.helper.set_model_props(model, facts)
+    content = model.SerializeToString()
+    used = {each.name for each in model.graph.input}  # a network may leave a key of a Dict unread
+    return (
+        content,
+        {name: port for name, port in graph.ports.items() if name in used},
+        _check(content, graph, agent),
+    )
+
+
+def _torch_type(port: Port) -> torch.dtype:
+    return torch.from_numpy(port.zeros(0)).dtype
+
+
+class _Graph(torch.nn.Module):
+    """What `Agent.predict` does, in torch alone."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.policy, self._model = agent.model.policy, agent.model
+        self.observation_space, self._action_space = agent.raw_spaces
+        wrappers = {type(each): each for each in reversed(list(vec_wrappers(agent.wrappers_for(1))))}
+        self.parts = {
+            key: _Part(key, space, wrappers) for key, space in parts_of(self.observation_space).items()
+        }
+        ports = [pair for part in self.parts.values() for pair in part.ports.items()]
+        if isinstance(agent.model, RecurrentPPO):
+            layers, _, width = vars(agent.model.policy)["lstm_hidden_state_shape"]
+            ports += [(name, Port((layers, width), np.dtype(np.float32), is_state=True)) for name in _LSTM]
+        if isinstance(agent.model, MaskablePPO):
+            ports.append((MASKS, Port((agent.model.policy.action_net.out_features,), np.dtype(bool))))  # type: ignore[arg-type]
+        self.ports = dict(ports)
+        if len(self.ports) < len(ports) or ACTION in self.ports:
+            raise UsageError("A key of the observations has the name of another input or output of the file.")
+
+    def observe(self, inputs: dict[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
+        """What the network reads, and the next stacks."""
+        state: dict[str, torch.Tensor] = {}
+        seen = {key: part.observe(inputs, state) for key, part in self.parts.items()}
+        return seen.get(None, seen), state
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs, policy = dict(zip(self.ports, tensors, strict=True)), self.policy
+        seen, state = self.observe(inputs)
+        if isinstance(self._model, RecurrentPPO):
+            memory = tuple(inputs[name].transpose(0, 1) for name in _LSTM)
+            starts = torch.zeros_like(memory[0][0, :, 0])
+            actions, memory = policy._predict(seen, memory, starts, deterministic=True)  # type: ignore[misc,call-arg,arg-type]
+            state |= {name: each.transpose(0, 1) for name, each in zip(_LSTM, memory, strict=True)}
+        else:
+            masks = {"action_masks": inputs[MASKS]} if MASKS in inputs else {}
+            actions = policy._predict(seen, deterministic=True, **masks)
+        return self._for_the_env(actions), *(state[name] for name in self.ports if name in state)
+
+    def _for_the_env(self, actions: torch.Tensor) -> torch.Tensor:
+        space = self._action_space
+        actions = actions.reshape(-1, *space.shape or ())
+        if isinstance(space, spaces.Box):
+            low, high = (torch.from_numpy(bound.astype(np.float32)) for bound in (space.low, space.high))
+            if self.policy.squash_output:
+                return low + 0.5 * (actions + 1) * (high - low)
+            return torch.minimum(torch.maximum(actions, low), high)
+        is_zero_based = start_of(self._model.action_space) is None and start_of(space) is not None
+        return actions.long() + torch.as_tensor(start_of(space)) if is_zero_based else actions.long()
+
+
+class _Part:
+    """The observations, or one key of a Dict, on their way through SB3's vector wrappers."""
+
+    def __init__(self, key: str | None, space: spaces.Space, wrappers: dict[type, Any]) -> None:
+        self.name, self._stack = key or "observation", "stack" if key is None else f"stack_{key}"
+        self.space, self._axis = space, None
+        self.ports = {self.name: Port(space.shape or (), np.dtype(space.dtype))}
+        shape = space.shape
+        if stacker := wrappers.get(VecFrameStack):
+            stacking = stacker.stacked_obs.sub_stacked_observations[key] if key else stacker.stacked_obs
+            shape = parts_of(stacker.observation_space)[key].shape or ()
+            self._axis = 1 if stacking.channels_first else len(shape)
+            self.ports[self._stack] = Port(shape, np.dtype(space.dtype), is_state=True)
+        transposer = wrappers.get(VecTransposeImage)
+        self._is_transposed = transposer and parts_of(transposer.observation_space)[key].shape != shape
+        normalizer, self.moments = wrappers.get(VecNormalize), None
+        if normalizer and normalizer.norm_obs:
+            self.moments = normalizer.obs_rms if key is None else normalizer.obs_rms.get(key)
+            self._epsilon, self._clip = normalizer.epsilon, normalizer.clip_obs
+
+    def observe(self, inputs: dict[str, torch.Tensor], state: dict[str, torch.Tensor]) -> torch.Tensor:
+        values = inputs[self.name]
+        if (start := start_of(self.space)) is not None:
+            values = values.long() - torch.as_tensor(start)
+        if (axis := self._axis) is not None:
+            newest, depth = (self.ports[name].shape[axis - 1] for name in (self.name, self._stack))
+            older = inputs[self._stack].narrow(axis, newest, depth - newest)
+            values = state[self._stack] = torch.cat([older, values], axis)
+        if self._is_transposed:
+            values = values.permute(0, 3, 1, 2)
+        return values if self.moments is None else self._normalised(values, self.moments)
+
+    def _normalised(self, values: torch.Tensor, moments: Any) -> torch.Tensor:
+        """Few runtimes have float64, so the mean is taken off in two parts, which keeps its precision."""
+        values = values if values.dtype == torch.float64 else values.float()
+        mean = torch.from_numpy(np.asarray(moments.mean, np.float64))
+        coarse = mean.to(values.dtype)
+        centred = (values - coarse).float() - (mean - coarse).float()
+        scale = torch.from_numpy(np.asarray(1 / np.sqrt(moments.var + self._epsilon), np.float32))
+        return (centred * scale).clamp(-self._clip, self._clip)
+
+    def sample(self, rows: int, generator: np.random.Generator) -> np.ndarray:
+        """Near what the policy saw if the statistics tell, with some values that have to be clipped."""
+        space = copy.deepcopy(self.space)
+        space.seed(int(generator.integers(2**31)))
+        drawn = np.array([space.sample() for _ in range(rows)])
+        if drawn.dtype.kind != "f":
+            return drawn
+        if self.moments is None:  # bounds may be as wide as a float is
+            return np.where(np.abs(drawn) < 1e4, drawn, generator.normal(size=drawn.shape)).astype(
+                drawn.dtype
+            )
+        newest = (..., *(slice(-size, None) for size in space.shape or ()))
+        spread = generator.normal(size=drawn.shape) * generator.choice([1, 1, 1, 20], drawn.shape)
+        return (self.moments.mean[newest] + np.sqrt(self.moments.var[newest]) * spread).astype(drawn.dtype)
+
+
+def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
+    """Plays made-up episodes through onnxruntime and through the agent."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    generator, space, errors = np.random.default_rng(0), agent.raw_spaces[1], []
+    for rows in _BATCHES:
+        inputs = {name: port.zeros(rows) for name, port in graph.ports.items()}
+        agent.reset()
+        for _ in range(_STEPS):
+            raw = {key: part.sample(rows, generator) for key, part in graph.parts.items()}
+            inputs |= {part.name: raw[key] for key, part in graph.parts.items()}
+            masks: Any = {MASKS: generator.random(inputs[MASKS].shape) < 0.7} if MASKS in inputs else {}
+            expected, _ = agent.predict(copy.deepcopy(raw.get(None, raw)), **masks)
+            inputs |= masks
+            _check_observations(graph, inputs, agent)
+            actions, *state = session.run(
+                None, {each.name: inputs[each.name] for each in session.get_inputs()}
+            )
+            inputs |= zip(
+                (each.name.removeprefix("next_") for each in session.get_outputs()[1:]), state, strict=True
+            )
+            errors += list(_errors(actions, expected, space))
+    wrong = np.mean(~(np.array(errors) <= _TOLERANCE))
+    if wrong > (0 if isinstance(space, spaces.Box) else _MOST_TIES):
+        raise RunError(
+            f"The ONNX file gave other actions than rlframe.load for {wrong:.0%} of the trials, so "
+            "it was not written. A network that branches on its input in Python, computes in NumPy, keeps "
+            "state or draws random numbers cannot be exported."
+        )
+    return len(errors)
+
+
+def _errors(actions: np.ndarray, expected: np.ndarray, space: spaces.Space) -> np.ndarray:
+    if actions.shape != expected.shape:
+        return np.full(len(expected), np.inf)
+    scale = np.maximum(space.high - space.low, 1e-9) if isinstance(space, spaces.Box) else 1
+    return (np.abs(actions - expected) / scale).reshape(len(expected), -1).max(axis=1)
+
+
+def _check_observations(graph: _Graph, inputs: dict[str, np.ndarray], agent: Agent) -> None:
+    """A policy may well take one action for all made-up observations, which would hide a mistake here."""
+    seen, _ = graph.observe({name: torch.from_numpy(each) for name, each in inputs.items()})
+    ours, theirs = (each if isinstance(each, dict) else {None: each} for each in (seen, agent.last_seen))
+    for key in ours.keys() | theirs.keys():
+        is_alike = key in ours and key in theirs and ours[key].shape == theirs[key].shape
+        if not (is_alike and np.allclose(ours[key].numpy(), theirs[key], rtol=1e-4, atol=1e-4)):
+            raise UsageError(
+                "env.vec_wrappers change the observations in Python, which cannot go into an ONNX file. "
+                "Do that in env.wrappers instead, so that the file takes what those give."
+            )

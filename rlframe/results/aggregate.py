@@ -1,0 +1,156 @@
+"""Comparing methods across envs, on scores that are normalised for each env."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rlframe.errors import UsageError, about, did_you_mean
+from rlframe.results import statistics
+from rlframe.results.groups import Group, Scoring
+from rlframe.text import plural
+
+MOST_METHODS = 7
+_MOST_REFERENCE_BYTES = 1 << 20
+_THRESHOLDS = 101
+_STATISTICS = {
+    "iqm": statistics.aggregate_iqm,
+    "mean": statistics.aggregate_mean,
+    "median": statistics.aggregate_median,
+}
+
+References = Mapping[str, tuple[float, float]]
+"""By env id, the scores that count as 0 and as 1."""
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    scores: pd.DataFrame
+    """A row for each method, best first."""
+    profiles: pd.DataFrame
+    improvements: pd.DataFrame
+    notes: list[str]
+
+
+def read_references(path: Path) -> References:
+    with about(f"--references {path}"):
+        try:
+            if path.stat().st_size > _MOST_REFERENCE_BYTES:
+                raise UsageError("it is over 1 MB, and should have one line for each env.")
+            table = pd.read_csv(path, dtype=str, skipinitialspace=True, header=None).dropna(how="all")
+        except OSError as error:
+            raise UsageError(f"it cannot be read: {error.strerror}.") from None
+        except ValueError as error:
+            raise UsageError(f"it is not a CSV file in UTF-8 ({str(error).strip()}).") from None
+        rows = table.dropna(axis=1, how="all").fillna("").map(str.strip).to_numpy().tolist()
+        if not rows or sorted(names := [name.lower() for name in rows[0]]) != ["env", "high", "low"]:
+            raise UsageError("its first line must be env,low,high, with commas between the columns.")
+        references: dict[str, tuple[float, float]] = {}
+        for row in (dict(zip(names, row, strict=True)) for row in rows[1:]):
+            low, high = pd.to_numeric([row["low"], row["high"]], errors="coerce").astype(float)
+            if not np.isfinite([low, high]).all() or low == high:
+                raise UsageError(f"{row['env']} needs two different numbers, written as in -1200.5.")
+            if references.setdefault(row["env"], (low, high)) != (low, high):
+                raise UsageError(f"{row['env']} is in it twice. Keep one line.")
+        return references
+
+
+def aggregate(groups: Sequence[Group], scoring: Scoring, references: References | None) -> Aggregate | None:
+    """None with fewer than two tasks, unless there are references."""
+    by_method: dict[str, dict[str, Group]] = defaultdict(dict)
+    for group in (group for group in groups if group.counted):
+        by_method[group.label.method][group.label.task] = group
+    widest = max(by_method.values(), key=len, default={})
+    if len(widest) < (2 if references is None else 1):
+        return None
+    # A mean over other envs, or over training returns, would be another measure.
+    compared = {
+        method: [own[task] for task in widest]
+        for method, own in by_method.items()
+        if all(task in own and own[task].source == widest[task].source for task in widest)
+    }
+    scores = _normalised(compared, scoring, references)
+    best = sorted(scores, key=lambda method: -statistics.aggregate_iqm(*scores[method]))[:MOST_METHODS]
+    notes = [f"The tasks are {'; '.join(widest)}.", _scale(scoring, references)]
+    if partial_ones := sorted(by_method.keys() - compared.keys()):
+        listed = "; ".join(partial_ones[:MOST_METHODS]) + "; …" * (len(partial_ones) > MOST_METHODS)
+        notes.append(f"Left out for want of a comparable score on each task: {listed}.")
+    if hidden := len(scores) - len(best):
+        notes.append(f"Left out for scoring lower: {plural(hidden, 'method')}.")
+    scores = {method: scores[method] for method in best}
+    budgets = {tuple(group.settings["total_timesteps"] for group in compared[method]) for method in best}
+    if len(budgets) > 1:
+        notes.append("The methods did not all train for the same number of steps.")
+    if any(len(task) < 2 for tasks in scores.values() for task in tasks):
+        notes.append("An interval needs at least two seeds on every task.")
+    return Aggregate(_scores(scores), _profiles(scores), _improvements(scores), notes)
+
+
+def _normalised(
+    compared: dict[str, list[Group]], scoring: Scoring, references: References | None
+) -> dict[str, list[np.ndarray]]:
+    scores: dict[str, list[np.ndarray]] = {method: [] for method in compared}
+    for on_task in zip(*compared.values(), strict=True):
+        env_id, raw = on_task[0].env_id, [group.scores for group in on_task]
+        if references is None:
+            low, high = (np.min(np.concatenate(raw)), np.max(np.concatenate(raw)))[:: scoring.sign]
+        elif env_id in references:
+            low, high = references[env_id]
+        else:
+            raise UsageError(
+                f"--references has no line for {env_id}.{did_you_mean(env_id, references)} Add one."
+            )
+        for method, each in zip(compared, raw, strict=True):
+            scores[method].append((each - low) / (high - low) if high != low else np.ones(len(each)))
+    return scores
+
+
+def _scale(scoring: Scoring, references: References | None) -> str:
+    if references:
+        return "On each task, the low reference score counts as 0 and the high one as 1."
+    return (
+        f"On each task, the {'lowest' if scoring.mode == 'max' else 'highest'} score of these runs is 0 "
+        "and the best is 1, so the figures compare only with each other. --references gives a fixed scale."
+    )
+
+
+def _estimate(name: str, tasks: list[np.ndarray], statistic: Any) -> dict[str, Any]:
+    low, high = statistics.stratified_interval(tasks, statistic)
+    return {name: statistic(*tasks), f"{name}_low": low, f"{name}_high": high}
+
+
+def _scores(scores: dict[str, list[np.ndarray]]) -> pd.DataFrame:
+    rows = []
+    for method, tasks in scores.items():
+        rows.append({"label": method, "tasks": len(tasks), "seeds": min(map(len, tasks))})
+        for name, statistic in _STATISTICS.items():
+            rows[-1] |= _estimate(name, tasks, statistic)
+    return pd.DataFrame(rows)
+
+
+def _profiles(scores: dict[str, list[np.ndarray]]) -> pd.DataFrame:
+    every = np.concatenate([task for tasks in scores.values() for task in tasks])
+    low, high = min(0, every.min()), max(1, every.max())
+    thresholds = np.linspace(low - (high - low) / (_THRESHOLDS - 1), high, _THRESHOLDS + 1)
+    profile = partial(statistics.performance_profile, thresholds)
+    return pd.concat(
+        pd.DataFrame({"label": method, "threshold": thresholds} | _estimate("share", tasks, profile))
+        for method, tasks in scores.items()
+    )
+
+
+def _improvements(scores: dict[str, list[np.ndarray]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        [
+            {"label": ours, "against": theirs}
+            | _estimate("probability", scores[ours] + scores[theirs], statistics.probability_of_improvement)
+            for ours, theirs in itertools.combinations(scores, 2)
+        ],
+        columns=["label", "against", "probability", "probability_low", "probability_high"],
+    )

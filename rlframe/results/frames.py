@@ -1,0 +1,153 @@
+"""The results under a folder as DataFrames: what `rlframe.load_results` returns, and `report` writes."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rlframe.errors import UsageError, did_you_mean
+from rlframe.results.curves import RETURN, logged_names
+from rlframe.results.groups import Group, Scoring, gather
+from rlframe.results.labels import as_texts
+from rlframe.results.statistics import bootstrap_interval, interquartile_mean
+from rlframe.runs.folder import RunFolder, find_runs
+from rlframe.runs.survey import survey
+from rlframe.text import plural
+
+STATISTICS: dict[str, Any] = {"mean": np.mean, "iqm": interquartile_mean}
+_CURVE_COLUMNS = {"step": "steps", "seconds": "seconds", "value": "values"}
+_RUNS_SEARCHED = 100
+
+
+class Results:
+    """`runs` has a row for each run, `curves` for each logged point, and `summary` for each group."""
+
+    def __init__(self, folder: str | os.PathLike[str], scoring: Scoring) -> None:
+        if not (folders := find_runs(folder)):
+            raise UsageError(f"There are no runs under {folder}.")
+        self.scoring = scoring
+        self.groups, self.unreadable = gather(survey(folders), scoring)
+        if not self.groups:
+            raise UsageError(f"No run under {folder} can be read. {self.unreadable[0]}")
+        self._runs = [
+            (group, run) for group in self.groups for run in sorted(group.runs, key=lambda run: run.seed)
+        ]
+        if scoring.metric != RETURN and all(run.score is None and not run.curve for _, run in self._runs):
+            raise _unknown_metric(scoring.metric, folders)
+
+    def __repr__(self) -> str:
+        return f"<Results: {plural(len(self._runs), 'run')} in {plural(len(self.groups), 'group')}>"
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        differing = _differing_settings(self.groups)
+        return pd.DataFrame(
+            {"env": group.env_id, "label": group.label.full, "seed": run.seed, "state": run.state}
+            | {"exact": run.exact, "score": run.score, "left_out_because": run.left_out_because}
+            | {
+                "path": str(run.folder),
+                "id": run.id,
+                "fork_of": run.origin,
+                "algo": group.settings["algo.name"],
+            }
+            | differing[group]
+            for group, run in self._runs
+        )
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        pairs = [(group, run, run.curve) for group, run in self._runs if run.curve]
+        facts = pd.DataFrame(
+            [
+                (
+                    group.env_id,
+                    group.label.full,
+                    run.seed,
+                    run.id,
+                    not run.left_out_because,
+                    _name(curve.source),
+                )
+                for group, run, curve in pairs
+            ],
+            columns=["env", "label", "seed", "id", "counted", "metric"],
+        )
+        points = {
+            column: np.concatenate([getattr(curve, name) for _, _, curve in pairs] or [[]])
+            for column, name in _CURVE_COLUMNS.items()
+        }
+        rows = facts.index.repeat([len(curve.steps) for _, _, curve in pairs])
+        return facts.loc[rows].reset_index(drop=True).assign(**points)
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        return pd.DataFrame([self._summary_row(group) for group in self.groups])
+
+    def _summary_row(self, group: Group) -> dict[str, Any]:
+        scores, counted = group.scores, group.counted
+        row: dict[str, Any] = {"env": group.env_id, "label": group.label.full, "runs": len(counted)}
+        for name, statistic in STATISTICS.items():
+            values = (statistic(scores), *bootstrap_interval(scores, statistic)) if counted else [np.nan] * 3
+            row |= dict(zip((name, f"{name}_low", f"{name}_high"), map(float, values), strict=True))
+        return row | {
+            "score": "held-out" if self.scoring.score == "held-out" else group.source,
+            "inexact": sum(not run.exact for run in counted),
+            "unfinished": sum(run.state != "finished" for run in group.runs),
+            "left_out": len(group.runs) - len(counted),
+            "total_timesteps": group.settings["total_timesteps"],
+            "seeds": len(scores),
+            "notes": "; ".join(_notes(group, len(scores))),
+        }
+
+
+def _notes(group: Group, seeds: int) -> list[str]:
+    counted = group.counted
+    inexact, left_out = sum(not run.exact for run in counted), len(group.runs) - len(counted)
+    code, versions = (_mixed([getattr(run, name) for run in counted]) for name in ("code", "versions"))
+    notes = {
+        f"includes {inexact} inexact": inexact,
+        f"{left_out} left out": left_out,
+        "training return: it has no evaluations": group.source == "training",
+        f"forks of {plural(seeds, 'independent seed')}": seeds < len(counted),
+        "all start from one model": len(counted) > 1 and "init_from" in group.settings,
+        "extended, so not as if trained from step 0": "extended_at" in group.settings,
+        "its code differs from that of other runs on this env": "code" in group.settings,
+        f"mixes different code of {code}": code,
+        f"mixes versions of {versions}": versions,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _mixed(records: list[dict[str, str]]) -> str:
+    pairs = {pair for record in records for pair in record.items()}
+    names = [name for name, value in pairs for _ in value.split("~")]
+    return ", ".join(sorted({name for name in names if names.count(name) > 1}))
+
+
+def _name(source: str) -> str:
+    return {"evaluation": "eval/mean_reward", "training": "rollout/ep_rew_mean"}.get(source, source)
+
+
+def _differing_settings(groups: Sequence[Group]) -> dict[Group, dict[str, Any]]:
+    """Numbers stay numbers, and a list or a schedule reads as in an override."""
+    texts = {group: as_texts(group.settings) for group in groups}
+    keys = sorted({key for own in texts.values() for key in own} - {"env.id", "algo.name", "algo._target_"})
+    keys = [key for key in keys if len({own.get(key) for own in texts.values()}) > 1]
+    return {
+        group: {
+            key: value if isinstance(value := group.settings.get(key), int | float) else own.get(key)
+            for key in keys
+        }
+        for group, own in texts.items()
+    }
+
+
+def _unknown_metric(metric: str, folders: list[RunFolder]) -> UsageError:
+    sample = folders[:: -(-len(folders) // _RUNS_SEARCHED)]
+    names = sorted({name for folder in sample for name in logged_names(folder)})
+    choices = [*names, *(name.rpartition("/")[2] for name in names)]
+    return UsageError(
+        f"No run has logged {metric}.{did_you_mean(metric, choices)} There are {', '.join([RETURN, *names])}."
+    )

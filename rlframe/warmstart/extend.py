@@ -1,0 +1,114 @@
+"""Starting from a twin. It is a resume from the twin's last checkpoint, into a folder of its own."""
+
+import logging
+from collections.abc import Callable
+
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlframe.callbacks.best_model import Ranking
+from rlframe.checkpoint.conditions import changes
+from rlframe.checkpoint.model import update_progress
+from rlframe.checkpoint.replay_buffer import damaged_segments
+from rlframe.checkpoint.resume import Checkpoint
+from rlframe.checkpoint.run import Run
+from rlframe.config.schema import Settings
+from rlframe.config.sources import Source
+from rlframe.errors import UsageError, about
+from rlframe.loggers.history import copy_history
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.status import Origin
+from rlframe.warmstart.prefill import InitialBuffer
+from rlframe.warmstart.source_run import SourceRun
+from rlframe.warmstart.twin import Twin, dependence_on_total, find_twin
+
+log = logging.getLogger(__name__)
+
+
+class UnfitTwinError(Exception):
+    """What was learned only by trying it. The run starts again from step 0."""
+
+
+def choose_extension(settings: Settings, folder: RunFolder) -> "Extension | None":
+    """Says why, if there is a twin and the run does not start from it."""
+    if (twin := find_twin(settings, folder)) is None:
+        if settings.extend:
+            log.warning(
+                f"extend=true finds no finished, shorter run of these settings in {folder.path.parent}, "
+                "so this one starts from step 0."
+            )
+        return None
+    if not twin.is_taken_by(settings):
+        log.log(logging.WARNING if settings.extend else logging.INFO, _passing_over(twin, twin.advice))
+        return None
+    path = twin.folder.checkpoint(twin.status.step)
+    try:
+        if damaged := damaged_segments(path, twin.folder.buffer):
+            raise store.DamagedError(f"{twin.folder.buffer / damaged[0].file} is missing or damaged")
+        return Extension(twin, settings, store.verify(path))
+    except store.DamagedError as error:
+        if settings.extend:
+            raise UsageError(f"extend=true: {error}. Restore it from a copy, or leave out extend.") from None
+        log.warning(_passing_over(twin, f"{error}."))
+        return None
+
+
+def _passing_over(twin: Twin, why: str) -> str:
+    return (
+        f"This run starts from step 0, and not from its twin of {twin.status.total_timesteps:,} steps, "
+        f"{twin.folder}: {why}"
+    )
+
+
+class Extension(Checkpoint):
+    has_sources = True
+    keeps_constants = False  # a callback may have worked its own out from the total
+
+    def __init__(self, twin: Twin, settings: Settings, manifest: dict) -> None:
+        super().__init__(twin.folder.checkpoint(twin.status.step), manifest, [])
+        self._twin, self._settings = twin, settings
+        self._resized: InitialBuffer | None = None
+
+    def check(self, run: Run) -> None:
+        self._give_up_for(changes(self.conditions, run.conditions))
+        source = Source(path=str(self.path), digest=f"{self._twin.status.id}@{self.step}")
+        if isinstance(run.model, OffPolicyAlgorithm) and run.built.buffer:
+            with about(f"extend=true: {self._twin.folder}"):
+                saved = SourceRun(source)
+                if saved.has_buffer and saved.buffer_rows()[1] != run.built.buffer.rows_per_env:
+                    self._resized = InitialBuffer(self._settings, saved)
+                    self._resized.check(run.model, run.pool)
+
+    def copy_history(self, folder: RunFolder) -> dict:
+        return copy_history(self._twin.folder, self.state["history"], folder)
+
+    def restore(self, run: Run, each_step: Callable[[], None]) -> None:
+        twin, settings = self._twin, self._settings
+        log.info(f"Starting from step {self.step:,} of its shorter twin, {twin.folder}.")
+        super().restore(run, each_step)
+        self._give_up_for(run.inexact_reasons)
+        update_progress(run.model)
+        run.twin = Origin(id=twin.status.id, step=self.step)
+        if twin.obstacles:
+            run.extended_at = [*run.extended_at, self.step]
+            log.warning(
+                "This run is marked as extended, and may differ from one trained from step 0: "
+                f"{'; '.join(twin.obstacles)}."
+                + " Schedules go on from where the new total puts them."
+                * bool(dependence_on_total(settings))
+            )
+        if settings.callbacks.best_model:
+            Ranking(run.folder, settings.callbacks.best_model).take_over(twin.folder)
+
+    def _load_buffer(self, run: Run) -> str | None:
+        assert run.buffer and isinstance(run.model, OffPolicyAlgorithm)
+        if self._resized:
+            self._resized.fill(run.model, run.buffer, quietly=True)
+            self._resized = None  # which holds a copy of the rows
+            return None
+        return run.buffer.load_from_other_run(self.path, self._twin.folder.buffer)
+
+    def _give_up_for(self, reasons: list[str]) -> None:
+        if reasons and not self._settings.extend:
+            advice = "To go on from it all the same, add extend=true."
+            raise UnfitTwinError(_passing_over(self._twin, f"{'; '.join(reasons).rstrip('.')}. {advice}"))

@@ -1,0 +1,124 @@
+"""A run's twin: a finished run of the same settings with a smaller `total_timesteps`. Needs no torch."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from rlframe.config.algo import Linear
+from rlframe.config.nested import flatten, is_under
+from rlframe.config.schema import Settings
+from rlframe.errors import RlframeError
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.identity import run_id
+from rlframe.runs.provenance import changed_modules, versions
+from rlframe.runs.retention import has_buffer
+from rlframe.runs.status import Status
+
+STOPPED_BY_A_CALLBACK = "a callback returned False"
+
+_versions = cache(versions)
+_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
+# Outside the identity, and yet they decide the evaluations and the best model.
+_OF_THE_HISTORY = ("callbacks.eval", "callbacks.best_model", "env.eval_kwargs", "env.metrics")
+
+
+@dataclass(frozen=True)
+class Twin:
+    folder: RunFolder
+    status: Status
+    obstacles: list[str]
+    """Why going on from it may not give the run that training from step 0 would."""
+    has_checkpoint: bool
+
+    def is_taken_by(self, settings: Settings) -> bool:
+        return self.has_checkpoint and (settings.extend or not self.obstacles)
+
+    @property
+    def advice(self) -> str:
+        offer = " To go on from it all the same, add extend=true." if self.has_checkpoint else ""
+        return f"{'; '.join(self.obstacles)}.{offer}"
+
+
+def find_twin(settings: Settings, folder: RunFolder) -> Twin | None:
+    """The longest that the run can start from, or failing that the longest."""
+    is_restarted = settings.restart or folder.path.with_name(f"{folder.path.name}.old1").exists()
+    if is_restarted and not settings.extend:
+        return None
+    twins = sorted(_twins(settings, folder), key=lambda twin: -twin.status.total_timesteps)
+    return next((twin for twin in twins if twin.is_taken_by(settings)), twins[0] if twins else None)
+
+
+def dependence_on_total(settings: Settings) -> list[str]:
+    algo, reasons = settings.algo, []
+    for key in _SCHEDULES:
+        if isinstance(value := getattr(algo, key), dict | Linear):
+            is_flat = isinstance(value, Linear) and value.start == value.end
+            reasons += [] if is_flat else [f"algo.{key} follows a schedule over total_timesteps"]
+    if algo.exploration_fraction and algo.exploration_initial_eps != algo.exploration_final_eps:
+        reasons.append("algo.exploration_fraction is a share of total_timesteps")
+    if settings.buffer and settings.buffer.policy == "fraction":
+        reasons.append("buffer=fraction is a share of total_timesteps")
+    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.")):
+        reasons.append(f"{algo.target} may read total_timesteps")
+    return reasons + [f"callbacks.{name} may read total_timesteps" for name in settings.callbacks.own]
+
+
+def _twins(settings: Settings, folder: RunFolder) -> Iterator[Twin]:
+    for path in store.entries(folder.path.parent):
+        seeds = re.findall(r"(?<![^_])seed(\d+)(?=[_-])", path.name)  # which saves reading most of a sweep
+        other = RunFolder(path)
+        if path == folder.path or other.is_set_aside or (seeds and str(settings.seed) not in seeds):
+            continue
+        with suppress(RlframeError, OSError):
+            status = other.read_status()
+            if status and status.state == "finished" and _is_shorter_twin(status, settings):
+                yield _assessed(other, status, settings)
+
+
+def _is_shorter_twin(status: Status, settings: Settings) -> bool:
+    shorter = {"total_timesteps": status.total_timesteps}
+    return status.total_timesteps < settings.total_timesteps and any(
+        run_id(settings.model_copy(update=shorter | {"extend": extend})) == status.id
+        for extend in {False, settings.extend}
+    )
+
+
+def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
+    if status.stopped_early == STOPPED_BY_A_CALLBACK:  # in mid-collection, where its state is not whole
+        return Twin(folder, status, ["a callback stopped it"], has_checkpoint=False)
+    if not (checkpoint := folder.checkpoint(status.step)).is_dir():
+        return Twin(folder, status, ["it has no checkpoint from its end"], has_checkpoint=False)
+    stored, manifest = folder.read_settings(), store.read_manifest(checkpoint)
+    old, new = (_of_the_history(each) for each in (stored, settings))
+    differing = sorted(key for key in old | new if old.get(key) != new.get(key))
+    applying = {
+        f"its {', '.join(differing[:3])} differed": differing,
+        "it was extended itself": status.extended_at,
+        "it was not resumed exactly": not status.exact,
+        "its replay buffer was not saved, or was pruned": settings.buffer and not has_buffer(checkpoint),
+        "its statistics were not saved": settings.env.normalize
+        and "vecnormalize.pkl" not in manifest["files"],
+        "env.restore=reset cannot bring its envs back": "reset" in (stored.env.restore, settings.env.restore),
+    }
+    obstacles = dependence_on_total(settings) + [reason for reason, applies in applying.items() if applies]
+    then = manifest["conditions"]["versions"]
+    obstacles += [
+        f"{name} has changed from {then[name]} to {now}"
+        for name, now in _versions().items()
+        if then.get(name, now) != now
+    ]
+    obstacles += [f"{name} has changed since" for name in changed_modules(manifest["conditions"]["code"])]
+    return Twin(folder, status, obstacles, has_checkpoint=True)
+
+
+def _of_the_history(settings: Settings) -> dict[str, Any]:
+    values = flatten(settings.to_dict())
+    return {
+        key: value
+        for key, value in values.items()
+        if is_under(key, *_OF_THE_HISTORY) and key != "callbacks.eval.video"
+    }

@@ -40,7 +40,7 @@ class ForeignPolicy:
         signs = {
             "ars": "n_delta" in saved,
             "trpo": "cg_max_steps" in saved,
-            "recurrent_ppo": "_last_lstm_states" in saved,
+            "recurrent_ppo": "sb3_contrib.common.recurrent" in policy or "Recurrent" in policy,
             "maskable_ppo": "Maskable" in policy or "maskable" in policy,
             "ppo": "n_epochs" in saved,
             "a2c": "gae_lambda" in saved,

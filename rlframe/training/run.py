@@ -3,10 +3,12 @@
 torch is imported only once there is training to do.
 """
 
+import gc
 import logging
 import os
 import re
 import shlex
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -59,12 +61,28 @@ def _train(
     with _logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
         folder.clean_up()
         folder.write_hydra_files(job)
-        from rlframe.training.trainer import train
+        with _importing_quickly():
+            from rlframe.training.trainer import train
 
         train(job, folder, status, stop, on_progress)
         store.patient(folder.queue_file.unlink)(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status
+
+
+@contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """The collector would walk torch's new objects again and again, for a second, and find nothing."""
+    is_worth_it = gc.isenabled() and not gc.get_freeze_count() and "torch" not in sys.modules
+    if is_worth_it:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if is_worth_it:
+            gc.freeze()
+            gc.unfreeze()  # which leaves them in the oldest generation
+            gc.enable()
 
 
 @contextmanager

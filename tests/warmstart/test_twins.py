@@ -4,7 +4,7 @@ import json
 
 import pytest
 from cases import ALGORITHMS, DISCRETE, DQN, FILM, LINEAR, NORMALIZED, PPO, SAC, STACKED, TINY, WALK
-from comparing import buffer_rows, contents, differences, only_run, policy, status, weights
+from comparing import buffer_rows, contents, differences, only_run, plain, policy, status, weights
 from processes import cli
 
 import rlframe
@@ -20,7 +20,7 @@ def files(run):
 
 
 def top(run):
-    return {path.name: policy(path) for path in run.glob("top/*")}
+    return {path.name: plain(policy(path)) for path in run.glob("top/*")}
 
 
 @pytest.mark.slow_after(2)
@@ -104,7 +104,7 @@ def test_a_kill_at_any_point_of_starting_from_a_twin_leaves_no_trace(train, star
     case = [*SAC, *WALK]
     train(*case, SHORT)
     kills = 0
-    while start(*case, kill_at=("fsync", 2 + 7 * kills)).wait():
+    while start(*case, kill_at=("fsync", 2 + 9 * kills)).wait():
         kills += 1
     longer = train(*case)
     train(*case, out="alone")

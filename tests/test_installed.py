@@ -77,9 +77,11 @@ def follow(page, python, project):
 @pytest.mark.exhaustive
 def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
     output = follow(ROOT / "docs/tutorial.md", wheel_python, tmp_path)
-    assert output.count("Already finished") == 2 and "6 runs: 6 finished" in output
+    assert output.count("Already finished") == 2 and "24 runs: 24 finished" in output
+    assert "12 runs will start from a twin of 2,000 steps." in output
+    assert re.search(r"At 12 degrees the heater is set to \+.*\nAt 28 degrees the heater is set to -", output)
     assert re.search(r"The room ends at (19|20|21) degrees", output)
-    assert (tmp_path / "figure/curves.png").stat().st_size > 10_000
+    assert (tmp_path / "figure/aggregate.png").stat().st_size > 10_000
     for name in ("thermostat.py", "conf/env/thermostat.yaml", "conf/presets/ppo.yaml"):
         assert (tmp_path / name).read_text() == (EXAMPLE / name).read_text()
 

@@ -46,7 +46,7 @@ MountainCar-v0:
 
 atari:
   total_timesteps: 10_000_000
-  buffer: {size: 100_000}  # 5.6 GB
+  buffer: {size: 100_000}
   learning_starts: 100_000
   target_update_interval: 1_000
   exploration_final_eps: 0.01

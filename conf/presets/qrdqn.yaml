@@ -53,7 +53,7 @@ LunarLander-v3:
 
 atari:
   total_timesteps: 10_000_000
-  buffer: {size: 100_000}  # 5.6 GB; Zoo's million would take 56 GB
+  buffer: {size: 100_000}  # Zoo has a million
   learning_starts: 50_000
   exploration_fraction: 0.025
   callbacks: {eval: {every: 250_000, episodes: 5, deterministic: false}, checkpoint: {every: 250_000}}

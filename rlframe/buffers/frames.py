@@ -41,23 +41,26 @@ class FrameCodec:
     def __post_init__(self) -> None:
         self.frame_bytes = math.prod(self.shape) * self.dtype.itemsize // self.count
         self._lines = math.prod(self.shape[: self.axis])
+        self._line_length = math.prod(self.shape[self.axis :]) // self.count
         # The latest frames each way, since the next call has mostly the same.
         self._packed: dict[bytes, bytes] = {}
         self._unpacked: dict[bytes, bytes] = {}
         self._use(self.background)
 
     def pack(self, images: np.ndarray) -> np.ndarray:
-        cells = images.shape[: images.ndim - len(self.shape)]
-        by_frame = images.reshape(-1, self._lines, self.count, self._line_length).swapaxes(1, 2)
-        frames = np.ascontiguousarray(by_frame, self.dtype).reshape(-1, self._lines * self._line_length)
+        cells, size = images.shape[: images.ndim - len(self.shape)], self.frame_bytes
+        if self._lines > 1:
+            images = images.reshape(-1, self._lines, self.count, self._line_length).swapaxes(1, 2)
+        data = memoryview(np.ascontiguousarray(images, self.dtype).reshape(-1).view(np.uint8).data)
+        frames = [data[at : at + size] for at in range(0, len(data), size)]
         if not self.background:
-            self._use(b"".join(dict.fromkeys(frame.tobytes() for frame in frames[: self.count])))
-        digests, earlier, packed = [xxh3_128_digest(frame.data) for frame in frames], self._packed, {}
-        for digest, frame in zip(digests, frames, strict=True):
-            if digest not in packed:
-                packed[digest] = earlier.get(digest) or self._compress(frame.tobytes())
-        self._packed = packed
-        return np.array([packed[digest] for digest in digests], object).reshape(*cells, self.count)
+            self._use(b"".join(dict.fromkeys(map(bytes, frames[: self.count]))))
+        earlier, self._packed, packed = self._packed, {}, []
+        for frame in frames:
+            if (digest := xxh3_128_digest(frame)) not in self._packed:
+                self._packed[digest] = earlier.get(digest) or self._compress(frame)
+            packed.append(self._packed[digest])
+        return np.fromiter(packed, object, len(packed)).reshape(*cells, self.count)
 
     def unpack(self, frames: np.ndarray) -> np.ndarray:
         wanted, earlier = frames.ravel().tolist(), self._unpacked
@@ -76,20 +79,16 @@ class FrameCodec:
             self._use(other.background)
         return self == other and other.background in (self.background, b"")
 
-    @property
-    def _line_length(self) -> int:
-        return math.prod(self.shape[self.axis :]) // self.count
-
     def _use(self, background: bytes) -> None:
         self.background = background
         dictionary = zstandard.ZstdCompressionDict(background, zstandard.DICT_TYPE_RAWCONTENT)
         self._compressor = zstandard.ZstdCompressor(level=1, dict_data=dictionary)
         self._decompressor = zstandard.ZstdDecompressor(dictionary)
 
-    def _compress(self, frame: bytes) -> bytes:
+    def _compress(self, frame: memoryview) -> bytes:
         """Noise stays as it is, which its length shows."""
         # The copy is tight, while zstandard's own result keeps the room that it asked for at first.
-        return bytes(memoryview(min(frame, self._compressor.compress(frame), key=len)))
+        return bytes(min(frame, memoryview(self._compressor.compress(frame)), key=len))
 
     def _decompress(self, frame: bytes) -> bytes:
         if frame == _BLANK:
@@ -128,6 +127,9 @@ class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
         return found
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is int and type(value) is np.ndarray and value.shape == self.shape[1:]:  # as in `add`
+            self.frames[key] = self.codec.pack(value)
+            return
         key = key if isinstance(key, tuple) else (key,)
         if (split := self._split(key)) and all(part in (..., slice(None)) for part in split[1]):
             cells = split[0]

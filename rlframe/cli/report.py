@@ -2,8 +2,14 @@
 
 import argparse
 import logging
+from contextlib import suppress
+from typing import Any
+
+from hydra.core.override_parser.types import QuotedString
+from hydra.errors import HydraException
 
 from rlframe.cli.arguments import user_path
+from rlframe.config.overrides import normalize_override, parse
 from rlframe.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -21,7 +27,14 @@ def main(arguments: list[str]) -> None:
     from rlframe.results.tables import write_tables
 
     references = options.references and read_references(options.references)
-    scoring = Scoring(options.metric, options.score, options.mode, options.exact_only, options.any_code)
+    scoring = Scoring(
+        options.metric,
+        options.score,
+        options.mode,
+        options.exact_only,
+        options.any_code,
+        dict(map(_selection, options.only)),
+    )
     results = Results(options.dir, scoring)
     across = aggregate(results.groups, scoring, references)
     try:
@@ -38,6 +51,17 @@ def main(arguments: list[str]) -> None:
     print(f"{table}\nWrote {figures}, with PDFs and tables in Markdown, LaTeX and CSV, to {options.out}")
     if not across and (stale := [name for name in _OF_THE_AGGREGATE if (options.out / name).exists()]):
         log.warning(f"{', '.join(stale)} in {options.out} are from an earlier report, and not of these runs.")
+
+
+def _selection(text: str) -> tuple[str, list[Any]]:
+    """Values read as they do in training's overrides, with commas between alternatives."""
+    with suppress(HydraException):
+        (override,) = parse([normalize_override(text)])
+        values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
+        return override.key_or_group, [
+            each.text if isinstance(each, QuotedString) else each for each in values
+        ]
+    raise UsageError(f"--only {text}: write it as KEY=VALUE, as in total_timesteps=8000 or algo=ppo,sac.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,6 +89,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         type=user_path,
         help="a CSV of env,low,high: the scores that count as 0 and 1",
+    )
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="runs with this setting; may be repeated",
     )
     add("--exact-only", action="store_true", help="leave out runs whose resume was not exact")
     add("--any-code", action="store_true", help="average runs even if your modules differed between them")

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,14 +10,18 @@ import numpy as np
 
 from rlframe.config.nested import flatten
 from rlframe.config.schema import EvalSettings, Mode, Settings
+from rlframe.errors import UsageError, did_you_mean
 from rlframe.results.curves import RETURN, UNREADABLE, Curve
 from rlframe.results.labels import Label, label_all
 from rlframe.results.lineage import Lineage, code_and_versions
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.store import read_manifest
 from rlframe.runs.survey import RunInfo
+from rlframe.text import format_setting
 
 HELD_OUT = "held_out.json"
+
+_MOST_VALUES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Scoring:
     mode: Mode = "max"
     exact_only: bool = False
     any_code: bool = False
+    only: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """By dotted key, the values that a run's setting must be among."""
 
     @property
     def sign(self) -> int:
@@ -98,6 +104,8 @@ def gather(infos: Sequence[RunInfo], scoring: Scoring) -> tuple[list[Group], lis
             found.append(_read(info, lineage, scoring))
         except UNREADABLE as error:
             unreadable.append(f"{info.folder}: {error}")
+    for key, values in scoring.only.items():
+        found = _selected(found, key, values)
     digests = defaultdict(set)
     for run, settings, _ in () if scoring.any_code else found:
         for module, digest in run.code.items() if run.curve or run.score is not None else ():
@@ -135,6 +143,17 @@ def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[Run, dict[
     run = Run(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
     run.origin, (run.code, run.versions) = lineage.origin(stored), code_and_versions(info)
     return run, settings, stored.preset
+
+
+def _selected(found: list[tuple[Run, dict[str, Any], str]], key: str, values: Sequence[Any]) -> list[Any]:
+    key = {"algo": "algo.name", "env": "env.id"}.get(key, key)
+    own = [run.seed if key == "seed" else settings.get(key) for run, settings, _ in found]
+    if found and not any(value in values for value in own):
+        keys = {key for _, settings, _ in found for key in settings}
+        have = ", ".join(sorted(set(map(format_setting, own)))[:_MOST_VALUES_SHOWN])
+        hint = f" They have {have}." if key in (*keys, "seed") else did_you_mean(key, keys)
+        raise UsageError(f"--only: no run has {key}={','.join(map(format_setting, values))}.{hint}")
+    return [each for each, value in zip(found, own, strict=True) if value in values]
 
 
 def _leave_out_misfits(group: Group, scoring: Scoring) -> None:

@@ -21,9 +21,8 @@ _LATEX = {
     "<": "$<$",
     ">": "$>$",
     "|": "$|$",
-    "[": "{[}",
 }
-_LATEX |= {each: f"\\{each}" for each in "&%$#_{}"} | {"…": r"\dots{}", "*": "{*}"}
+_LATEX |= {each: f"\\{each}" for each in "&%$#_{}"} | {"…": r"\dots{}"}
 
 Table = tuple[dict[str, str], list[list[str]]]
 """Each heading with its alignment, l or r, and the rows."""
@@ -155,5 +154,8 @@ def _latex(table: Table) -> str:
         return re.sub(r"(?<!e)-(?=\d)", "$-$", escaped) if side == "r" else escaped
 
     first, *rest = (" & ".join(map(cell, line, sides)) + r" \\" for line in lines)
+    rest = [
+        "{}" * line.startswith(("[", "*")) + line for line in rest
+    ]  # or they would belong to the \\ before
     begin = rf"\begin{{tabular}}{{{''.join(sides)}}}"
     return "\n".join([begin, r"\toprule", first, r"\midrule", *rest, r"\bottomrule", r"\end{tabular}", ""])

@@ -7,7 +7,7 @@ from rlframe.algos.build import BuiltModel
 from rlframe.algos.devices import is_wide
 from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
-from rlframe.config.presets import find_preset, revised_preset
+from rlframe.config.presets import find_preset, project_config_dirs, revised_preset
 from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.config.values import format_bytes
 from rlframe.runs.folder import RunFolder
@@ -74,13 +74,16 @@ def _best(best: BestModelSettings) -> str | None:
 
 def _preset(settings: Settings) -> str:
     algo, env_id = settings.algo.name, settings.env.id
-    if settings.preset == "none" or not find_preset(algo, env_id):
+    built_in, found = (find_preset(algo, env_id, folders) for folders in ([], project_config_dirs()))
+    if settings.preset == "none" or not found:
         return "none: SB3's defaults"
+    if found != built_in:
+        return f"your own for {algo} on {env_id}"
     if not revised_preset(algo, env_id):
         return f"tuned for {algo} on {env_id}"
     if settings.preset == "revised":
         return f"revised for {algo} on {env_id}"
-    return f"tuned for {algo} on an older version of {env_id}, and learns badly here: set preset=revised"
+    return f"tuned for {algo} on an older version of {env_id}; preset=revised has learned faster here"
 
 
 def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:

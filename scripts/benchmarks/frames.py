@@ -1,7 +1,7 @@
 """A million Atari transitions as compressed frames, beside SB3's buffer and sb3-extra-buffers.
 
-.venv/bin/pip install --no-deps sb3-extra-buffers    # optional
-.venv/bin/python scripts/benchmarks/frames.py [buffers | training]
+.venv/bin/pip install --no-deps sb3-extra-buffers zstd    # optional
+.venv/bin/python scripts/benchmarks/frames.py [buffers | training] [GAME ...]
 
 Needs Linux and the atari extra. A game is played at random for 5,000 steps, and that recording is added over
 and over. Frames are shared only between neighbouring steps, so the repeats save nothing.
@@ -37,7 +37,7 @@ from rlframe.envs.vec_wrappers import wrap_for_training
 from rlframe.runs.provenance import processor
 
 GAMES = ("Pong", "Breakout", "MsPacman")
-RECORDED, CAPACITY, RIVALS_CAPACITY, BETWEEN_CHECKPOINTS = 5_000, 1_000_000, 20_000, 10_000
+RECORDED, CAPACITY, RIVALS_CAPACITY, BETWEEN_CHECKPOINTS = 5_000, 1_000_000, 10_000, 10_000
 
 
 def record(game: str) -> tuple[Any, list[tuple]]:
@@ -106,18 +106,15 @@ def compare_buffers(game: str) -> None:
             storage.read_rows(row_arrays(of_frames(env)), index, files, index.start, at=0)
 
         print(
-            f"    {disk / 1e9:.2f} GB of disk, {written / 1e6:.1f} MB a checkpoint, resume {timed(resume):.1f} s"
+            f"    disk {disk / 1e9:.2f} GB, checkpoint {written / 1e6:.1f} MB, resume {timed(resume):.1f} s"
         )
     for name, rival in rivals(env):
-        before = resident()
-        buffer = rival()
-        add(buffer, steps, RIVALS_CAPACITY)
-        memory = f"{(resident() - before) * CAPACITY / RIVALS_CAPACITY / 1e9:.2f} GB when scaled to 1M"
-        print(f"  {name:<18} {speeds(buffer, steps)}, {memory}", flush=True)
-        kept.append(buffer)
-
-
-kept: list[ReplayBuffer] = []  # or the next buffer would fill the holes that this one leaves
+        add(buffer := rival(), steps, RIVALS_CAPACITY)
+        images = [buffer.observations, buffer.next_observations]
+        size = sum(sum(map(len, each.flat)) if each.dtype == object else each.nbytes for each in images)
+        print(
+            f"  {name:<18} {speeds(buffer, steps)}, {size * CAPACITY / RIVALS_CAPACITY / 1e9:.2f} GB of images at 1M"
+        )
 
 
 def rivals(env: Any) -> Iterator[tuple[str, Callable[[], ReplayBuffer]]]:
@@ -174,6 +171,8 @@ def compare_training(game: str) -> None:
 
 if __name__ == "__main__":
     print(processor())
-    for part, game in itertools.product(sys.argv[1:] or ["buffers", "training"], GAMES):
+    parts = {"buffers": compare_buffers, "training": compare_training}
+    games = [word for word in sys.argv[1:] if word not in parts] or GAMES
+    for part, game in itertools.product([word for word in sys.argv[1:] if word in parts] or parts, games):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            pool.submit({"buffers": compare_buffers, "training": compare_training}[part], game).result()
+            pool.submit(parts[part], game).result()

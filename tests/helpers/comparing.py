@@ -86,7 +86,12 @@ def buffer_rows(folder, checkpoint):
     arrays = index.new_arrays(index.end - index.start)
     files = [(each, io.BytesIO((folder.buffer / each.file).read_bytes())) for each in index.segments]
     read_rows(arrays, index, files, index.start, at=0)
-    return {name: np.asarray(array) for name, array in arrays.items()}
+    rows = np.empty(
+        index.end - index.start, [(name, each.dtype, each.shape[1:]) for name, each in arrays.items()]
+    )
+    for name, array in arrays.items():
+        rows[name] = array
+    return rows
 
 
 def progress(run):

@@ -18,7 +18,9 @@ def test_the_hparams_tab_opens_on_what_was_set_and_on_the_scores(train, tmp_path
     from tensorboard import program
 
     board = program.TensorBoard()
-    board.configure(["", "--logdir", str(tmp_path / "outputs"), "--port", "0", "--load_fast", "false"])
+    board.configure(
+        ["", f"--logdir={tmp_path / 'outputs'}", "--port=0", "--load_fast=false", "--reload_interval=0"]
+    )
     url = board.launch() + "data/plugin/hparams/"
 
     def ask(route, **body):

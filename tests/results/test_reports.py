@@ -228,7 +228,7 @@ def test_methods_are_compared_across_envs(copies, tmp_path):
     assert scores[["label", "iqm"]].to_numpy().tolist() == [["ppo name==b", 0.625], ["ppo name=a_&%", 0.375]]
     assert pd.read_csv("paper/improvement.csv").probability.tolist() == [0.875]
     assert "each task: ppo name=only here" in (tmp_path / "paper/summary.md").read_text()
-    assert r"ppo name=a\_\&\% & 2 & 2 & 0.38 {[}0.25, 0.50]" in (tmp_path / "paper/summary.tex").read_text()
+    assert r"ppo name=a\_\&\% & 2 & 2 & 0.38 [0.25, 0.50]" in (tmp_path / "paper/summary.tex").read_text()
     assert set(pd.read_csv("paper/runs.csv")["name"]) == {"a_&%", "'=b", "only here"}
     results = rlframe.load_results("outputs")
     pd.testing.assert_frame_equal(
@@ -239,6 +239,8 @@ def test_methods_are_compared_across_envs(copies, tmp_path):
 
     report.main(["outputs", "--out", "paper", "--mode", "min"])
     assert pd.read_csv("paper/aggregate.csv").iqm.tolist() == [0.75, 0.25]
+    report.main(["outputs", "--out", "few", "--only", "env=toys.Walk", "--only", "seed=1,7"])
+    assert pd.read_csv("few/runs.csv").score.tolist() == [3, 2]
 
 
 @pytest.mark.parametrize(

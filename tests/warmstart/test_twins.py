@@ -94,7 +94,7 @@ def test_extending_makes_room_in_a_fraction_and_a_restart_takes_no_twin(train):
     short, long = (
         buffer_rows(RunFolder(run), run / "checkpoints" / str(status(run)["step"])) for run in runs
     )
-    assert len(long["rewards"]) == 140 and all((long[name][:67] == short[name]).all() for name in short)
+    assert len(long) == 140 and (long[:67] == short).all()
     train(*PPO, *WALK, SHORT)
     assert status(train(*PPO, *WALK, "restart=true"))["twin"] is None
 

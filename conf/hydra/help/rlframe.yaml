@@ -25,9 +25,9 @@ template: |
     python -m rlframe status [DIR] [--json]                every run under DIR
     python -m rlframe resume DIR                           the unfinished ones, from their stored configs
     python -m rlframe prune DIR [--yes]                    free the disk that finished runs hold
-    python -m rlframe export RUN --out FILE                a run's replay buffer
+    python -m rlframe export RUN --out FILE                a run's policy (.onnx) or replay buffer
     python -m rlframe eval RUN                             score, watch or film a saved policy
-    python -m rlframe report DIR --out FOLDER              curves and a table across seeds
+    python -m rlframe report DIR --out FOLDER              curves and tables across seeds and envs
     python -m rlframe import-zoo FILE --out FOLDER         RL Zoo hyperparameters as experiment configs
 
   Look

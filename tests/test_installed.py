@@ -86,7 +86,7 @@ def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
         assert (tmp_path / name).read_text() == (EXAMPLE / name).read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_example_project_runs_as_its_readme_says(wheel_python, tmp_path):
     project = shutil.copytree(EXAMPLE, tmp_path / "project", ignore=shutil.ignore_patterns("outputs"))
     output = follow(project / "README.md", wheel_python, project)

@@ -100,6 +100,9 @@ class Checkpoint:
             state, lambda part, key, is_change: is_change or keeps_constants
         )
         model_state.load_parameters(model, store.read_bytes(self.path / MODEL))
+        for name, parameter in model.policy.named_parameters():
+            if name in state.get("shared_weights", ()):  # which keeps the fast engine out, as it did before
+                parameter.share_memory_()
         model_state.set_elapsed(model, run.history.seconds)
         run.history.restore_pending_scalars()
         run.pool.episodes.restore(state.get("env_of_episodes", ()), run.history.episodes())

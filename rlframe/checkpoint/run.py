@@ -139,6 +139,9 @@ class Run:
                 "env_of_episodes": self.pool.episodes.envs,
                 "stopped_early": self.stopped_early,
                 "engine_fallbacks": self.engine_fallbacks,
+                "shared_weights": [
+                    name for name, each in model.policy.named_parameters() if each.is_shared()
+                ],
                 "generators": generator_states(model),
             }
             (staging / STATE).write_bytes(pickle.dumps(state))

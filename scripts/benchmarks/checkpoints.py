@@ -115,7 +115,7 @@ def report(rows: int) -> None:
         row_files = [file.stat().st_size for file in run.glob("buffer/*")]
         models = sum(file.stat().st_size for file in run.glob("checkpoints/*/*"))
         resumed = in_new_process(folder, rows, True)
-        assert json.loads((run / "status.json").read_text())["exact"]
+        assert json.loads((run / "status.json").read_text())["verified"]["env_transitions"]
     buffer = first["buffer"]
     print(f"\n{rows:,} rows ({buffer / 1e6:,.0f} MB), {NEW_ROWS:,} new per checkpoint")
     medians = {}

@@ -23,6 +23,13 @@ def test_falling_back_is_logged_and_recorded_and_survives_a_resume(train, interr
     assert status(resumed)["exact"] and not differences(resumed, calm)
 
 
+def test_weights_that_were_shared_keep_the_engine_out_after_a_resume(train, interrupt):
+    overrides = [*CASES["ppo"], "+callbacks.mine._target_=toy_learners.SharesWeights", INTERRUPTIBLE]
+    interrupt(200, *overrides)
+    resumed = train(*overrides)
+    assert status(resumed)["exact"] and not differences(resumed, train(*overrides, out="calm"))
+
+
 def test_wide_networks_take_the_cores_of_the_run_and_end_with_the_same_bits(train, monkeypatch, capsys):
     runs = []
     for cores in (1, 3):

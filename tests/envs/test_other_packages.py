@@ -87,6 +87,7 @@ def test_envpool_gives_right_transitions_and_resumes(install, train, interrupt):
     assert data["terminations"].any() and (data["rewards"] == 1).all()
 
 
+@pytest.mark.exhaustive
 def test_minigrids_hint_works(install, train):
     case = [*PPO, "env.id=minigrid:MiniGrid-Empty-5x5-v0", "total_timesteps=48"]
     with pytest.raises(UsageError) as refusal:

@@ -280,3 +280,12 @@ class Doubling(VecEnvWrapper):
 class Branching(FlattenExtractor):
     def forward(self, observations):
         return observations if observations.abs().sum() == 0 else -5 * observations
+
+
+class SharesWeights(BaseCallback):
+    """As sending them to another process does."""
+
+    def _on_step(self):
+        if self.num_timesteps == 120:
+            self.model.policy.share_memory()
+        return True

@@ -23,6 +23,13 @@ FRAME_OVERHEAD = 48  # of a bytes object and its allocation
 _BLANK = b""  # a frame of zeros, as in a row that was never written
 _CHUNK_BYTES = 4 << 20
 _LARGE_BYTES = 64 << 20
+_BYTES_TO_LOCATE = 48  # one element
+
+
+def _refuse_if_too_many(nbytes: int) -> None:
+    if nbytes > _LARGE_BYTES:
+        with about("The replay buffer holds its images compressed, and something asked for many at once"):
+            refuse_beyond_memory(nbytes)
 
 
 @dataclass
@@ -64,11 +71,9 @@ class FrameCodec:
 
     def unpack(self, frames: np.ndarray) -> np.ndarray:
         wanted, earlier = frames.ravel().tolist(), self._unpacked
-        if is_large := len(wanted) * self.frame_bytes > _LARGE_BYTES:
-            with about("The replay buffer holds its images compressed, and something asked for many at once"):
-                refuse_beyond_memory(len(wanted) * self.frame_bytes)
+        _refuse_if_too_many(size := len(wanted) * self.frame_bytes)
         unpacked = {frame: earlier.get(frame) or self._decompress(frame) for frame in set(wanted)}
-        self._unpacked = {} if is_large else unpacked
+        self._unpacked = {} if size > _LARGE_BYTES else unpacked
         flat = np.frombuffer(bytearray().join(map(unpacked.__getitem__, wanted)), self.dtype)
         by_line = flat.reshape(-1, self.count, self._lines, self._line_length).swapaxes(1, 2)
         return np.ascontiguousarray(by_line).reshape(*frames.shape[:-1], *self.shape)
@@ -170,19 +175,33 @@ class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _split(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
         """The part of an index that picks images and the part within each, where those are independent."""
-        depth = self.frames.ndim - 1
+        depth, key = self.frames.ndim - 1, self._spelt_out(key)
         outer, inner = key[:depth], key[depth:]
-        for part in outer:
-            if not isinstance(part, slice) and np.asarray(part).dtype.kind not in "iu":
-                return None
-        within = slice if any(map(np.ndim, outer)) else slice | int
+        slices = [isinstance(part, slice) for part in outer]
+        if not all(
+            is_slice or np.asarray(part).dtype.kind in "iu"
+            for part, is_slice in zip(outer, slices, strict=True)
+        ):
+            return None
+        # Beside arrays NumPy takes an integer for one more, and may then put their axes first.
+        within = slice if any(map(np.ndim, outer)) and any(slices) else slice | int
         if not all(isinstance(part, within) for part in inner):
             return None
         return outer, (..., *inner, *[slice(None)] * (len(self.codec.shape) - len(inner)))
 
+    def _spelt_out(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
+        """With a leading mask as its indices, and an ellipsis that stands for some axes as slices."""
+        if key and isinstance(mask := key[0], np.ndarray) and mask.dtype == bool and mask.ndim:
+            key = (*mask.nonzero(), *key[1:]) if mask.shape == self.shape[: mask.ndim] else key
+        dots = [at for at, part in enumerate(key) if part is ...]
+        if len(dots) == 1 and len(key) <= self.ndim:
+            return (*key[: dots[0]], *[slice(None)] * (self.ndim - len(key) + 1), *key[dots[0] + 1 :])
+        return key
+
     def _locate(self, key: tuple[Any, ...]) -> tuple[Any, Any]:
         """For any other index: the images that it touches, and its elements' places in those."""
         cells, image = self.frames.shape[:-1], self.codec.shape
+        _refuse_if_too_many(_BYTES_TO_LOCATE * np.size(np.broadcast_to(False, self.shape)[key]))
         numbers = np.arange(math.prod(cells)).reshape(*cells, *[1] * len(image))
         touched, which = np.unique(np.broadcast_to(numbers, self.shape)[key], return_inverse=True)
         within = np.broadcast_to(np.arange(math.prod(image)).reshape(image), self.shape)[key]

@@ -27,7 +27,7 @@ STOCK_CLASSES = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuf
 SMALLEST_FRAME = 256  # bytes; below that, the references to a frame may take more than they save
 
 _STOCK_ATTRIBUTES = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts", "ep_start")
-_SMALLEST_CHANNEL, _MOST_CHANNELS = 1024, 32
+_MOST_CHANNELS = 32
 _SAMPLED_CELLS = 512
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples fall in step with no episode length
 
@@ -115,7 +115,7 @@ def _stacking(shape: tuple[int, ...], stacker: VecFrameStack | None, key: str | 
         if shape[axis] % stacking.n_stack == 0:
             return stacking.n_stack, axis
     # The env may stack frames itself. If these are colours, taking them apart does little harm.
-    has_channels = len(shape) > 2 and shape[0] <= _MOST_CHANNELS and math.prod(shape[1:]) >= _SMALLEST_CHANNEL
+    has_channels = len(shape) > 2 and shape[0] <= _MOST_CHANNELS and math.prod(shape[1:]) >= SMALLEST_FRAME
     return shape[0] if has_channels else 1, 0
 
 

@@ -118,7 +118,7 @@ class Ranking:
         self.open()
         if self.best and self.best["step"] != record["step"]:
             self.copy_in(SavedPolicy(self._best), self._top / str(self.best["step"]), self.best)
-        self.copy_in(policy, self._best, record)
+        self._commit(self._best, record, policy.write, is_promoted=True)
 
     def settle(self) -> None:
         """Puts the right one in best/, after a change of scores or of the metric."""

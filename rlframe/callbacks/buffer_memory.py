@@ -1,6 +1,7 @@
 """Watching a buffer of compressed frames, whose size no one knows before the frames have come."""
 
 import logging
+import math
 import shlex
 from typing import Any
 
@@ -29,23 +30,26 @@ class BufferMemory:
         assert run.built.buffer is not None
         self._run, self._plan = run, run.built.buffer
         self._checked_at = run.model.num_timesteps
-        self._due_at = self._checked_at + min(_FIRST_ESTIMATE_AT, self._steps_left() // 2)
-        self._has_estimated = self._has_warned = False
+        self._interval = _BYTES_BETWEEN_CHECKS // self._plan.frame_bytes
+        self._estimate_at: float = self._checked_at + min(_FIRST_ESTIMATE_AT, self._steps_left() // 2)
+        self._has_warned = False
         self._used_when_roomy = bytes_in_use(self._buffer)
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         held = self._buffer.size() * self._plan.n_envs
-        if step < self._due_at or is_last or not held:
+        if step < min(self._estimate_at, self._checked_at + self._interval) or is_last or not held:
             return
         used, (free, limiter) = bytes_in_use(self._buffer), _free_memory()
         at_end = min(self._plan.capacity, held + self._steps_left())
         expected, reserve = used * at_end // held, _RESERVE + used * (step - self._checked_at) // held
         outlook = f"{at_end:,} transitions will take about {format_bytes(expected)}"
-        fits = round_down(int(0.9 * max(0, used + free - reserve)) * held // used)
+        room = max(free - reserve, free // 2)
+        fits = max(self._plan.n_envs, round_down(int(0.9 * (used + room)) * held // used))
         shortage = f"{limiter} leaves {format_bytes(free)} of memory"
-        if not self._has_estimated:
+        if step >= self._estimate_at:
+            self._estimate_at = math.inf
             log.info(f"The buffer's frames take {format_bytes(used // held)} a transition, so {outlook}.")
-        if expected - used > max(free - reserve, free / 2) and not self._has_warned:
+        if expected - used > room and not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"The buffer is on course to outgrow memory: {outlook}, and {shortage}. The run will stop "
@@ -58,8 +62,7 @@ class BufferMemory:
                 f"Stopped at step {step:,}, since the buffer has grown to {format_bytes(used)} and "
                 f"{shortage}.\n{self._way_on(fits)}"
             )
-        self._has_estimated, self._checked_at = True, step
-        self._due_at = step + _BYTES_BETWEEN_CHECKS // self._plan.frame_bytes
+        self._checked_at = step
 
     @property
     def _buffer(self) -> Any:

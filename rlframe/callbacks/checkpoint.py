@@ -27,9 +27,11 @@ class Checkpointer:
     def save(self) -> None:
         """Training goes on while older checkpoints are deleted."""
         run, settings = self._run, self._settings
-        self.wait()
+        if self._dropping:
+            self._dropping.exception()  # which waits, and leaves any error until the run is saved
         refuse_if_diverged(run.model)
         run.save(with_buffer=settings.save_replay_buffer, with_statistics=settings.save_vecnormalize)
+        self.wait()
         old = [] if settings.keep == "all" else run.folder.checkpoint_steps()[: -settings.keep]
         thread = ThreadPoolExecutor(1)
         self._dropping = thread.submit(drop_checkpoints, run.folder, old)

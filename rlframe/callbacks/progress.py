@@ -46,7 +46,7 @@ class Progress:
             status.buffer_capacity = buffer.buffer_size * buffer.n_envs
             status.buffer_rows = buffer.size() * buffer.n_envs
         status.exact, status.inexact_reasons = not run.reasons_so_far, run.reasons_so_far
-        status.verified, status.twin, status.extended_at = run.verified, run.twin, run.extended_at
+        status.verified, status.twin, status.extended_from = run.verified, run.twin, run.extended_from
         status.stopped_early, status.engine_fallbacks = run.stopped_early, run.engine_fallbacks
         self._on_progress(status)
 

@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
+from rlframe.buffers.frames import rows_of
 from rlframe.buffers.rows import row_arrays
 from rlframe.config.schema import Settings
 from rlframe.envs.vec_wrappers import vec_wrappers
@@ -93,5 +94,5 @@ def mend_replay_buffer(buffer: Any, is_reset: np.ndarray, generator: np.random.G
     arrays = row_arrays(buffer) | ({"infos": buffer.infos} if hasattr(buffer, "infos") else {})
     for name, array in arrays.items():
         if name != "ep_start":
-            array[targets] = array[sources]
+            array[targets] = rows_of(array, sources)
     buffer.dones[targets], buffer.timeouts[targets] = True, ~is_terminal

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.buffers.rows import STOCK_CLASSES, has_rows, row_arrays, row_attributes
@@ -44,10 +45,11 @@ class BufferState:
         self._model, self._buffer, self._folder = model, model.replay_buffer, rows_folder
         self._saved: RowIndex | None = None
         self._saved_step = 0
+        self._staged: RowIndex | None = None
 
     def save(self, checkpoint: Path) -> list[str]:
         """Returns what could not be saved."""
-        buffer = self._buffer
+        buffer = self._follow_the_model()
         if not has_rows(type(buffer)):
             return self._save_whole(checkpoint, but=[])
         # `pos` cannot show a full lap, so the steps say how many rows are new.
@@ -58,16 +60,22 @@ class BufferState:
         index = write_rows(self._folder, row_arrays(buffer), end, self._saved)
         (checkpoint / BUFFER_INDEX).write_text(json.dumps(index.to_json()))
         np.savez(checkpoint / EXTRAS, allow_pickle=False, **self._extras())
-        self._saved, self._saved_step = index, step
+        self._staged = index
         if type(buffer) not in STOCK_CLASSES:
             return self._save_whole(checkpoint, but=row_attributes(buffer))
         if isinstance(buffer, HerReplayBuffer) and buffer.copy_info_dict:
             return self._learner.save_buffer(checkpoint / WHOLE, {"infos": buffer.infos})
         return []
 
+    def mark_committed(self) -> None:
+        """Until then a failed sync may have lost the new rows, and the next attempt writes them again."""
+        if self._staged:
+            self._saved, self._saved_step, self._staged = self._staged, self._model.num_timesteps, None
+
     @store.patient
     def load(self, checkpoint: Path, damaged: list[Segment]) -> str | None:
         """Returns the reason if the buffer is not as it was."""
+        self._follow_the_model()
         index = read_index(checkpoint)
         if index and damaged:
             return self._salvage(index, damaged)
@@ -103,6 +111,12 @@ class BufferState:
         if isinstance(buffer, HerReplayBuffer):
             for column in columns:
                 buffer._compute_episode_length(int(column))
+
+    def _follow_the_model(self) -> ReplayBuffer:
+        """A callback may have given it another buffer, as `load_replay_buffer` does."""
+        if (buffer := self._model.replay_buffer) is not self._buffer and buffer is not None:
+            self._buffer, self._saved = buffer, None
+        return self._buffer
 
     def _save_whole(self, checkpoint: Path, but: list[str]) -> list[str]:
         parts = {key: part for key, part in vars(self._buffer).items() if key not in (*_REBUILT, *but)}

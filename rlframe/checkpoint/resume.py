@@ -90,7 +90,7 @@ class Checkpoint:
         )
         run.engine_fallbacks = state.get("engine_fallbacks", {})
         run.twin = Origin(**twin) if (twin := self.manifest.get("twin")) else None
-        run.extended_at = self.manifest.get("extended_at", [])
+        run.extended_from = self.manifest.get("extended_from", [])
         restorer = env_restorer(run, each_step)
         envs = self.restore_envs(run, restorer, has_changed=bool(changed))
         # After an edit, what the user's new code sets at the start counts, unless training had changed it.

@@ -50,7 +50,7 @@ class Run:
     may_start_again: bool = False
     """In this process, for which `undo_traces` has to prepare."""
     twin: Origin | None = None
-    extended_at: list[int] = field(default_factory=list)
+    extended_from: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.model = self.built.model
@@ -121,7 +121,7 @@ class Run:
             "inexact_reasons": self.reasons_so_far,
             "head_start": asdict(self.head_start),
             "twin": self.twin and self.twin.model_dump(),
-            "extended_at": self.extended_at,
+            "extended_from": self.extended_from,
         }
         with store.committing(self.folder.checkpoint(step), step=step, **facts) as staging:
             history = self.history.state_dict()
@@ -145,6 +145,8 @@ class Run:
                 "generators": generator_states(model),
             }
             (staging / STATE).write_bytes(pickle.dumps(state))
+        if self.buffer and with_buffer:
+            self.buffer.mark_committed()
         self.pool.journal.remove_other_files()
         self.digests.start_from_checkpoint()
         needs_snapshot = isinstance(envs["whole"], str) and self.settings.env.restore != "reset"

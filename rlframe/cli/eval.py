@@ -18,7 +18,7 @@ from rlframe.cli.arguments import count, user_path
 from rlframe.config.nested import is_under
 from rlframe.config.overrides import key_of, overrides_from
 from rlframe.config.schema import Settings
-from rlframe.config.sources import find_zip, statistics_of
+from rlframe.config.sources import find_zip
 from rlframe.envs.rendering import FORMATS, check_renders, filming, prepare_rendering
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
@@ -185,7 +185,7 @@ def _evaluate_foreign(zip_file: Path, options: argparse.Namespace) -> dict[str, 
         raise UsageError(f"{zip_file} does not say which env it was trained in. Add env.id=ID.")
     if "env" in keys:
         env.pop("id", None)
-    policy = ForeignPolicy(zip_file, options.vecnormalize or statistics_of(zip_file))
+    policy = ForeignPolicy(zip_file, options.vecnormalize)
     algo = [] if "algo" in keys else [f"algo={policy.algo}"]
     settings = compose_job([*algo, "preset=none", *overrides_from({"env": env}), *options.overrides]).settings
     if settings.env.normalize and settings.env.norm_obs and not policy.statistics_file:

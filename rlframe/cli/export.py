@@ -45,7 +45,9 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
     run, named = run_and_model(options.run)
     if named and options.model:
         raise UsageError(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
-    if not run.config_file.exists() and len(inside := find_runs(run.path)) == 1:
+    if not run.config_file.exists() and (inside := find_runs(run.path)):
+        if len(inside) > 1:
+            raise UsageError(f"{run} holds {len(inside):,} runs. Name one, such as {inside[0]}")
         (run,) = inside
     settings, policy = run.read_settings(), find_policy(run, named or options.model)
     facts = {

@@ -27,14 +27,10 @@ def main(arguments: list[str]) -> None:
     from rlframe.results.tables import write_tables
 
     references = options.references and read_references(options.references)
-    scoring = Scoring(
-        options.metric,
-        options.score,
-        options.mode,
-        options.exact_only,
-        options.any_code,
-        dict(map(_selection, options.only)),
-    )
+    only: dict[str, list[Any]] = {}
+    for key, values in map(_selection, options.only):
+        only.setdefault(key, []).extend(values)
+    scoring = Scoring(options.metric, options.score, options.mode, options.exact_only, options.any_code, only)
     results = Results(options.dir, scoring)
     across = aggregate(results.groups, scoring, references)
     try:
@@ -49,6 +45,8 @@ def main(arguments: list[str]) -> None:
         ) from None
     figures = "curves.png" + " and aggregate.png" * bool(across)
     print(f"{table}\nWrote {figures}, with PDFs and tables in Markdown, LaTeX and CSV, to {options.out}")
+    if not across and len({group.env_id for group in results.groups if group.counted}) > 1:
+        log.info("There is no comparison across envs, since no label has a score on two of them.")
     if not across and (stale := [name for name in _OF_THE_AGGREGATE if (options.out / name).exists()]):
         log.warning(f"{', '.join(stale)} in {options.out} are from an earlier report, and not of these runs.")
 

@@ -71,8 +71,7 @@ def copy_events(source: Path, sizes: dict[str, int], target: Path) -> dict[str, 
                 tags = (value.tag for value in Event.FromString(content[at + 12 : end - 4]).summary.value)
                 kept += b"" if any(tag.startswith(_OF_THE_SETTINGS) for tag in tags) else content[at:end]
             at = end
-        store.write_at(target / name, 0, bytes(kept))  # TensorBoard would read a temporary file too
-        store.fsync_by_commit(target / name)
+        store.write_by_commit(target / name, 0, bytes(kept))  # TensorBoard would read a temporary file too
         copies[name] = len(kept)
     return copies
 

@@ -59,12 +59,14 @@ class Agent:
             self._connect(len(observations))
         for feed, own, starts_now in zip(self._feeds, observations, starts, strict=True):
             feed.observation, feed.starts_episode = own, bool(starts_now)
-        seen: Any = self._wrapped.reset() if self._actions is None else self._wrapped.step(self._actions)[0]
+        seen: Any = self._wrapped.reset() if self._actions is None else self._wrapped.step_wait()[0]
         self.last_seen = seen
         self._actions, self._state = self.model.predict(
             seen, self._state if state is None else state, starts, deterministic, **kwargs
         )
-        actions = self._actions if self._first_action is None else self._actions + self._first_action
+        self._wrapped.step_async(self._actions.copy())  # a vector wrapper may change them on their way down
+        actions = np.array(self._envs.actions)
+        actions = actions if self._first_action is None else actions + self._first_action
         return actions if is_batch else actions[0], self._state
 
     def make_env(self, **kwargs: Any) -> Any:
@@ -85,8 +87,8 @@ class Agent:
     def _connect(self, count: int) -> None:
         """Observations pass through the run's real vector wrappers, fed by stand-in envs."""
         self._feeds = [_Feed(*self._spaces) for _ in range(count)]
-        envs = DummyVecEnv([lambda feed=feed: feed for feed in self._feeds])  # type: ignore[misc]
-        self._wrapped: VecEnv = wrap_frozen(envs, self._settings.env, self.vec_normalize)
+        self._envs = DummyVecEnv([lambda feed=feed: feed for feed in self._feeds])  # type: ignore[misc]
+        self._wrapped: VecEnv = wrap_frozen(self._envs, self._settings.env, self.vec_normalize)
         self._state = self._actions = None
 
     def _split(self, observation: Any) -> tuple[list[Any], bool]:

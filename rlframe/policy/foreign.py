@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from rlframe.algos.build import algorithm_class, ignoring_pace_warnings
 from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.config.schema import Settings
+from rlframe.config.sources import statistics_of
 from rlframe.envs.vec_wrappers import BEFORE_STACKING, parts_of, wrap_frozen
 from rlframe.errors import UsageError, about
 from rlframe.policy.files import FOR_PREDICTION
@@ -28,10 +29,20 @@ _OF_TRAINING |= dict.fromkeys(("_last_obs", "_last_original_obs", "_last_episode
 
 class ForeignPolicy:
     def __init__(self, zip_file: Path, statistics_file: Path | None) -> None:
-        self.zip_file, self.statistics_file = zip_file, statistics_file
+        """Without a `statistics_file`, it takes the one beside the model, unless that must be another's."""
+        self.zip_file = zip_file
         with about(zip_file):
             self._description = read_description(zip_file)
         self.step: int = self._description.get("num_timesteps", 0)
+        is_known_to_be_raw = self.was_normalized is False and self._description.get("_last_obs")
+        self.statistics_file = statistics_file or (None if is_known_to_be_raw else statistics_of(zip_file))
+
+    @property
+    def was_normalized(self) -> bool | None:
+        """None for an off-policy model, which keeps this attribute in any case."""
+        return (
+            bool(self._description.get("_last_original_obs")) if "gae_lambda" in self._description else None
+        )
 
     @property
     def algo(self) -> str:
@@ -85,8 +96,7 @@ class ForeignPolicy:
 
     def _statistics(self, settings: Settings, pool: VecEnv) -> VecNormalize | None:
         if self.statistics_file is None:
-            # Off-policy models keep this attribute in any case.
-            if "gae_lambda" in self._description and self._description.get("_last_original_obs"):
+            if self.was_normalized:
                 log.warning(
                     f"{self.zip_file} was trained under VecNormalize, and has no statistics beside it. "
                     "Unless only its rewards were normalised, this score is wrong: add --vecnormalize FILE."

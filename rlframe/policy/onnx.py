@@ -48,8 +48,11 @@ def export_policy(agent: Agent, facts: dict[str, str]) -> tuple[bytes, dict[str,
 
     graph = _Graph(agent).eval()
     outputs = [ACTION, *(f"next_{name}" for name, port in graph.ports.items() if port.is_state)]
+    first_values = {part.name: start_of(part.space) for part in graph.parts.values()} | {MASKS: True}
     example = tuple(
-        torch.from_numpy(port.zeros(2) + (name == MASKS)).to(_torch_type(port))
+        torch.from_numpy(
+            np.full((2, *port.shape), 0 if first_values.get(name) is None else first_values[name], port.dtype)
+        )
         for name, port in graph.ports.items()
     )
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # what tracing warns of is checked below
@@ -77,10 +80,6 @@ def export_policy(agent: Agent, facts: dict[str, str]) -> tuple[bytes, dict[str,
         {name: port for name, port in graph.ports.items() if name in used},
         _check(content, graph, agent),
     )
-
-
-def _torch_type(port: Port) -> torch.dtype:
-    return torch.from_numpy(port.zeros(0)).dtype
 
 
 class _Graph(torch.nn.Module):
@@ -222,7 +221,7 @@ def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
         raise RunError(
             f"The ONNX file gave other actions than rlframe.load for {wrong:.0%} of the trials, so "
             "it was not written. A network that branches on its input in Python, computes in NumPy, keeps "
-            "state or draws random numbers cannot be exported."
+            "state or draws random numbers cannot be exported. Nor can env.vec_wrappers that change actions."
         )
     return len(errors)
 

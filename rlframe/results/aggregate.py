@@ -102,6 +102,11 @@ def _normalised(
             low, high = (np.min(np.concatenate(raw)), np.max(np.concatenate(raw)))[:: scoring.sign]
         elif env_id in references:
             low, high = references[env_id]
+            if (high - low) * scoring.sign < 0:
+                raise UsageError(
+                    f"--references: high is the good score, and with --mode {scoring.mode} {env_id}'s "
+                    f"{high:g} is worse than its low, {low:g}. Swap the two, or change --mode."
+                )
         else:
             raise UsageError(
                 f"--references has no line for {env_id}.{did_you_mean(env_id, references)} Add one."

@@ -85,6 +85,11 @@ class Results:
     def summary(self) -> pd.DataFrame:
         return pd.DataFrame([self._summary_row(group) for group in self.groups])
 
+    @cached_property
+    def _has_mixed_sources(self) -> bool:
+        is_logged = self.scoring.score == "last" and self.scoring.metric != RETURN
+        return is_logged and len({group.source for group in self.groups} - {None}) > 1
+
     def _summary_row(self, group: Group) -> dict[str, Any]:
         scores, counted = group.scores, group.counted
         row: dict[str, Any] = {"env": group.env_id, "label": group.label.full, "runs": len(counted)}
@@ -98,11 +103,11 @@ class Results:
             "left_out": len(group.runs) - len(counted),
             "total_timesteps": group.settings["total_timesteps"],
             "seeds": len(scores),
-            "notes": "; ".join(_notes(group, len(scores))),
+            "notes": "; ".join(_notes(group, len(scores), self._has_mixed_sources)),
         }
 
 
-def _notes(group: Group, seeds: int) -> list[str]:
+def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
     counted = group.counted
     inexact, left_out = sum(not run.exact for run in counted), len(group.runs) - len(counted)
     code, versions = (_mixed([getattr(run, name) for run in counted]) for name in ("code", "versions"))
@@ -110,9 +115,10 @@ def _notes(group: Group, seeds: int) -> list[str]:
         f"includes {inexact} inexact": inexact,
         f"{left_out} left out": left_out,
         "training return: it has no evaluations": group.source == "training",
+        f"from {group.source}": name_the_source and group.source,
         f"forks of {plural(seeds, 'independent seed')}": seeds < len(counted),
         "all start from one model": len(counted) > 1 and "init_from" in group.settings,
-        "extended, so not as if trained from step 0": "extended_at" in group.settings,
+        "extended, so not as if trained from step 0": "extended_from" in group.settings,
         "its code differs from that of other runs on this env": "code" in group.settings,
         f"mixes different code of {code}": code,
         f"mixes versions of {versions}": versions,

@@ -22,6 +22,7 @@ from rlframe.text import format_setting
 HELD_OUT = "held_out.json"
 
 _MOST_VALUES_SHOWN = 12
+_HELD_OUT_NAMES = {RETURN: "mean_return", "mean_reward": "mean_return", "mean_ep_length": "mean_length"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Run:
     left_out_because: str | None = None
     origin: str | None = None
     """The run that it is a fork of."""
+    copy_of: str = ""
+    """The same for all runs that had the same training."""
     code: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -130,30 +133,39 @@ def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[Run, dict[
     curve, held_out = lineage.curve(folder, stored, scoring.metric), None
     if scoring.score == "held-out":
         held_out = _read_held_out(folder)
-        name = {RETURN: "mean_return", "mean_reward": "mean_return"}.get(
-            short := scoring.metric.removeprefix("eval/"), short
+        name = scoring.metric.removeprefix("eval/")
+        score = (
+            (held_out.get("metrics", {}) | held_out).get(_HELD_OUT_NAMES.get(name, name))
+            if held_out
+            else None
         )
-        score = (held_out.get("metrics", {}) | held_out).get(name) if held_out else None
     else:
         score = curve.values[-1] if curve else None
-    settings |= _scoring_choices(stored, held_out)
-    if status and status.extended_at:
-        settings["extended_at"] = "+".join(map(str, status.extended_at))
+    settings |= _scoring_choices(stored, scoring.metric, held_out)
+    if status and status.extended_from:
+        settings["extended_from"] = "+".join(map(str, status.extended_from))
     score = float(score) if isinstance(score, int | float) else None
     run = Run(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
     run.origin, (run.code, run.versions) = lineage.origin(stored), code_and_versions(info)
+    run.copy_of = lineage.id_without_extend(stored, identity)
     return run, settings, stored.preset
 
 
 def _selected(found: list[tuple[Run, dict[str, Any], str]], key: str, values: Sequence[Any]) -> list[Any]:
     key = {"algo": "algo.name", "env": "env.id"}.get(key, key)
-    own = [run.seed if key == "seed" else settings.get(key) for run, settings, _ in found]
-    if found and not any(value in values for value in own):
-        keys = {key for _, settings, _ in found for key in settings}
-        have = ", ".join(sorted(set(map(format_setting, own)))[:_MOST_VALUES_SHOWN])
-        hint = f" They have {have}." if key in (*keys, "seed") else did_you_mean(key, keys)
-        raise UsageError(f"--only: no run has {key}={','.join(map(format_setting, values))}.{hint}")
-    return [each for each, value in zip(found, own, strict=True) if value in values]
+    wanted = [
+        format_setting(int(each) if isinstance(each, float) and each.is_integer() else each, 15)
+        for each in values
+    ]
+    known = [
+        settings | {"seed": run.seed, "extend": "extended_from" in settings} for run, settings, _ in found
+    ]
+    own = [format_setting(settings.get(key), 15) for settings in known]
+    if found and set(own).isdisjoint(wanted):
+        keys, have = set().union(*known), ", ".join(sorted(set(own))[:_MOST_VALUES_SHOWN])
+        hint = f" They have {have}." if key in keys else did_you_mean(key, keys)
+        raise UsageError(f"--only: no run has {key}={','.join(wanted)}.{hint}")
+    return [each for each, text in zip(found, own, strict=True) if text in wanted]
 
 
 def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
@@ -162,14 +174,14 @@ def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
         reasons = {
             "set aside by restart=true": run.folder.is_set_aside,
             run.state: run.state != "finished",
-            "a second copy of this run": run.id in ids,
+            "a second copy of this run": run.copy_of in ids,
             "inexact": scoring.exact_only and not run.exact,
             scoring.why_no_score: run.score is None,
             "scored differently from the others": run.curve and source not in (None, run.curve.source),
         }
         run.left_out_because = next((reason for reason, applies in reasons.items() if applies), None)
         if not run.left_out_because:
-            ids.add(run.id)
+            ids.add(run.copy_of)
             source = run.curve.source if run.curve else source
 
 
@@ -183,10 +195,16 @@ def _read_held_out(folder: RunFolder) -> dict[str, Any] | None:
     return None if is_stale else result
 
 
-def _scoring_choices(settings: Settings, held_out: dict[str, Any] | None) -> dict[str, Any]:
+def _scoring_choices(settings: Settings, metric: str, held_out: dict[str, Any] | None) -> dict[str, Any]:
     """The unusual ones. They leave a run the same run, and still make its score another measure."""
     choices = flatten(settings.env.eval_kwargs, "env.eval_kwargs.")
-    deterministic = (settings.callbacks.eval or EvalSettings()).deterministic
+    evaluation = settings.callbacks.eval or EvalSettings()
+    deterministic = evaluation.deterministic
+    if evaluation.max_steps != EvalSettings.model_fields["max_steps"].default:
+        choices["callbacks.eval.max_steps"] = evaluation.max_steps
+    for name, reduction in settings.env.metrics.items():
+        if metric in (name, f"eval/{name}", f"rollout/{name}"):
+            choices[f"env.metrics.{name}"] = reduction
     if not deterministic:
         choices["callbacks.eval.deterministic"] = False
     if held_out is None:

@@ -10,9 +10,9 @@ from rlframe.text import format_setting
 # Where these differ, two algorithms did not face the same task.
 _OF_THE_TASK = (
     *("env.kwargs", "env.eval_kwargs", "env.wrappers", "env.vec_wrappers", "env.atari"),
-    *("callbacks.eval.deterministic", "code"),
+    *("callbacks.eval.deterministic", "callbacks.eval.max_steps", "env.metrics", "code"),
 )
-_ALWAYS_SHOWN = "extended_at"
+_EXTENDED = "extended_from"
 _MOST_IN_A_LEGEND = 3
 
 Texts = dict[str, str]
@@ -36,15 +36,18 @@ def label_all(settings: Sequence[dict[str, Any]]) -> list[Label]:
         of_the_task = [key for key in _differing(on_env) if is_under(key, *_OF_THE_TASK)]
         always = of_the_task + sorted({key for each in on_env for key in each if key.startswith("held_out.")})
         for rivals in _split(on_env, "algo.name"):
-            apart = [key for key in _differing(rivals) if key not in (*always, "preset", _ALWAYS_SHOWN)]
-            others = telling = [*apart, _ALWAYS_SHOWN]
+            apart = [key for key in _differing(rivals) if key not in (*always, "preset", _EXTENDED)]
+            others = telling = [*apart, _EXTENDED]
             if len(apart) > _MOST_IN_A_LEGEND:
-                telling = [*_enough_to_tell(rivals, always, ["name", "preset", *apart]), _ALWAYS_SHOWN]
+                telling = [*_enough_to_tell(rivals, always, ["name", "preset", *apart]), _EXTENDED]
             more = " …" if set(others) - set(telling) else ""
+            budgets = {own[_EXTENDED] for own in rivals if _EXTENDED in own}
             for own in rivals:
                 full, short = (_text(own, "algo.name", keys + always) for keys in (others, telling))
-                method, task = _text(own, "algo.name", others), _text(own, "env.id", always)
-                labels[id(own)] = Label(full, short + more, method, task)
+                # Another env may have had another budget, and that alone makes no other method.
+                method = _text(own, "algo.name", others if len(budgets) > 1 else apart)
+                method += " extended" * (_EXTENDED in own and len(budgets) == 1)
+                labels[id(own)] = Label(full, short + more, method, _text(own, "env.id", always))
     return [labels[id(own)] for own in everyone]
 
 

@@ -44,6 +44,10 @@ class Lineage:
         self._seedless[key] = _, values = stored, learning_settings(stored)
         return stored, id_of(values), self._comparable(stored, values)
 
+    def id_without_extend(self, stored: Settings, identity: str) -> str:
+        """Where extend=true made no difference, a run is a copy of the one without it."""
+        return run_id(stored.model_copy(update={"extend": False})) if stored.extend else identity
+
     def curve(self, folder: RunFolder, stored: Settings, metric: str) -> Curve | None:
         """Its seconds count from step 0, as its steps do."""
         curve, source = read_curve(folder, metric), stored.continue_from

@@ -19,7 +19,7 @@ from rlframe.text import format_return, format_setting, plural, printable
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
 _LABEL_LENGTH = 16
-_OF_THE_SCORE = ("env.eval_kwargs", "callbacks.eval.deterministic")
+_OF_THE_SCORE = ("env.eval_kwargs", "callbacks.eval.deterministic", "callbacks.eval.max_steps")
 _ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
 _SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
 
@@ -100,7 +100,7 @@ def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
     if settings is None and not info.is_live:
         yield "config.yaml is missing or damaged"
     if status:
-        yield from (f"extended at step {step:,}" for step in status.extended_at)
+        yield from (f"extended from {total:,} steps" for total in status.extended_from)
         yield from (f"not exact: {reason}" for reason in status.inexact_reasons)
 
 

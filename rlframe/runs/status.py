@@ -51,8 +51,8 @@ class Status(BaseModel):
     total_timesteps: int
     twin: Origin | None = None
     """The shorter run that it started from."""
-    extended_at: list[int] = Field(default_factory=list)
-    """The steps at which extend=true made it another run than training from step 0 would have."""
+    extended_from: list[int] = Field(default_factory=list)
+    """Each earlier total after which extend=true made it another run than one from step 0."""
     swept: list[str] = Field(default_factory=list)
     """The overrides that told it from the other runs of its sweep."""
     n_updates: int = 0

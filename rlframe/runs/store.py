@@ -102,7 +102,17 @@ def fsync(path: Path) -> None:
 
 def fsync_by_commit(path: Path) -> None:
     """For a file that a commit refers to. Within `committing` it is synced meanwhile, and otherwise now."""
-    _start_sync.get(operator.call)(patient(fsync), path)
+    _start_sync.get(operator.call)(fsync, path)
+
+
+def write_by_commit(path: Path, size: int, content: bytes) -> None:
+    """The same with `write_at` first. After a failed fsync the data may be gone, so both are tried again."""
+
+    def write_and_sync() -> None:
+        write_at(path, size, content)
+        fsync(path)
+
+    _start_sync.get(operator.call)(patient(write_and_sync))
 
 
 @contextmanager

@@ -191,8 +191,8 @@ def _closing_summary(folder: RunFolder, status: Status, headline: str) -> str:
         f"{headline}: {work}{early}",
         f"  returns  {status.returns_text() or 'no episode has ended'}",
         *(
-            f"  extended at step {step:,}, so training from step 0 may give another run"
-            for step in status.extended_at
+            f"  extended from {step:,} steps, so training from step 0 may give another run"
+            for step in status.extended_from
         ),
         *(f"  inexact  {reason}" for reason in status.inexact_reasons),
         f"  curves   tensorboard --logdir {path}",

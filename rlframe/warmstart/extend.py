@@ -90,7 +90,7 @@ class Extension(Checkpoint):
         update_progress(run.model)
         run.twin = Origin(id=twin.status.id, step=self.step)
         if twin.obstacles:
-            run.extended_at = [*run.extended_at, self.step]
+            run.extended_from = [*run.extended_from, twin.status.total_timesteps]
             log.warning(
                 "This run is marked as extended, and may differ from one trained from step 0: "
                 f"{'; '.join(twin.obstacles)}."

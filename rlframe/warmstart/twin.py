@@ -22,8 +22,14 @@ STOPPED_BY_A_CALLBACK = "a callback returned False"
 
 _versions = cache(versions)
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
-# Outside the identity, and yet they decide the evaluations and the best model.
-_OF_THE_HISTORY = ("callbacks.eval", "callbacks.best_model", "env.eval_kwargs", "env.metrics")
+# Outside the identity, and yet they decide the logs and the best model.
+_OF_THE_HISTORY = (
+    "callbacks.eval",
+    "callbacks.best_model",
+    "env.eval_kwargs",
+    "env.metrics",
+    "algo.stats_window_size",
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,8 @@ def dependence_on_total(settings: Settings) -> list[str]:
         if isinstance(value := getattr(algo, key), dict | Linear):
             is_flat = isinstance(value, Linear) and value.start == value.end
             reasons += [] if is_flat else [f"algo.{key} follows a schedule over total_timesteps"]
-    if algo.exploration_fraction and algo.exploration_initial_eps != algo.exploration_final_eps:
+    first, last = algo.exploration_initial_eps, algo.exploration_final_eps
+    if algo.target.endswith("DQN") and (first is None or first != last):
         reasons.append("algo.exploration_fraction is a share of total_timesteps")
     if settings.buffer and settings.buffer.policy == "fraction":
         reasons.append("buffer=fraction is a share of total_timesteps")
@@ -97,7 +104,8 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
     differing = sorted(key for key in old | new if old.get(key) != new.get(key))
     applying = {
         f"its {', '.join(differing[:3])} differed": differing,
-        "it was extended itself": status.extended_at,
+        "it was extended itself": status.extended_from,
+        "its best model was chosen by `eval --promote`": _was_promoted(folder),
         "it was not resumed exactly": not status.exact,
         "its replay buffer was not saved, or was pruned": settings.buffer and not has_buffer(checkpoint),
         "its statistics were not saved": settings.env.normalize
@@ -113,6 +121,12 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
     ]
     obstacles += [f"{name} has changed since" for name in changed_modules(manifest["conditions"]["code"])]
     return Twin(folder, status, obstacles, has_checkpoint=True)
+
+
+def _was_promoted(folder: RunFolder) -> bool:
+    with suppress(store.DamagedError):
+        return bool(store.read_manifest(folder.best).get("is_promoted"))
+    return False
 
 
 def _of_the_history(settings: Settings) -> dict[str, Any]:

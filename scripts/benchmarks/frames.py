@@ -112,9 +112,7 @@ def compare_buffers(game: str) -> None:
         add(buffer := rival(), steps, RIVALS_CAPACITY)
         images = [buffer.observations, buffer.next_observations]
         size = sum(sum(map(len, each.flat)) if each.dtype == object else each.nbytes for each in images)
-        print(
-            f"  {name:<18} {speeds(buffer, steps)}, {size * CAPACITY / RIVALS_CAPACITY / 1e9:.2f} GB of images at 1M"
-        )
+        print(f"  {name:<18} {speeds(buffer, steps)}, {size / RIVALS_CAPACITY / 1e3:.2f} GB for 1M")
 
 
 def rivals(env: Any) -> Iterator[tuple[str, Callable[[], ReplayBuffer]]]:

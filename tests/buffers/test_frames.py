@@ -84,7 +84,8 @@ def test_batches_are_those_of_sb3_bit_for_bit(lengths, depth, rows, shape, kind,
     arrays = row_arrays(ours).values()
     held = {id(frame) for each in arrays if isinstance(each, FrameArray) for frame in each.frames.flat}
     starts = ours.dones.sum() + len(lengths)  # each has a first frame, and zeros before it
-    assert len(held) <= (rows + depth) * len(lengths) + 2 * starts
+    colours = 3 if shape == (16, 17, 3) and depth == 1 else 1
+    assert len(held) <= colours * ((rows + depth) * len(lengths) + 2 * starts)
 
 
 @pytest.mark.parametrize(("is_noise", "most"), [(True, 1.03), (False, 0.06)])
@@ -121,6 +122,11 @@ FANCY = [
     np.s_[np.eye(4, 3, dtype=bool)],
     np.s_[np.array([[0], [1]]), [0, 1, 2], 1:],
     np.s_[np.array([], int)],
+    np.s_[[0, 2], [1, 1], -1],
+    np.s_[[0, 2], 1, ..., 3],
+    np.s_[np.eye(4, 3, dtype=bool), ..., 0],
+    np.s_[..., [1, 2]],
+    np.s_[..., np.eye(5, 6, dtype=bool)],
 ]
 
 

@@ -1,5 +1,6 @@
 """Runs whose buffers hold compressed frames."""
 
+import errno
 import pickle
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from rlframe.buffers.storage import read_index
 from rlframe.callbacks import buffer_memory
 from rlframe.cli import export
 from rlframe.errors import RunError, UsageError
+from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
 RUN = [*DQN, *FILM, STACKED]
@@ -66,6 +68,20 @@ def test_the_storage_may_change_at_a_resume(first, then, train, interrupt):
     assert bool(read_index(last_checkpoint(run)).codecs) == (then == "auto")
 
 
+def test_rows_that_a_failed_sync_has_lost_are_written_again(train, monkeypatch):
+    fsync, failures = store.fsync, [OSError(errno.EIO, "Input/output error")]
+
+    def lose_once(path):
+        if path.suffix == ".rows" and failures:
+            path.write_bytes(bytes(path.stat().st_size))
+            raise failures.pop()
+        fsync(path)
+
+    monkeypatch.setattr(store, "fsync", lose_once)
+    run = train(*RUN, "total_timesteps=150")
+    assert not failures and len(buffer_rows(RunFolder(run), last_checkpoint(run))) == 50
+
+
 def test_damage_costs_only_some_rows(train, interrupt):
     run = interrupt(250, *RUN, *BARE, INTERRUPTIBLE, "callbacks.checkpoint.keep=1")
     (run / "buffer" / read_index(last_checkpoint(run)).segments[3].file).write_bytes(b"")
@@ -113,6 +129,13 @@ def test_stock_sb3_reads_a_buffer_that_a_callback_saves(train):
     assert b"rlframe" not in content and pickle.loads(content).observations.shape == (67, 3, 3, 36, 36)
 
 
+def test_a_buffer_that_a_callback_loads_in_mid_run_is_the_one_that_is_saved(train, interrupt):
+    own = [*RUN, "+callbacks.mine._target_=toy_learners.ReloadsItsBuffer", INTERRUPTIBLE]
+    interrupt(120, *own, *BARE)
+    run = train(*own)
+    assert outcome(run) == outcome(train(*RUN, out="undisturbed")) and status(run)["exact"]
+
+
 def test_a_buffer_far_beyond_plain_memory_starts(train):
     run = train(*RUN, "env.kwargs.shape=[200,200,3]", "buffer.size=1e6", "total_timesteps=30")
     assert status(run)["buffer_capacity"] == 999_999
@@ -131,11 +154,11 @@ def test_a_buffer_that_outgrows_memory_warns_and_stops_with_a_checkpoint(
         "algo.learning_starts=2990",
     ]
     with monkeypatch.context() as patch:
-        checks = iter([3_000_000, 2_500_000, 1_500_000])
+        checks = iter([3_000_000, 2_500_000, 1_000_000])
         patch.setattr(buffer_memory, "_free_memory", lambda: (next(checks), "the cgroup"))
         patch.setattr(buffer_memory, "_RESERVE", 1_000_000)
         patch.setattr(buffer_memory, "_BYTES_BETWEEN_CHECKS", 1_600_000)
-        with pytest.raises(RunError, match=r"(?s)the cgroup leaves 1\.5 MB.*continue_from=") as raised:
+        with pytest.raises(RunError, match=r"(?s)the cgroup leaves 1\.0 MB.*continue_from=") as raised:
             train(*noise, "callbacks.checkpoint.every=null")
     run = only_run(tmp_path / "outputs")
     assert f"step {RunFolder(run).checkpoint_steps()[-1]:,}," in str(raised.value)

@@ -289,3 +289,24 @@ class SharesWeights(BaseCallback):
         if self.num_timesteps == 120:
             self.model.policy.share_memory()
         return True
+
+
+class Flipping(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_async(self, actions):
+        self.venv.step_async(-actions)
+
+    def step_wait(self):
+        return self.venv.step_wait()
+
+
+class ReloadsItsBuffer(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        if self.num_timesteps == 30:
+            self.model.save_replay_buffer("buffer.pkl")
+            self.model.load_replay_buffer("buffer.pkl")

@@ -286,11 +286,11 @@ class Dice(Walk):
 
     def __init__(self):
         super().__init__(discrete=True)
-        parts = {"side": spaces.Discrete(3, start=-1), "position": self.observation_space}
+        parts = {"side": spaces.Discrete(3, start=2), "position": self.observation_space}
         self.observation_space, self.action_space = spaces.Dict(parts), spaces.Discrete(3, start=5)
 
     def observe(self):
-        return {"side": int(np.sign(self.position[0])), "position": super().observe()}
+        return {"side": 3 + int(np.sign(self.position[0])), "position": super().observe()}
 
     def step(self, action):
         return super().step(action - 5)

@@ -56,6 +56,7 @@ def test_the_file_plays_as_the_agent_does(case, train):
     ("override", "error", "says"),
     [
         ("env.vec_wrappers=[toy_learners.Doubling]", UsageError, "env.vec_wrappers change"),
+        ("env.vec_wrappers=[toy_learners.Flipping]", RunError, "that change actions"),
         ("algo.policy_kwargs.features_extractor_class=toy_learners.Branching", RunError, "other actions"),
     ],
 )

@@ -92,3 +92,9 @@ def test_every_algorithm_is_told_from_its_zip(train, score):
     ):
         run = train(*ALGORITHMS[name], "total_timesteps=3")
         assert ForeignPolicy(run / "final/model.zip", None).algo == name
+
+
+def test_statistics_beside_a_model_that_never_had_any_are_another_models(score):
+    VecNormalize(make_vec_env(toys.Walk)).save("vec_normalize.pkl")
+    A2C("MlpPolicy", toys.Walk()).learn(5).save("raw.zip")
+    assert score("raw.zip", *WALK)["statistics"] is None

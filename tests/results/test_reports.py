@@ -179,9 +179,9 @@ def copies(train):
     """Makes runs of other settings and scores without training them."""
     first = train(*PPO, *WALK, "total_timesteps=140", out="first")
 
-    def copy(score, seed=0, env="toys.Walk", code=None, **changes):
+    def copy(score, seed=0, env="toys.Walk", code=None, cut=30_000, **changes):
         settings = RunFolder(first).read_settings().to_dict() | {"seed": seed} | changes
-        settings["env"]["id"] = env
+        settings["env"]["id"], settings["callbacks"]["eval"]["max_steps"] = env, cut
         settings = Settings.from_dict(settings)
         folder = RunFolder(shutil.copytree(first, f"outputs/{run_id(settings)}"))
         folder.write_settings(settings)
@@ -214,6 +214,22 @@ def test_other_code_and_forks_are_not_taken_for_more_seeds(copies, capsys):
     assert "toys changed after training" in capsys.readouterr().out
 
 
+def test_a_seed_counts_once_and_a_cut_episode_is_another_measure(copies):
+    copies(1, seed=0), copies(1, seed=0, extend=True), copies(3, seed=1), copies(50, seed=2, cut=3)
+    summary = rlframe.load_results("outputs").summary.set_index("label")
+    assert summary[["seeds", "mean"]].T.to_dict("list") == {
+        "ppo": [2, 2],
+        "ppo callbacks.eval.max_steps=3": [1, 50],
+    }
+
+
+def test_runs_that_were_extended_from_other_budgets_on_other_envs_are_one_method():
+    each = [
+        {"algo.name": "ppo", "env.id": env, "extended_from": total} for env, total in (("A", "9"), ("B", "8"))
+    ]
+    assert [label.method for label in label_all(each)] == ["ppo extended"] * 2
+
+
 def test_methods_are_compared_across_envs(copies, tmp_path):
     for env, scale in {"toys.Walk": 1, "toys.GlobalWalk": 100}.items():
         for seed in range(2):
@@ -237,9 +253,13 @@ def test_methods_are_compared_across_envs(copies, tmp_path):
     assert results.curves.groupby("id").value.last().to_dict() == results.runs.set_index("id").score.to_dict()
     assert (tmp_path / "paper/aggregate.png").stat().st_size
 
+    with pytest.raises(UsageError, match="high is the good score"):
+        report.main(["outputs", "--out", "paper", "--mode", "min", "--references", "scale.csv"])
     report.main(["outputs", "--out", "paper", "--mode", "min"])
     assert pd.read_csv("paper/aggregate.csv").iqm.tolist() == [0.75, 0.25]
-    report.main(["outputs", "--out", "few", "--only", "env=toys.Walk", "--only", "seed=1,7"])
+    report.main(
+        ["outputs", "--out", "few", "--only", "env=toys.Walk", "--only", "seed=1,7", "--only", "seed=8"]
+    )
     assert pd.read_csv("few/runs.csv").score.tolist() == [3, 2]
 
 

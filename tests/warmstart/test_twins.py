@@ -61,7 +61,7 @@ def test_the_best_model_that_the_twins_last_evaluation_displaced_comes_back(trai
     ("case", "only_longer", "says"),
     [
         ([*PPO, *WALK, LINEAR], [], "algo.learning_rate follows a schedule"),
-        ([*DQN, *DISCRETE], [], "algo.exploration_fraction"),
+        ([*DQN, *DISCRETE, "algo.exploration_fraction=null"], [], "algo.exploration_fraction"),
         ([*PPO, *WALK, "+callbacks.mine._target_=toy_learners.NewStd"], [], "callbacks.mine may read"),
         ([*PPO, *WALK], ["callbacks.eval.episodes=3"], "its callbacks.eval.episodes differed"),
         ([*PPO, *WALK], ["threads=2"], "threads changed from 1 to 2"),
@@ -77,7 +77,7 @@ def test_what_stands_in_the_way_is_named_and_extend_goes_on_all_the_same(case, o
     assert weights(longer / "final") == weights(train(*case, *only_longer, out="alone") / "final")
     extended = train(*case, *only_longer, "extend=true")
     assert extended != longer and status(extended)["twin"]["id"] == status(twin)["id"]
-    assert status(extended)["extended_at"] == [status(twin)["step"]] or not status(extended)["exact"]
+    assert status(extended)["extended_from"] == [200] or not status(extended)["exact"]
 
 
 def test_an_env_that_does_not_come_back_sends_the_run_to_step_0(train):
@@ -120,5 +120,5 @@ def test_an_extended_sweep_is_one_group_of_whole_curves(tmp_path):
     assert "2 runs will start from a twin of 200 steps, and be marked as extended" in result.stdout
     results = rlframe.load_results(tmp_path / "outputs")
     extended = results.summary.set_index("total_timesteps").loc[420]
-    assert extended.seeds == 2 and "extended_at=240" in extended.label
+    assert extended.seeds == 2 and "extended_from=200" in extended.label
     assert results.curves.query("label == @extended.label").step.tolist() == [144, 288, 432] * 2

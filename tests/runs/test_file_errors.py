@@ -109,7 +109,7 @@ def test_a_prune(way, stride, runs, tmp_path):
         assert store.verify(folder.final) and store.verify(folder.best), fault
 
 
-@pytest.mark.parametrize("stride", STRIDES)
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("way", ["from then on", "killed"])
 def test_a_promote(way, stride, runs, tmp_path):
     def promote(folder):

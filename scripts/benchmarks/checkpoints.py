@@ -8,6 +8,7 @@ Needs Linux, the mujoco extra, and 4 GB each of memory and disk.
 import io
 import json
 import multiprocessing
+import os
 import signal
 import statistics
 import sys
@@ -57,13 +58,13 @@ class Rival(CheckpointCallback):
         Path("/proc/self/clear_refs").write_text("5")
         arrays = row_arrays(self.model.replay_buffer).values()
         measured["buffer"] = sum(array.nbytes for array in arrays)
-        if not measured["resuming"]:
+        if not os.environ["RESUMING"]:
             for array in arrays:
                 array.fill(0.5)
             self.model.replay_buffer.full = True
 
     def _on_step(self) -> bool:
-        if measured["resuming"]:
+        if os.environ["RESUMING"]:
             measured["resume_peak"] = peak_memory() - measured["idle"]
             return False
         if self.saves and self.n_calls % self.save_freq == 0:
@@ -77,7 +78,8 @@ class Rival(CheckpointCallback):
 
 
 def train(folder: str, rows: int, resuming: bool) -> dict[str, Any]:
-    measured["resuming"], save = resuming, Checkpointer.save
+    os.environ["RESUMING"] = "yes" * resuming  # where a resume does not bring the old value back
+    save = Checkpointer.save
 
     def measured_save(self: Checkpointer) -> None:
         with measuring("rlframe"):

@@ -1,5 +1,6 @@
 """Comparing methods across envs, on scores that are normalised for each env."""
 
+import csv
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -43,14 +44,16 @@ def read_references(path: Path) -> References:
         try:
             if path.stat().st_size > _MOST_REFERENCE_BYTES:
                 raise UsageError("it is over 1 MB, and should have one line for each env.")
-            table = pd.read_csv(path, dtype=str, skipinitialspace=True, header=None).dropna(how="all")
+            table = pd.read_csv(
+                path, sep=None, engine="python", dtype=str, header=None, encoding="utf-8-sig"
+            ).dropna(how="all")
         except OSError as error:
             raise UsageError(f"it cannot be read: {error.strerror}.") from None
-        except ValueError as error:
+        except (ValueError, csv.Error) as error:
             raise UsageError(f"it is not a CSV file in UTF-8 ({str(error).strip()}).") from None
         rows = table.dropna(axis=1, how="all").fillna("").map(str.strip).to_numpy().tolist()
-        if not rows or sorted(names := [name.lower() for name in rows[0]]) != ["env", "high", "low"]:
-            raise UsageError("its first line must be env,low,high, with commas between the columns.")
+        if not rows or not {"env", "low", "high"} <= set(names := [name.lower() for name in rows[0]]):
+            raise UsageError("its first line must name the columns env, low and high.")
         references: dict[str, tuple[float, float]] = {}
         for row in (dict(zip(names, row, strict=True)) for row in rows[1:]):
             low, high = pd.to_numeric([row["low"], row["high"]], errors="coerce").astype(float)

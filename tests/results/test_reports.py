@@ -266,7 +266,7 @@ def test_methods_are_compared_across_envs(copies, tmp_path):
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ("env;low;high\nA;0;1", "first line"),
+        ("env,random,human\nA,0,1", "first line"),
         ("env,low,high\nA,1,1", "two different numbers"),
         ('env,low,high\nA,0,"1,5"', "two different numbers"),
         ("env,low,high\nA,0,1\nA,0,2", "twice"),

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
 
     from rlframe.policy.agent import Agent
-    from rlframe.results.frames import Results
+    from rlframe.results.dataframes import Results
 
 
 def train(
@@ -69,7 +69,7 @@ def load_results(
 ) -> "Results":
     """What `report` writes of the runs under `folder`: `.runs`, `.curves` and `.summary` are DataFrames."""
     from rlframe.errors import UsageError
-    from rlframe.results.frames import Results
+    from rlframe.results.dataframes import Results
     from rlframe.results.groups import Scoring
 
     if score not in ("last", "held-out"):

@@ -77,6 +77,13 @@ class Ranking:
                 aside = store.set_aside(path, self._best.with_name("best.damaged"))
                 log.warning(f"{error}. It is now in {aside.name}/, and out of the ranking.")
 
+    def set_evaluated_aside(self) -> None:
+        """An evaluation's score does not compare with a mean of training episodes."""
+        for path in [path for path, record in self.records.items() if record["source"] == "eval"]:
+            aside = store.set_aside(path, self._best.with_name("best.by_eval"))
+            del self.records[path]
+            log.warning(f"callbacks.best_model.source is now train, so {path.name}/ is now {aside.name}/.")
+
     def rank(self, record: Record) -> tuple[float, ...]:
         """Of two models that both reach a task's ceiling, the one trained for longer is the safer."""
         value = metric_of(record, self._settings.metric)
@@ -159,6 +166,8 @@ class BestModel:
         self._looked_at = run.model.num_timesteps
         self._ranking = Ranking(run.folder, settings)
         self._ranking.open()
+        if settings.source == "train":
+            self._ranking.set_evaluated_aside()
         for record in self._ranking.records.values():  # training episodes cannot be scored again
             for name, _ in record.get("reductions", {}).items() - run.settings.env.metrics.items():
                 record["metrics"].pop(name, None)

@@ -12,7 +12,7 @@ class MetricError(RunError):
     """Raised at a boundary, so that the run can be saved."""
 
 
-class Metrics:
+class MetricChecks:
     def __init__(self, run: Run) -> None:
         self._run, self._success_key = run, _key_that_goes_by_success(run.settings)
 
@@ -34,7 +34,7 @@ def check_evaluation(run: Run, scores: Scores) -> None:
     assert run.evaluator is not None
     if run.pool.metrics and (problem := run.evaluator.metrics.problem(known=run.pool.metrics.reported)):
         raise _error(run, problem)
-    if (key := _key_that_goes_by_success(run.settings)) and scores.success_rate is None:
+    if (key := _key_that_goes_by_success(run.settings)) and scores.lacks_success:
         raise _error(run, no_success(key))
 
 

@@ -40,8 +40,8 @@ class Progress:
         status.train_return = float(np.mean(returns)) if returns else None
         status.eval_return = evaluations.means[-1] if evaluations.means else None
         status.eval_step = evaluations.last_step
-        if self._best and self._best.record:
-            status.best_return = self._best.record["mean_return"]
+        if self._best:
+            status.best_return = self._best.record["mean_return"] if self._best.record else None
         if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
             status.buffer_capacity = buffer.buffer_size * buffer.n_envs
             status.buffer_rows = buffer.size() * buffer.n_envs

@@ -22,9 +22,8 @@ from rlframe.checkpoint.run import STATE, Run
 from rlframe.envs.restore import EnvRestorer, Restored
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import RunError
-from rlframe.policy.files import MODEL, STATISTICS
 from rlframe.runs import store
-from rlframe.runs.folder import RunFolder
+from rlframe.runs.folder import MODEL, STATISTICS, RunFolder
 from rlframe.runs.provenance import changed_modules
 from rlframe.runs.status import Origin, Verified
 

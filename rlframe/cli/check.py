@@ -15,7 +15,7 @@ from rlframe.config.compose import AS_RLFRAME, checked_job, composing
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.job import Job
 from rlframe.config.targets import import_from_working_directory
-from rlframe.errors import RunError, UsageError
+from rlframe.errors import WORKER_NOTE, RunError, UsageError
 from rlframe.text import plural
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
         raise
     except Exception as error:
         told = getattr(error, "__notes__", None) or traceback.format_exception_only(error)
-        yield "API", Verdict("FAIL", "\n".join(told).removeprefix("In the env worker:\n"))
+        yield "API", Verdict("FAIL", "\n".join(told).removeprefix(WORKER_NOTE))
         return
     yield "API", trial.verdict
     if trial.verdict.outcome == "FAIL":

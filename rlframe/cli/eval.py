@@ -19,13 +19,13 @@ from rlframe.config.nested import is_under
 from rlframe.config.overrides import key_of, overrides_from
 from rlframe.config.schema import Settings
 from rlframe.config.sources import find_zip
+from rlframe.config.targets import import_from_working_directory
 from rlframe.envs.rendering import FORMATS, check_renders, filming, prepare_rendering
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.provenance import changed_since
 from rlframe.runs.store import writing_output
 from rlframe.text import format_return, plural
-from rlframe.training.run import import_from_working_directory
 
 if TYPE_CHECKING:
     from rlframe.results.held_out import EvalOptions

@@ -18,13 +18,12 @@ from rlframe.buffers.formats.sb3 import write_sb3_pickle
 from rlframe.buffers.frames import FrameArray, chunks
 from rlframe.cli.arguments import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
-from rlframe.config.targets import require_extra
+from rlframe.config.targets import import_from_working_directory, require_extra
 from rlframe.errors import UsageError, about
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.identity import run_id
 from rlframe.runs.store import writing_output
 from rlframe.text import printable
-from rlframe.training.run import import_from_working_directory
 from rlframe.warmstart.source_run import SourceRun
 
 _FORMAT_OF_SUFFIX = {".onnx": "onnx", ".npz": "npz", ".pkl": "pkl", "": "minari"}

@@ -2,13 +2,16 @@
 
 import argparse
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 
 from rlframe.config.values import format_bytes
 from rlframe.errors import RlframeError, RunError, UsageError
-from rlframe.runs.folder import find_runs
-from rlframe.runs.retention import awaited_ids, free_disk, freeable_bytes
+from rlframe.runs.folder import RunFolder, find_runs, run_and_model
+from rlframe.runs.retention import free_disk, freeable_bytes
 from rlframe.runs.survey import survey
 from rlframe.text import plural, printable
+from rlframe.warmstart.twin import find_twin
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +30,7 @@ def main(arguments: list[str]) -> None:
     finished = [each for each in infos if each.state == "finished" and not each.folder.holder()]
     if others := len(infos) - len(finished):
         print(f"Leaving {plural(others, 'run')} alone: not finished.")
-    awaited = awaited_ids(each.folder for each in infos if each.state != "finished")
+    awaited = {run for each in infos if each.state != "finished" for run in _awaited_by(each.folder)}
     sizes = {}
     for each in finished:
         if each.status and each.status.id in awaited:
@@ -58,6 +61,21 @@ def main(arguments: list[str]) -> None:
     print(f"Freed {format_bytes(freed)}.")
     if skipped:
         raise RunError(f"{plural(skipped, 'run')} could not be pruned.")
+
+
+def _awaited_by(unfinished: RunFolder) -> Iterator[str]:
+    """The ids of the runs whose checkpoint or buffer it has yet to take in."""
+    if unfinished.checkpoint_steps():
+        return
+    with suppress(RlframeError, OSError):  # it cannot run, then
+        settings = unfinished.read_settings()
+        sources = [settings.continue_from, *(settings.buffer.prefill if settings.buffer else ())]
+        yield from (source.run_id for source in sources if source and source.run_id)
+        if (twin := find_twin(settings, unfinished)) and twin.is_taken_by(settings):
+            yield twin.status.id
+        run, model = run_and_model(settings.init_from.path) if settings.init_from else (None, None)
+        if run and model and model.isdecimal() and (status := run.read_status()):
+            yield status.id
 
 
 def _confirmed() -> bool:

@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
 
     from rlframe.results.aggregate import aggregate, read_references
-    from rlframe.results.frames import Results
+    from rlframe.results.dataframes import Results
     from rlframe.results.groups import Scoring
     from rlframe.results.plots import write_aggregate, write_curves
     from rlframe.results.tables import write_tables

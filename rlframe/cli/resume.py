@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 # The others outside the identity have done their work by the time a run is stored.
 _SPENT = ("output_dir", "restart", "preset", "algo.on_policy", "hydra_paths")
 _CHANGEABLE = [key for key in OUTSIDE if key not in _SPENT]
+_REMOVED = object()
 
 
 def main(arguments: list[str]) -> None:
@@ -103,7 +104,12 @@ def _parse_changes(overrides: Sequence[str]) -> dict[str, Any]:
             )
         if override.is_sweep_override():
             raise UsageError(f"{override.input_line}: resume takes one value for each setting.")
-        changes |= flatten({key: None if override.is_delete() else override.value()})
+        if override.is_delete():
+            changes[key] = _REMOVED
+        elif override.value() == {}:
+            raise UsageError(f"{override.input_line} would add nothing. To empty it, write '~{key}'.")
+        else:
+            changes |= flatten({key: override.value()})
     return changes
 
 
@@ -112,6 +118,11 @@ def _changed(settings: Settings, changes: dict[str, Any], folder: RunFolder) -> 
     for key, value in changes.items():
         *parents, leaf = key.split(".")
         section = values
+        if value is _REMOVED:
+            for name in parents:
+                section = section.get(name) or {}
+            section.pop(leaf, None)
+            continue
         for name in parents:
             if not isinstance(section.get(name), dict):
                 section[name] = {}

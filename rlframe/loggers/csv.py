@@ -49,7 +49,7 @@ class ProgressCsv(KVWriter):
         width = len(self._columns)
         rows = list(csv.reader(io.StringIO(_whole_lines(self._path).decode(errors="replace"), newline="")))
         kept = [(row + [""] * width)[:width] for row in rows[1 : rows_to_keep + 1]]
-        content = _as_lines([self._columns, *kept] if width else [])
+        content = _as_lines([list(map(spreadsheet_cell, self._columns)), *kept] if width else [])
         store.write_atomically(self._path, content)
         self._rows, self._size = len(kept), len(content)
 

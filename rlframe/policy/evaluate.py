@@ -29,7 +29,7 @@ from rlframe.envs.vec_wrappers import wrap_frozen
 log = logging.getLogger(__name__)
 
 _BATCH = 20
-_SUCCESS = "successes"  # a name that no key of env.metrics may have
+_SUCCESS, _CUT = "successes", "episode"  # names that no key of env.metrics may have
 
 
 @dataclass
@@ -39,6 +39,12 @@ class Scores:
     successes: list[bool] = field(default_factory=list)
     """Empty unless the env reports `is_success`."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
+    are_all_cut: bool = False
+
+    @property
+    def lacks_success(self) -> bool:
+        """An env may report it only at the end of an episode."""
+        return not (self.successes or self.are_all_cut)
 
     @property
     def mean_metrics(self) -> dict[str, float | None]:
@@ -142,6 +148,7 @@ class Evaluator:
             [int(episode["l"]) for episode in episodes],
             [bool(episode[_SUCCESS]) for episode in episodes if reports_success],
             {name: [episode[name] for episode in episodes] for name in self._env.metrics},
+            all(_CUT in episode for episode in episodes),
         )
 
     def close(self) -> None:
@@ -191,9 +198,8 @@ class Evaluator:
         else:
             self._warn_of_cut()
             for row, (score, length) in self.pool.running_scores().items():
-                episodes.setdefault(
-                    row, {"r": score, "l": length, _SUCCESS: None} | self.metrics.end_episode(row)
-                )
+                episode = {"r": score, "l": length, _SUCCESS: infos[row].get("is_success"), _CUT: True}
+                episodes.setdefault(row, episode | self.metrics.end_episode(row))
         return [episodes[row] for row in rows]
 
     def _warn_of_cut(self) -> None:

@@ -14,9 +14,8 @@ from rlframe.algos.hooks import postpone_torch_compiler
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.runs import store
-from rlframe.runs.folder import RunFolder
+from rlframe.runs.folder import MODEL, SPACES, STATISTICS, RunFolder
 
-MODEL, STATISTICS, SPACES = "model.zip", "vecnormalize.pkl", "spaces.pkl"
 RECORD = "best.json"
 TOP = "top"  # the run's folder of its k best policies, by step
 

@@ -1,1 +1,1 @@
-"""From runs to results: scoring saved policies, filming them, and reports across seeds."""
+"""From runs to results: scoring saved policies, and reports across seeds."""

@@ -30,8 +30,8 @@ def read_curve(folder: RunFolder, metric: str = RETURN) -> Curve | None:
     """`metric` is a scalar's whole name, or the part after its section."""
     if metric != RETURN:
         return _logged(folder, metric)
-    if (file := folder.path / "evaluations.npz").exists():
-        with np.load(file) as saved:
+    if folder.evaluations_file.exists():
+        with np.load(folder.evaluations_file) as saved:
             means = np.nanmean(saved["results"], axis=1)
             return Curve(saved["timesteps"], saved["seconds"], means, "evaluation")
     curve = _logged(folder, "rollout/ep_rew_mean")

@@ -9,12 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from rlframe.config.nested import flatten
-from rlframe.config.schema import EvalSettings, Mode, Settings
+from rlframe.config.schema import BestModelSettings, EvalSettings, Mode, Settings
 from rlframe.errors import UsageError, did_you_mean
 from rlframe.results.curves import RETURN, UNREADABLE, Curve
 from rlframe.results.labels import Label, label_all
 from rlframe.results.lineage import Lineage, code_and_versions
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.scoring import OF_THE_CHOICE, values_under
 from rlframe.runs.store import read_manifest
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_setting
@@ -49,7 +50,7 @@ class Scoring:
 
 
 @dataclass
-class Run:
+class ScoredRun:
     folder: RunFolder
     id: str
     seed: int
@@ -71,18 +72,18 @@ class Group:
     settings: dict[str, Any]
     preset: str
     label: Label = field(init=False)
-    runs: list[Run] = field(default_factory=list)
+    runs: list[ScoredRun] = field(default_factory=list)
 
     @property
     def env_id(self) -> str:
         return str(self.settings["env.id"])
 
     @property
-    def counted(self) -> list[Run]:
+    def counted(self) -> list[ScoredRun]:
         return [run for run in self.runs if not run.left_out_because]
 
     @property
-    def seeds(self) -> list[list[Run]]:
+    def seeds(self) -> list[list[ScoredRun]]:
         """The counted runs, with the forks of one run together. Only these lists are independent."""
         by_origin = defaultdict(list)
         for run in self.counted:
@@ -126,32 +127,29 @@ def gather(infos: Sequence[RunInfo], scoring: Scoring) -> tuple[list[Group], lis
     return ordered, unreadable
 
 
-def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[Run, dict[str, Any], str]:
+def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[ScoredRun, dict[str, Any], str]:
     """Also what it must share with the other runs of its group, and its preset."""
     folder, status = info.folder, info.status
     stored, identity, settings = lineage.read(info)
     curve, held_out = lineage.curve(folder, stored, scoring.metric), None
     if scoring.score == "held-out":
-        held_out = _read_held_out(folder)
-        name = scoring.metric.removeprefix("eval/")
-        score = (
-            (held_out.get("metrics", {}) | held_out).get(_HELD_OUT_NAMES.get(name, name))
-            if held_out
-            else None
-        )
+        held_out = _read_held_out(folder, status.step if status else 0)
+        score = _held_out_score(held_out, scoring.metric.removeprefix("eval/")) if held_out else None
     else:
         score = curve.values[-1] if curve else None
     settings |= _scoring_choices(stored, scoring.metric, held_out)
     if status and status.extended_from:
         settings["extended_from"] = "+".join(map(str, status.extended_from))
     score = float(score) if isinstance(score, int | float) else None
-    run = Run(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
+    run = ScoredRun(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
     run.origin, (run.code, run.versions) = lineage.origin(stored), code_and_versions(info)
     run.copy_of = lineage.id_without_extend(stored, identity)
     return run, settings, stored.preset
 
 
-def _selected(found: list[tuple[Run, dict[str, Any], str]], key: str, values: Sequence[Any]) -> list[Any]:
+def _selected(
+    found: list[tuple[ScoredRun, dict[str, Any], str]], key: str, values: Sequence[Any]
+) -> list[Any]:
     key = {"algo": "algo.name", "env": "env.id"}.get(key, key)
     wanted = [
         format_setting(int(each) if isinstance(each, float) and each.is_integer() else each, 15)
@@ -185,14 +183,20 @@ def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
             source = run.curve.source if run.curve else source
 
 
-def _read_held_out(folder: RunFolder) -> dict[str, Any] | None:
-    """None too if training or `--promote` has since replaced the model that was scored."""
+def _read_held_out(folder: RunFolder, step: int) -> dict[str, Any] | None:
+    """None too if training or `--promote` has since brought a model that would have been scored instead."""
     file = folder.path / HELD_OUT
     if not file.exists():
         return None
     result = json.loads(file.read_bytes())
-    is_stale = result["model"] == "best" and read_manifest(folder.best)["step"] != result["step"]
-    return None if is_stale else result
+    is_replaced = result["model"] == "best" and read_manifest(folder.best)["step"] != result["step"]
+    has_trained_on = "candidates" in result and result["candidates"][-1]["step"] < step
+    return None if is_replaced or has_trained_on else result
+
+
+def _held_out_score(result: dict[str, Any], name: str) -> Any:
+    metrics = result.get("metrics", {})
+    return metrics[name] if name in metrics else result.get(_HELD_OUT_NAMES.get(name, name))
 
 
 def _scoring_choices(settings: Settings, metric: str, held_out: dict[str, Any] | None) -> dict[str, Any]:
@@ -209,8 +213,13 @@ def _scoring_choices(settings: Settings, metric: str, held_out: dict[str, Any] |
         choices["callbacks.eval.deterministic"] = False
     if held_out is None:
         return choices
-    if held_out["model"] != "best" and "candidates" not in held_out:
-        choices["held_out.model"] = held_out["model"].rpartition("/")[2]
+    model = "all" if "candidates" in held_out else held_out["model"].rpartition("/")[2]
+    if model != "best":
+        choices["held_out.model"] = model
+    if model in ("best", "all"):
+        usual = flatten(BestModelSettings().model_dump(), "callbacks.best_model.")
+        chosen_by = values_under(settings, OF_THE_CHOICE)
+        choices |= {key: value for key, value in chosen_by.items() if value != usual[key]}
     if held_out["deterministic"] != deterministic:
         choices["held_out.deterministic"] = held_out["deterministic"]
     changed = {k: v for k, v in held_out["env_kwargs"].items() if v != settings.env.eval_kwargs.get(k)}

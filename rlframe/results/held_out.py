@@ -10,7 +10,7 @@ import numpy as np
 
 from rlframe.algos.build import algorithm_class
 from rlframe.algos.checks import can_sample_actions
-from rlframe.callbacks.best_model import Ranking, Record, metric_of, record_of
+from rlframe.callbacks.best_model import Ranking, Record, record_of
 from rlframe.callbacks.metrics import no_success
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.envs.isolated import EpisodePool
@@ -21,7 +21,7 @@ from rlframe.policy.files import TOP, SavedPolicy, find_policy, saved_policies
 from rlframe.policy.foreign import ForeignPolicy
 from rlframe.results.statistics import bootstrap_interval
 from rlframe.runs import store
-from rlframe.runs.folder import RunFolder
+from rlframe.runs.folder import STATISTICS, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +81,11 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
         evaluator = _evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))
         stack.callback(evaluator.close)
         records: dict[int, Record] = {}
-        for policy in _usable_policies(run):
+        for policy in _usable_policies(run, stored):
             if policy.step not in records:
                 scores = evaluator.evaluate(*policy.load(settings, options.device))
                 records[policy.step] = record_of(policy.step, scores, settings)
-                if metric_of(records[policy.step], metric) is None and metric == "success_rate":
+                if metric == "success_rate" and scores.lacks_success:
                     raise RunError(no_success("callbacks.best_model.metric"))
                 if max(records.values(), key=ranking.rank) is records[policy.step]:
                     winner = policy
@@ -102,10 +102,14 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
     return winner, [records[step] for step in sorted(records)]
 
 
-def _usable_policies(run: RunFolder) -> Iterator[SavedPolicy]:
+def _usable_policies(run: RunFolder, settings: Settings) -> Iterator[SavedPolicy]:
     for name in saved_policies(run):
         try:
-            yield find_policy(run, name)
+            policy = find_policy(run, name)
+            if settings.env.normalize and STATISTICS not in policy.files:
+                log.warning(f"Model {name} was saved without its statistics, and is left out.")
+            else:
+                yield policy
         except store.DamagedError as error:
             log.warning(f"{error}, and is left out.")
         except UsageError:

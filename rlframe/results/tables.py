@@ -10,7 +10,7 @@ import pandas as pd
 
 from rlframe.results.aggregate import Aggregate
 from rlframe.results.curves import RETURN
-from rlframe.results.frames import STATISTICS, Results
+from rlframe.results.dataframes import STATISTICS, Results
 from rlframe.results.groups import Scoring
 from rlframe.text import format_return, spreadsheet_cell
 

@@ -27,6 +27,9 @@ from rlframe.runs.store import DamagedError
 
 log = logging.getLogger(__name__)
 
+MODEL, STATISTICS, SPACES = "model.zip", "vecnormalize.pkl", "spaces.pkl"
+"""The files of a policy, as in best/, final/ and each checkpoint."""
+
 # A config.yaml alone may be any Hydra application's.
 _BESIDE_A_CONFIG = {".lock", "provenance.json", "final"}
 
@@ -38,6 +41,7 @@ class RunFolder:
         self.status_file = self.path / "status.json"
         self.provenance_file = self.path / "provenance.json"
         self.log_file = self.path / "train.log"
+        self.evaluations_file = self.path / "evaluations.npz"
         self.lock_file = self.path / ".lock"
         self.queue_file = self.path / ".ticket"
         self.env_file = self.path / "env.pkl"
@@ -200,7 +204,7 @@ class RunFolder:
 
     @property
     def is_a_copied_model(self) -> bool:
-        return all((self.path / name).is_file() for name in ("model.zip", store.MANIFEST, "config.yaml"))
+        return all((self.path / name).is_file() for name in (MODEL, store.MANIFEST, "config.yaml"))
 
     @property
     def is_set_aside(self) -> bool:
@@ -222,10 +226,10 @@ def leaving_no_empty_folder(path: Path) -> Iterator[None]:
 def run_and_model(path: str | os.PathLike[str]) -> tuple[RunFolder, str | None]:
     """For RUN/best, RUN/checkpoints/500 and the model.zip in either, the run and that model's name."""
     folder = RunFolder(path).path
-    folder = folder.parent if folder.name == "model.zip" and folder.is_file() else folder
+    folder = folder.parent if folder.name == MODEL and folder.is_file() else folder
     run = RunFolder(folder.parent.parent if folder.name.isdecimal() else folder.parent)
     is_its_own = folder.name.isdecimal() or folder in (run.best, run.final)
-    if is_its_own and (folder / "model.zip").is_file() and run.status_file.is_file():
+    if is_its_own and (folder / MODEL).is_file() and run.status_file.is_file():
         return run, folder.name
     return RunFolder(folder), None
 

@@ -13,13 +13,13 @@ from rlframe.config.nested import flatten, is_under
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import OUTSIDE
+from rlframe.runs.scoring import OF_A_SCORE
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_return, format_setting, plural, printable
 
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
 _LABEL_LENGTH = 16
-_OF_THE_SCORE = ("env.eval_kwargs", "callbacks.eval.deterministic", "callbacks.eval.max_steps")
 _ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
 _SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
 
@@ -115,7 +115,7 @@ def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
 
 @cache
 def _affects_the_result(key: str) -> bool:
-    return is_under(key, *_OF_THE_SCORE) or not is_under(key, *OUTSIDE)
+    return is_under(key, *OF_A_SCORE) or not is_under(key, *OUTSIDE)
 
 
 def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
@@ -60,17 +59,6 @@ def _rows_of(checkpoint: Path) -> set[str]:
 
 def has_buffer(checkpoint: Path) -> bool:
     return bool(store.entries(checkpoint, _BUFFER_FILES))
-
-
-def awaited_ids(unfinished: Iterable[RunFolder]) -> set[str]:
-    """Of the runs whose state or buffer these have yet to take in."""
-    sources = []
-    for folder in unfinished:
-        if not folder.checkpoint_steps():
-            with suppress(RlframeError, OSError):  # it cannot run, then
-                settings = folder.read_settings()
-                sources += [settings.continue_from, *(settings.buffer.prefill if settings.buffer else ())]
-    return {source.run_id for source in sources if source and source.run_id}
 
 
 @store.patient

@@ -49,6 +49,8 @@ class Status(BaseModel):
     first_step: int = 0
     """Above 0 with continue_from."""
     total_timesteps: int
+    restarted: bool = False
+    """Asked for with restart=true, and so not to start from a twin."""
     twin: Origin | None = None
     """The shorter run that it started from."""
     extended_from: list[int] = Field(default_factory=list)
@@ -78,7 +80,12 @@ class Status(BaseModel):
 
     @classmethod
     def of_new_run(cls, settings: Settings) -> Self:
-        return cls(id=run_id(settings), state="queued", total_timesteps=settings.total_timesteps)
+        return cls(
+            id=run_id(settings),
+            state="queued",
+            total_timesteps=settings.total_timesteps,
+            restarted=settings.restart,
+        )
 
     @property
     def has_no_outcome(self) -> bool:

@@ -14,16 +14,19 @@ from rlframe.config.limits import check_sweep
 from rlframe.config.overrides import choices_of, parse
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
-from rlframe.runs import provenance
-from rlframe.runs.folder import RunFolder
 from rlframe.runs.overview import overview
+from rlframe.runs.repeating import (
+    start_over,
+    warn_of_edited_code,
+    warn_of_other_scoring,
+    warn_of_other_variables,
+)
 from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launch import Launch, choose_launch, wait_for
 from rlframe.sweeps.plan import PlannedRun, Planner, SweeperOptions
 from rlframe.sweeps.preflight import preflight
 from rlframe.system.signals import StopRequest
 from rlframe.text import plural
-from rlframe.training.run import start_over, warn_of_other_variables
 from rlframe.warmstart.twin import find_twin
 
 log = logging.getLogger(__name__)
@@ -93,9 +96,9 @@ def _announce(runs: Sequence[tuple[PlannedRun, RunInfo]], due: int) -> None:
     for run, _ in runs:
         if not run.job.settings.restart:
             warn_of_other_variables(run.job, run.folder)
-    warn_of_edited_code(
-        each.folder for each, info in runs if info.state == "finished" and not each.job.settings.restart
-    )
+    finished = [run for run, info in runs if info.state == "finished" and not run.job.settings.restart]
+    warn_of_edited_code(run.folder for run in finished)
+    warn_of_other_scoring((run.job, run.folder) for run in finished)
 
 
 def _announce_twins(new: Iterable[PlannedRun]) -> None:
@@ -112,16 +115,6 @@ def _announce_twins(new: Iterable[PlannedRun]) -> None:
             outlooks[f"from step 0, and not from a shorter twin: {twin.advice}"] += 1
     for outlook, count in (+outlooks).items():
         log.info(f"{plural(count, 'run')} will start {outlook}")
-
-
-def warn_of_edited_code(finished: Iterable[RunFolder]) -> None:
-    if stale := [
-        modules for folder in finished if (modules := provenance.changed_since(folder.provenance_file))
-    ]:
-        names = ", ".join(sorted(set().union(*stale)))
-        log.warning(
-            f"{names} changed after {plural(len(stale), 'finished run')}, whose results are the old code's."
-        )
 
 
 def _conclude(infos: Sequence[RunInfo], stop: StopRequest) -> None:

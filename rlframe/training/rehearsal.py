@@ -23,8 +23,8 @@ from rlframe.envs.factory import make_recipe
 from rlframe.envs.journal import REPLAY_LIMIT_SECONDS
 from rlframe.errors import RlframeError, UsageError
 from rlframe.policy.evaluate import Evaluator
-from rlframe.policy.files import MODEL, SavedPolicy
-from rlframe.runs.folder import RunFolder
+from rlframe.policy.files import SavedPolicy
+from rlframe.runs.folder import MODEL, RunFolder
 from rlframe.training.run import run_job
 
 _KILL_AT = "RLFRAME_REHEARSAL_KILL_AT"

@@ -6,14 +6,12 @@ torch is imported only once there is training to do.
 import gc
 import logging
 import os
-import re
 import shlex
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from hydra.core.utils import env_override
 
@@ -25,7 +23,9 @@ from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
+from rlframe.runs.log_file import logging_to
 from rlframe.runs.queue import known_to_slurm
+from rlframe.runs.repeating import start_over, warn_of_other_scoring, warn_of_other_variables
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
 from rlframe.system.output import ignoring_output_errors
@@ -58,7 +58,7 @@ def _train(
     job: Job, folder: RunFolder, found: Status | None, stop: StopRequest, on_progress: OnProgress
 ) -> Status:
     status = found or Status.of_new_run(job.settings)
-    with _logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
+    with logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
         folder.clean_up()
         folder.write_hydra_files(job)
         with _importing_quickly():
@@ -146,39 +146,12 @@ def _read_status(folder: RunFolder) -> Status | None:
         return None
 
 
-def start_over(folder: RunFolder) -> None:
-    if int(os.environ.get("SLURM_RESTART_COUNT") or 0):
-        log.info("restart=true applied when this job first started. After a requeue the run resumes.")
-    elif folder.exists:
-        log.info(f"Moved the existing run to {RunFolder(folder.set_aside())}")
-
-
-def warn_of_other_variables(job: Job, folder: RunFolder) -> None:
-    if not (job.composed and folder.hydra.is_dir()):
-        return
-    hydra_job = job.composed["hydra"]["job"]
-    # Such as ${hydra:job.num}, which is meant to differ from one command to the next.
-    passing = [name for name, value in hydra_job["env_set"].items() if re.search(r"\$\{hydra[:.]\w", value)]
-    with suppress(UsageError, OSError):
-        before = folder.read_env_set()
-        names = sorted((before | job.env_set).keys() - {*passing, *hydra_job["env_copy"]})
-        if changed := [name for name in names if before.get(name) != job.env_set.get(name)]:
-            log.warning(
-                f"hydra.job.env_set differs from this run's last command in {', '.join(changed)}, and is "
-                "outside its identity. If that changes what is learned, add name=<any text>."
-            )
-
-
 def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
     for note in job.notes:
         log.info(f"Note: {note}")
     if changed := provenance.changed_since(folder.provenance_file):
         log.warning(f"{', '.join(changed)} changed after this run. Its results are the old code's.")
-    with suppress(UsageError, RunError, OSError):
-        asked = job.settings.env.metrics.items()
-        if asked and (new := sorted(asked - folder.read_settings().env.metrics.items())):
-            names = ", ".join(f"env.metrics.{name}={reduction}" for name, reduction in new)
-            log.warning(f"This run finished without {names}, so its logs lack that.")
+    warn_of_other_scoring([(job, folder)])
     log.info(_closing_summary(folder, status, "Already finished"))
     log.info("For another run of these settings add name=<any text>; restart=true moves this one aside.")
 
@@ -200,29 +173,3 @@ def _closing_summary(folder: RunFolder, status: Status, headline: str) -> str:
         f"  policy   rlframe.load({str(folder)!r})",
     ]
     return "\n".join(lines)
-
-
-class _LogFile(logging.FileHandler):
-    """A disk that fails is reported once, by whatever the run cannot do without."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):
-            super().emit(record)
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        pass
-
-
-@contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    handler = _LogFile(path, encoding="utf-8", delay=True)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger = logging.getLogger("rlframe")
-    logger.setLevel(logging.DEBUG)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        with suppress(OSError):
-            handler.close()

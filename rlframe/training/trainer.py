@@ -16,7 +16,7 @@ from rlframe.callbacks.buffer_memory import BufferMemory, OutOfMemoryError
 from rlframe.callbacks.checkpoint import Checkpointer
 from rlframe.callbacks.early_stop import EarlyStop
 from rlframe.callbacks.evaluation import Evaluation
-from rlframe.callbacks.metrics import MetricError, Metrics
+from rlframe.callbacks.metrics import MetricChecks, MetricError
 from rlframe.callbacks.own import OwnCallbacks
 from rlframe.callbacks.progress import Progress
 from rlframe.callbacks.reset_steps import ResetSteps
@@ -184,7 +184,7 @@ class _Trainer(BaseCallback):
         early_stop = EarlyStop(run, settings.early_stop) if settings.early_stop else None
         self._checkpointer = Checkpointer(run, settings.checkpoint) if settings.checkpoint else None
         self._progress = Progress(run, self._status, best, self._on_progress)
-        metrics = Metrics(run) if Metrics.is_needed(run.settings) else None
+        metrics = MetricChecks(run) if MetricChecks.is_needed(run.settings) else None
         memory = BufferMemory(run) if run.built.buffer and run.built.buffer.frame_bytes else None
         # The checkpoint comes after all that writes history, so that it covers this boundary's.
         in_order = (metrics, best, evaluation, early_stop, Scalars(run), self._checkpointer)

@@ -14,8 +14,8 @@ from rlframe.config.schema import Settings
 from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import UsageError
-from rlframe.policy.files import MODEL, STATISTICS
 from rlframe.policy.model_zip import read_spaces
+from rlframe.runs.folder import MODEL, STATISTICS
 from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.provenance import changed_modules
 from rlframe.warmstart.init_from import SavedWeights
@@ -86,7 +86,7 @@ class Continuation:
         """Returns whether they are back in their episodes."""
         source, normalizer = self._source, run.model.get_vec_normalize_env()
         lacks_statistics = normalizer is not None and not (source.checkpoint / STATISTICS).exists()
-        # A callback that stops a run does so after the envs have stepped and before the model has seen it.
+        # A run may have been stopped by a callback, after the envs had stepped and before the model saw it.
         if (
             not has_same_envs(source.settings, run.settings)
             or lacks_statistics

@@ -72,7 +72,8 @@ class Extension(Checkpoint):
     def check(self, run: Run) -> None:
         self._give_up_for(changes(self.conditions, run.conditions))
         source = Source(path=str(self.path), digest=f"{self._twin.status.id}@{self.step}")
-        if isinstance(run.model, OffPolicyAlgorithm) and run.built.buffer:
+        grows = self._settings.buffer and self._settings.buffer.policy == "fraction"
+        if grows and isinstance(run.model, OffPolicyAlgorithm) and run.built.buffer:
             with about(f"extend=true: {self._twin.folder}"):
                 saved = SourceRun(source)
                 if saved.has_buffer and saved.buffer_rows()[1] != run.built.buffer.rows_per_env:

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,12 @@ from rlframe.envs.snapshot import pickling
 from rlframe.errors import UsageError
 from rlframe.policy.model_zip import read_spaces
 from rlframe.runs import store
-from rlframe.runs.folder import RunFolder
+from rlframe.runs.folder import MODEL, SPACES, RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.retention import BUFFER_INDEX
 from rlframe.system.resources import refuse_beyond_memory
 
-_READ_AT_ONCE = ("model.zip", "spaces.pkl", BUFFER_INDEX, EXTRAS, WHOLE)
+_READ_AT_ONCE = (MODEL, SPACES, BUFFER_INDEX, EXTRAS, WHOLE)
 
 
 class SourceRun:
@@ -68,11 +69,11 @@ class SourceRun:
 
     def spaces(self) -> tuple[Space, Space]:
         """Of observations and actions, as the policy saw them."""
-        return read_spaces(io.BytesIO(self._files["model.zip"]))
+        return read_spaces(io.BytesIO(self._files[MODEL]))
 
     def raw_spaces(self) -> tuple[Space, Space]:
         """The env's own."""
-        return pickle.loads(self._files["spaces.pkl"])
+        return pickle.loads(self._files[SPACES])
 
     def buffer_rows(self) -> tuple[int, int]:
         """The rows for each env that the buffer held, and that it had room for."""
@@ -89,6 +90,9 @@ class SourceRun:
         if self.settings.buffer is None:
             raise UsageError(f"it is a run of {self.settings.algo.name}, which keeps no replay buffer.")
         if not self.has_buffer:
+            saving = self.settings.callbacks.checkpoint
+            if saving and saving.save_replay_buffer:
+                raise UsageError(f"it was pruned, which deleted its buffer.{self._what_remains()}")
             raise UsageError("it did not save its buffer (callbacks.checkpoint.save_replay_buffer=false).")
         index = self._index
         if index:
@@ -138,12 +142,11 @@ class SourceRun:
             return f"it has no checkpoint at step {self.step:,}. Name one of: " + ", ".join(
                 str(RunFolder(self.folder.checkpoint(step))) for step in steps[-3:]
             )
-        reason = (
-            "it has no checkpoint, and so no buffer: it was pruned, or ran without the checkpoint callback."
-        )
-        if self.folder.final.is_dir():
-            reason += f" Its weights remain: init_from={RunFolder(self.folder.final)}/model.zip"
-        return reason
+        return f"it has no checkpoint, and so no buffer.{self._what_remains()}"
+
+    def _what_remains(self) -> str:
+        override = f"init_from={RunFolder(self.folder.final)}/{MODEL}"
+        return f" Its weights remain: {shlex.quote(override)}" * self.folder.final.is_dir()
 
 
 class _WithoutReferences(pickle.Unpickler):

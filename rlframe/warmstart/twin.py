@@ -5,31 +5,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from rlframe.config.algo import Linear
-from rlframe.config.nested import flatten, is_under
 from rlframe.config.schema import Settings
 from rlframe.errors import RlframeError
 from rlframe.runs import store
-from rlframe.runs.folder import RunFolder
+from rlframe.runs.folder import STATISTICS, RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.provenance import changed_modules, versions
 from rlframe.runs.retention import has_buffer
+from rlframe.runs.scoring import OF_THE_HISTORY, differing
 from rlframe.runs.status import Status
 
 STOPPED_BY_A_CALLBACK = "a callback returned False"
 
 _versions = cache(versions)
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
-# Outside the identity, and yet they decide the logs and the best model.
-_OF_THE_HISTORY = (
-    "callbacks.eval",
-    "callbacks.best_model",
-    "env.eval_kwargs",
-    "env.metrics",
-    "algo.stats_window_size",
-)
 
 
 @dataclass(frozen=True)
@@ -51,8 +42,7 @@ class Twin:
 
 def find_twin(settings: Settings, folder: RunFolder) -> Twin | None:
     """The longest that the run can start from, or failing that the longest."""
-    is_restarted = settings.restart or folder.path.with_name(f"{folder.path.name}.old1").exists()
-    if is_restarted and not settings.extend:
+    if not settings.extend and (settings.restart or _was_restarted(folder)):
         return None
     twins = sorted(_twins(settings, folder), key=lambda twin: -twin.status.total_timesteps)
     return next((twin for twin in twins if twin.is_taken_by(settings)), twins[0] if twins else None)
@@ -100,16 +90,14 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
     if not (checkpoint := folder.checkpoint(status.step)).is_dir():
         return Twin(folder, status, ["it has no checkpoint from its end"], has_checkpoint=False)
     stored, manifest = folder.read_settings(), store.read_manifest(checkpoint)
-    old, new = (_of_the_history(each) for each in (stored, settings))
-    differing = sorted(key for key in old | new if old.get(key) != new.get(key))
+    changed = list(differing(stored, settings, OF_THE_HISTORY))
     applying = {
-        f"its {', '.join(differing[:3])} differed": differing,
+        f"its {', '.join(changed[:3])} differed": changed,
         "it was extended itself": status.extended_from,
         "its best model was chosen by `eval --promote`": _was_promoted(folder),
         "it was not resumed exactly": not status.exact,
         "its replay buffer was not saved, or was pruned": settings.buffer and not has_buffer(checkpoint),
-        "its statistics were not saved": settings.env.normalize
-        and "vecnormalize.pkl" not in manifest["files"],
+        "its statistics were not saved": settings.env.normalize and STATISTICS not in manifest["files"],
         "env.restore=reset cannot bring its envs back": "reset" in (stored.env.restore, settings.env.restore),
     }
     obstacles = dependence_on_total(settings) + [reason for reason, applies in applying.items() if applies]
@@ -123,16 +111,14 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
     return Twin(folder, status, obstacles, has_checkpoint=True)
 
 
+def _was_restarted(folder: RunFolder) -> bool:
+    """A sweep's job has only the stored settings, which never ask for a restart."""
+    with suppress(store.DamagedError):
+        return bool((status := folder.read_status()) and status.restarted)
+    return False
+
+
 def _was_promoted(folder: RunFolder) -> bool:
     with suppress(store.DamagedError):
         return bool(store.read_manifest(folder.best).get("is_promoted"))
     return False
-
-
-def _of_the_history(settings: Settings) -> dict[str, Any]:
-    values = flatten(settings.to_dict())
-    return {
-        key: value
-        for key, value in values.items()
-        if is_under(key, *_OF_THE_HISTORY) and key != "callbacks.eval.video"
-    }

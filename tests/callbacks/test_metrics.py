@@ -185,3 +185,10 @@ def test_only_the_metric_that_stops_a_run_is_in_its_identity():
 def test_bad_settings_are_refused(override, says):
     with pytest.raises(UsageError, match=says):
         compose_job([override])
+
+
+@pytest.mark.parametrize(("env", "is_known"), [("Walk", True), ("SucceedsAtTheEnd", False)])
+def test_evaluations_that_are_cut_short_do_not_blame_the_env(env, is_known, train):
+    case = [*PPO, f"env.id=toys.{env}", "total_timesteps=96", "callbacks.eval.max_steps=1"]
+    run = train(*case, "callbacks.best_model.metric=success_rate")
+    assert (json.loads((run / "best/best.json").read_text())["success_rate"] is not None) == is_known

@@ -136,10 +136,13 @@ def test_prune_frees_only_what_finished_runs_no_longer_need(interrupt, train, ve
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["continue_from", "buffer.prefill"])
-def test_prune_spares_a_source_until_it_has_been_taken_in(key, train, verb, tmp_path):
-    source = train(*SAC, *WALK)
-    job = compose_job([*TINY, *SAC, *WALK, "total_timesteps=480", "buffer.size=900", f"{key}={source}"])
+@pytest.mark.parametrize(
+    "start", ["continue_from={}", "buffer.prefill={}", "init_from={}/checkpoints/390", "extend=true"]
+)
+def test_prune_spares_a_source_until_it_has_been_taken_in(start, train, verb, tmp_path):
+    case = [*SAC, *WALK, "buffer.size=900"]
+    source = train(*case)
+    job = compose_job([*TINY, *case, "total_timesteps=480", start.format(source)])
     waiting = RunFolder(path_for(job))
     with waiting.claimed():
         waiting.write_settings(job.settings)
@@ -155,3 +158,11 @@ def test_resume_refuses_a_change_that_would_make_another_run(interrupt, verb):
     before = files_of(run)
     assert "would make it another run" in verb("resume", run, "callbacks.eval.every=777", code=2)
     assert files_of(run) == before
+
+
+@pytest.mark.slow
+def test_resume_removes_a_key_as_hydra_does(interrupt, verb):
+    run = interrupt(200, *PPO, *WALK, INTERRUPTIBLE, "+env.eval_kwargs.length=3")
+    assert "'~env.eval_kwargs'" in verb("resume", "outputs", "env.eval_kwargs={}", code=2)
+    verb("resume", "outputs", "~env.eval_kwargs.length")
+    assert RunFolder(run).read_settings().env.eval_kwargs == {}

@@ -310,3 +310,12 @@ class ReloadsItsBuffer(BaseCallback):
         if self.num_timesteps == 30:
             self.model.save_replay_buffer("buffer.pkl")
             self.model.load_replay_buffer("buffer.pkl")
+
+
+class SavesItself(ReplayBuffer):
+    def state_dict(self):
+        names = "observations next_observations actions rewards dones timeouts pos full"
+        return {name: getattr(self, name) for name in names.split()}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)

@@ -294,3 +294,9 @@ class Dice(Walk):
 
     def step(self, action):
         return super().step(action - 5)
+
+
+class SucceedsAtTheEnd(Walk):
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, info if any(outcome[2:]) else {}

@@ -22,7 +22,7 @@ from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.results.aggregate import read_references
 from rlframe.results.curves import Curve
-from rlframe.results.groups import Group, Run, Scoring, gather
+from rlframe.results.groups import Group, ScoredRun, Scoring, gather
 from rlframe.results.labels import Label, label_all
 from rlframe.results.plots import write_curves
 from rlframe.runs.folder import RunFolder, find_runs
@@ -101,16 +101,28 @@ def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
     for options, label in {
         ("--stochastic",): "ppo held_out.deterministic=false",
         ("--model", "final"): "ppo held_out.model=final",
+        ("--model", "all"): "ppo held_out.model=all",
         ("--env-kwarg", "length=3"): "ppo held_out.length=3",
     }.items():
         expected = {label: saved(second, *options), "ppo": usual}
         assert labels_and_means("--score", "held-out") == pytest.approx(expected)
 
 
+def test_held_out_scores_keep_apart_models_that_were_chosen_by_other_rules(train):
+    case = [*CASE, "total_timesteps=96"]
+    train(*case)
+    train(*case, "seed=1", "callbacks.best_model.mode=min")
+    eval_verb.main(["outputs", "--episodes", "2", "--save"])
+    assert rlframe.load_results("outputs", score="held-out").summary["runs"].tolist() == [1, 1]
+    assert rlframe.load_results("outputs").summary["runs"].tolist() == [2]
+
+
 @pytest.mark.slow
-def test_a_saved_score_counts_only_for_the_model_that_earned_it(train, interrupt, tmp_path, capsys):
+@pytest.mark.parametrize("model", ["best", "all"])
+def test_a_saved_score_counts_only_for_the_model_that_earned_it(model, train, interrupt, tmp_path, capsys):
     case = [*CASE, "algo.learning_rate=0"]  # every score is a tie, so the last model is the best
-    eval_verb.main([str(interrupt(200, *case)), "--episodes", "2", "--save"])
+    case += ["callbacks=[checkpoint,eval]"] * (model == "all")
+    eval_verb.main([str(interrupt(200, *case)), "--episodes", "2", "--save", "--model", model])
     train(*case)
     report.main(["outputs", "--out", "paper", "--score", "held-out"])
     assert read_csv(tmp_path / "paper/summary.csv")[0]["mean"] == ""
@@ -136,7 +148,7 @@ def test_a_crowded_plot_keeps_the_best_groups(tmp_path):
     groups = [Group({"env.id": "Walk"}, "auto") for _ in range(30)]
     for score, group in enumerate(groups):
         group.label, curve = Label("", f"trial{score}"), Curve(*np.ones((3, 1)), "evaluation")
-        group.runs.append(Run(None, "", 0, "finished", True, curve, score, None))
+        group.runs.append(ScoredRun(None, "", 0, "finished", True, curve, score, None))
     with patch.object(Axes, "legend") as legend:
         write_curves(groups, Scoring(), tmp_path)
     shown = [handle.get_label() for handle in legend.call_args.kwargs["handles"]]

@@ -179,3 +179,13 @@ def test_a_study_minimises_a_metric(start, tmp_path):
         *STUDY, *case, *aim, "algo.learning_rate=choice(1e-6,0.3)", "hydra.sweeper.preflight=false"
     )
     assert command.wait() == 2 and "evaluated without env.metrics.push=sum" in command.output
+
+
+@pytest.mark.slow
+def test_a_study_keeps_its_released_name_and_takes_no_run_that_was_scored_otherwise(tmp_path):
+    study = ["-m", "hydra/sweeper=optuna", "algo=ppo", "env=cartpole", "total_timesteps=256"]
+    study += ["algo.gamma=interval(0.9,1)", "hydra.sweeper.n_trials=1", "hydra.sweeper.preflight=false"]
+    finish(Command(study, tmp_path / "first.txt"))
+    assert [path.name for path in tmp_path.glob("outputs/studies/*")] == ["CartPole-v1_ppo-d8722df351c1"]
+    other = Command([*study, "+env.eval_kwargs.sutton_barto_reward=true"], tmp_path / "second.txt")
+    assert "evaluated without env.eval_kwargs.sutton_barto_reward=true" in finish(other, 2)

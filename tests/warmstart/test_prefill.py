@@ -24,7 +24,7 @@ from rlframe.cli import export
 from rlframe.config.compose import compose_job
 from rlframe.config.job import Job
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.retention import drop_checkpoints
+from rlframe.runs.retention import drop_checkpoints, free_disk
 from rlframe.training.run import run_job
 
 BRIEF = ["total_timesteps=30", "callbacks=[checkpoint]", "callbacks.checkpoint.keep=all"]
@@ -246,8 +246,11 @@ def test_a_live_damaged_or_pruned_run_is_explained(brief):
     next(folder.buffer.iterdir()).write_bytes(b"short")
     with pytest.raises(RlframeError, match="missing or damaged"):
         brief(*prefill)
-    drop_checkpoints(folder, folder.checkpoint_steps())
+    free_disk(folder)
     with pytest.raises(RlframeError, match=r"pruned.*init_from="):
+        brief(*prefill)
+    drop_checkpoints(folder, folder.checkpoint_steps())
+    with pytest.raises(RlframeError, match=r"no checkpoint.*init_from="):
         brief(*prefill)
 
 

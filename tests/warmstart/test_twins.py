@@ -122,3 +122,29 @@ def test_an_extended_sweep_is_one_group_of_whole_curves(tmp_path):
     extended = results.summary.set_index("total_timesteps").loc[420]
     assert extended.seeds == 2 and "extended_from=200" in extended.label
     assert results.curves.query("label == @extended.label").step.tolist() == [144, 288, 432] * 2
+
+
+@pytest.mark.slow
+def test_a_sweep_heeds_restart_and_says_what_a_finished_run_cannot_follow(train, start, tmp_path):
+    twin = train(*PPO, *WALK, SHORT)
+    assert start("-m", *PPO, *WALK, "restart=true").wait() == 0
+    (longer,) = set(twin.parent.glob("seed*")) - {twin}
+    assert (status(longer)["state"], status(longer)["twin"]) == ("finished", None)
+    again = start("-m", *PPO, *WALK, "callbacks.best_model.mode=min", "callbacks.eval.video=true")
+    assert again.wait() == 0 and "1 run finished without callbacks.best_model.mode=min, and" in again.output
+
+
+def test_a_buffer_that_saves_itself_goes_on_from_its_twin(train):
+    case = [*SAC, *WALK, "buffer._target_=toy_learners.SavesItself"]
+    train(*case, SHORT)
+    longer = train(*case)
+    assert status(longer)["twin"]
+    assert weights(longer / "final") == weights(train(*case, out="alone") / "final")
+
+
+def test_an_evaluated_best_model_does_not_compete_with_training_returns(train):
+    case = [*PPO, *WALK, "env.eval_kwargs.length=1"]  # whose returns no training episode can reach
+    twin = train(*case, SHORT)
+    longer = train(*case, "extend=true", "callbacks.best_model.source=train")
+    assert json.loads((longer / "best/best.json").read_text())["source"] == "train"
+    assert json.loads((longer / "best.by_eval/best.json").read_text())["step"] <= status(twin)["step"]

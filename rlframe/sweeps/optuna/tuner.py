@@ -23,17 +23,18 @@ from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
+from rlframe.runs.repeating import warn_of_edited_code
+from rlframe.runs.scoring import OF_A_SCORE, differing
 from rlframe.runs.survey import RunInfo, survey
-from rlframe.sweeps.grid import warn_of_edited_code
 from rlframe.sweeps.launch import choose_launch, wait_for
-from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_curve
+from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_scores
 from rlframe.sweeps.optuna.report import BEST_FILE, conclude, experiment_text, trial_row
 from rlframe.sweeps.optuna.space import TuningOptions, make_space
 from rlframe.sweeps.optuna.storage import StudyFile, opened
 from rlframe.sweeps.plan import PlannedRun, Planner
 from rlframe.sweeps.preflight import preflight
 from rlframe.system.signals import StopRequest
-from rlframe.text import plural
+from rlframe.text import format_setting, plural
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ class Tuner:
             run_id(settings),
             {key: distribution_to_json(each) for key, each in self._space.searched.items()},
             sorted(self._space.seeds) if len(self._space.seeds) > 1 else None,
-            evaluation and evaluation.model_dump(exclude={"every"}),
+            evaluation and evaluation.model_dump(exclude={"every", "video"}),
             settings.env.eval_kwargs,
             options.objective,
             options.study_name,
@@ -171,7 +172,7 @@ class Tuner:
             self._end(trial, study, TrialState.FAIL, remark=str(error))
             return None
         for planned in plan:
-            _refuse_other_metric(planned, self._options.metric)
+            _refuse_other_scoring(planned, self._options.metric)
         trial.set_user_attr("runs", [str(each.folder.path.relative_to(self._output_dir)) for each in plan])
         return plan
 
@@ -194,7 +195,7 @@ class Tuner:
     def _tell(self, trial: Trial, study: Study, infos: list[RunInfo | None]) -> bool:
         """False if the trial has no outcome yet."""
         runs = [info for info in infos if info]
-        curves = [read_curve(run.folder, self._options.metric) for run in runs]
+        curves = [read_scores(run.folder, self._options.metric) for run in runs]
         if failed := next((run for run in runs if run.state in ("failed", "damaged")), None):
             remark = "\n".join([str(failed.error), *(f"log: {path}" for path in failed.logs)])
             self._end(trial, study, TrialState.FAIL, remark=remark)
@@ -243,11 +244,13 @@ class Tuner:
         store.write_atomically(self._folder / BEST_FILE, text.encode())
 
 
-def _refuse_other_metric(planned: PlannedRun, metric: str) -> None:
-    """env.metrics is outside a run's identity, so an earlier study may have evaluated this run without it."""
-    folder, reduction = planned.folder, planned.job.settings.env.metrics.get(metric)
-    if reduction and read_curve(folder) and folder.read_settings().env.metrics.get(metric) != reduction:
+def _refuse_other_scoring(planned: PlannedRun, metric: str) -> None:
+    """These settings are outside a run's identity, so an earlier study may have had this run under others."""
+    folder, keys = planned.folder, (*OF_A_SCORE, "callbacks.eval.episodes", f"env.metrics.{metric}")
+    if read_scores(folder) and (changed := differing(folder.read_settings(), planned.job.settings, keys)):
+        key, value = next(iter(changed.items()))
+        how = f"with {key}" if value is None else f"without {key}={format_setting(value)}"
         raise UsageError(
-            f"{folder} has been evaluated without env.metrics.{metric}={reduction}, so this study "
-            "cannot score it. Add name=<any text>, which gives the study runs of its own."
+            f"{folder} has been evaluated {how}, so this study cannot score it. "
+            "Add name=<any text>, which gives the study runs of its own."
         )

@@ -72,9 +72,12 @@ def revised_preset(algo: str, env_id: str) -> Preset:
 
 def find_preset(algo: str, env_id: str, user_dirs: Sequence[Path] = (), revised: bool = False) -> Preset:
     """The entry for this id, or the one named `atari` for any Atari game. The user's keys win."""
-    found = (revised and revised_preset(algo, env_id)) or _entry(presets_of(algo), env_id)
+    usual = _entry(presets_of(algo), env_id)
+    found = (revised and revised_preset(algo, env_id)) or usual
     for folder in reversed(user_dirs):
-        found = _laid_over(found, _entry(presets_of(algo, folder), env_id))
+        own = _entry(presets_of(algo, folder), env_id)
+        if not (revised and own == usual):  # a copy of rlframe's conf/ would undo the revision
+            found = _laid_over(found, own)
     return found
 
 

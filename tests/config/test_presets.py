@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -111,4 +112,6 @@ def test_a_revised_preset_takes_the_place_of_the_released_one_only_when_asked(ca
     unrevised = [run_id(compose_job(["algo=sac", f"preset={each}"]).settings) for each in ("auto", "revised")]
     assert unrevised[0] == unrevised[1]
     rlframe.train([*hopper, *BRIEFLY, "total_timesteps=32", "algo.rollout_size=32"])
-    assert "set preset=revised" in capsys.readouterr().out
+    assert "preset=revised has learned" in capsys.readouterr().out
+    shutil.copytree(builtin_config_dir() / "presets", "conf/presets")
+    assert compose_job([*hopper, "preset=revised"]).settings.algo.gamma == 0.99

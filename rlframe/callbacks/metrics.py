@@ -34,14 +34,15 @@ def check_evaluation(run: Run, scores: Scores) -> None:
     assert run.evaluator is not None
     if run.pool.metrics and (problem := run.evaluator.metrics.problem(known=run.pool.metrics.reported)):
         raise _error(run, problem)
-    if (key := _key_that_goes_by_success(run.settings)) and scores.lacks_success:
-        raise _error(run, no_success(key))
+    is_given_at_ends = scores.are_all_cut and run.model.ep_success_buffer
+    if (key := _key_that_goes_by_success(run.settings)) and not (scores.successes or is_given_at_ends):
+        raise _error(run, no_success(key, scores.are_all_cut))
 
 
-def no_success(key: str) -> str:
-    return (
-        f"{key}=success_rate, but the env's last info has no is_success. Add it there, or set {key}=return."
-    )
+def no_success(key: str, are_all_cut: bool = False) -> str:
+    cut = " No episode ended within callbacks.eval.max_steps, so you may only need to raise that."
+    fix = f"Add it there, or set {key}=return.{cut * are_all_cut}"
+    return f"{key}=success_rate, but the env's last info has no is_success. {fix}"
 
 
 def _error(run: Run, problem: str) -> MetricError:

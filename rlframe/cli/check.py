@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
     if failures:
         raise RunError(f"{plural(failures, 'check')} failed.")
     return print(
-        "The env is sound, and a resume was exact. The rehearsal covered only the first few episodes."
+        "No check failed, and a resume was exact. The rehearsal covered only the first few episodes."
     )
 
 
@@ -83,6 +83,7 @@ def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
     if not rehearsal.has_trained:
         return
     yield "steady evaluation", rehearsal.evaluate()
+    yield from (("true scores", verdict) for verdict in rehearsal.doubts_about_scores())
     if settings.callbacks.checkpoint is None:
         yield "resume", Verdict("FAIL", "this run saves no checkpoints", "Add checkpoint to callbacks.")
     elif settings.env.restore == "reset":

@@ -44,10 +44,7 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
     run, named = run_and_model(options.run)
     if named and options.model:
         raise UsageError(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
-    if not run.config_file.exists() and (inside := find_runs(run.path)):
-        if len(inside) > 1:
-            raise UsageError(f"{run} holds {len(inside):,} runs. Name one, such as {inside[0]}")
-        (run,) = inside
+    run = _only_run_in(run)
     settings, policy = run.read_settings(), find_policy(run, named or options.model)
     facts = {
         "run": run_id(settings),
@@ -69,8 +66,19 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
     if settings.env.wrappers or settings.env.atari:
         wrappers = "env.wrappers" if settings.env.wrappers else "Atari's preprocessing"
         print(f"Note: the file takes observations, and gives actions, as the env has them after {wrappers}.")
+    if any("Normalize" in wrapper["_target_"] for wrapper in settings.env.wrappers):
+        print(
+            "Note: a wrapper's running statistics are not saved, and not in the file. Use env.normalize=true."
+        )
     if settings.callbacks.eval and not settings.callbacks.eval.deterministic:
         print("Note: the file takes the likeliest action, while this run's evaluations sampled theirs.")
+
+
+def _only_run_in(folder: RunFolder) -> RunFolder:
+    inside = find_runs(folder.path) if folder.path.is_dir() and not folder.config_file.exists() else []
+    if len(inside) > 1:
+        raise UsageError(f"{folder} holds {len(inside):,} runs. Name one, such as {inside[0]}")
+    return inside[0] if inside else folder
 
 
 def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
@@ -93,7 +101,8 @@ def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
 
 
 def _read(options: argparse.Namespace) -> tuple[SourceRun, Dataset]:
-    source = Source(**pin_run(options.run, "export"))
+    named = _only_run_in(RunFolder(options.run)).path
+    source = Source(**pin_run(named, "export"))
     while True:
         try:
             with about(options.run):
@@ -102,7 +111,7 @@ def _read(options: argparse.Namespace) -> tuple[SourceRun, Dataset]:
                     options.size and options.size - options.size % _envs(options, run)
                 )
         except UsageError:
-            tried, source = source, Source(**pin_run(options.run, "export"))
+            tried, source = source, Source(**pin_run(named, "export"))
             if source == tried or RunFolder(source.path).checkpoint(tried.step or 0).is_dir():
                 raise  # otherwise a live run has dropped that checkpoint, and has a newer one
 

@@ -30,15 +30,16 @@ def main(arguments: list[str]) -> None:
     only: dict[str, list[Any]] = {}
     for key, values in map(_selection, options.only):
         only.setdefault(key, []).extend(values)
-    scoring = Scoring(options.metric, options.score, options.mode, options.exact_only, options.any_code, only)
+    mode: Any = options.mode or ("min" if options.metric.endswith("loss") else "max")
+    scoring = Scoring(options.metric, options.score, mode, options.exact_only, options.any_code, only)
     results = Results(options.dir, scoring)
     across = aggregate(results.groups, scoring, references)
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         table = write_tables(results, across, options.out)
-        write_curves(results.groups, scoring, options.out)
+        colours = write_curves(results.groups, scoring, options.out)
         if across:
-            write_aggregate(across, options.out)
+            write_aggregate(across, scoring, colours, options.out)
     except OSError as error:
         raise UsageError(
             f"--out: cannot write to {error.filename or options.out}: {error.strerror}."
@@ -75,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         default="return",
         help="any logged scalar, as in success_rate or train/loss",
     )
-    add("--mode", choices=["max", "min"], default="max", help="whether a higher or a lower score is better")
+    add("--mode", choices=["max", "min"], help="which score is better (default: max, or min for a loss)")
     add(
         "--score",
         choices=["last", "held-out"],

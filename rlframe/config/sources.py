@@ -147,8 +147,7 @@ def digest_of(path: Path, content: Content, key: str) -> str:
         for file in files:
             if not file.is_file():
                 raise UsageError(f"{key}: {file} is not a file. If it has moved, give its new path.")
-            stat = file.stat()
-            digest.update(_file_digest(file, (stat.st_ino, stat.st_size, stat.st_ctime_ns)))
+            digest.update(file_digest(file))
     except OSError as error:
         raise UsageError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
     return digest.hexdigest()[:_DIGEST_LENGTH]
@@ -162,6 +161,11 @@ def verify(source: Source, content: Content, key: str) -> Path:
             "Put the old content back, or repeat the command, which makes a new run of the new content."
         )
     return Path(source.path)
+
+
+def file_digest(file: Path) -> bytes:
+    stat = file.stat()
+    return _file_digest(file, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
 
 
 @cache

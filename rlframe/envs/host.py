@@ -21,7 +21,7 @@ from gymnasium.envs.registration import load_env_creator
 from rlframe.envs import fields, mistakes
 from rlframe.envs.batches import batch, from_zero, join, start_of
 from rlframe.envs.factory import Recipe, creator_of
-from rlframe.envs.journal import digest, pack, unpack
+from rlframe.envs.journal import pack, unpack
 from rlframe.envs.seeding import (
     GeneratorWatch,
     global_states,
@@ -249,20 +249,25 @@ class Host:
         gc.collect(1)  # an env may leave its files for the collector to close
         return description, _ties_of_this_process() == before
 
-    def try_out(self, count: int, seed: int) -> int | None:
-        """Raises for a mistake that a reset and a step show. Returns a digest of the first observations."""
-        space, first = copy.deepcopy(self._description.action_space), None
+    def try_out(self, count: int, seed: int, steps: int) -> list[Any]:
+        """Raises for a mistake that a reset and some steps show. Returns the replies, without infos."""
+        space, played = copy.deepcopy(self._description.action_space), []
         space.seed(seed)
+        seed_globals(seed)
         try:
             with warnings.catch_warnings(action="ignore"):
-                first = digest(self.reset([seed + row for row in range(count)], [None] * count)[0])
-                actions = np.array([space.sample() for _ in range(count)])
-                self.step(actions if self._first_action is None else actions - self._first_action)
+                played.append(_copied(self.reset([seed + row for row in range(count)], [None] * count)[0]))
+                for _ in range(steps):
+                    actions = np.array([space.sample() for _ in range(count)])
+                    reply = self.step(actions if self._first_action is None else actions - self._first_action)
+                    played.append(_copied(reply[:2]))
+                    if reply[2].any():
+                        break
         except mistakes.EnvError:
             raise
         except Exception:  # the env may refuse a random action, and training meets any other error itself
             pass
-        return first
+        return played
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
         observations, infos = self._reset(seeds, options)

@@ -14,17 +14,20 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from rlframe.envs.batches import batch, join, zero_based
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Description, code_of
+from rlframe.envs.journal import digest
 from rlframe.envs.seeding import preserving_globals
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
 from rlframe.system.resources import usable_cpus
 
 _AVERSE_TO_FORKS = {"jax", "jaxlib", "tensorflow"}
+_STEPS_TRIED = 3
 # A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
 _COSTLY_STEP_SECONDS = 200e-6
 _COSTLY_VECTOR_STEP_SECONDS = 1e-3
@@ -81,14 +84,34 @@ class IsolatedHosts:
             raise
         return hosts
 
-    def repeats_its_start(self, rows: int) -> bool:
-        """Resets and steps two new envs with one seed, which raises for the mistakes that this shows."""
-        starts = []
-        for _ in range(2):
-            (host,) = self.take([0], rows)
-            with closing(host), preserving_globals():
-                starts.append(host.ask("try_out", rows, 0))
-        return bool(starts[0] == starts[1])
+    def try_out(self, rows: int) -> str | None:
+        """Raises for the mistakes that a few steps show. Returns what would make evaluations mislead."""
+        (first,), (second, *again) = (
+            self._starts(rows, 1),
+            self._starts(rows, 1 if self.recipe.is_vector else 2),
+        )
+        if digest(first[:1]) != digest(second[:1]):
+            return (
+                f"{self.recipe.spec.id} starts differently each time for one seed, so the run cannot be "
+                "repeated, and evaluations do not compare like with like. Call super().reset(seed=seed) in "
+                "reset, and draw every random number from self.np_random."
+                + " Or give the factory an argument named seed."
+                * self.recipe.is_vector
+            )
+        if again and digest(first) == digest(second) and not data_equivalence(first, again[0]):
+            return (
+                f"{self.recipe.spec.id} plays its second episode differently from its first, for one seed. "
+                "Each evaluation episode is the first of a new env, so the scores may not stand for the "
+                "whole task. If the env steps through a dataset or a list of levels, draw the item from "
+                "self.np_random in reset. For a curriculum, choose the level with env.eval_kwargs."
+            )
+        return None
+
+    def _starts(self, rows: int, times: int) -> list[Any]:
+        """The first steps of a new env, which is reset with one seed so many times."""
+        (host,) = self.take([0], rows)
+        with closing(host), preserving_globals():
+            return [host.ask("try_out", rows, 0, _STEPS_TRIED) for _ in range(times)]
 
     def give_back(self, host: AnyHost) -> None:
         if self._is_reusable and not getattr(host, "last_request", None):

@@ -224,7 +224,8 @@ class EnvRestorer:
         )
         if self._saved["hash_seed"] != hash("rlframe"):
             fixes += ", or PYTHONHASHSEED=0 if it iterates over a set"
-        return f"{self._env_id} is not repeatable{sign}. {fixes}; `rlframe check` tells which"
+        cause = f"{self._env_id} is not repeatable, or its data has changed{sign}"
+        return f"{cause}. {fixes}; `rlframe check` tells which"
 
     def _unproven(self, doubt: str, transitions: int, failures: dict[str, str]) -> str:
         replay = f", and a replay from the start {failures['replay']}" if "replay" in failures else ""

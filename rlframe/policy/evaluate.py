@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -42,11 +42,6 @@ class Scores:
     are_all_cut: bool = False
 
     @property
-    def lacks_success(self) -> bool:
-        """An env may report it only at the end of an episode."""
-        return not (self.successes or self.are_all_cut)
-
-    @property
     def mean_metrics(self) -> dict[str, float | None]:
         """None for one that no episode had a finite value of, since JSON has no other way to say that."""
         means = {name: mean_of(values) for name, values in self.metrics.items()}
@@ -77,6 +72,8 @@ class Evaluator:
         self._env, self._settings, self._seed = env, settings, seed
         self._warned_of_cut = not warn
         recipe = make_recipe(env, for_eval=True)
+        # Gymnasium's checker would say the same again in each episode's process.
+        recipe = replace(recipe, spec=replace(recipe.spec, disable_env_checker=True))
         # Asking for a worker for each env may mean that the simulator allows no more instances.
         usual = MAX_ENVS if recipe.is_vector else env.n if env.workers == env.n else _BATCH
         self._max_envs = max_envs or usual
@@ -94,17 +91,13 @@ class Evaluator:
                 return pool
         return VectorEpisodePool(self._hosts, self._env.n)
 
-    def try_env(self) -> None:
-        """Finds the mistakes that an env's first reset and step show, while nothing has been written."""
-        hosts = self._hosts
-        if hosts.is_users and not hosts.repeats_its_start(self.pool.rows_a_host):
-            fix = "Call super().reset(seed=seed) in reset, and draw every random number from self.np_random."
-            if hosts.recipe.is_vector:
-                fix += " Or give the factory an argument named seed."
-            log.warning(
-                f"{self._env.id} starts differently each time for one seed, so the run cannot be repeated, "
-                f"and evaluations do not compare like with like. {fix}"
-            )
+    def try_env(self) -> str | None:
+        """Raises for the mistakes that an env's first steps show. Returns why its scores may mislead."""
+        if (
+            not self._hosts.is_users or self._env.restore == "reset"
+        ):  # hardware takes no step that it need not
+            return None
+        return self._hosts.try_out(self.pool.rows_a_host)
 
     def try_rendering(self) -> None:
         with preserving_globals(), closing(self.pool):

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rlframe.errors import UsageError, about, did_you_mean
+from rlframe.errors import UsageError, about
 from rlframe.results import statistics
 from rlframe.results.groups import Group, Scoring
 from rlframe.text import plural
@@ -20,6 +21,9 @@ from rlframe.text import plural
 MOST_METHODS = 7
 _MOST_REFERENCE_BYTES = 1 << 20
 _THRESHOLDS = 101
+_DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")  # in 1,200 it may separate thousands
+_SAME_STEPS = 1.05
+_FAR_OUTSIDE = 2.5  # from the middle of a scale of 0 to 1
 _STATISTICS = {
     "iqm": statistics.aggregate_iqm,
     "mean": statistics.aggregate_mean,
@@ -56,7 +60,8 @@ def read_references(path: Path) -> References:
             raise UsageError("its first line must name the columns env, low and high.")
         references: dict[str, tuple[float, float]] = {}
         for row in (dict(zip(names, row, strict=True)) for row in rows[1:]):
-            low, high = pd.to_numeric([row["low"], row["high"]], errors="coerce").astype(float)
+            texts = [_DECIMAL_COMMA.sub(".", row[name]) for name in ("low", "high")]
+            low, high = pd.to_numeric(texts, errors="coerce").astype(float)
             if not np.isfinite([low, high]).all() or low == high:
                 raise UsageError(f"{row['env']} needs two different numbers, written as in -1200.5.")
             if references.setdefault(row["env"], (low, high)) != (low, high):
@@ -80,16 +85,21 @@ def aggregate(groups: Sequence[Group], scoring: Scoring, references: References 
     }
     scores = _normalised(compared, scoring, references)
     best = sorted(scores, key=lambda method: -statistics.aggregate_iqm(*scores[method]))[:MOST_METHODS]
-    notes = [f"The tasks are {'; '.join(widest)}.", _scale(scoring, references)]
+    notes = [
+        f"The tasks are {'; '.join(widest)}.",
+        _scale(scoring, references, {group.env_id for group in widest.values()}),
+    ]
     if partial_ones := sorted(by_method.keys() - compared.keys()):
         listed = "; ".join(partial_ones[:MOST_METHODS]) + "; …" * (len(partial_ones) > MOST_METHODS)
         notes.append(f"Left out for want of a comparable score on each task: {listed}.")
     if hidden := len(scores) - len(best):
         notes.append(f"Left out for scoring lower: {plural(hidden, 'method')}.")
     scores = {method: scores[method] for method in best}
-    budgets = {tuple(group.settings["total_timesteps"] for group in compared[method]) for method in best}
-    if len(budgets) > 1:
+    on_each_task = zip(*([group.steps[1] for group in compared[method]] for method in best), strict=True)
+    if any(max(steps) > _SAME_STEPS * min(steps) for steps in on_each_task):
         notes.append("The methods did not all train for the same number of steps.")
+    if any(abs(np.mean(task) - 0.5) > _FAR_OUTSIDE for tasks in scores.values() for task in tasks):
+        notes.append("Some scores lie far outside the references. Check that those were read as you meant.")
     if any(len(task) < 2 for tasks in scores.values() for task in tasks):
         notes.append("An interval needs at least two seeds on every task.")
     return Aggregate(_scores(scores), _profiles(scores), _improvements(scores), notes)
@@ -112,16 +122,17 @@ def _normalised(
                 )
         else:
             raise UsageError(
-                f"--references has no line for {env_id}.{did_you_mean(env_id, references)} Add one."
+                f"--references has no line for {env_id}. Add one, with the id written in just that way."
             )
         for method, each in zip(compared, raw, strict=True):
             scores[method].append((each - low) / (high - low) if high != low else np.ones(len(each)))
     return scores
 
 
-def _scale(scoring: Scoring, references: References | None) -> str:
+def _scale(scoring: Scoring, references: References | None, env_ids: set[str]) -> str:
     if references:
-        return "On each task, the low reference score counts as 0 and the high one as 1."
+        scales = (f"{references[env][0]:g} and {references[env][1]:g} on {env}" for env in sorted(env_ids))
+        return f"The references that count as 0 and 1 are {'; '.join(scales)}."
     return (
         f"On each task, the {'lowest' if scoring.mode == 'max' else 'highest'} score of these runs is 0 "
         "and the best is 1, so the figures compare only with each other. --references gives a fixed scale."

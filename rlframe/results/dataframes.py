@@ -102,6 +102,7 @@ class Results:
             "unfinished": sum(run.state != "finished" for run in group.runs),
             "left_out": len(group.runs) - len(counted),
             "total_timesteps": group.settings["total_timesteps"],
+            **dict(zip(("fewest_steps", "most_steps"), group.steps, strict=True)),
             "seeds": len(scores),
             "notes": "; ".join(_notes(group, len(scores), self._has_mixed_sources)),
         }

@@ -43,6 +43,10 @@ class Scoring:
         return 1 if self.mode == "max" else -1
 
     @property
+    def name(self) -> str:
+        return f"{'held-out ' * (self.score == 'held-out')}{self.metric}"
+
+    @property
     def why_no_score(self) -> str:
         if self.score == "held-out":
             return "no score for its model; run `eval --save`"
@@ -59,6 +63,7 @@ class ScoredRun:
     curve: Curve | None
     score: float | None
     left_out_because: str | None = None
+    step: int = 0
     origin: str | None = None
     """The run that it is a fork of."""
     copy_of: str = ""
@@ -94,6 +99,12 @@ class Group:
     def scores(self) -> np.ndarray:
         """One for each independent seed."""
         return np.array([sum(run.score or 0 for run in forks) / len(forks) for forks in self.seeds])
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """The fewest and the most that a counted run trained for. A last rollout may overshoot the budget."""
+        steps = [run.step for run in self.counted] or [self.settings["total_timesteps"]]
+        return min(steps), max(steps)
 
     @property
     def source(self) -> str | None:
@@ -142,6 +153,7 @@ def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[ScoredRun,
         settings["extended_from"] = "+".join(map(str, status.extended_from))
     score = float(score) if isinstance(score, int | float) else None
     run = ScoredRun(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
+    run.step = status.step if status else 0
     run.origin, (run.code, run.versions) = lineage.origin(stored), code_and_versions(info)
     run.copy_of = lineage.id_without_extend(stored, identity)
     return run, settings, stored.preset

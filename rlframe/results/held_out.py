@@ -51,6 +51,8 @@ def score_held_out(
     if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
     with closing(_evaluator(stored, settings, options, seed)) as evaluator:
+        for doubt in filter(None, [*evaluator.pool.description.warnings, evaluator.try_env()]):
+            log.warning(doubt)
         if isinstance(policy, ForeignPolicy):
             loaded = policy.load(settings, options.device, evaluator.pool)
         else:
@@ -85,7 +87,7 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
             if policy.step not in records:
                 scores = evaluator.evaluate(*policy.load(settings, options.device))
                 records[policy.step] = record_of(policy.step, scores, settings)
-                if metric == "success_rate" and scores.lacks_success:
+                if metric == "success_rate" and not (scores.successes or scores.are_all_cut):
                     raise RunError(no_success("callbacks.best_model.metric"))
                 if max(records.values(), key=ranking.rank) is records[policy.step]:
                     winner = policy

@@ -93,13 +93,16 @@ class Lineage:
 
 
 def code_and_versions(info: RunInfo) -> tuple[dict[str, str], dict[str, str]]:
-    """Digests of the user's modules, and the packages' versions. What changed in mid-run reads as a~b."""
+    """Digests of the user's modules and data, and versions. What changed in mid-run reads as a~b."""
     first = provenance.read_provenance(info.folder.provenance_file)
     starts = [first, *first.get("resumes", [])]
     if info.status and info.status.exact:  # so any earlier start with other code left nothing
         starts = starts[-1:]
     code = [
-        {name: entry["sha256"][:_DIGEST_LENGTH] for name, entry in start.get("code", {}).items()}
+        {
+            name: entry["sha256"][:_DIGEST_LENGTH]
+            for name, entry in (start.get("code", {}) | start.get("data", {})).items()
+        }
         for start in starts
     ]
     return _merged(code), _merged([start.get("versions", {}) for start in starts])

@@ -37,8 +37,8 @@ _STYLE: dict[Any, Any] = {
 Styles = dict[Group, dict[str, Any]]
 
 
-def write_curves(groups: Sequence[Group], scoring: Scoring, folder: Path) -> None:
-    """A row for each env, by steps and by time."""
+def write_curves(groups: Sequence[Group], scoring: Scoring, folder: Path) -> dict[str, str]:
+    """A row for each env, by steps and by time. Returns the colour of each method."""
     by_env = defaultdict(list)
     for group in groups:
         by_env[group.env_id].append(group)
@@ -61,12 +61,16 @@ def write_curves(groups: Sequence[Group], scoring: Scoring, folder: Path) -> Non
             _draw_env(shown, styles, by_steps, by_time)
             by_time.legend(handles=legend, loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)
         _save(figure, folder / "curves")
+    return {group.label.method: style["color"] for group, style in reversed(styles.items())}
 
 
-def write_aggregate(aggregate: Aggregate, folder: Path) -> None:
+def write_aggregate(aggregate: Aggregate, scoring: Scoring, in_curves: dict[str, str], folder: Path) -> None:
     """The interquartile means, the performance profiles, and the best method against each of the others."""
     scores, pairs = aggregate.scores, aggregate.improvements
-    colours, best = dict(zip(scores["label"], _COLOURS, strict=False)), scores["label"][0]
+    colours, best = {label: in_curves.get(label, "") for label in scores["label"]}, scores["label"][0]
+    if len(set(colours.values()) - {""}) < len(colours):
+        colours = dict(zip(colours, _COLOURS, strict=False))
+    measure = f"Normalised {scoring.name}" + ", 1 at the lowest" * (scoring.mode == "min")
     with matplotlib.rc_context(_STYLE):
         panels = 3 if len(pairs) else 2
         figure = Figure(figsize=(3 * panels, _ROW_INCHES))
@@ -76,7 +80,7 @@ def write_aggregate(aggregate: Aggregate, folder: Path) -> None:
         _draw_intervals(means, scores, "iqm", colours)
         means.set_yticks(range(len(scores)), [_wrapped(label) for label in scores["label"]])
         means.set(
-            title="Interquartile mean", xlabel=f"Normalised score on {plural(scores['tasks'][0], 'task')}"
+            title="Interquartile mean", xlabel=_wrapped(f"{measure}, on {plural(scores['tasks'][0], 'task')}")
         )
         for label, own in aggregate.profiles.groupby("label", sort=False):
             x, colour = own["threshold"], colours[label]
@@ -91,7 +95,7 @@ def write_aggregate(aggregate: Aggregate, folder: Path) -> None:
             chances.set_yticks(range(1, len(scores)), [_wrapped(label) for label in scores["label"][1:]])
             chances.tick_params(labelleft=False, labelright=True)
             chances.set(title="Probability of improvement", xlim=(-0.03, 1.03), ylim=means.get_ylim())
-            chances.set_xlabel(f"That {_wrapped(best)} beats each")
+            chances.set_xlabel(_wrapped(f"Chance of a win for {best}"))
         _save(figure, folder / "aggregate")
 
 
@@ -159,7 +163,7 @@ def _draw_env(groups: list[Group], styles: Styles, by_steps: Axes, by_time: Axes
 def _name_of(sources: set[str]) -> str:
     if sources <= {"evaluation", "training"}:
         return f"{sources.pop().title()} return" if len(sources) == 1 else "Return"
-    return ", ".join(sorted(sources))
+    return ",\n".join(sorted(sources))
 
 
 def _draw_group(axes: Axes, group: Group, x_of: Any, style: dict[str, Any]) -> None:
@@ -172,6 +176,8 @@ def _draw_group(axes: Axes, group: Group, x_of: Any, style: dict[str, Any]) -> N
         x, mean, low, high = mean_curve(list(filter(None, seeds)))
         axes.plot(x, mean, linewidth=1.5, marker="o" if len(x) == 1 else "", **style)
         axes.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
+        if len(x) == 1:  # a band would have no width
+            axes.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=3)
 
 
 def _legend_handles(groups: list[Group], styles: Styles, hidden: int) -> list[Line2D]:

@@ -37,7 +37,9 @@ def write_tables(results: Results, aggregate: Aggregate | None, folder: Path) ->
     for name, frame in frames.items():
         _as_text_cells(frame).to_csv(folder / f"{name}.csv", index=False)
     tables = [_summary_table(results.summary), *(_aggregate_tables(aggregate) if aggregate else ())]
-    (folder / "summary.tex").write_text("\n".join(map(_latex, tables)), encoding="utf-8")
+    remarks = [*_what_a_score_is(results.scoring).splitlines(), *(aggregate.notes if aggregate else ())]
+    comments = "".join(f"% {' '.join(remark.split())}\n" for remark in remarks)
+    (folder / "summary.tex").write_text(comments + "\n".join(map(_latex, tables)), encoding="utf-8")
     parts = [_markdown(tables[0]), _what_a_score_is(results.scoring), "\n".join(_marked_runs(results))]
     if aggregate:
         parts += [*map(_markdown, tables[1:]), "\n".join(map(_escaped, aggregate.notes))]
@@ -64,12 +66,16 @@ def _as_text_cells(frame: pd.DataFrame) -> pd.DataFrame:
 def _summary_table(summary: pd.DataFrame) -> Table:
     headings = {"Env": "l", "Settings": "l", "Steps": "r", "Runs": "r", "Mean [95%]": "r"}
     rows = [
-        [row["env"], row["label"], f"{row['total_timesteps']:,}", str(row["runs"])]
+        [row["env"], row["label"], _steps(row), str(row["runs"])]
         + [_estimate(row, name) for name in STATISTICS]
         + [row["notes"]]
         for row in summary.to_dict("records")
     ]
     return headings | {"Interquartile mean [95%]": "r", "Notes": "l"}, rows
+
+
+def _steps(row: dict[Any, Any]) -> str:
+    return " to ".join(dict.fromkeys(f"{row[name]:,}" for name in ("fewest_steps", "most_steps")))
 
 
 def _aggregate_tables(aggregate: Aggregate) -> Iterator[Table]:
@@ -103,13 +109,13 @@ def _estimate(row: dict[Any, Any], name: str, number: Callable[[float], str] | N
 def _what_a_score_is(scoring: Scoring) -> str:
     name = _escaped(scoring.metric)
     if scoring.score == "held-out":
-        what = f"its mean {name} on fresh episodes, from `eval --save`"
+        what = f"its best model's mean {name} on fresh episodes, unless its label names another model"
     elif scoring.metric == RETURN:
         what = "its last evaluation's mean return, unless a note says otherwise"
     else:
         what = f"the last value that it logged of {name}"
     return (
-        f"A run's score is {what}.\n"
+        f"A run's score is {what}. {'Higher' if scoring.mode == 'max' else 'Lower'} counts as better.\n"
         "Intervals are percentile bootstraps over independent seeds, and are too narrow with few of those."
     )
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from importlib.machinery import PathFinder
@@ -17,10 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from rlframe.config import python_objects
+from rlframe.config.sources import file_digest
 from rlframe.runs.store import MISSING, read_bytes, write_json
 from rlframe.system.resources import usable_cpus, usable_memory
 
 _PACKAGES = ("rlframe", "stable-baselines3", "sb3-contrib", "torch", "numpy", "gymnasium")
+_MOST_DATA_BYTES = 256 << 20
 _SIMULATORS = {"mujoco": "mujoco", "ale_py": "ale-py", "Box2D": "box2d"}
 
 Digests = dict[str, dict[str, str]]
@@ -111,7 +114,42 @@ def changed_modules(recorded: Digests, at_build: Digests | None = None) -> list[
 
 
 def changed_since(provenance_file: Path) -> list[str]:
-    return changed_modules(latest_start(provenance_file).get("code", {}))
+    start = latest_start(provenance_file)
+    return changed_modules(start.get("code", {})) + changed_files(start.get("data", {}))
+
+
+def digest_files(arguments: Any) -> Digests:
+    """Of the files that an env's arguments name, by the text that names each."""
+    if isinstance(arguments, dict | list):
+        parts = arguments.values() if isinstance(arguments, dict) else arguments
+        return {name: entry for part in parts for name, entry in digest_files(part).items()}
+    digest = isinstance(arguments, str) and _digest_of_data(os.path.expanduser(arguments))  # noqa: PTH111
+    return (
+        {arguments: {"path": str(Path(arguments).expanduser().absolute()), "sha256": digest}}
+        if digest
+        else {}
+    )
+
+
+def changed_files(recorded: Digests) -> list[str]:
+    return [
+        name for name, each in recorded.items() if _digest_of_data(each["path"]) not in (None, each["sha256"])
+    ]
+
+
+def record_data(path: Path, at_start: Digests) -> None:
+    """At a run's end. A file that has changed meanwhile is taken for one that the env writes."""
+    written, whole = changed_files(at_start), read_provenance(path)
+    if whole and (data := {name: entry for name, entry in at_start.items() if name not in written}):
+        [whole, *whole.get("resumes", [])][-1]["data"] = data
+        write_json(path, whole)
+
+
+def _digest_of_data(path: str) -> str | None:
+    with suppress(OSError, ValueError):  # most texts are no paths
+        if Path(path).is_file() and Path(path).stat().st_size <= _MOST_DATA_BYTES:
+            return file_digest(Path(path)).hex()
+    return None
 
 
 def _git() -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from rlframe.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 _ECHO_SECONDS = 0.02  # `timeout` and some launchers send one Ctrl-C both to the process and to its group
+_forking = threading.local()
 
 
 class TrialPruned(Interrupted):
@@ -112,11 +113,23 @@ def raising_on_signals() -> Iterator[None]:
             signal.signal(signum, handler)
 
 
+def _hold_sigterm() -> None:
+    """One that reached a new fork before it had dropped our handler would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _release_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
 def _let_sigterm_end_a_fork() -> None:
     """An env ends its forked helper that way, as does multiprocessing at exit, and both then wait for it."""
     if getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
+    _release_sigterm()
 
 
-os.register_at_fork(after_in_child=_let_sigterm_end_a_fork)
+os.register_at_fork(
+    before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=_let_sigterm_end_a_fork
+)

@@ -1,5 +1,6 @@
 """Building a run's parts from its settings. Bad input fails here, before anything is written."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -25,6 +26,8 @@ from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.vec_wrappers import wrap_for_training
 from rlframe.errors import UsageError, about
 from rlframe.policy.evaluate import Evaluator
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -56,8 +59,8 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
         stack.callback(env.close)
         if evaluator:
             _check_same_shapes(evaluator.pool, pool)
-            if not earlier and settings.env.restore != "reset":  # hardware takes no step that it need not
-                evaluator.try_env()
+            if not earlier and (doubt := evaluator.try_env()):
+                log.warning(doubt)
             if is_filmed:
                 evaluator.try_rendering()
         if pool.description.has_reset_steps:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.config.job import Job
-from rlframe.config.schema import Settings
+from rlframe.config.schema import EvalSettings, Settings
 from rlframe.envs.checks import Trial, Verdict
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.journal import REPLAY_LIMIT_SECONDS
@@ -93,6 +94,16 @@ class Rehearsal:
             f"a frozen policy scored {means}, so the best model would be chosen partly by chance",
             "Make the env repeatable, with env.eval_kwargs too, and keep its state out of files.",
         )
+
+    def doubts_about_scores(self) -> Iterator[Verdict]:
+        """What training would warn of."""
+        settings = self._job.settings
+        with closing(Evaluator(settings.env, settings.callbacks.eval or EvalSettings(), 0, 0)) as evaluator:
+            doubts = dict.fromkeys(evaluator.pool.description.warnings, "FAIL")
+            if settings.callbacks.eval and (doubt := evaluator.try_env()):
+                doubts[doubt] = "note"
+        for doubt, outcome in doubts.items():
+            yield Verdict(outcome, doubt.replace(". ", ".\n"))  # type: ignore[arg-type]
 
     def resume(self, method: str) -> Verdict:
         shutil.copytree(self._folder("killed").path, self._folder(method).path)

@@ -87,6 +87,8 @@ def _train_from(
     on_progress: OnProgress,
 ) -> None:
     resumed = start if type(start) is Checkpoint else None
+    env = job.settings.env
+    data = provenance.digest_files([env.kwargs, env.eval_kwargs, env.wrappers, env.vec_wrappers])
     with ExitStack() as traces, build(job.settings, start.conditions, start.head_start) as run:
         if job.settings.env.max_restarts or isinstance(start, Extension):
             run.may_start_again = True
@@ -104,6 +106,7 @@ def _train_from(
             if job.settings.wandb.project:
                 run.callbacks = own_callbacks(job.settings)
             _Trainer(run, start, status, stop, on_progress).learn()
+            provenance.record_data(folder.provenance_file, data)
             _finish(run, status)
 
 

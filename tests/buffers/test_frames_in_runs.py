@@ -73,8 +73,9 @@ def test_rows_that_a_failed_sync_has_lost_are_written_again(train, monkeypatch):
 
     def lose_once(path):
         if path.suffix == ".rows" and failures:
+            failure = failures.pop()  # first, since several threads sync at once
             path.write_bytes(bytes(path.stat().st_size))
-            raise failures.pop()
+            raise failure
         fsync(path)
 
     monkeypatch.setattr(store, "fsync", lose_once)

@@ -31,6 +31,7 @@ def check(tmp_path):
 )
 def test_a_sound_run_passes_every_check(overrides, check):
     code, verdicts, output = check(*overrides)
+    assert verdicts.pop("true scores", "note") == "note"  # these envs remember their earlier episodes
     assert (code, list(verdicts.values())) == (0, ["ok"] * 6), output
 
 
@@ -44,6 +45,11 @@ def test_a_sound_run_passes_every_check(overrides, check):
         ("ingredients.HashOrder", "repeatable env", "PYTHONHASHSEED=0"),
         pytest.param(
             "ingredients.UnseededGenerator", "repeatable env", "self.np_random", marks=pytest.mark.slow
+        ),
+        (
+            "Pendulum-v1 env.wrappers=[gymnasium.wrappers.NormalizeObservation]",
+            "true scores",
+            "env.normalize",
         ),
     ],
 )

@@ -300,3 +300,25 @@ class SucceedsAtTheEnd(Walk):
     def step(self, action):
         *outcome, info = super().step(action)
         return *outcome, info if any(outcome[2:]) else {}
+
+
+class Days(gym.Env):
+    """Each episode is a row of a table: the next one, or with `drawn` any."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, table, drawn=False, log=None):
+        self.days, self.day, self.drawn, self.log = np.loadtxt(table), -1, drawn, log
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.day = (self.np_random.integers(99) if self.drawn else self.day + 1) % len(self.days)
+        self.hour = 0
+        if self.log:
+            with Path(self.log).open("a") as file:
+                print(self.day, file=file)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.hour += 1
+        return np.zeros(1, np.float32), self.days[self.day, self.hour] * action, self.hour == 4, False, {}

@@ -226,6 +226,19 @@ def test_other_code_and_forks_are_not_taken_for_more_seeds(copies, capsys):
     assert "toys changed after training" in capsys.readouterr().out
 
 
+def test_runs_on_other_data_are_not_averaged_and_a_log_is_no_data(train, capsys):
+    case = [*PPO, "env.id=toys.Days", "env.kwargs={table:days.txt,log:log.txt}", "total_timesteps=40"]
+    for seed, scale in enumerate([1, 1, 10]):
+        np.savetxt("days.txt", scale * np.ones((3, 5)))
+        train(*case, f"seed={seed}")
+    summary = rlframe.load_results("outputs").summary
+    assert sorted(summary["runs"]) == [1, 2] and all("code=days.txt@" in each for each in summary["label"])
+    assert summary["most_steps"].tolist() == [48, 48]
+    capsys.readouterr()
+    train(*case, "seed=0")
+    assert "days.txt changed after this run" in capsys.readouterr().err
+
+
 def test_a_seed_counts_once_and_a_cut_episode_is_another_measure(copies):
     copies(1, seed=0), copies(1, seed=0, extend=True), copies(3, seed=1), copies(50, seed=2, cut=3)
     summary = rlframe.load_results("outputs").summary.set_index("label")
@@ -280,7 +293,7 @@ def test_methods_are_compared_across_envs(copies, tmp_path):
     [
         ("env,random,human\nA,0,1", "first line"),
         ("env,low,high\nA,1,1", "two different numbers"),
-        ('env,low,high\nA,0,"1,5"', "two different numbers"),
+        ('env,low,high\nA,0,"1,500"', "two different numbers"),
         ("env,low,high\nA,0,1\nA,0,2", "twice"),
         ("", "not a CSV"),
     ],
@@ -289,6 +302,11 @@ def test_bad_references_are_refused_by_cause(text, says, tmp_path):
     (tmp_path / "scale.csv").write_text(text)
     with pytest.raises(UsageError, match=says):
         read_references(tmp_path / "scale.csv")
+
+
+def test_references_may_have_decimal_commas(tmp_path):
+    (tmp_path / "scale.csv").write_text("env;low;high\nA;-90,5;1200\n")
+    assert read_references(tmp_path / "scale.csv") == {"A": (-90.5, 1200)}
 
 
 def test_any_logged_scalar_can_be_reported(train):

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -95,3 +97,18 @@ def test_a_worker_that_dies_is_named(train, tmp_path):
     with pytest.raises(RunError, match=r"envs 0 to 0 of toys\.FaultyWalk exited with code 3"):
         train(*HANGING, "env.kwargs.fault=die")
     assert status(only_run(tmp_path / "outputs"))["state"] == "failed"
+
+
+def test_a_fork_that_is_terminated_at_once_does_end():
+    script = """
+import os, signal, time
+from rlframe.system.signals import StopRequest
+with StopRequest():
+    for _ in range(50):
+        if not (child := os.fork()):
+            time.sleep(2)
+            os._exit(0)
+        os.kill(child, signal.SIGTERM)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,6 +1,7 @@
 """train.log, which gets all that rlframe logs while a run trains."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +25,8 @@ def logging_to(path: Path) -> Iterator[None]:
     logger = logging.getLogger("rlframe")
     logger.setLevel(logging.DEBUG)
     logger.addHandler(handler)
+    # This opens the file. Later the path may belong to another run, if the folder is deleted and made anew.
+    logger.debug("Process %d starts.", os.getpid())
     try:
         yield
     finally:

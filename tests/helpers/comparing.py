@@ -23,7 +23,7 @@ from rlframe.envs.snapshot.contents import Block
 from rlframe.runs.folder import RunFolder
 
 CLOCK = {"time/fps", "time/time_elapsed", "seconds", "t"}
-OF_ITS_PAST = ("resumes", "seconds", "verified", "swept", "twin")
+OF_ITS_PAST = ("resumes", "restarted", "seconds", "verified", "swept", "twin")
 
 
 def differences(run, other):

@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -27,6 +29,8 @@ from rlframe.envs.mistakes import PORTING, explain_creation
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
 
+log = logging.getLogger(__name__)
+
 _TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
 
 
@@ -45,7 +49,8 @@ class Recipe:
 
     def make(self) -> gym.Env:
         try:
-            return gym.make(self.spec, **copy.deepcopy(self.kwargs))
+            with _mujoco_warning_once():
+                return gym.make(self.spec, **copy.deepcopy(self.kwargs))
         except (TypeError, AttributeError, AssertionError) as error:
             explain_creation(self.spec.id, error)
             raise
@@ -70,6 +75,26 @@ class Recipe:
     def max_episode_steps(self) -> int | None:
         limit = self.kwargs.get("max_episode_steps") or self.spec.max_episode_steps
         return limit if limit and limit > 0 else None
+
+
+@cache
+def _warn_once(text: str) -> None:
+    log.warning("MuJoCo says: %s", text)
+
+
+@contextmanager
+def _mujoco_warning_once() -> Iterator[None]:
+    """MuJoCo warns whenever it compiles a model, and each episode of an evaluation has a new env."""
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is None or mujoco.get_mju_user_warning():
+        yield
+        return
+    mujoco.set_mju_user_warning(_warn_once)
+    try:
+        yield
+    finally:
+        if mujoco.get_mju_user_warning() is _warn_once:  # the env may have set a handler of its own
+            mujoco.set_mju_user_warning(None)
 
 
 def creator_of(spec: EnvSpec) -> Callable[..., Any]:

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import mujoco
 import numpy as np
 
 import rlframe
@@ -139,7 +138,6 @@ def restore() -> None:
 
 
 if __name__ == "__main__":
-    mujoco.set_mju_user_warning(lambda text: None)  # it would print them among the tables' rows
     print(processor())
     for part in sys.argv[1:] or ["cost", "restore"]:
         {"cost": cost, "restore": restore}[part]()

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from toys import VisitBonus, Walk
 
 from rlframe.config.schema import EnvSettings
+from rlframe.envs import factory
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.isolated import choose_workers
 from rlframe.envs.pool import EnvPool
@@ -111,3 +112,13 @@ def test_an_atari_episode_is_a_whole_game():
         assert env.reset().shape == (1, 84, 84, 1)
         ends = ["episode" in infos[0] for _, _, dones, infos in play(env, 300) if dones[0]]
     assert ends[:5] == [False, False, False, False, True]
+
+
+def test_a_warning_about_a_mujoco_model_is_given_once(tmp_path, monkeypatch, capfd, caplog):
+    monkeypatch.chdir(tmp_path)
+    factory._warn_once.cache_clear()
+    for _ in range(3):
+        recipe("HalfCheetah-v5").make().close()
+    assert caplog.text.count("settotalmass") == 1
+    assert "WARNING" not in "".join(capfd.readouterr())
+    assert not (tmp_path / "MUJOCO_LOG.TXT").exists()

@@ -74,7 +74,7 @@ def follow(page, python, project):
     return "".join(outputs)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
     output = follow(ROOT / "docs/tutorial.md", wheel_python, tmp_path)
     assert output.count("Already finished") == 2 and "24 runs: 24 finished" in output
@@ -86,7 +86,7 @@ def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
         assert (tmp_path / name).read_text() == (EXAMPLE / name).read_text()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_example_project_runs_as_its_readme_says(wheel_python, tmp_path):
     project = shutil.copytree(EXAMPLE, tmp_path / "project", ignore=shutil.ignore_patterns("outputs"))
     output = follow(project / "README.md", wheel_python, project)

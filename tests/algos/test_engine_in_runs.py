@@ -40,7 +40,7 @@ def test_wide_networks_take_the_cores_of_the_run_and_end_with_the_same_bits(trai
     assert not differences(*runs)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_three_in_four_presets_without_images_run_fast():
     is_fast = []
     for algo in options("presets"):

@@ -134,7 +134,7 @@ def outputs_of(*children):
     return outputs
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 def test_jobs_that_start_at_once_on_different_processors_share_one_cache(tmp_path):
     plain = {"NUMBA_CPU_NAME": "generic"}
@@ -151,7 +151,7 @@ def test_jobs_that_start_at_once_on_different_processors_share_one_cache(tmp_pat
     assert damaged and "lanes 8" in outputs_of(child(tmp_path, **avx2))[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_without_a_place_for_the_cache_it_compiles_and_says_how_to_keep_it(tmp_path):
     (tmp_path / "file").touch()
     assert "Set NUMBA_CACHE_DIR" in outputs_of(child(tmp_path / "file"))[0]

@@ -6,13 +6,11 @@ import pytest
 from cases import CASES
 from comparing import differences, only_run, status
 
-MARKS = dict.fromkeys(["sac-her", "class-state", "lazy-network"], ()) | dict.fromkeys(
-    ["sac", "sac-sde", "td3", "dqn", "ppo", "trpo", "leaves-the-engine", "new-parameter"], pytest.mark.slow
-)
+QUICK = ("sac-her", "class-state", "lazy-network")
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=MARKS.get(case, pytest.mark.exhaustive)) for case in CASES]
+    "case", [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES]
 )
 def test_sigkill_leaves_no_trace(case, start, tmp_path):
     """The first resume replays from the start, and the second takes a snapshot where that can be exact."""
@@ -27,7 +25,7 @@ def test_sigkill_leaves_no_trace(case, start, tmp_path):
     assert differences(run, only_run(tmp_path / "undisturbed")) == []
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_sigkill_at_every_stage_of_a_write_leaves_no_trace(train, start, tmp_path):
     """Each attempt dies one fsync later than the last, through checkpoints, best/ and final/."""
     case = [*CASES["sac"], "total_timesteps=200", "callbacks.eval.every=67", "callbacks.checkpoint.keep=1"]

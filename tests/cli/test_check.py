@@ -22,11 +22,9 @@ def check(tmp_path):
     "overrides",
     [
         [*SMALL, "env.id=ingredients.Mixed", "env.kwargs.ingredients=[Views,ClassCounter,ModuleState]"],
-        pytest.param(
-            ["env.id=toys:GoalWalk-v0", "buffer.her=true", "env.n=20"], marks=pytest.mark.exhaustive
-        ),
-        pytest.param(["algo=maskable_ppo", "env.id=toys.MaskedWalk"], marks=pytest.mark.exhaustive),
-        pytest.param([*SMALL, "env.id=vector_toys.Counters", "env.n=3"], marks=pytest.mark.exhaustive),
+        pytest.param(["env.id=toys:GoalWalk-v0", "buffer.her=true", "env.n=20"], marks=pytest.mark.slow),
+        pytest.param(["algo=maskable_ppo", "env.id=toys.MaskedWalk"], marks=pytest.mark.slow),
+        pytest.param([*SMALL, "env.id=vector_toys.Counters", "env.n=3"], marks=pytest.mark.slow),
     ],
 )
 def test_a_sound_run_passes_every_check(overrides, check):
@@ -58,7 +56,7 @@ def test_a_faulty_env_gets_a_verdict_and_a_fix(env, failed, says, check):
     assert (code, verdicts[failed]) == (1, "FAIL") and says in output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(("total", "code", "outcome"), [("1e4", 0, "note"), ("1e9", 1, "FAIL")])
 def test_a_snapshot_in_doubt_matters_only_to_a_long_run(total, code, outcome, check):
     found = check(
@@ -68,7 +66,7 @@ def test_a_snapshot_in_doubt_matters_only_to_a_long_run(total, code, outcome, ch
     assert "levels (a generator)" in found[2] and "state_dict" in found[2]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_state_that_a_callback_hides_fails_the_resume(check):
     code, verdicts, _ = check(
         *SMALL, "env.id=toys.Walk", "+callbacks.mine._target_=toy_learners.CountsInTheEnvironment"

@@ -71,7 +71,7 @@ def test_a_shared_policy_trains_resumes_and_is_filmed(install, train, interrupt)
     assert Path("film.gif").stat().st_size > 1000
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_envpool_gives_right_transitions_and_resumes(install, train, interrupt):
     assets = [f"envpool-assets{part}==0.3.0" for part in ("", "-mujoco-large", "-mujoco-playground-humanoid")]
     if not install(" ".join(["envpool==1.2.5 optree==0.20.0 dm-env==2.0", *assets])):
@@ -87,7 +87,7 @@ def test_envpool_gives_right_transitions_and_resumes(install, train, interrupt):
     assert data["terminations"].any() and (data["rewards"] == 1).all()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_minigrids_hint_works(install, train):
     case = [*PPO, "env.id=minigrid:MiniGrid-Empty-5x5-v0", "total_timesteps=48"]
     with pytest.raises(UsageError) as refusal:

@@ -131,8 +131,8 @@ def check_mix(ingredients, n, length, intervals):
         ("HalfCheetah-v5", {"wrappers": ["ingredients.RandomMass"]}),
         ("LunarLander-v3", {}),
         pytest.param("Humanoid-v5", {}, marks=pytest.mark.slow),
-        pytest.param("BipedalWalker-v3", {}, marks=pytest.mark.exhaustive),
-        pytest.param("ALE/Pong-v5", {"atari": True}, marks=pytest.mark.exhaustive),
+        pytest.param("BipedalWalker-v3", {}, marks=pytest.mark.slow),
+        pytest.param("ALE/Pong-v5", {"atari": True}, marks=pytest.mark.slow),
     ],
 )
 def test_a_simulator_comes_back_from_a_snapshot_many_times(env_id, options, tmp_path):

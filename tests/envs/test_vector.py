@@ -324,7 +324,7 @@ def test_cartpole_learns_and_is_filmed(tmp_path):
     assert imageio.get_reader("film.mp4").count_frames() == 24
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_ales_vector_env_scores_whole_games_and_resumes(train, interrupt):
     case = ["algo=a2c", "env.id=ALE/SpaceInvaders-v5", "env.vector=true", "env.n=2", "total_timesteps=1500"]
     case += ["algo.policy=MlpPolicy", "threads=1", "callbacks.eval.every=5000", "callbacks.eval.episodes=1"]

@@ -81,7 +81,7 @@ def each_fault(original, scratch, act, way, stride):
         shutil.rmtree(folder.path)
 
 
-@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("way", ["once", "from then on"])
 def test_a_resume_and_its_saves(way, stride, runs, tmp_path):
     job, expected = Job(RunFolder(runs[0]).read_settings()), contents(runs[1])
@@ -109,7 +109,7 @@ def test_a_prune(way, stride, runs, tmp_path):
         assert store.verify(folder.final) and store.verify(folder.best), fault
 
 
-@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("way", ["from then on", "killed"])
 def test_a_promote(way, stride, runs, tmp_path):
     def promote(folder):

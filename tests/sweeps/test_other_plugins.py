@@ -36,7 +36,7 @@ def plugins(tmp_path_factory):
     return {"PYTHONPATH": f"{TESTS}:{folder}"}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_nevergrad_gets_the_objective_and_its_runs_resume(plugins, tmp_path):
     settings = [*QUICK, *WALK, INTERRUPTIBLE]
     search = ["-m", *settings, "algo.gamma=interval(0.8,0.99)", "hydra/sweeper=nevergrad"]
@@ -55,7 +55,7 @@ def test_nevergrad_gets_the_objective_and_its_runs_resume(plugins, tmp_path):
     assert status(first)["resumes"] == 1 and differences(first, calm) == []
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_rq_runs_a_grid_and_resumes_a_stored_run(plugins, interrupt, tmp_path):
     stopped = interrupt(200, *QUICK, *WALK, INTERRUPTIBLE)
     recorder = "+hydra.callbacks.recorder._target_=sweep_toys.Recorder"

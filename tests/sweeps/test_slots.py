@@ -37,7 +37,7 @@ def test_a_job_takes_the_lowest_free_slot_and_a_kill_frees_it(tmp_path):
             holder.communicate()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sweeper", [["hydra.sweeper.preflight=false"], ["hydra/sweeper=basic", "hydra.sweeper.max_batch_size=3"]]
 )

@@ -28,7 +28,7 @@ def infos(outputs):
     return sorted(info.state for info in survey(find_runs(outputs)))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_sweeps_and_single_runs_share_runs_however_the_values_are_written(start, train, tmp_path):
     outputs = tmp_path / "outputs"
     single = train(*PPO, *WALK, "seed=1", "algo.gamma=0.9")

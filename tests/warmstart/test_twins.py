@@ -99,7 +99,7 @@ def test_extending_makes_room_in_a_fraction_and_a_restart_takes_no_twin(train):
     assert status(train(*PPO, *WALK, "restart=true"))["twin"] is None
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_starting_from_a_twin_leaves_no_trace(train, start, tmp_path):
     case = [*SAC, *WALK]
     train(*case, SHORT)

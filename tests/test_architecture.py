@@ -22,6 +22,7 @@ LAYERS = [
     "algos",
     "buffers",
     "envs",
+    "snapshot",
     "runs",
     "system",
     "config",

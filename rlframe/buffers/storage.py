@@ -22,9 +22,9 @@ import numpy as np
 import zstandard
 
 from rlframe.buffers.frames import FrameArray, FrameCodec, copy_rows
-from rlframe.envs.snapshot import pickling
 from rlframe.runs import store
 from rlframe.runs.retention import BUFFER_INDEX
+from rlframe.snapshot import pickling
 
 EXTRAS, WHOLE = "buffer.npz", "buffer.pkl"  # in a checkpoint, beside the index
 ATTRIBUTES_MARK = b"attributes: "  # then a line of JSON with their names, and a pickle for each

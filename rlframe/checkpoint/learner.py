@@ -21,10 +21,10 @@ from rlframe.buffers.storage import ATTRIBUTES_MARK, read_attributes
 from rlframe.checkpoint.model import keep_window_size
 from rlframe.envs import fields
 from rlframe.envs.pool import EnvPool
-from rlframe.envs.snapshot import Baseline, Snapshot
-from rlframe.envs.snapshot.contents import CONTENT, offers_state
-from rlframe.envs.snapshot.landmark import OWN_STATE
 from rlframe.envs.vec_wrappers import vec_wrappers
+from rlframe.snapshot import Baseline, Snapshot
+from rlframe.snapshot.contents import CONTENT, offers_state
+from rlframe.snapshot.tracked import OWN_STATE
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
 from rlframe.envs.journal import digest
-from rlframe.envs.snapshot.contents import CONTENT, tensor_memory
 from rlframe.errors import RunError
+from rlframe.snapshot.contents import CONTENT, tensor_memory
 
 # These follow settings outside `algo`, or where the run began.
 _OF_THIS_RUN = {"seed", "buffer_size", "learning_starts", "_total_timesteps", "_num_timesteps_at_start"}

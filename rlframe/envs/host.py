@@ -29,7 +29,6 @@ from rlframe.envs.seeding import (
     seed_globals,
     set_global_states,
 )
-from rlframe.envs.snapshot import Baseline
 from rlframe.envs.wrappers import (
     AtariState,
     LateScore,
@@ -39,6 +38,7 @@ from rlframe.envs.wrappers import (
     layers_of,
 )
 from rlframe.errors import RlframeError, RunError
+from rlframe.snapshot import Baseline
 
 log = logging.getLogger(__name__)
 
@@ -388,9 +388,9 @@ class Host:
         if generators:
             set_global_states(generators)
 
-    def began_otherwise(self, snapshots: Sequence[dict[str, Any]]) -> list[str]:
+    def unseeded_generators(self, snapshots: Sequence[dict[str, Any]]) -> list[str]:
         assert self._baseline is not None
-        return [name for each in snapshots for name in self._baseline.began_otherwise(each["objects"])]
+        return [name for each in snapshots for name in self._baseline.unseeded_generators(each["objects"])]
 
     def load_format_1(self, states: Sequence[bytes], generators: Any) -> None:
         for env, state in zip(self._envs, states, strict=True):

@@ -56,7 +56,7 @@ class Envs(Protocol):
     def carry_over(self, snapshot: dict[str, Any]) -> None:
         """Loads what outlasts a reset, without a step."""
 
-    def began_otherwise(self, snapshot: dict[str, Any]) -> list[str]:
+    def unseeded_generators(self, snapshot: dict[str, Any]) -> list[str]:
         """The generators that were seeded differently in the envs that the snapshot is of."""
 
     def rebuild(self) -> None: ...

@@ -17,9 +17,9 @@ from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Description, code_of
 from rlframe.envs.journal import Journal
 from rlframe.envs.seeding import GeneratorWatch
-from rlframe.envs.snapshot.contents import Kind, kind_of
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
 from rlframe.errors import UsageError
+from rlframe.snapshot.contents import Kind, kind_of
 
 # By Gymnasium's rules these change nothing. HER calls the first with a whole batch at each update.
 _QUERIES = ("compute_reward", "render", *MONITOR_METHODS)
@@ -279,8 +279,8 @@ class Hosts:
     def carry_over(self, snapshot: dict[str, Any]) -> None:
         self._load(snapshot, "carry_over")
 
-    def began_otherwise(self, snapshot: dict[str, Any]) -> list[str]:
-        return _chain(self._ask("began_otherwise", [(hosts,) for hosts in self._sources(snapshot)]))
+    def unseeded_generators(self, snapshot: dict[str, Any]) -> list[str]:
+        return _chain(self._ask("unseeded_generators", [(hosts,) for hosts in self._sources(snapshot)]))
 
     def load_format_1(self, state: dict[str, Any]) -> None:
         generators = state["generators"] if state["workers"] == self._workers else [None] * len(self._hosts)

@@ -206,7 +206,7 @@ class EnvRestorer:
         if self._journal.is_of_this_process(self._saved):
             return []
         signs = [
-            f"{name} has no fixed seed" for name in self._journal.envs.began_otherwise(self._saved["end"])
+            f"{name} has no fixed seed" for name in self._journal.envs.unseeded_generators(self._saved["end"])
         ]
         if self._saved["first_reply"] != self._journal.first_reply:
             signs.append("its first reset gave another observation for the same seed")

@@ -21,10 +21,10 @@ from rlframe.envs.factory import make_recipe
 from rlframe.envs.isolated import EpisodePool, IsolatedHosts, VectorEpisodePool
 from rlframe.envs.rendering import first_frame
 from rlframe.envs.seeding import preserving_globals
-from rlframe.envs.snapshot import Baseline
-from rlframe.envs.snapshot.contents import CONTENT
-from rlframe.envs.snapshot.walk import OwnCode
 from rlframe.envs.vec_wrappers import wrap_frozen
+from rlframe.snapshot import Baseline
+from rlframe.snapshot.contents import CONTENT
+from rlframe.snapshot.walk import OwnCode
 
 log = logging.getLogger(__name__)
 

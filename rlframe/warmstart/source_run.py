@@ -15,13 +15,13 @@ from rlframe.buffers.dataset import Dataset
 from rlframe.buffers.formats.sb3 import RingBuffer
 from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_attributes, read_rows
 from rlframe.config.sources import Source, run_folder_of
-from rlframe.envs.snapshot import pickling
 from rlframe.errors import UsageError
 from rlframe.policy.model_zip import read_spaces
 from rlframe.runs import store
 from rlframe.runs.folder import MODEL, SPACES, RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.retention import BUFFER_INDEX
+from rlframe.snapshot import pickling
 from rlframe.system.resources import refuse_beyond_memory
 
 _READ_AT_ONCE = (MODEL, SPACES, BUFFER_INDEX, EXTRAS, WHOLE)

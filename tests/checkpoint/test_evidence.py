@@ -1,5 +1,6 @@
 """`exact: true` rests on what the live run noted."""
 
+import io
 import shutil
 import signal
 import subprocess
@@ -13,9 +14,9 @@ from processes import ENVIRONMENT
 
 import rlframe
 from rlframe.buffers.storage import read_attributes
-from rlframe.envs.snapshot import pickling
-from rlframe.envs.snapshot.contents import Items
 from rlframe.runs.folder import RunFolder
+from rlframe.snapshot import pickling
+from rlframe.snapshot.contents import Items
 
 HIDDEN = "+callbacks.mine._target_=toy_learners.CountsInTheEnvironment"
 
@@ -112,9 +113,13 @@ def test_a_stored_run_with_a_simulator_and_a_callback_resumes_mid_episode(fixtur
     assert int(progress(run)[-1]["mine/episodes"]) == len(episodes(run)) == rows["dones"].sum()
 
 
-def test_the_names_inside_stored_pickles_stay():
-    from rlframe.envs.fields import _update_attributes
+def test_the_names_inside_stored_pickles_still_load():
+    def load(module, name):
+        stored = io.BytesIO(f"c{module}\n{name}\n.".encode())
+        return next(pickling.loads(stored, {}.__getitem__))[0]
 
     names = "block_of view_of transposed storage_of tensor_on function_in find empty_cell new_lock fill"
-    assert all(map(callable, [_update_attributes, *(getattr(pickling, name) for name in names.split())]))
-    assert Items.__module__ == "rlframe.envs.snapshot.contents"
+    for name in names.split():
+        assert load("rlframe.envs.snapshot.pickling", name) is getattr(pickling, name)
+    assert load("rlframe.envs.snapshot.contents", "Items") is Items
+    assert callable(load("rlframe.envs.fields", "_update_attributes"))

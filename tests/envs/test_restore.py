@@ -24,7 +24,7 @@ from rlframe.envs.factory import make_recipe
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import GeneratorWatch, global_states, set_global_states
-from rlframe.envs.snapshot import Baseline
+from rlframe.snapshot import Baseline
 
 
 def in_new_process(function, *args, **kwargs):

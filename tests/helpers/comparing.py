@@ -18,9 +18,9 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rlframe.buffers.storage import read_attributes, read_index, read_rows
-from rlframe.envs.snapshot import pickling
-from rlframe.envs.snapshot.contents import Block
 from rlframe.runs.folder import RunFolder
+from rlframe.snapshot import pickling
+from rlframe.snapshot.contents import Block
 
 CLOCK = {"time/fps", "time/time_elapsed", "seconds", "t"}
 OF_ITS_PAST = ("resumes", "restarted", "seconds", "verified", "swept", "twin")
@@ -46,7 +46,7 @@ def contents(run):
         "buffer": buffer_rows(folder, checkpoint),
         "buffer extras": [dict(np.load(path)) for path in checkpoint.glob("buffer.npz")],
         "buffer whole": [
-            read_attributes(io.BytesIO(path.read_bytes()), _without_landmarks)
+            read_attributes(io.BytesIO(path.read_bytes()), _without_references)
             for path in checkpoint.glob("buffer.pkl")
         ],
         "generators": state["generators"],
@@ -147,14 +147,14 @@ def plain(value):
 
 def _parts(snapshot):
     """Of the learner or of envs, by the path to each. What was there from the start appears as None."""
-    parts, values = {}, pickling.loads(io.BytesIO(snapshot["values"]), _without_landmarks)
+    parts, values = {}, pickling.loads(io.BytesIO(snapshot["values"]), _without_references)
     with suppress(AttributeError):  # pandas cannot make a row of a frame that is not there
         for (name, key, _), (value, _) in zip(snapshot["entries"], values, strict=False):
             parts[f"{name}.{key}"] = None if key == "address" else value
     return parts
 
 
-def _without_landmarks(name):
+def _without_references(name):
     if name == pickling.DEVICE:
         return "cpu"
     raise KeyError(name)

@@ -1,4 +1,4 @@
-"""Finding the landmarks: all that some objects hold, and all that their code names on classes and in modules.
+"""Finding the objects to track: what the roots hold, and what their code names on classes and in modules.
 
 Only the user's code is followed. That of the libraries is known to keep no state of its own.
 """
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from rlframe.envs.snapshot.contents import (
+from rlframe.snapshot.contents import (
     CONTENT,
     ITEMS,
     Block,
@@ -27,7 +27,7 @@ from rlframe.envs.snapshot.contents import (
     offers_state,
     parts_within,
 )
-from rlframe.envs.snapshot.landmark import Landmark, mark, pickled_digest
+from rlframe.snapshot.tracked import TrackedObject, mark, pickled_digest
 
 _LIBRARIES = {"rlframe", "gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "torch", "numpy", "scipy"}
 _LIBRARIES |= {"wandb", "mlflow", "tensorboard"}
@@ -57,15 +57,15 @@ class Walk:
         self.code, self._skip = OwnCode(roots.values()), skip
         self.objects: dict[str, Any] = {}
         """All that has a name, the context included."""
-        self.landmarks: dict[int, Landmark | None] = {}
+        self.tracked: dict[int, TrackedObject | None] = {}
         self.gaps: list[Gap] = []
         self.has_ties = False
-        self._shared: deque[Landmark] = deque()
-        self._held: deque[Landmark] = deque()
-        self._set_members: list[tuple[Landmark, Any]] = []
+        self._shared: deque[TrackedObject] = deque()
+        self._held: deque[TrackedObject] = deque()
+        self._set_members: list[tuple[TrackedObject, Any]] = []
         for name, value in {**_global_generators(), **context}.items():
-            if value is not None and id(value) not in self.landmarks:
-                self.objects[name], self.landmarks[id(value)] = value, None
+            if value is not None and id(value) not in self.tracked:
+                self.objects[name], self.tracked[id(value)] = value, None
         for name, value in roots.items():
             self._meet(value, name, None, root=name.partition(".")[0])
         for name, value in roots.items():
@@ -76,18 +76,18 @@ class Walk:
                 try:
                     self._explore(next_up)
                 except Exception as error:  # an odd object must cost exactness at most, and never the run
-                    self.landmarks[id(next_up.value)] = None
+                    self.tracked[id(next_up.value)] = None
                     self._note_gap(next_up, f"{next_up.name} (looking into it raised {error!r})")
             else:  # last, since a set's order differs between processes and makes poor names
                 holder, member = self._set_members.pop()
                 self._meet(member, f"{holder.name}[member]", holder)
-        for landmark in self.landmarks.values():
-            if landmark and landmark.kind is Kind.MODULE:
-                landmark.marks = landmark.read()
+        for tracked in self.tracked.values():
+            if tracked and tracked.kind is Kind.MODULE:
+                tracked.marks = tracked.read()
 
-    def _meet(self, value: Any, name: str, holder: Landmark | None, root: str | None = None) -> None:
+    def _meet(self, value: Any, name: str, holder: TrackedObject | None, root: str | None = None) -> None:
         kind = kind_of(value)
-        if kind is Kind.ATOM or id(value) in self.landmarks:
+        if kind is Kind.ATOM or id(value) in self.tracked:
             return
         if kind is Kind.LINK:
             for index, part in enumerate(linked(value)):
@@ -97,7 +97,7 @@ class Walk:
         is_global = kind in (Kind.CLASS, Kind.FUNCTION) and "<" not in value.__qualname__
         if kind is Kind.MODULE or (is_global and not is_own):
             if self.code.is_foreign_extension(value):
-                self.landmarks[id(value)] = None
+                self.tracked[id(value)] = None
                 self._note_gap(holder, f"the state of the compiled module {value.__name__}", is_outside=True)
             return
         if kind is Kind.CLASS and is_global:
@@ -107,12 +107,12 @@ class Walk:
         if root and kind in (Kind.OUTPUT, Kind.CONNECTION):  # such as W&B's callback
             kind = Kind.PLAIN
         if kind in (Kind.OUTPUT, Kind.CONNECTION) or (root is None and self.code.is_rlframes(value)):
-            self.landmarks[id(value)] = None
+            self.tracked[id(value)] = None
             if kind is Kind.CONNECTION:
                 self._note_gap(holder, f"{name} (a {type(value).__name__})", is_outside=True)
             return
         skip = self._skip.get(id(value), ())
-        self.landmarks[id(value)] = landmark = Landmark(
+        self.tracked[id(value)] = tracked = TrackedObject(
             name,
             value,
             kind,
@@ -122,7 +122,7 @@ class Walk:
             is_in_space=isinstance(value, Space) or bool(holder and holder.is_in_space),
             skip={*skip, *_RECORDS_OF_CONSTRUCTION} if hasattr(type(value), "unwrapped") else skip,
         )
-        (self._held if landmark.root else self._shared).append(landmark)
+        (self._held if tracked.root else self._shared).append(tracked)
 
     def _claim(self, name: str, value: Any) -> str:
         unique, copies = name, 1
@@ -131,52 +131,52 @@ class Walk:
         self.objects[unique] = value
         return unique
 
-    def _explore(self, landmark: Landmark) -> None:
-        value, name = landmark.value, landmark.name
-        if landmark.kind is Kind.NATIVE:
+    def _explore(self, tracked: TrackedObject) -> None:
+        value, name = tracked.value, tracked.name
+        if tracked.kind is Kind.NATIVE:
             arrays: list[np.ndarray] = []
-            landmark.marks = {CONTENT: pickled_digest(value, arrays)}
-            if landmark.marks[CONTENT] is None:
-                self._note_gap(landmark, f"{name} (a {type(value).__name__})")
+            tracked.marks = {CONTENT: pickled_digest(value, arrays)}
+            if tracked.marks[CONTENT] is None:
+                self._note_gap(tracked, f"{name} (a {type(value).__name__})")
             for index, array in enumerate(arrays):  # a row of a DataFrame is a view of one
-                self._meet(array, f"{name}[{index}]", landmark)
+                self._meet(array, f"{name}[{index}]", tracked)
             return
-        parts = landmark.read()
-        landmark.marks = {key: mark(part) for key, part in parts.items()}
+        parts = tracked.read()
+        tracked.marks = {key: mark(part) for key, part in parts.items()}
         if type(value) is np.ndarray and all(type(part) is Block for part in parts.values()):
-            landmark.blocks = parts
+            tracked.blocks = parts
             return
-        if landmark.kind is Kind.MUJOCO:  # its arrays are landmarks, and are never exchanged for others
-            landmark.marks = {key: part for key, part in parts.items() if type(part) is not np.ndarray}
-        if isinstance(landmark.marks.get(ITEMS), int):
+        if tracked.kind is Kind.MUJOCO:  # its arrays are tracked, and are never exchanged for others
+            tracked.marks = {key: part for key, part in parts.items() if type(part) is not np.ndarray}
+        if isinstance(tracked.marks.get(ITEMS), int):
             del parts[ITEMS]
         for suffix, part in parts_within(parts, isinstance(value, dict)):
             if isinstance(value, set):
-                self._set_members.append((landmark, part))
+                self._set_members.append((tracked, part))
             elif type(part) is not Block:
-                self._meet(part, name + suffix, landmark)
-        for cls in value.__bases__ if landmark.kind is Kind.CLASS else [type(value)]:
-            self._meet(cls, f"{name}.__class__", landmark)
-        if landmark.kind is Kind.FUNCTION and self.code.is_own(value):
+                self._meet(part, name + suffix, tracked)
+        for cls in value.__bases__ if tracked.kind is Kind.CLASS else [type(value)]:
+            self._meet(cls, f"{name}.__class__", tracked)
+        if tracked.kind is Kind.FUNCTION and self.code.is_own(value):
             self._follow(value.__globals__, _names_used_by(value.__code__), set())
 
     def _follow(self, module: dict[str, Any], names: Collection[str], followed: set[int]) -> None:
         """To the globals of those names, in this module and in the user's modules that those name."""
         followed.add(id(module))
-        if id(module) not in self.landmarks:
+        if id(module) not in self.tracked:
             name = self._claim(str(module.get("__name__")), module)
-            self.landmarks[id(module)] = Landmark(name, module, Kind.MODULE, None, names_in_use=set())
-        landmark = self.landmarks[id(module)]
-        if landmark is None or landmark.names_in_use is None:
+            self.tracked[id(module)] = TrackedObject(name, module, Kind.MODULE, None, names_in_use=set())
+        tracked = self.tracked[id(module)]
+        if tracked is None or tracked.names_in_use is None:
             return
-        landmark.names_in_use.update(names)
+        tracked.names_in_use.update(names)
         for name in names:
             value = module.get(name, sys.modules.get(name))  # the second for an import inside a function
-            self._meet(value, f"{landmark.name}.{name}", landmark)
+            self._meet(value, f"{tracked.name}.{name}", tracked)
             if kind_of(value) is Kind.MODULE and self.code.is_own(value) and id(vars(value)) not in followed:
                 self._follow(vars(value), names, followed)
 
-    def _note_gap(self, holder: Landmark | None, description: str, is_outside: bool = False) -> None:
+    def _note_gap(self, holder: TrackedObject | None, description: str, is_outside: bool = False) -> None:
         if not (holder and holder.is_under_state_dict):
             self.gaps.append(Gap(holder.root if holder else None, description, is_outside))
 

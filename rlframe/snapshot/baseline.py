@@ -1,8 +1,8 @@
 """Saving what has changed in some objects since they were built, and making the same changes to new ones.
 
 A copy loses views, shared objects and whatever lives on a class or in a module. So nothing that exists
-at the start is ever copied. Each such object is a landmark, named by the path that leads to it, and a
-process that builds the same things finds the same names. A snapshot lists the parts of landmarks that
+at the start is ever copied. Each such object is tracked under the path that leads to it, and a process
+that builds the same things finds the same names. A snapshot lists the parts of tracked objects that
 have changed, and loading it writes those in place. Only objects that were made later are pickled.
 """
 
@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
-from rlframe.envs.snapshot import pickling
-from rlframe.envs.snapshot.contents import (
+from rlframe.snapshot import pickling
+from rlframe.snapshot.contents import (
     CONTENT,
     ITEMS,
     STATE,
@@ -31,17 +31,17 @@ from rlframe.envs.snapshot.contents import (
     read,
     tensor_memory,
 )
-from rlframe.envs.snapshot.landmark import OWN_STATE, Landmark, is_as_marked, is_path, mark, pickled_digest
-from rlframe.envs.snapshot.walk import Gap, Walk
+from rlframe.snapshot.tracked import OWN_STATE, TrackedObject, is_as_marked, is_path, mark, pickled_digest
+from rlframe.snapshot.walk import Gap, Walk
 
 _MOST_BYTES_TO_REMEMBER = 1 << 20
 
-_Entry = tuple[Landmark, str, str, Any]
+_Entry = tuple[TrackedObject, str, str, Any]
 
 
 class Snapshot(TypedDict):
     entries: list[tuple[str, str, str]]
-    """A landmark's name, the key of its part, and whether that is "changed", "constant" or "removed"."""
+    """An object's name, the key of its part, and whether that is "changed", "constant" or "removed"."""
     values: bytes
     unsaved: list[str]
     """What may hold state and is not in here."""
@@ -64,7 +64,7 @@ class Baseline:
         device: Any = "cpu",
     ) -> None:
         self._walk = walk = Walk(roots, context or {}, skip or {})
-        self._landmarks = {each.name: each for each in walk.landmarks.values() if each}
+        self._by_name = {each.name: each for each in walk.tracked.values() if each}
         self._names, self._device = pickling.Names(walk.objects), device
         self._pickled_ids: set[int] = set()
         self.has_users_code = walk.code.was_met
@@ -79,15 +79,15 @@ class Baseline:
 
     def save(self, *, only: Sequence[str | None] | None = None, constants: bool = False) -> Snapshot:
         """`only` names roots, in order. `constants` adds the small unchanged parts of the user's objects."""
-        landmarks = [each for each in self._landmarks.values() if only is None or each.root in only]
+        objects = [each for each in self._by_name.values() if only is None or each.root in only]
         if not constants:  # a simulator has hundreds of arrays that never change
-            landmarks = [each for each in landmarks if not each.is_untouched_memory()]
+            objects = [each for each in objects if not each.is_untouched_memory()]
         if only is not None:
-            landmarks.sort(key=lambda each: only.index(each.root))
-        replaced = {id(each.value) for each in landmarks if each.must_be_replaced()}
+            objects.sort(key=lambda each: only.index(each.root))
+        replaced = {id(each.value) for each in objects if each.must_be_replaced()}
         entries: list[_Entry] = []
         gaps = list(self._walk.gaps)
-        for each in landmarks:
+        for each in objects:
             try:
                 entries += [(each, *part) for part in each.parts_to_save(replaced, constants)]
             except Exception as error:
@@ -97,16 +97,16 @@ class Baseline:
         entries = [entry for entry in entries if not self._is_handle(entry)]
         entries, values, unpickled = self._pickle(entries, replaced)
         gaps += unpickled
-        for file in (each for each in landmarks if each.kind is Kind.FILE and is_input(each.value)):
+        for file in (each for each in objects if each.kind is Kind.FILE and is_input(each.value)):
             if not file.read():  # which is the case while a loop reads its lines
                 gaps.append(Gap(file.root, f"{file.name} (the position in a file)", is_outside=True))
-        generators = (each for each in landmarks if STATE in each.changed and not each.is_in_space)
+        generators = (each for each in objects if STATE in each.changed and not each.is_in_space)
         return Snapshot(
-            entries=[(landmark.name, key, how) for landmark, key, how, _ in entries],
+            entries=[(tracked.name, key, how) for tracked, key, how, _ in entries],
             values=values,
             unsaved=[gap.description for gap in gaps if not gap.is_outside],
             outside=[gap.description for gap in gaps if gap.is_outside],
-            shares_state=any(landmark.root is None and how != "constant" for landmark, _, how, _ in entries),
+            shares_state=any(tracked.root is None and how != "constant" for tracked, _, how, _ in entries),
             first_states={each.name: each.first_state() for each in generators},
         )
 
@@ -125,15 +125,15 @@ class Baseline:
         for (name, key, how), (value, unknown) in zip(entries, values, strict=False):
             if not wanted(name, key, how):
                 continue
-            if unknown or (landmark := self._landmarks.get(name)) is None:
+            if unknown or (tracked := self._by_name.get(name)) is None:
                 misplaced += [] if how == "constant" else [f"{name}.{key}"]
             elif key == OWN_STATE:
-                own_states.append((landmark.value, value))
+                own_states.append((tracked.value, value))
             else:
-                self._load_part(landmark, key, how, value, after_replay)
-        for landmark in () if after_replay else self._landmarks.values():
-            if landmark.kind is Kind.MUJOCO:
-                find_contacts(landmark.value)
+                self._load_part(tracked, key, how, value, after_replay)
+        for tracked in () if after_replay else self._by_name.values():
+            if tracked.kind is Kind.MUJOCO:
+                find_contacts(tracked.value)
         for owner, state in own_states:  # which have the last word
             if not (after_replay and self._alike(owner.state_dict(), state, set())):
                 owner.load_state_dict(state)
@@ -142,7 +142,7 @@ class Baseline:
     def remember(self, *, only_atoms: bool = False, only_shared: bool = False) -> Callable[[], None]:
         """Returns a function that undoes, in this process, what changes from now on. Large arrays stay."""
         kept, iterators = [], {}
-        for each in self._landmarks.values():
+        for each in self._by_name.values():
             if only_shared and each.root is not None:
                 continue
             if each.kind is not Kind.NATIVE:
@@ -152,23 +152,23 @@ class Baseline:
                 iterators[id(each.value)] = copy.copy(each.value)
 
         def undo() -> None:
-            for landmark, parts in kept:
-                now = landmark.read()
+            for tracked, parts in kept:
+                now = tracked.read()
                 for key, part in parts.items():
                     if only_atoms and kind_of(part) is not Kind.ATOM:
                         continue
                     if id(part) in iterators:
-                        landmark.write(key, copy.copy(iterators[id(part)]))
+                        tracked.write(key, copy.copy(iterators[id(part)]))
                     elif key not in now or not is_as_marked(now[key], mark(part)):
-                        landmark.write(key, part)
+                        tracked.write(key, part)
                 for key in () if only_atoms else now.keys() - parts.keys():
-                    landmark.remove(key)
+                    tracked.remove(key)
 
         return undo
 
     def dump_parts(self, owner: str, parts: Mapping[str, Any]) -> tuple[list[str], bytes, list[str]]:
         """Copies of an object's parts, for `pickling.loads`: the keys, the values, and what was left out."""
-        holder = Landmark(owner, None, Kind.PLAIN, owner)
+        holder = TrackedObject(owner, None, Kind.PLAIN, owner)
         entries, values, gaps = self._pickle(
             [(holder, key, "changed", part) for key, part in parts.items()], set()
         )
@@ -178,30 +178,30 @@ class Baseline:
             [gap.description for gap in gaps if not gap.is_outside],
         )
 
-    def began_otherwise(self, snapshot: Snapshot) -> list[str]:
-        """The generators that started from another state in the process that took the snapshot."""
+    def unseeded_generators(self, snapshot: Snapshot) -> list[str]:
+        """The random generators that started from another state in the process that took the snapshot."""
         first = snapshot["first_states"]
         return [
             name
             for name in first
-            if name in self._landmarks and self._landmarks[name].first_state() != first[name]
+            if name in self._by_name and self._by_name[name].first_state() != first[name]
         ]
 
     def stop_skipping(self, value: Any) -> None:
-        if landmark := self._walk.landmarks.get(id(value)):
-            landmark.skip = ()
+        if tracked := self._walk.tracked.get(id(value)):
+            tracked.skip = ()
 
     def holds(self, value: Any) -> bool:
-        """Whether that very object is a landmark, or was pickled into the last snapshot."""
-        return id(value) in self._pickled_ids or self._walk.landmarks.get(id(value)) is not None
+        """Whether that very object is tracked, or was pickled into the last snapshot."""
+        return id(value) in self._pickled_ids or self._walk.tracked.get(id(value)) is not None
 
     def resolve(self, name: str) -> Any:
         return self._device if name == pickling.DEVICE else self._walk.objects[name]
 
     def _is_handle(self, entry: _Entry) -> bool:
         """An address that native code was given means nothing in another process."""
-        landmark, _, _, value = entry
-        may_be = type(value) is int and value > 1 << 32 and (self._walk.gaps or landmark.is_under_state_dict)
+        tracked, _, _, value = entry
+        may_be = type(value) is int and value > 1 << 32 and (self._walk.gaps or tracked.is_under_state_dict)
         return bool(may_be) and _is_mapped(value)
 
     def _pickle(self, entries: list[_Entry], replaced: set[int]) -> tuple[list[_Entry], bytes, list[Gap]]:
@@ -219,19 +219,19 @@ class Baseline:
         values, self._pickled_ids = pickling.dumps([entry[3] for entry in kept], self._names, replaced)
         return kept, values, gaps
 
-    def _load_part(self, landmark: Landmark, key: str, how: str, value: Any, after_replay: bool) -> None:
+    def _load_part(self, tracked: TrackedObject, key: str, how: str, value: Any, after_replay: bool) -> None:
         if how != "constant":
-            landmark.changed[key] = None
+            tracked.changed[key] = None
         if how == "removed":
-            return landmark.remove(key)
+            return tracked.remove(key)
         # Writing an array's bytes is quicker than comparing them, and leaves all that refers to it in place.
-        if how == "constant" or ((after_replay or landmark.root is None) and type(value) is not Block):
-            parts = landmark.read()
+        if how == "constant" or ((after_replay or tracked.root is None) and type(value) is not Block):
+            parts = tracked.read()
             # A scratch file that the replay has just made exists, and the old process's may not.
             if key in parts and ((after_replay and is_path(value)) or self._alike(parts[key], value, set())):
                 return None
-        landmark.changed[key] = None
-        return landmark.write(key, value)
+        tracked.changed[key] = None
+        return tracked.write(key, value)
 
     def _alike(self, ours: Any, saved: Any, assumed: set[tuple[int, int]]) -> bool:
         if ours is saved or (id(ours), id(saved)) in assumed:
@@ -246,8 +246,8 @@ class Baseline:
         if kind is Kind.NATIVE:
             return pickled_digest(ours) == pickled_digest(saved)
         if (
-            id(ours) in self._walk.landmarks
-            or id(saved) in self._walk.landmarks
+            id(ours) in self._walk.tracked
+            or id(saved) in self._walk.tracked
             or kind in (Kind.CLASS, Kind.MODULE)
         ):
             return False
@@ -286,17 +286,17 @@ def _detached(part: Any) -> Any:
 
 def _gaps_for(entry: _Entry, error: Exception) -> list[Gap]:
     """None for a log or a lock that was opened since the start, or where `state_dict` answers for it."""
-    landmark, key, how, value = entry
-    if key != OWN_STATE and (landmark.is_under_state_dict or how == "constant"):
+    tracked, key, how, value = entry
+    if key != OWN_STATE and (tracked.is_under_state_dict or how == "constant"):
         return []
     items = (
         value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
     )
     kinds = {kind_of(item) for item in items} - {Kind.ATOM}
-    description = f"{landmark.name}.{key}".removesuffix(f".{ITEMS}") + f" ({error})"
+    description = f"{tracked.name}.{key}".removesuffix(f".{ITEMS}") + f" ({error})"
     if not kinds or not kinds <= {Kind.OUTPUT, Kind.FILE, Kind.CONNECTION}:
-        return [Gap(landmark.root, description)]
+        return [Gap(tracked.root, description)]
     is_outside = Kind.CONNECTION in kinds or any(
         kind_of(item) is Kind.FILE and is_input(item) for item in items
     )
-    return [Gap(landmark.root, description, is_outside=True)] if is_outside else []
+    return [Gap(tracked.root, description, is_outside=True)] if is_outside else []

@@ -13,8 +13,8 @@ import cloudpickle
 import numpy as np
 import xxhash
 
-from rlframe.envs.snapshot import contents
-from rlframe.envs.snapshot.contents import CONTENT, POSITION, STATE, Block, Items, Kind, kind_of, linked
+from rlframe.snapshot import contents
+from rlframe.snapshot.contents import CONTENT, POSITION, STATE, Block, Items, Kind, kind_of, linked
 
 OWN_STATE = "[state_dict]"
 _BULK_ITEMS = 4_000  # a longer container is data, whose items are watched together
@@ -22,7 +22,7 @@ _MOST_CONSTANT_BYTES = 1 << 16
 
 
 @dataclass(slots=True)
-class Landmark:
+class TrackedObject:
     name: str
     value: Any
     kind: Kind

@@ -1,6 +1,6 @@
 """Pickling that keeps what plain pickling loses: views, shared closures, and which object is which.
 
-Stored snapshots name the public functions of this module, which must therefore stay where they are.
+Stored snapshots name the public functions of this module. If one moves, tell `migrations.current_name`.
 """
 
 import io
@@ -21,7 +21,8 @@ import numpy as np
 from gymnasium.utils import EzPickle
 from numpy.lib.array_utils import byte_bounds
 
-from rlframe.envs.snapshot.contents import Block, Kind, flat_bytes, kind_of, read, write
+from rlframe.runs import migrations
+from rlframe.snapshot.contents import Block, Kind, flat_bytes, kind_of, read, write
 
 DEVICE = "the run's device"
 _LARGE_BYTES = 1 << 20
@@ -75,6 +76,9 @@ def loads(file: BinaryIO, resolve: Callable[[str], Any]) -> Iterator[tuple[Any, 
 class _Unpickler(pickle.Unpickler):
     resolve: Callable[[str], Any]
     unknown: list[str]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*migrations.current_name(module, name))
 
     def persistent_load(self, name: str) -> Any:
         try:

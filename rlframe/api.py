@@ -66,6 +66,7 @@ def load_results(
     score: Literal["last", "held-out"] = "last",
     exact_only: bool = False,
     any_code: bool = False,
+    trials: bool = False,
 ) -> "Results":
     """What `report` writes of the runs under `folder`: `.runs`, `.curves` and `.summary` are DataFrames."""
     from rlframe.errors import UsageError
@@ -74,4 +75,4 @@ def load_results(
 
     if score not in ("last", "held-out"):
         raise UsageError(f"score={score!r}: expected 'last' or 'held-out'.")
-    return Results(folder, Scoring(metric, score, exact_only=exact_only, any_code=any_code))
+    return Results(folder, Scoring(metric, score, exact_only=exact_only, any_code=any_code, trials=trials))

@@ -14,16 +14,16 @@ from rlframe.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_OF_THE_AGGREGATE = ("aggregate.png", "aggregate.pdf", "aggregate.csv", "profiles.csv", "improvement.csv")
-
 
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
 
-    from rlframe.results.aggregate import aggregate, read_references
+    from rlframe.results.aggregate import aggregate
     from rlframe.results.dataframes import Results
     from rlframe.results.groups import Scoring
     from rlframe.results.plots import write_aggregate, write_curves
+    from rlframe.results.references import read_references
+    from rlframe.results.report_folder import replacing_report
     from rlframe.results.tables import write_tables
 
     references = options.references and read_references(options.references)
@@ -31,25 +31,25 @@ def main(arguments: list[str]) -> None:
     for key, values in map(_selection, options.only):
         only.setdefault(key, []).extend(values)
     mode: Any = options.mode or ("min" if options.metric.endswith("loss") else "max")
-    scoring = Scoring(options.metric, options.score, mode, options.exact_only, options.any_code, only)
+    scoring = Scoring(
+        options.metric, options.score, mode, options.exact_only, options.any_code, options.trials, only
+    )
     results = Results(options.dir, scoring)
-    across = aggregate(results.groups, scoring, references)
+    across, notes = aggregate(results.groups, scoring, references)
     try:
-        options.out.mkdir(parents=True, exist_ok=True)
-        table = write_tables(results, across, options.out)
-        colours = write_curves(results.groups, scoring, options.out)
-        if across:
-            write_aggregate(across, scoring, colours, options.out)
+        with replacing_report(options.out) as folder:
+            table = write_tables(results, across, notes, folder)
+            colours = write_curves(results.groups, scoring, folder)
+            if across:
+                write_aggregate(across, scoring, colours, folder)
     except OSError as error:
         raise UsageError(
             f"--out: cannot write to {error.filename or options.out}: {error.strerror}."
         ) from None
     figures = "curves.png" + " and aggregate.png" * bool(across)
     print(f"{table}\nWrote {figures}, with PDFs and tables in Markdown, LaTeX and CSV, to {options.out}")
-    if not across and len({group.env_id for group in results.groups if group.counted}) > 1:
+    if not (across or notes) and len({group.env_id for group in results.groups if group.counted}) > 1:
         log.info("There is no comparison across envs, since no label has a score on two of them.")
-    if not across and (stale := [name for name in _OF_THE_AGGREGATE if (options.out / name).exists()]):
-        log.warning(f"{', '.join(stale)} in {options.out} are from an earlier report, and not of these runs.")
 
 
 def _selection(text: str) -> tuple[str, list[Any]]:
@@ -98,4 +98,5 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--exact-only", action="store_true", help="leave out runs whose resume was not exact")
     add("--any-code", action="store_true", help="average runs even if your modules differed between them")
+    add("--trials", action="store_true", help="also count the trials of tuning studies")
     return parser

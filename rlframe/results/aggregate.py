@@ -1,27 +1,23 @@
 """Comparing methods across envs, on scores that are normalised for each env."""
 
-import csv
 import itertools
-import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rlframe.errors import UsageError, about
+from rlframe.errors import UsageError
 from rlframe.results import statistics
 from rlframe.results.groups import Group, Scoring
+from rlframe.results.references import References
 from rlframe.text import plural
 
 MOST_METHODS = 7
-_MOST_REFERENCE_BYTES = 1 << 20
 _THRESHOLDS = 101
-_DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")  # in 1,200 it may separate thousands
 _SAME_STEPS = 1.05
 _FAR_OUTSIDE = 2.5  # from the middle of a scale of 0 to 1
 _STATISTICS = {
@@ -30,8 +26,8 @@ _STATISTICS = {
     "median": statistics.aggregate_median,
 }
 
-References = Mapping[str, tuple[float, float]]
-"""By env id, the scores that count as 0 and as 1."""
+Methods = dict[str, dict[str, Group]]
+"""For each method, its group of runs on each task."""
 
 
 @dataclass(frozen=True)
@@ -40,53 +36,35 @@ class Aggregate:
     """A row for each method, best first."""
     profiles: pd.DataFrame
     improvements: pd.DataFrame
-    notes: list[str]
 
 
-def read_references(path: Path) -> References:
-    with about(f"--references {path}"):
-        try:
-            if path.stat().st_size > _MOST_REFERENCE_BYTES:
-                raise UsageError("it is over 1 MB, and should have one line for each env.")
-            table = pd.read_csv(
-                path, sep=None, engine="python", dtype=str, header=None, encoding="utf-8-sig"
-            ).dropna(how="all")
-        except OSError as error:
-            raise UsageError(f"it cannot be read: {error.strerror}.") from None
-        except (ValueError, csv.Error) as error:
-            raise UsageError(f"it is not a CSV file in UTF-8 ({str(error).strip()}).") from None
-        rows = table.dropna(axis=1, how="all").fillna("").map(str.strip).to_numpy().tolist()
-        if not rows or not {"env", "low", "high"} <= set(names := [name.lower() for name in rows[0]]):
-            raise UsageError("its first line must name the columns env, low and high.")
-        references: dict[str, tuple[float, float]] = {}
-        for row in (dict(zip(names, row, strict=True)) for row in rows[1:]):
-            texts = [_DECIMAL_COMMA.sub(".", row[name]) for name in ("low", "high")]
-            low, high = pd.to_numeric(texts, errors="coerce").astype(float)
-            if not np.isfinite([low, high]).all() or low == high:
-                raise UsageError(f"{row['env']} needs two different numbers, written as in -1200.5.")
-            if references.setdefault(row["env"], (low, high)) != (low, high):
-                raise UsageError(f"{row['env']} is in it twice. Keep one line.")
-        return references
+def aggregate(
+    groups: Sequence[Group], scoring: Scoring, references: References | None
+) -> tuple[Aggregate | None, list[str]]:
+    """The comparison, if there is one, and the notes that go with it.
 
-
-def aggregate(groups: Sequence[Group], scoring: Scoring, references: References | None) -> Aggregate | None:
-    """None with fewer than two tasks, unless there are references."""
-    by_method: dict[str, dict[str, Group]] = defaultdict(dict)
+    Without references it takes two tasks, and a task on which all runs tie is left out: it has no scale.
+    """
+    by_method: Methods = defaultdict(dict)
     for group in (group for group in groups if group.counted):
         by_method[group.label.method][group.label.task] = group
-    widest = max(by_method.values(), key=len, default={})
-    if len(widest) < (2 if references is None else 1):
-        return None
-    # A mean over other envs, or over training returns, would be another measure.
-    compared = {
-        method: [own[task] for task in widest]
-        for method, own in by_method.items()
-        if all(task in own and own[task].source == widest[task].source for task in widest)
-    }
+    if max(map(len, by_method.values()), default=0) < (2 if references is None else 1):
+        return None, []
+    tied = _tied_tasks(by_method) if references is None else []
+    comparable = _comparable(_without(by_method, tied))
+    tied += _tied_tasks(comparable) if references is None else []
+    comparable = _without(comparable, tied)
+    tie_notes = [f"Left out, since all runs tie on it: {task}." for task in tied]
+    if not (widest := next(iter(comparable.values()))):
+        return None, tie_notes
+    if references and len(comparable) > 1:
+        tie_notes = [f"All runs tie on {task}, so it ranks no method." for task in _tied_tasks(comparable)]
+    compared = {method: list(own.values()) for method, own in comparable.items()}
     scores = _normalised(compared, scoring, references)
     best = sorted(scores, key=lambda method: -statistics.aggregate_iqm(*scores[method]))[:MOST_METHODS]
     notes = [
         f"The tasks are {'; '.join(widest)}.",
+        *tie_notes,
         _scale(scoring, references, {group.env_id for group in widest.values()}),
     ]
     if partial_ones := sorted(by_method.keys() - compared.keys()):
@@ -102,7 +80,33 @@ def aggregate(groups: Sequence[Group], scoring: Scoring, references: References 
         notes.append("Some scores lie far outside the references. Check that those were read as you meant.")
     if any(len(task) < 2 for tasks in scores.values() for task in tasks):
         notes.append("An interval needs at least two seeds on every task.")
-    return Aggregate(_scores(scores), _profiles(scores), _improvements(scores), notes)
+    return Aggregate(_scores(scores), _profiles(scores), _improvements(scores)), notes
+
+
+def _comparable(by_method: Methods) -> Methods:
+    """The methods that have a score of the same kind on every task of the method with the most tasks."""
+    widest = max(by_method.values(), key=len)
+    return {
+        method: {task: own[task] for task in widest}
+        for method, own in by_method.items()
+        if all(task in own and own[task].source == widest[task].source for task in widest)
+    }
+
+
+def _tied_tasks(by_method: Methods) -> list[str]:
+    """The tasks on which all scores are the same, up to the rounding of a mean."""
+    scores = defaultdict(list)
+    for own in by_method.values():
+        for task, group in own.items():
+            scores[task].extend(group.scores)
+    return [task for task, each in scores.items() if np.allclose(each, each[0], rtol=1e-9, atol=0)]
+
+
+def _without(by_method: Methods, tasks: list[str]) -> Methods:
+    return {
+        method: {task: group for task, group in own.items() if task not in tasks}
+        for method, own in by_method.items()
+    }
 
 
 def _normalised(
@@ -125,7 +129,7 @@ def _normalised(
                 f"--references has no line for {env_id}. Add one, with the id written in just that way."
             )
         for method, each in zip(compared, raw, strict=True):
-            scores[method].append((each - low) / (high - low) if high != low else np.ones(len(each)))
+            scores[method].append((each - low) / (high - low))
     return scores
 
 

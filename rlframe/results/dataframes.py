@@ -13,6 +13,7 @@ from rlframe.results.curves import RETURN, logged_names
 from rlframe.results.groups import Group, Scoring, gather
 from rlframe.results.labels import as_texts
 from rlframe.results.statistics import bootstrap_interval, interquartile_mean
+from rlframe.results.trials import find_trials
 from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.survey import survey
 from rlframe.text import plural
@@ -29,7 +30,8 @@ class Results:
         if not (folders := find_runs(folder)):
             raise UsageError(f"There are no runs under {folder}.")
         self.scoring = scoring
-        self.groups, self.unreadable = gather(survey(folders), scoring)
+        self.trials = find_trials(folders)
+        self.groups, self.unreadable = gather(survey(folders), scoring, self.trials)
         if not self.groups:
             raise UsageError(f"No run under {folder} can be read. {self.unreadable[0]}")
         self._runs = [
@@ -118,6 +120,7 @@ def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
         "training return: it has no evaluations": group.source == "training",
         f"from {group.source}": name_the_source and group.source,
         f"forks of {plural(seeds, 'independent seed')}": seeds < len(counted),
+        "includes tuning trials": any(run.is_trial for run in counted),
         "all start from one model": len(counted) > 1 and "init_from" in group.settings,
         "extended, so not as if trained from step 0": "extended_from" in group.settings,
         "its code differs from that of other runs on this env": "code" in group.settings,

@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -35,6 +36,8 @@ class Scoring:
     mode: Mode = "max"
     exact_only: bool = False
     any_code: bool = False
+    trials: bool = False
+    """Whether the trials of tuning studies count."""
     only: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """By dotted key, the values that a run's setting must be among."""
 
@@ -63,6 +66,7 @@ class ScoredRun:
     curve: Curve | None
     score: float | None
     left_out_because: str | None = None
+    is_trial: bool = False
     step: int = 0
     origin: str | None = None
     """The run that it is a fork of."""
@@ -111,16 +115,21 @@ class Group:
         return next((run.curve.source for run in self.counted if run.curve), None)
 
 
-def gather(infos: Sequence[RunInfo], scoring: Scoring) -> tuple[list[Group], list[str]]:
-    """The groups, and a line for each folder that could not be read."""
+def gather(
+    infos: Sequence[RunInfo], scoring: Scoring, trials: Collection[Path] = ()
+) -> tuple[list[Group], list[str]]:
+    """The groups, and a line for each folder that could not be read. `trials` are those of tuning trials."""
     found, unreadable, lineage = [], [], Lineage(infos)
     for info in sorted(infos, key=lambda info: info.state != "finished"):
         try:
             found.append(_read(info, lineage, scoring))
         except UNREADABLE as error:
             unreadable.append(f"{info.folder}: {error}")
+    for run, _, _ in found:
+        run.is_trial = run.folder.path in trials
     for key, values in scoring.only.items():
         found = _selected(found, key, values)
+    found = found if scoring.trials else _without_trials(found)
     digests = defaultdict(set)
     for run, settings, _ in () if scoring.any_code else found:
         for module, digest in run.code.items() if run.curve or run.score is not None else ():
@@ -159,6 +168,18 @@ def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[ScoredRun,
     return run, settings, stored.preset
 
 
+def _without_trials(found: list[tuple[ScoredRun, dict[str, Any], str]]) -> list[Any]:
+    """Drops the tuning trials, except those whose settings have other seeds: a report names those."""
+    trained_afresh = {json.dumps(settings, sort_keys=True) for run, settings, _ in found if not run.is_trial}
+    kept = [each for each in found if json.dumps(each[1], sort_keys=True) in trained_afresh]
+    if found and not kept:
+        raise UsageError(
+            "These runs are all trials of a tuning study, whose best score is biased upward. Train the "
+            "best settings on other seeds, or report the trials with --trials (in Python, trials=True)."
+        )
+    return kept
+
+
 def _selected(
     found: list[tuple[ScoredRun, dict[str, Any], str]], key: str, values: Sequence[Any]
 ) -> list[Any]:
@@ -183,6 +204,7 @@ def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
     for run in group.runs:
         reasons = {
             "set aside by restart=true": run.folder.is_set_aside,
+            "a tuning trial": run.is_trial and not scoring.trials,
             run.state: run.state != "finished",
             "a second copy of this run": run.copy_of in ids,
             "inexact": scoring.exact_only and not run.exact,

@@ -12,24 +12,17 @@ from rlframe.results.aggregate import Aggregate
 from rlframe.results.curves import RETURN
 from rlframe.results.dataframes import STATISTICS, Results
 from rlframe.results.groups import Scoring
-from rlframe.text import format_return, spreadsheet_cell
+from rlframe.text import format_return, plural, spreadsheet_cell
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "^": r"\^{}",
-    "~": r"\~{}",
-    "<": "$<$",
-    ">": "$>$",
-    "|": "$|$",
-}
-_LATEX |= {each: f"\\{each}" for each in "&%$#_{}"} | {"…": r"\dots{}"}
+# pandas escapes LaTeX's special characters. These ones would still print as others in a text font.
+_LATEX_SYMBOLS = str.maketrans({"<": "$<$", ">": "$>$", "|": "$|$", "…": r"\dots{}"})
 
 Table = tuple[dict[str, str], list[list[str]]]
 """Each heading with its alignment, l or r, and the rows."""
 
 
-def write_tables(results: Results, aggregate: Aggregate | None, folder: Path) -> str:
-    """Returns the Markdown."""
+def write_tables(results: Results, aggregate: Aggregate | None, notes: list[str], folder: Path) -> str:
+    """Returns the Markdown. `notes` are those of the comparison across tasks."""
     frames = {"summary": results.summary, "runs": results.runs, "curves": results.curves}
     if aggregate:
         frames |= {"aggregate": aggregate.scores, "profiles": aggregate.profiles}
@@ -37,12 +30,11 @@ def write_tables(results: Results, aggregate: Aggregate | None, folder: Path) ->
     for name, frame in frames.items():
         _as_text_cells(frame).to_csv(folder / f"{name}.csv", index=False)
     tables = [_summary_table(results.summary), *(_aggregate_tables(aggregate) if aggregate else ())]
-    remarks = [*_what_a_score_is(results.scoring).splitlines(), *(aggregate.notes if aggregate else ())]
+    remarks = [*_what_a_score_is(results.scoring).splitlines(), *notes]
     comments = "".join(f"% {' '.join(remark.split())}\n" for remark in remarks)
     (folder / "summary.tex").write_text(comments + "\n".join(map(_latex, tables)), encoding="utf-8")
     parts = [_markdown(tables[0]), _what_a_score_is(results.scoring), "\n".join(_marked_runs(results))]
-    if aggregate:
-        parts += [*map(_markdown, tables[1:]), "\n".join(map(_escaped, aggregate.notes))]
+    parts += [*map(_markdown, tables[1:]), "\n".join(map(_escaped, notes))]
     markdown = "\n\n".join(filter(None, parts)) + "\n"
     (folder / "summary.md").write_text(markdown, encoding="utf-8")
     return markdown
@@ -125,6 +117,8 @@ def _marked_runs(results: Results) -> Iterator[str]:
         if run.left_out_because or not run.exact:
             mark = f"left out ({run.left_out_because})" if run.left_out_because else "inexact, and counted"
             yield f"- {_escaped(f'{run.folder}: {mark}')}"
+    if results.trials and not results.scoring.trials:
+        yield f"- {plural(len(results.trials), 'tuning trial')} left out; --trials counts them"
     yield from (f"- {_escaped(f'unreadable: {line}')}" for line in results.unreadable)
 
 
@@ -148,20 +142,18 @@ def _escaped(text: str) -> str:
 def _latex(table: Table) -> str:
     """For the booktabs package. A column with nothing in it is left out."""
     headings, rows = table
-    columns = [
-        (side, heading, *cells)
-        for (heading, side), *cells in zip(headings.items(), *rows, strict=True)
-        if any(cells)
-    ]
-    sides, *lines = zip(*columns, strict=True)
+    frame = pd.DataFrame(rows, columns=list(headings))
+    frame = frame.loc[:, frame.ne("").any()]
+    style = frame.style.hide().format_index(escape="latex", axis="columns")
+    for heading in frame:
+        style.format(_latex_text if headings[heading] == "l" else _latex_number, heading, escape="latex")
+    return style.to_latex(column_format="".join(headings[heading] for heading in frame), hrules=True)
 
-    def cell(text: str, side: str) -> str:
-        escaped = " ".join(text.split()).translate(str.maketrans(_LATEX))
-        return re.sub(r"(?<!e)-(?=\d)", "$-$", escaped) if side == "r" else escaped
 
-    first, *rest = (" & ".join(map(cell, line, sides)) + r" \\" for line in lines)
-    rest = [
-        "{}" * line.startswith(("[", "*")) + line for line in rest
-    ]  # or they would belong to the \\ before
-    begin = rf"\begin{{tabular}}{{{''.join(sides)}}}"
-    return "\n".join([begin, r"\toprule", first, r"\midrule", *rest, r"\bottomrule", r"\end{tabular}", ""])
+def _latex_text(cell: Any) -> str:
+    text = " ".join(cell.split()).translate(_LATEX_SYMBOLS)
+    return "{}" * text.startswith(("[", "*")) + text  # or LaTeX would read it as part of the \\ before it
+
+
+def _latex_number(cell: Any) -> str:
+    return re.sub(r"(?<!e)-(?=\d)", "$-$", cell)

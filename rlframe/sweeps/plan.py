@@ -1,7 +1,9 @@
 """Planning a sweep: its options, and the distinct runs that its jobs' overrides name."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from hydra.core.config_loader import ConfigLoader
@@ -11,11 +13,14 @@ from pydantic import Field, ValidationError
 from rlframe.config.compose import checked_job, composing
 from rlframe.config.job import Job
 from rlframe.config.nested import flatten
-from rlframe.config.overrides import key_of, normalize_override
+from rlframe.config.overrides import key_of, normalize_override, parse
 from rlframe.config.values import Kwargs, Section, reason_of
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import path_for, run_id
+
+TRIAL_FILE = "trial.txt"
+"""Names the study in a trial's folder, so that a report knows a trial wherever it is copied."""
 
 _MOST_PROBLEMS_SHOWN = 5
 
@@ -87,11 +92,13 @@ class Planner:
         common = set(combinations[0]).intersection(*combinations)
         plan: dict[tuple[str, str], PlannedRun] = {}
         problems: Problems = {}
+        run_of: dict[tuple[str, ...], Path] = {}
         for number, overrides in enumerate(combinations):
             label = " ".join(swept := [override for override in overrides if override not in common])
             try:
                 run = self.run(overrides, label, number, swept)
                 first = plan.setdefault((run.job.settings.output_dir, run_id(run.job.settings)), run)
+                run_of[tuple(overrides)] = first.folder.path
                 if first.job.env_set != run.job.env_set:
                     raise UsageError(
                         "it differs from another job only in hydra.job.env_set, which is outside a run's "
@@ -100,7 +107,32 @@ class Planner:
             except UsageError as error:
                 problems.setdefault(str(error), []).append(label)
         refuse(problems)
+        if len(combinations) > 1:
+            _refuse_idle_keys(run_of)
         return list(plan.values())
+
+
+def _refuse_idle_keys(run_of: dict[tuple[str, ...], Path]) -> None:
+    """Refuses a swept key whose values all name the same runs, since only its first value would be used."""
+    is_one_run, idle = len(set(run_of.values())) == 1, []
+    for index, choices in enumerate(zip(*run_of, strict=True)):
+        if len(spellings := list(dict.fromkeys(choices))) == 1:
+            continue
+        by_other_keys = defaultdict(set)
+        for overrides, run in run_of.items():
+            by_other_keys[overrides[:index] + overrides[index + 1 :]].add(run)
+        is_idle = len(by_other_keys) < len(run_of) and all(len(runs) == 1 for runs in by_other_keys.values())
+        first, *others = (override.value() for override in parse(spellings if is_idle else spellings[:1]))
+        if is_one_run or any(value != first for value in others):  # 0.9,9e-1 is one value, written twice
+            idle.append(key_of(choices[0]))
+    if idle:
+        raise UsageError(
+            f"Nothing was started. {' and '.join(idle)} made no difference: every value names the same "
+            f"{'run' if is_one_run else 'runs'}. The runs have no use for it, or it does not change what "
+            "they learn. Give it one value. To score a model in other ways, use `eval`."
+        )
+    if is_one_run:
+        raise UsageError("Nothing was started. The sweep repeats one value, so its jobs are all one run.")
 
 
 def refuse(problems: Problems) -> None:

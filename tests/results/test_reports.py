@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -20,14 +21,17 @@ from rlframe.cli import status as status_verb
 from rlframe.config.compose import compose_job
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
-from rlframe.results.aggregate import read_references
+from rlframe.results.aggregate import aggregate
 from rlframe.results.curves import Curve
 from rlframe.results.groups import Group, ScoredRun, Scoring, gather
 from rlframe.results.labels import Label, label_all
 from rlframe.results.plots import write_curves
+from rlframe.results.references import read_references
+from rlframe.results.report_folder import replacing_report
 from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.identity import learning_settings, run_id
 from rlframe.runs.survey import survey
+from rlframe.sweeps.plan import TRIAL_FILE
 
 CASE = [*PPO, *WALK, INTERRUPTIBLE]
 
@@ -291,11 +295,14 @@ def test_methods_are_compared_across_envs(copies, tmp_path):
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ("env,random,human\nA,0,1", "first line"),
+        ("env,random,human\nA,0,1", "no line names"),
         ("env,low,high\nA,1,1", "two different numbers"),
-        ('env,low,high\nA,0,"1,500"', "two different numbers"),
+        ('env,low,high\nA,0,"1,500"', "line 2: 1,500 can be read in two ways"),
+        ("env;low;high\nA;0;1.500", "Write 1500 or 1.5000"),
+        ("env,low,high,\nA,-1,200,5", "more cells than the header"),
+        ("env,low,high,low\nA,0,1,2", "two columns are named low"),
         ("env,low,high\nA,0,1\nA,0,2", "twice"),
-        ("", "not a CSV"),
+        ("", "no line names"),
     ],
 )
 def test_bad_references_are_refused_by_cause(text, says, tmp_path):
@@ -304,9 +311,85 @@ def test_bad_references_are_refused_by_cause(text, says, tmp_path):
         read_references(tmp_path / "scale.csv")
 
 
-def test_references_may_have_decimal_commas(tmp_path):
-    (tmp_path / "scale.csv").write_text("env;low;high\nA;-90,5;1200\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "env;low;high\nA;-90,5;1200\n",
+        "Scores of random and expert policies, 2026\n\nenv,low,high\nA,-90.5,1200\n\nSource: our runs",
+        "sep=;\r\nEnv;Low;High\r\nA;-90.5;1200\r\n",
+        ",env,,low,high,\n,A,,-90.5,1200,\n,,,,,",
+        "env\tlow\thigh\nA\t\N{MINUS SIGN}90.5\t1.2e3",
+    ],
+)
+def test_references_are_read_as_spreadsheets_save_them(text, tmp_path):
+    (tmp_path / "scale.csv").write_bytes(text.encode())
     assert read_references(tmp_path / "scale.csv") == {"A": (-90.5, 1200)}
+
+
+def test_a_task_on_which_all_runs_tie_decides_nothing(copies):
+    def compared():
+        results = rlframe.load_results("outputs")
+        return aggregate(results.groups, results.scoring, None)
+
+    for env in ("toys.Walk", "toys.GlobalWalk"):
+        copies(-200, 0, env, name="a"), copies(-200, 0, env, name="b")
+    across, notes = compared()
+    assert across is None and len(notes) == 2
+
+    copies(1, 0, "toys.Days", name="a"), copies(3, 0, "toys.Days", name="b")
+    copies(2, 0, "toys.Days", name="c")
+    across, notes = compared()
+    assert across.scores[["tasks", "mean"]].to_numpy().tolist() == [[1, 1], [1, 0.5], [1, 0]]
+    assert across.improvements.probability.tolist() == [1, 1, 1]
+    assert "Left out, since all runs tie on it: toys.Walk." in notes
+
+
+def test_a_tuning_trial_is_no_fresh_seed(copies):
+    optuna = pytest.importorskip("optuna")
+    from rlframe.sweeps.optuna.storage import opened
+
+    def rename(run):
+        return run.rename(run.with_name(f"seed-{run.name}"))
+
+    winner, loser = rename(copies(100)), rename(copies(-5, name="worse"))
+    with opened(Path("outputs/studies/mine"), "max") as file:
+        for run in (winner, loser):
+            trial = file.study.ask()
+            trial.set_user_attr("runs", [run.name])
+            file.study.tell(trial, 0, optuna.trial.TrialState.COMPLETE)
+    with pytest.raises(UsageError, match="all trials of a tuning study"):
+        rlframe.load_results("outputs")
+    copies(1, seed=1), copies(3, seed=2)
+    results = rlframe.load_results("outputs")
+    assert results.summary[["label", "seeds", "mean"]].to_numpy().tolist() == [["ppo", 2, 2]]
+    assert results.runs.left_out_because[0] == "a tuning trial"
+    assert sorted(rlframe.load_results("outputs", trials=True).summary["seeds"]) == [1, 3]
+
+    shutil.rmtree("outputs/studies")
+    (winner / TRIAL_FILE).touch(), (loser / TRIAL_FILE).touch()
+    assert rlframe.load_results("outputs").summary["mean"].tolist() == [2]
+
+
+def test_a_report_replaces_the_earlier_one_and_keeps_the_users_files(tmp_path):
+    def write(*names, text):
+        with replacing_report(tmp_path) as folder:
+            for name in names:
+                (folder / name).write_text(text)
+
+    def files():
+        return {str(file.relative_to(tmp_path)): file.read_text() for file in tmp_path.rglob("[!.]*.*")}
+
+    for name in ("profiles.csv", "runs.csv"):
+        (tmp_path / name).write_text("mine")
+    write("runs.csv", "aggregate.csv", "aggregate.png", text="first")
+    (tmp_path / "aggregate.png").write_text("edited")
+    write("runs.csv", text="second")
+    assert files() == {
+        "runs.csv": "second",
+        "profiles.csv": "mine",
+        "old1/runs.csv": "mine",
+        "old2/aggregate.png": "edited",
+    }
 
 
 def test_any_logged_scalar_can_be_reported(train):

@@ -31,7 +31,7 @@ from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_sc
 from rlframe.sweeps.optuna.report import BEST_FILE, conclude, experiment_text, trial_row
 from rlframe.sweeps.optuna.space import TuningOptions, make_space
 from rlframe.sweeps.optuna.storage import StudyFile, opened
-from rlframe.sweeps.plan import PlannedRun, Planner
+from rlframe.sweeps.plan import TRIAL_FILE, PlannedRun, Planner
 from rlframe.sweeps.preflight import preflight
 from rlframe.system.signals import StopRequest
 from rlframe.text import format_setting, plural
@@ -195,6 +195,9 @@ class Tuner:
     def _tell(self, trial: Trial, study: Study, infos: list[RunInfo | None]) -> bool:
         """False if the trial has no outcome yet."""
         runs = [info for info in infos if info]
+        for run in runs:
+            if run.folder.exists:
+                store.write_atomically(run.folder.path / TRIAL_FILE, f"{self._folder.name}\n".encode())
         curves = [read_scores(run.folder, self._options.metric) for run in runs]
         if failed := next((run for run in runs if run.state in ("failed", "damaged")), None):
             remark = "\n".join([str(failed.error), *(f"log: {path}" for path in failed.logs)])

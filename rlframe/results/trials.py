@@ -1,0 +1,38 @@
+"""Telling which runs were trials of a tuning study.
+
+A study picks its winner for a high score, so that score is biased upward and must not count as a fresh seed.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.sweeps.plan import TRIAL_FILE
+
+
+def find_trials(folders: Sequence[RunFolder]) -> set[Path]:
+    """The folders that hold a trial, or the same run under another label or output_dir."""
+    parents = {parent for folder in folders for parent in folder.path.parents}
+    journals = [journal for parent in parents for journal in parent.glob("studies/*/journal.log")]
+    trials = [path for journal in journals for path in _runs_of_study(journal)]
+    trials += [folder.path for folder in folders if (folder.path / TRIAL_FILE).exists()]
+    hashes = set(map(_hash_in_name, trials))
+    return {folder.path for folder in folders if _hash_in_name(folder.path) in hashes}
+
+
+def _runs_of_study(journal: Path) -> list[Path]:
+    """Reads Optuna's journal, a JSON object on each line, so that a report does not need Optuna."""
+    runs = []
+    for line in (store.read_if_there(journal) or b"").splitlines():
+        with suppress(ValueError):  # a kill may leave half a line
+            runs += json.loads(line).get("user_attr", {}).get("runs", [])
+    return list(map(Path, runs))
+
+
+def _hash_in_name(folder: Path) -> str:
+    match = re.search(r"-([0-9a-f]{12})", folder.name)
+    return match[1] if match else str(folder)

@@ -73,7 +73,7 @@ def _awaited_by(unfinished: RunFolder) -> Iterator[str]:
         yield from (source.run_id for source in sources if source and source.run_id)
         if (twin := find_twin(settings, unfinished)) and twin.is_taken_by(settings):
             yield twin.status.id
-        run, model = run_and_model(settings.init_from.path) if settings.init_from else (None, None)
+        run, model = run_and_model(settings.init_from.location) if settings.init_from else (None, None)
         if run and model and model.isdecimal() and (status := run.read_status()):
             yield status.id
 

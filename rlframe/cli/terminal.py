@@ -5,10 +5,12 @@ import os
 import select
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from rlframe.config.secrets import conceal
 from rlframe.errors import Interrupted, RlframeError, users_traceback
 from rlframe.runs.store import is_storage_error
 from rlframe.system.output import ignoring_output_errors
@@ -21,10 +23,11 @@ class _Printer(logging.Handler):
     """Looks the streams up at each message, since the progress bar replaces them while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        message = conceal(record.getMessage())
         if record.levelno >= logging.WARNING:
-            print(f"Warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            print(f"Warning: {message}", file=sys.stderr, flush=True)
         else:
-            print(record.getMessage(), flush=True)
+            print(message, flush=True)
 
 
 @contextmanager
@@ -55,7 +58,7 @@ def reporting_errors() -> Iterator[None]:
             sys.stdout.flush()
     except RlframeError as error:
         with ignoring_output_errors():
-            print(f"Error: {error}", file=sys.stderr)
+            print(conceal(f"Error: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
@@ -63,22 +66,25 @@ def reporting_errors() -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
     except OSError as error:
         if is_storage_error(error):
-            print(f"Error: {error}. Nothing was lost; try again.", file=sys.stderr)
+            print(conceal(f"Error: {error}. Nothing was lost; try again."), file=sys.stderr)
             sys.exit(RlframeError.exit_code)
         if isinstance(error, BrokenPipeError) and _stdout_has_no_reader():  # as in `status | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
             sys.exit(128 + signal.SIGPIPE)
-        _exit_with_users_traceback(error)
+        _exit_with_traceback(error)
         raise
     except Exception as error:
-        _exit_with_users_traceback(error)
+        _exit_with_traceback(error)
         raise
 
 
-def _exit_with_users_traceback(error: Exception) -> None:
-    if not os.environ.get("HYDRA_FULL_ERROR") and (text := users_traceback(error)):
+def _exit_with_traceback(error: Exception) -> None:
+    """Returns only if Python's own traceback will do: it meets none of the user's code, and no secret."""
+    whole = "".join(traceback.format_exception(error))
+    users = None if os.environ.get("HYDRA_FULL_ERROR") else users_traceback(error)
+    if users or conceal(whole) != whole:
         with ignoring_output_errors():
-            print(text, end="", file=sys.stderr)
+            print(conceal(users or whole), end="", file=sys.stderr)
         sys.exit(1)
 
 

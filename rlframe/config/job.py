@@ -9,6 +9,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
+from rlframe.config import secrets
+from rlframe.config.concealing import Key, concealed, find_secrets
 from rlframe.config.interpolation import (
     as_in_its_job,
     check_expansion,
@@ -52,6 +54,7 @@ class Job:
     """One run, as one command asks for it."""
 
     settings: Settings
+    """With a placeholder for any text from an environment variable: see `secrets`."""
     overrides: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
     """What the user set that this run has no use for."""
@@ -65,12 +68,27 @@ class Job:
 
 def make_job(config: DictConfig) -> Job:
     """`config` still has its `hydra` node, or is that of the running Hydra job, or is not from Hydra."""
+    with secrets.recording_variables() as read:
+        try:
+            return _make_job(config, read)
+        except UsageError as error:  # which may quote a setting
+            placeholders = {
+                text: f"${{oc.env:{name}}}"
+                for name, value in read.items()
+                for text in secrets.texts_in(value)
+            }
+            raise UsageError(secrets.replace_texts(str(error), placeholders)) from None
+
+
+def _make_job(config: DictConfig, variables_read: dict[str, str]) -> Job:
     written, hydra = _plain(config), hydra_node(config)
     if hydra and "hydra" not in written:
         written["hydra"] = _plain(hydra)
     check_expansion(written)
     overrides = select(written, "hydra.overrides.task", [])
     values, env_set = _resolve(config, written)
+    secrets.remember(env_set)
+    secret_keys = find_secrets(written, values, variables_read, env_set)
     user_dirs = user_config_dirs(config)
     typed = set(map(key_of, overrides))
     notes = check_own_keys(written, list(typed), user_dirs)
@@ -87,6 +105,8 @@ def make_job(config: DictConfig) -> Job:
     _undo_chdir(values, written)
     settings = Settings.from_dict(values)
     check_output_dir(settings)
+    secrets.leave_visible(settings.output_dir)
+    settings = concealed(settings, {_without_alias(key): names for key, names in secret_keys.items()})
     return Job(settings, overrides, notes, env_set, written if hydra else None)
 
 
@@ -107,6 +127,13 @@ def _resolve(config: DictConfig, written: dict[str, Any]) -> tuple[dict[str, Any
         if paths := runtime_paths(written):
             values["hydra_paths"] = paths
     return values, env_set
+
+
+def _without_alias(key: Key) -> Key:
+    """Where `_settle_buffer` has moved a setting to."""
+    if len(key) > 1 and key[0] == "algo" and key[1] in _BUFFER_ALIASES:
+        return ("buffer", _BUFFER_ALIASES[key[1]], *key[2:])
+    return key
 
 
 def _undo_chdir(values: dict[str, Any], written: dict[str, Any]) -> None:

@@ -2,7 +2,9 @@
 
 import dis
 import hashlib
+import io
 import itertools
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +14,10 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from omegaconf import OmegaConf
+
+from rlframe.config import secrets
+from rlframe.config.interpolation import detached
 from rlframe.errors import UsageError
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Path)
@@ -20,6 +26,7 @@ _BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slot
 
 # By env.id: what `rlframe.train(env=...)` was given, or the file in a run's folder that holds it.
 _envs: dict[str, Callable[..., Any] | Path] = {}
+_pickled_envs: dict[str, bytes] = {}
 # Of the run that is being built: what its settings name, and the modules that those things refer to.
 _in_use: list[Any] = []
 _modules_in_use: set[str] = set()
@@ -46,28 +53,58 @@ def id_for_env(creator: Any) -> str:
     name = getattr(getattr(creator, "func", creator), "__name__", type(creator).__name__).strip("<>")
     env_id = f"{name}@{_Description().digest(creator)[:12]}"
     _envs[env_id] = creator
+    _pickled_envs.pop(env_id, None)
     return env_id
 
 
 def find_env(env_id: str) -> Callable[..., Any] | None:
     found = _envs.get(env_id)
-    creator = pickle.loads(found.read_bytes()) if isinstance(found, Path) else found
+    creator = _Unpickler(io.BytesIO(found.read_bytes())).load() if isinstance(found, Path) else found
     if creator:
         _note_modules_behind(creator)
     return creator
 
 
 def pickled_env(env_id: str) -> bytes | None:
+    """The content of env.pkl. Call it first before the env is made, which may fill caches and logs."""
     if not callable(creator := _envs.get(env_id)):
         return None
-    import cloudpickle
-
     try:
-        return cloudpickle.dumps(creator)
+        if env_id not in _pickled_envs:
+            _pickled_envs[env_id] = _pickle_for_shipping(creator)
+        return _pickled_envs[env_id]
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(
             f"env= cannot be saved with the run: {error}. Let the env open such things in its constructor."
         ) from None
+
+
+def _pickle_for_shipping(creator: Callable[..., Any]) -> bytes:
+    """cloudpickle takes along all that a function refers to. This leaves out what need not travel."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, thing: Any) -> tuple[str, bytes] | None:
+            if thing is os.environ:  # as after `from os import environ`
+                return "environ", b""
+            is_value = type(thing) is str and not thing.endswith(".py")  # a function names its file
+            if is_value and (concealed := secrets.conceal(thing)) != thing:
+                return "secret", os.fsencode(concealed)
+            return None
+
+        def reducer_override(self, thing: Any) -> Any:
+            if OmegaConf.is_config(thing) and thing._get_parent() is not None:  # it holds the whole config
+                return OmegaConf.create, (detached(thing),)
+            return super().reducer_override(thing)
+
+    Pickler(file := io.BytesIO()).dump(creator)
+    return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, reference: tuple[str, bytes]) -> Any:
+        kind, text = reference
+        return os.environ if kind == "environ" else secrets.reveal(os.fsdecode(text))
 
 
 def offer_pickled_env(env_id: str, file: Path) -> None:
@@ -132,6 +169,8 @@ class _Description:
     def _of(self, thing: Any) -> Any:
         if isinstance(thing, _PLAIN):
             return repr(thing)
+        if thing is os.environ:  # whose other variables differ from one shell to the next
+            return "os.environ"
         if isinstance(thing, ModuleType):
             self.modules.add(thing.__name__)
             return thing.__name__

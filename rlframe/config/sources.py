@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from rlframe.config.secrets import reveal
 from rlframe.config.values import AbsolutePath, Section, Text
 from rlframe.errors import UsageError
 
@@ -19,6 +20,11 @@ class Source(Section):
     path: AbsolutePath
     digest: Text
     """Of the content. A run's is <its id>@<the step used>."""
+
+    @property
+    def location(self) -> Path:
+        """`path`, a part of which may be a secret, for opening."""
+        return Path(reveal(self.path))
 
     @property
     def run_id(self) -> str | None:
@@ -155,12 +161,12 @@ def digest_of(path: Path, content: Content, key: str) -> str:
 
 def verify(source: Source, content: Content, key: str) -> Path:
     """A queued run may start long after its settings were made."""
-    if digest_of(Path(source.path), content, key) != source.digest:
+    if digest_of(source.location, content, key) != source.digest:
         raise UsageError(
             f"{key}: {source.path} has changed since this run was defined. "
             "Put the old content back, or repeat the command, which makes a new run of the new content."
         )
-    return Path(source.path)
+    return source.location
 
 
 def file_digest(file: Path) -> bytes:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlframe.config.python_objects import note_use
+from rlframe.config.secrets import reveal
 from rlframe.errors import UsageError, did_you_mean
 
 
@@ -38,6 +39,7 @@ def require_extra(extra: str, modules: Iterable[str], needed_by: str) -> None:
 
 def locate(path: str, key: str) -> Any:
     """The object at module.Name or module:Name. `key` is the setting that names it."""
+    path = reveal(path)
     module_name, _, name = path.rpartition(":" if ":" in path else ".")
     if not module_name:
         raise UsageError(f"{key}: {path!r} is not an import path. Write it as module.Name.")
@@ -59,7 +61,8 @@ def check_arguments(function: Callable[..., Any], names: Iterable[str], key: str
 
 
 def instantiate_within(values: dict[str, Any]) -> dict[str, Any]:
-    """`values`, with every nested {_target_: ...} built by Hydra."""
+    """`values`, with every nested {_target_: ...} built by Hydra, and the text behind each secret."""
+    values = reveal(values)
     if "'_target_'" not in repr(values):
         return values
     from hydra.utils import instantiate  # env workers rarely need Hydra, and start faster without it

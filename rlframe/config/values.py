@@ -50,7 +50,8 @@ def _text(value: Any) -> Any:
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    """A placeholder at the start stands for the start of a path that was absolute already."""
+    return path if path.startswith("${secret:") else str(Path(path).expanduser().absolute())
 
 
 def expecting(description: str) -> WrapValidator:

@@ -17,6 +17,7 @@ from gymnasium.vector import VectorEnv
 from rlframe.config.presets import is_atari
 from rlframe.config.python_objects import find_env, note_use
 from rlframe.config.schema import EnvSettings
+from rlframe.config.secrets import reveal
 from rlframe.config.targets import (
     check_arguments,
     factory,
@@ -102,6 +103,7 @@ def creator_of(spec: EnvSpec) -> Callable[..., Any]:
 
 
 def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
+    settings = settings.model_copy(update={"id": reveal(settings.id)})
     spec = _find_spec(settings.id)
     if spec.vector_entry_point and (settings.vector or spec.entry_point is None):
         spec = _as_vector(spec)

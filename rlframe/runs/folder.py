@@ -4,24 +4,24 @@ import itertools
 import logging
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlframe.config import python_objects
+from rlframe.config import python_objects, secrets
 from rlframe.config.interpolation import relocated
 from rlframe.config.job import Job
 from rlframe.config.limits import check_yaml_file
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, unwritable_output_dir
 from rlframe.runs import lock, store
-from rlframe.runs.identity import find_by_id, holds_a_run, run_id
+from rlframe.runs.identity import as_stored_in, find_by_id, holds_a_run, run_id
 from rlframe.runs.status import Status
 from rlframe.runs.store import DamagedError
 
@@ -96,13 +96,17 @@ class RunFolder:
                 f"{self.config_file} no longer holds the settings of this run. Undo the edit, or repeat "
                 "the run's command; other settings make another run."
             )
+        secrets.leave_visible(settings.output_dir)
+        if secrets.PLACEHOLDER.search(str(values)):
+            with suppress(UsageError, OSError):
+                self.read_env_set()  # a secret may have come from there
         python_objects.offer_pickled_env(settings.env.id, self.env_file)
         return relocated(settings, self.path, project_too=True)
 
     def write_settings(self, settings: Settings) -> None:
         if env := python_objects.pickled_env(settings.env.id):
             store.write_atomically(self.env_file, env)
-        values = relocated(settings, self.path).to_dict() | {"restart": False}
+        values = relocated(as_stored_in(self.path, settings), self.path).to_dict() | {"restart": False}
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         store.write_atomically(self.config_file, text.encode())
 
@@ -114,36 +118,54 @@ class RunFolder:
 
     @store.patient
     def write_hydra_files(self, job: Job) -> None:
-        """.hydra/, as Hydra writes it, unless the user has set hydra.output_subdir=null."""
+        """.hydra/, as Hydra writes it, unless the user has set hydra.output_subdir=null.
+
+        It is the one place that holds the text of hydra.job.env_set, and then only its owner can read it.
+        """
         config = dict(job.composed or {})
         hydra = config.pop("hydra", None)
         if not hydra or hydra["output_subdir"] is None:
             return
         hydra = hydra | {"runtime": hydra["runtime"] | {"output_dir": str(self.path).replace("${", r"\${")}}
+        env_set = {
+            name: value
+            for name, value in hydra["job"]["env_set"].items()
+            if name not in hydra["job"]["env_copy"]
+        }
+        hydra["job"] = hydra["job"] | {"env_set": env_set}
+        is_private = secrets.has_secrets(env_set.values())
         self.hydra.mkdir(exist_ok=True)
+        if is_private:
+            self.hydra.chmod(0o700)
         files = {"config": config, "hydra": {"hydra": hydra}, "overrides": hydra["overrides"]["task"]}
         for name, content in files.items():
             store.write_atomically(self.hydra / f"{name}.yaml", OmegaConf.to_yaml(content).encode())
+            if is_private:  # for a copy of the file
+                (self.hydra / f"{name}.yaml").chmod(0o600)
 
     def read_env_set(self) -> dict[str, str]:
         """The hydra.job.env_set of the run's latest command. What it took through env_copy is left out."""
         try:
             text = "".join((self.hydra / name).read_text("utf-8") for name in ("config.yaml", "hydra.yaml"))
-            if "env_set: {}" in text:
+            if "env_set: {}" in text and "env_copy: []" in text:
                 return {}
             hydra = OmegaConf.create(text.replace("${hydra:..", "${").replace("${hydra:", "${hydra.")).hydra
             hydra.runtime.cwd, hydra.runtime.output_dir = str(Path.cwd()), str(self.path)
-            return {
-                name: str(value)
-                for name, value in hydra.job.env_set.items()
-                if name not in hydra.job.env_copy
-            }
+            copied = {name: os.environ.get(name, "") for name in hydra.job.env_copy}
+            env_set = {name: str(value) for name, value in hydra.job.env_set.items() if name not in copied}
         except FileNotFoundError:
             return {}
+        except PermissionError:
+            raise UsageError(
+                f"{self} needs the variables of its hydra.job.env_set, which only its owner can read. "
+                f"Ask them to share {self.hydra}, or set the variables and use a copy of best/ or final/."
+            ) from None
         except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError):
             raise UsageError(
                 f"Cannot read hydra.job.env_set in {self.hydra}. Repeat the run's command."
             ) from None
+        secrets.remember(env_set | copied)
+        return env_set
 
     def holder(self) -> str | None:
         return lock.holder(self.lock_file)
@@ -174,7 +196,7 @@ class RunFolder:
                         yield
                     except UsageError:
                         if is_new and not self.checkpoint_steps():
-                            doomed = self.path.rename(self.path.with_name(f".{secrets.token_hex(4)}.tmp"))
+                            doomed = self.path.rename(self.path.with_name(f".{token_hex(4)}.tmp"))
                         raise
             finally:
                 if doomed:  # only now, since NFS would keep the open lock file

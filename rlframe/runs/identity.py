@@ -4,14 +4,18 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlframe.config import secrets
+from rlframe.config.concealing import revealed
 from rlframe.config.interpolation import without_runtime_paths
 from rlframe.config.job import Job
 from rlframe.config.nested import flatten, is_under
 from rlframe.config.overrides import key_of
 from rlframe.config.schema import Settings
+from rlframe.errors import UsageError
 
 # These do not change what is learned. `preset` counts only through the values that it sets.
 OUTSIDE = (
@@ -80,8 +84,24 @@ def id_of(values: dict[str, Any]) -> str:
 def path_for(job: Job) -> Path:
     """The hash alone decides: the label is that of the first command to ask for this run."""
     settings, identity = job.settings, run_id(job.settings)
-    parent = Path(settings.output_dir) / _folder_name(settings.env.id) / _folder_name(settings.algo.name)
-    return find_by_id(parent, identity) or parent / f"{_label(job)}-{identity}"
+    found = find_by_id(_parent(settings), identity)
+    if not found and secrets.PLACEHOLDER.search(str(settings.to_dict())):
+        with suppress(UsageError):  # the same text, typed out or stored by a version before 0.5
+            plain = revealed(settings)
+            found = find_by_id(_parent(plain), run_id(plain))
+    return found or _parent(settings) / f"{_label(job)}-{identity}"
+
+
+def as_stored_in(folder: Path, settings: Settings) -> Settings:
+    """A run whose id is the hash of a secret's own text keeps that id, and so that text in its config."""
+    with suppress(UsageError):
+        if (plain := revealed(settings)) is not settings and folder.name.endswith(run_id(plain)):
+            return settings if run_id(plain) == run_id(settings) else plain
+    return settings
+
+
+def _parent(settings: Settings) -> Path:
+    return Path(settings.output_dir) / _folder_name(settings.env.id) / _folder_name(settings.algo.name)
 
 
 def find_by_id(parent: Path, identity: str) -> Path | None:
@@ -122,7 +142,8 @@ def _normalized(value: Any) -> Any:
 
 
 def _label(job: Job) -> str:
-    given = {key_of(override): override.partition("=")[2] for override in job.overrides if override[0] != "~"}
+    overrides = [secrets.conceal_override(override) for override in job.overrides if override[0] != "~"]
+    given = {key_of(override): override.partition("=")[2] for override in overrides}
     seed = f"seed{job.settings.seed}"
     words = [job.settings.name, given.get("experiment"), seed]
     inside = learning_settings(job.settings)
@@ -145,4 +166,5 @@ def _folder_name(text: str) -> str:
 
 def _plain(text: str, most: int | None = None) -> str:
     """One level, and nothing that a shell or a Hydra override would need quoted."""
+    text = secrets.PLACEHOLDER.sub(r"_\1", text)
     return re.sub(r"[^A-Za-z0-9.-]+", "_", text)[:most].strip("._-")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rlframe.config.secrets import ConcealingFormatter
+
 
 class _LogFile(logging.FileHandler):
     """A disk that fails is reported once, by whatever the run cannot do without."""
@@ -21,7 +23,7 @@ class _LogFile(logging.FileHandler):
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     handler = _LogFile(path, encoding="utf-8", delay=True)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(ConcealingFormatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("rlframe")
     logger.setLevel(logging.DEBUG)
     logger.addHandler(handler)

@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from rlframe.config import python_objects
+from rlframe.config.secrets import conceal_override, reveal
 from rlframe.config.sources import file_digest
+from rlframe.errors import UsageError
 from rlframe.runs.store import MISSING, read_bytes, write_json
 from rlframe.system.resources import usable_cpus, usable_memory
 
@@ -61,7 +63,7 @@ def read_provenance(path: Path) -> dict[str, Any]:
 def record_start(path: Path, **facts: Any) -> None:
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": shlex.join(sys.orig_argv),
+        "command": shlex.join(map(conceal_override, sys.orig_argv)),
         "directory": str(Path.cwd()),
         "versions": versions(),
         "git": _git(),
@@ -123,12 +125,11 @@ def digest_files(arguments: Any) -> Digests:
     if isinstance(arguments, dict | list):
         parts = arguments.values() if isinstance(arguments, dict) else arguments
         return {name: entry for part in parts for name, entry in digest_files(part).items()}
-    digest = isinstance(arguments, str) and _digest_of_data(os.path.expanduser(arguments))  # noqa: PTH111
-    return (
-        {arguments: {"path": str(Path(arguments).expanduser().absolute()), "sha256": digest}}
-        if digest
-        else {}
-    )
+    digest = isinstance(arguments, str) and _digest_of_data(arguments)
+    if not digest:
+        return {}
+    path = arguments if arguments.startswith("${secret:") else str(Path(arguments).expanduser().absolute())
+    return {arguments: {"path": path, "sha256": digest}}
 
 
 def changed_files(recorded: Digests) -> list[str]:
@@ -146,9 +147,10 @@ def record_data(path: Path, at_start: Digests) -> None:
 
 
 def _digest_of_data(path: str) -> str | None:
-    with suppress(OSError, ValueError):  # most texts are no paths
-        if Path(path).is_file() and Path(path).stat().st_size <= _MOST_DATA_BYTES:
-            return file_digest(Path(path)).hex()
+    with suppress(OSError, ValueError, RuntimeError, UsageError):  # most texts are no paths
+        file = Path(reveal(path)).expanduser()
+        if file.is_file() and file.stat().st_size <= _MOST_DATA_BYTES:
+            return file_digest(file).hex()
     return None
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Self
 
 from rlframe.config.job import Job
+from rlframe.config.secrets import conceal_override
 from rlframe.errors import RlframeError
 from rlframe.runs import lock, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.identity import as_stored_in
 from rlframe.runs.status import Status
 from rlframe.system import slurm
 
@@ -57,9 +59,9 @@ def enqueue(job: Job, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | N
             status = folder.read_status()
         if (status and status.state == "finished") or QueueEntry.read(folder) not in (None, entry_seen):
             return False
-        status = status or Status.of_new_run(job.settings)
+        status = status or Status.of_new_run(as_stored_in(folder.path, job.settings))
         status.mark_queued()
-        status.swept = list(job.swept) or status.swept
+        status.swept = list(map(conceal_override, job.swept)) or status.swept
         folder.write_settings(job.settings)
         folder.write_hydra_files(job)
         QueueEntry(str(sweep)).write(folder)
@@ -117,4 +119,4 @@ def record_failure(folder: RunFolder, message: str, entry: QueueEntry | None = N
             status.mark_failed(message)
             status.write(folder.status_file)
             with folder.log_file.open("a", encoding="utf-8") as file:
-                print(message, file=file)
+                print(status.error, file=file)

@@ -12,6 +12,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from rlframe.config.schema import Settings
+from rlframe.config.secrets import conceal
 from rlframe.runs.identity import run_id
 from rlframe.runs.store import FORMAT, MISSING, DamagedError, read_bytes, refuse_newer_format, write_json
 from rlframe.text import format_return
@@ -106,7 +107,7 @@ class Status(BaseModel):
         self._become("interrupted", pruned=pruned)
 
     def mark_failed(self, error: str) -> None:
-        self._become("failed", error=error)
+        self._become("failed", error=conceal(error))
 
     def _become(self, state: State, error: str | None = None, pruned: str | None = None) -> None:
         self.state, self.error, self.pruned = state, error, pruned

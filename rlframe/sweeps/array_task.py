@@ -16,6 +16,7 @@ from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from rlframe.config.secrets import ConcealingFormatter, conceal
 from rlframe.errors import Interrupted, RunError
 from rlframe.runs import store
 from rlframe.runs.requeue import can_make_progress, requeue_if_due
@@ -79,8 +80,8 @@ class ArrayTask:
         try:
             result.return_value  # noqa: B018
         except Exception as error:  # which the submitter may be unable to unpickle
-            traceback.print_exception(error)
-            result.return_value = RunError(f"Job {job_id} failed: {error}")
+            print(conceal("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+            result.return_value = RunError(conceal(f"Job {job_id} failed: {error}"))
         return result
 
     def _requeue(self, interruption: Interrupted, stop: StopRequest) -> None:
@@ -119,6 +120,7 @@ def _returns_file(paths: "JobPaths") -> Path:
 
 def _log_to_stdout() -> None:
     printer, logger = logging.StreamHandler(sys.stdout), logging.getLogger("rlframe")
+    printer.setFormatter(ConcealingFormatter())
     printer.setLevel(logging.INFO)
     logger.addHandler(printer)
     logger.setLevel(logging.DEBUG)

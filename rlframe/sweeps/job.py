@@ -16,6 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import TaskFunction
 from omegaconf import DictConfig
 
+from rlframe.config import secrets
 from rlframe.config.job import Job
 from rlframe.errors import Interrupted, RlframeError, RunError
 from rlframe.runs import queue
@@ -50,6 +51,10 @@ class Submitter:
     pid: int = field(default_factory=os.getpid)
     command: list[str] = field(default_factory=lambda: list(sys.orig_argv))
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A job on another machine knows only its own secrets, and the command names those of all jobs."""
+        return vars(self) | {"command": list(map(secrets.conceal_override, self.command))}
 
     def stand_in_for(self) -> None:
         """A launcher's worker must find the user's modules, and record the user's command and not its own."""
@@ -92,6 +97,7 @@ class SweepJob:
     def __call__(self, config: DictConfig) -> Any:
         """Returns what the task does, or None if the run was pruned or is no longer this sweep's."""
         folder = RunFolder(HydraConfig.get().sweep.subdir)
+        secrets.remember(HydraConfig.get().job.env_set)
         is_pool_worker = self.in_pool and os.getpid() != self.submitter.pid
         request = _pool_worker_stop(self.submitter.pid) if is_pool_worker else StopRequest()
         with ignoring_output_errors(), request as stop:
@@ -145,9 +151,8 @@ class SweepJob:
             log.info(f"Left alone: {error}")
             return "left alone", None
         except (Exception, SystemExit) as error:
-            return "failed", str(error) if isinstance(
-                error, RlframeError
-            ) else f"{type(error).__name__}: {error}"
+            message = str(error) if isinstance(error, RlframeError) else f"{type(error).__name__}: {error}"
+            return "failed", secrets.conceal(message)
 
 
 def run_with_torch(

@@ -19,6 +19,7 @@ from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
+from rlframe.config.secrets import has_secrets
 from rlframe.errors import RunError, UsageError
 from rlframe.sweeps.array_task import ArrayTask, failure, read_returns
 from rlframe.system import slurm
@@ -93,6 +94,7 @@ class Submitit:
         """Yields the job that has each of these, in order, as soon as it is submitted."""
         numbered, size = list(enumerate(job_overrides, first_number)), self._runs_per_job
         tasks = [self._array_task(numbered[first : first + size]) for first in range(0, len(numbered), size)]
+        self._keep_secrets_private(tasks)
         if self._cluster != "slurm":
             with _ignoring_ctrl_c():
                 jobs = self._executor().submit_array(tasks)
@@ -121,6 +123,23 @@ class Submitit:
                 if all(job.paths.result_pickle.exists() for job in jobs):
                     return
             time.sleep(pause)
+
+    def _keep_secrets_private(self, tasks: list[ArrayTask]) -> None:
+        """submitit pickles each job's config, which holds the text of hydra.job.env_set and env_copy."""
+        variables: list[Any] = [
+            OmegaConf.to_container(config.hydra.job.env_set) for task in tasks for config in task.configs
+        ]
+        if not any(has_secrets(each.values()) for each in variables):
+            return
+        folder = Path(self._options["submitit_folder"])
+        while "%" in str(folder):  # submitit fills in the job's id
+            folder = folder.parent
+        if folder.exists() and folder.stat().st_mode & 0o077:
+            raise UsageError(
+                f"Other users can read {folder}, where submitit would store the text of hydra.job.env_set. "
+                "Leave hydra.launcher.submitit_folder at its default, or name a new or a private folder."
+            )
+        folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _submit_arrays(self, tasks: list[ArrayTask]) -> Iterator["submitit.Job"]:
         """No command tells how many more jobs a site would take, so a refused array is halved."""

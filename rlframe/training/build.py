@@ -15,6 +15,7 @@ from rlframe.buffers.sizing import HeadStart
 from rlframe.callbacks.reset_steps import check_reset_steps_can_be_left_out
 from rlframe.checkpoint.conditions import current_conditions, default_threads
 from rlframe.checkpoint.run import Run
+from rlframe.config.concealing import revealed
 from rlframe.config.schema import Settings
 from rlframe.config.targets import factory, require_extra
 from rlframe.envs.episodes import EpisodeMetrics
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | None = None) -> Iterator[Run]:
     """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over."""
+    stored, settings = settings, revealed(settings)  # the run keeps the placeholders, for all that it writes
     if settings.wandb.project:
         require_extra("wandb", ["wandb"], "wandb.project")
     modules_before, eval_env = set(sys.modules), settings.env
@@ -80,7 +82,7 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
         callbacks = {} if settings.wandb.project else own_callbacks(settings)
         new_modules = set(sys.modules) - modules_before
         conditions = current_conditions(settings, built, pool, new_modules)
-        yield Run(settings, built, pool, evaluator, callbacks, conditions, head_start or HeadStart())
+        yield Run(stored, built, pool, evaluator, callbacks, conditions, head_start or HeadStart())
 
 
 def own_callbacks(settings: Settings) -> dict[str, BaseCallback]:

@@ -18,10 +18,12 @@ from hydra.core.utils import env_override
 from rlframe.config import python_objects
 from rlframe.config.interpolation import relocated
 from rlframe.config.job import Job
+from rlframe.config.secrets import conceal_override
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.identity import as_stored_in
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.log_file import logging_to
 from rlframe.runs.queue import known_to_slurm
@@ -40,7 +42,8 @@ def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status
     """Trains, resumes, or finds the run finished."""
     import_from_working_directory()
     python_objects.forget_uses()
-    job = replace(job, settings=relocated(job.settings, folder.path))
+    settings = relocated(as_stored_in(folder.path, job.settings), folder.path)
+    job = replace(job, settings=settings, overrides=list(map(conceal_override, job.overrides)))
     if job.settings.restart:
         start_over(folder)
     warn_of_other_variables(job, folder)
@@ -59,6 +62,7 @@ def _train(
 ) -> Status:
     status = found or Status.of_new_run(job.settings)
     with logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
+        python_objects.pickled_env(job.settings.env.id)
         folder.clean_up()
         folder.write_hydra_files(job)
         with _importing_quickly():

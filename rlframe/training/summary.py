@@ -7,6 +7,7 @@ from rlframe.algos.build import BuiltModel
 from rlframe.algos.devices import is_wide
 from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
+from rlframe.config.concealing import revealed
 from rlframe.config.presets import find_preset, project_config_dirs, revised_preset
 from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.config.values import format_bytes
@@ -35,7 +36,7 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
         + (", normalised" if env.normalize else ""),
         "device": f"{device}, {threads}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
-        "preset": _preset(settings),
+        "preset": _preset(revealed(settings)),
         "updates": _updates(built, head_start),
         "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, head_start),
         "best": best and _best(best),

@@ -1,7 +1,6 @@
 """What a new run's buffer starts with: the buffer of the run that it continues, then `buffer.prefill`."""
 
 import logging
-from pathlib import Path
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -30,7 +29,7 @@ _KEY = "buffer.prefill"
 
 
 def read_source(source: Source, settings: Settings) -> Dataset:
-    path = Path(source.path) if source.step is not None else verify(source, "transitions", _KEY)
+    path = source.location if source.step is not None else verify(source, "transitions", _KEY)
     with about(f"{_KEY}: {path}"):
         if source.step is not None:
             run = SourceRun(source)

@@ -31,7 +31,7 @@ class SourceRun:
     """It is verified on opening and only ever read, with no model and no torch."""
 
     def __init__(self, source: Source, *, may_be_live: bool = False) -> None:
-        path = Path(source.path)
+        path = source.location
         self.folder = folder = RunFolder(run_folder_of(path))
         self.step = source.step or 0
         self.checkpoint = folder.checkpoint(self.step)

@@ -13,6 +13,7 @@ from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from rlframe.config.presets import options
+from rlframe.config.secrets import is_secret
 from rlframe.errors import RunError
 from rlframe.runs.folder import RunFolder
 from rlframe.sweeps.plan import Planner
@@ -61,7 +62,12 @@ def experiment_text(planner: Planner, overrides: Sequence[str], comment: str) ->
     changed = _difference(values, OmegaConf.to_container(plain))
     changed.pop("output_dir", None)
     job = hydra["job"]
-    if env_set := {name: value for name, value in job["env_set"].items() if name not in job["env_copy"]}:
+    env_set = {  # text may be a secret, so the file takes it from the shell
+        name: f"${{oc.env:{name}}}" if is_secret(str(value)) and "${" not in value else value
+        for name, value in job["env_set"].items()
+        if name not in job["env_copy"]
+    }
+    if env_set:
         changed["hydra"] = {"job": {"env_set": env_set}}
     defaults = [{f"override /{group}": choice} for group, choice in groups.items()]
     return f"# @package _global_\n# {comment}\n{OmegaConf.to_yaml({'defaults': defaults} | changed)}"

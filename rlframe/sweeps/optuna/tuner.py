@@ -18,6 +18,7 @@ from optuna.study import Study
 from optuna.trial import Trial, TrialState
 
 from rlframe.config.overrides import key_of
+from rlframe.config.secrets import conceal
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
@@ -51,6 +52,12 @@ class Tuner:
         if any(planned.job.settings.callbacks.eval is None for planned in self._extremes):
             raise UsageError("callbacks: a study scores its trials by evaluation. Add eval to the list.")
         settings.env.check_metric(self._options.metric, "hydra.sweeper.metric")
+        for key, searched in self._space.searched.items():
+            if any(conceal(str(choice)) != str(choice) for choice in getattr(searched, "choices", ())):
+                raise UsageError(
+                    f"{key} goes into an environment variable, whose text may be a secret, and a study "
+                    "stores the values that it tries. Search over numbers, or pass it through env.kwargs."
+                )
         if settings.restart:
             raise UsageError("restart=true does not apply to a study. name=<any text> starts one afresh.")
         self._unchecked = self._options.preflight
@@ -234,7 +241,7 @@ class Tuner:
         value: float | None = None,
         remark: str | None = None,
     ) -> None:
-        trial.set_user_attr("remark", remark)
+        trial.set_user_attr("remark", remark and conceal(remark))
         log.info(trial_row(study.tell(trial, value, state)))
 
     def _write_best(self, study: Study) -> None:

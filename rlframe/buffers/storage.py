@@ -118,8 +118,17 @@ class RowIndex:
         return cls(record, values["capacity"], values["end"], tuple(segments), codecs)
 
 
-def write_rows(folder: Path, arrays: Mapping[str, Any], end: int, saved: RowIndex | None) -> RowIndex:
-    """Writes the rows before `end` that `saved` lacks. They count once a committed checkpoint names them."""
+def write_rows(
+    folder: Path,
+    arrays: Mapping[str, Any],
+    end: int,
+    saved: RowIndex | None,
+    rewritten: np.ndarray | None = None,
+) -> RowIndex:
+    """Writes the rows before `end` that `saved` lacks. They count once a committed checkpoint names them.
+
+    `rewritten` is a mask of positions in the arrays. A segment that has one of those rows gets a new file.
+    """
     index = RowIndex.of(arrays, end)
     if saved and not _is_stored_alike(saved, index):
         saved = None
@@ -131,9 +140,13 @@ def write_rows(folder: Path, arrays: Mapping[str, Any], end: int, saved: RowInde
     rows_per_file = index.capacity if is_lapped else -(-index.capacity // _FILES)
     row = segments[-1].end if segments else index.start
     folder.mkdir(exist_ok=True)
+    for number, segment in enumerate(segments):
+        first = max(segment.start, index.start)
+        if rewritten is not None and rewritten[np.arange(first, segment.end) % index.capacity].any():
+            segments[number] = _extend(folder, _new_segment(first), segment.end, arrays, index)
     while row < end:
         if len(segments) < _FILES or segments[-1].rows >= rows_per_file:
-            segments.append(Segment(f"{row}-{secrets.token_hex(4)}.rows", row, 0, 0, 0))
+            segments.append(_new_segment(row))
         row = min(end, segments[-1].start + rows_per_file)
         segments[-1] = _extend(folder, segments[-1], row, arrays, index)
     store.fsync_by_commit(folder)
@@ -205,6 +218,10 @@ class _Reader:
     def _require(self, condition: Any) -> None:
         if not condition:
             raise store.DamagedError(f"buffer/{self._segment.file} is missing or damaged")
+
+
+def _new_segment(start: int) -> Segment:
+    return Segment(f"{start}-{secrets.token_hex(4)}.rows", start, 0, 0, 0)
 
 
 def _is_stored_alike(saved: RowIndex, index: RowIndex) -> bool:

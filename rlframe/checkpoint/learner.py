@@ -3,7 +3,7 @@ wrappers and the user's callbacks, and whatever their code keeps on classes and 
 
 import json
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,19 +25,21 @@ from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.snapshot import Baseline, Snapshot
 from rlframe.snapshot.contents import CONTENT, offers_state
 from rlframe.snapshot.tracked import OWN_STATE
+from rlframe.snapshot.walk import OwnCode
 
 log = logging.getLogger(__name__)
 
 Wanted = Callable[[str, str, bool], bool]
-"""Takes the part (model, policy, optimizer, callbacks, wrappers, statistics, or shared for classes and
-modules), the model's attribute if it is the model, and whether the value had changed since the start."""
+"""Takes the part (model, policy, optimizer, wrappers, statistics, callbacks, locals, or shared for classes
+and modules), the model's attribute if it is the model, and whether the value had changed since the start."""
 
-_PARTS = ("model", "policy", "optimizer", "wrappers", "statistics", "callbacks")
+_PARTS = ("model", "policy", "optimizer", "wrappers", "statistics", "callbacks", "locals")
 _BUILT_AGAIN = {"device", "observation_space", "action_space"}
 _OF_THE_MODEL = _BUILT_AGAIN | {"policy_class", "policy_kwargs", "start_time", "_stats_window_size"}
 _OF_THE_MODEL |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_logger"}
 _OF_A_WRAPPER = _BUILT_AGAIN | {"class_attributes", "obs_spaces", "render_mode"}
 _ROWS = (np.ndarray, FrameArray, dict)
+_PLACE_IN_A_BUFFER = ("pos", "full", "generator_ready")
 _OF_A_CALLBACK = ("locals", "globals")
 
 
@@ -49,12 +51,19 @@ class LearnerState:
         self._callbacks = dict(
             pair for name, each in callbacks.items() for pair in _family(f"callbacks.{name}", each)
         )
+        self.runs_users_code = bool(callbacks) or _has_users_class(
+            model, getattr(model, "replay_buffer", None)
+        )
+        """Whether anything but SB3 and rlframe may read or write the buffers."""
+        self._locals = _CallbackLocals(callbacks.values())
         env = model.get_env()
         assert env is not None
         self._wrappers = list(vec_wrappers(env))
         roots: dict[str, Any] = {"model": model, **self._callbacks, "callbacks.given to envs": self._given}
         skip: dict[int, Collection[str]] = {id(each): _OF_A_CALLBACK for each in self._callbacks.values()}
         skip[id(model)] = _OF_THE_MODEL
+        roots["locals"] = self._locals.saved
+        self._rollout_buffer, self._last_rollout = None, SimpleNamespace()
         for depth, wrapper in enumerate(reversed(self._wrappers)):
             roots["statistics" if type(wrapper) is VecNormalize else f"wrappers.{depth}"] = wrapper
             skip[id(wrapper)] = _OF_A_WRAPPER
@@ -65,17 +74,15 @@ class LearnerState:
                 skip[id(part)] = (CONTENT, "grad") if torch.is_tensor(part) else ("state",)
         context = {"pool": pool, "logger": model.logger, **pool.hosts.layers()}
         context |= {f"{name} space": getattr(model, f"{name}_space") for name in ("observation", "action")}
-        for name in ("replay_buffer", "rollout_buffer"):
-            buffer = vars(model).get(name)
-            if (
-                type(buffer) in STOCK_CLASSES
-            ):  # whose rows are saved apart, and whose settings a callback may edit
-                roots[f"model.{name}"] = buffer
-                rows = (key for key, part in vars(buffer).items() if isinstance(part, _ROWS))
-                skip[id(buffer)] = {*_BUILT_AGAIN, "pos", "full", *rows}
-            elif name == "replay_buffer" or type(buffer).__module__.startswith(("stable_baselines3", "sb3_")):
-                context[f"model.{name}"] = buffer
-                roots[f"model.{name}.__class__"] = type(buffer)
+        # A stock buffer's rows are saved apart. Its settings are tracked, since a callback may edit them.
+        if type(buffer := vars(model).get("replay_buffer")) in STOCK_CLASSES:
+            roots["model.replay_buffer"], skip[id(buffer)] = buffer, _BUILT_AGAIN | _row_names(buffer)
+        else:
+            context["model.replay_buffer"], roots["model.replay_buffer.__class__"] = buffer, type(buffer)
+        if (buffer := vars(model).get("rollout_buffer")) is not None and not _has_users_class(buffer):
+            roots["model.rollout_buffer"], skip[id(buffer)] = buffer, _BUILT_AGAIN | _row_names(buffer)
+            roots["model.rollout_buffer.rows"] = self._last_rollout
+            self._rollout_buffer = buffer if self.runs_users_code else None  # SB3 empties it before each use
         self._baseline = Baseline(roots, context, skip, model.device)
 
     def state_dict(self, *, with_statistics: bool) -> Snapshot:
@@ -84,12 +91,17 @@ class LearnerState:
         for gone in self._in_zip.keys() - _whole_in_model_zip(self._model):
             self._baseline.stop_skipping(self._in_zip.pop(gone))
         self._given.objects = {}
-        snapshot = self._baseline.save(only=parts, constants=True)
+        self._locals.save()
+        if (buffer := self._rollout_buffer) is not None:
+            vars(self._last_rollout).update({name: vars(buffer)[name] for name in sorted(_row_names(buffer))})
+        # An env's info may hold what cannot be saved. That matters only to code that looks at `locals`.
+        optional = () if self._baseline.is_named_in_code("locals") else ("locals",)
+        snapshot = self._baseline.save(only=parts, constants=True, optional=optional)
         # An object that a callback and an env both hold must be one object again after a resume.
         given = self._pool.hosts.given_objects()
         if shared := {place: value for place, value in given.items() if self._baseline.holds(value)}:
             self._given.objects = shared
-            snapshot = self._baseline.save(only=parts, constants=True)
+            snapshot = self._baseline.save(only=parts, constants=True, optional=optional)
         return snapshot
 
     def load_state_dict(self, state: dict[str, Any], wanted: Wanted) -> list[str]:
@@ -109,6 +121,9 @@ class LearnerState:
             log.debug("Restoring the learner failed.", exc_info=True)
             return [f"some of the state of your callbacks or networks could not be loaded ({error})"]
         self._pool.hosts.give_again(self._given.objects)
+        self._locals.load()
+        if self._rollout_buffer is not None:
+            vars(self._rollout_buffer).update(vars(self._last_rollout))
         return [
             *(f"{text} could not be saved" for text in state["learner"]["unsaved"]),
             *(f"{name} was saved, and is not there to be restored" for name in misplaced[:3]),
@@ -159,6 +174,37 @@ class LearnerState:
 
     def _wrappers_of_format_1(self) -> dict[str, Any]:
         return {f"env.{depth}": wrapper for depth, wrapper in enumerate(self._wrappers)}
+
+
+class _CallbackLocals:
+    """The variables of the last collection, which callbacks find in `self.locals` until the next step."""
+
+    def __init__(self, callbacks: Iterable[BaseCallback]) -> None:
+        self._live: dict[str, Any] = next((each.locals for each in callbacks), {})  # all share one dict
+        self._of_learn = dict(self._live)
+        self.saved = SimpleNamespace()
+
+    def save(self) -> None:
+        """`learn` sets its own variables again in each process, and `callback` leads to the trainer."""
+        vars(self.saved).clear()
+        for name, value in self._live.items():
+            if name != "callback" and (name not in self._of_learn or value is not self._of_learn[name]):
+                vars(self.saved)[name] = value
+
+    def load(self) -> None:
+        self._live.update(vars(self.saved))
+
+
+def _has_users_class(*objects: Any) -> bool:
+    code = OwnCode(objects)
+    return any(code.is_own(cls) for each in objects for cls in type(each).__mro__)
+
+
+def _row_names(buffer: Any) -> set[str]:
+    """The attributes that hold a buffer's rows, and its place in them."""
+    return {
+        name for name, part in vars(buffer).items() if isinstance(part, _ROWS) or name in _PLACE_IN_A_BUFFER
+    }
 
 
 def _family(name: str, callback: BaseCallback) -> Iterator[tuple[str, BaseCallback]]:

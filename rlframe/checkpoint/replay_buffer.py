@@ -1,4 +1,4 @@
-"""The replay buffer's state: only the new rows where its class offers them, and otherwise everything."""
+"""The replay buffer's state: new and rewritten rows if its class offers rows, and otherwise everything."""
 
 import io
 import json
@@ -12,6 +12,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from rlframe.buffers.changes import RowDigests
 from rlframe.buffers.rows import STOCK_CLASSES, has_rows, row_arrays, row_attributes
 from rlframe.buffers.storage import (
     EXTRAS,
@@ -46,6 +47,8 @@ class BufferState:
         self._saved: RowIndex | None = None
         self._saved_step = 0
         self._staged: RowIndex | None = None
+        self._digests = RowDigests()
+        self._rewritten: np.ndarray | None = None
 
     def save(self, checkpoint: Path) -> list[str]:
         """Returns what could not be saved."""
@@ -57,7 +60,7 @@ class BufferState:
         end = self._saved.end + (step - self._saved_step) // buffer.n_envs if self._saved else -1
         if end < 0 or (end % buffer.buffer_size, end >= buffer.buffer_size) != (buffer.pos, buffer.full):
             self._saved, end = None, buffer.pos + buffer.buffer_size * buffer.full
-        index = write_rows(self._folder, row_arrays(buffer), end, self._saved)
+        index = write_rows(self._folder, row_arrays(buffer), end, self._saved, self._find_rewritten_rows())
         (checkpoint / BUFFER_INDEX).write_text(json.dumps(index.to_json()))
         np.savez(checkpoint / EXTRAS, allow_pickle=False, **self._extras())
         self._staged = index
@@ -71,6 +74,7 @@ class BufferState:
         """Until then a failed sync may have lost the new rows, and the next attempt writes them again."""
         if self._staged:
             self._saved, self._saved_step, self._staged = self._staged, self._model.num_timesteps, None
+            self._rewritten = None
 
     @store.patient
     def load(self, checkpoint: Path, damaged: list[Segment]) -> str | None:
@@ -89,7 +93,10 @@ class BufferState:
         with np.load(io.BytesIO((checkpoint / EXTRAS).read_bytes())) as extras:
             self._load_extras(extras)
             if extras["sample_crc32"] != self._sample_checksum():
-                return "something had rewritten old rows of the replay buffer, and only new rows are saved"
+                return "something had rewritten old rows of the replay buffer, and that was not saved"
+        self._digests, self._rewritten = RowDigests(), None
+        if self._learner.runs_users_code:
+            self._digests.update(row_arrays(self._buffer), self._buffer.size())
         self._saved, self._saved_step = index, self._model.num_timesteps
         return None
 
@@ -111,6 +118,19 @@ class BufferState:
         if isinstance(buffer, HerReplayBuffer):
             for column in columns:
                 buffer._compute_episode_length(int(column))
+
+    def _find_rewritten_rows(self) -> np.ndarray | None:
+        """A mask of those that have changed since the last commit. SB3 and rlframe only add rows."""
+        buffer = self._buffer
+        if not self._learner.runs_users_code:
+            return None
+        changed = self._digests.update(row_arrays(buffer), buffer.size())
+        if buffer.optimize_memory_usage:  # `add` has put the next observation there, which `_extras` saves
+            changed[buffer.pos] = False
+        if self._rewritten is not None and len(self._rewritten) == len(changed):  # from a save that failed
+            changed |= self._rewritten
+        self._rewritten = changed
+        return changed
 
     def _follow_the_model(self) -> ReplayBuffer:
         """A callback may have given it another buffer, as `load_replay_buffer` does."""

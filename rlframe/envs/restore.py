@@ -46,6 +46,8 @@ class EnvRestorer:
         self._attempts = _Attempts(folder / "attempts.json")
         self._is_used = False
         self._end: dict[str, Any] | None = None
+        self._mismatched: set[str] = set()
+        """The methods that failed because an env gave another reply."""
 
     def restore(self, saved: dict[str, Any], folder: Path, *, has_changed: bool) -> Restored:
         """`has_changed` says that the code or the machine has, so that the env is not to blame."""
@@ -56,6 +58,7 @@ class EnvRestorer:
             try:
                 transitions = self._attempt(method)
             except MismatchError as mismatch:
+                self._mismatched.add(method)
                 failures[method] = f"gave another reply to {mismatch}"
             except _OutOfTimeError:
                 failures[method] = f"did not end within {journals.REPLAY_LIMIT_SECONDS} s, over all attempts"
@@ -70,12 +73,12 @@ class EnvRestorer:
                 self._journal.load_state_dict(saved, folder)
                 if method == "replay":
                     return Restored(method, transitions)
-                is_unrepeatable = unseeded or (not has_changed and self._failed_by_itself(failures))
+                is_unrepeatable = unseeded or (not has_changed and self._failed_by_itself())
                 problems = [self._unrepeatable(unseeded)] if is_unrepeatable else []
                 if doubt := self._doubt():
                     problems.append(self._unproven(doubt, transitions, failures))
                 return Restored(method, transitions, problems)
-        if not unseeded and self._load_unchecked(failures):
+        if not unseeded and self._load_unchecked():
             return Restored("snapshot", unproven=self._changed_from_outside())
         return Restored(problems=[self._why_reset(failures, unseeded, has_changed)])
 
@@ -154,10 +157,10 @@ class EnvRestorer:
         self._is_used = False
         return transitions
 
-    def _load_unchecked(self, failures: dict[str, str]) -> bool:
+    def _load_unchecked(self) -> bool:
         """No replay can match if a callback has changed the env without a call. The last snapshot can."""
         end = self._saved["end"]
-        if not (end["is_shared"] and not end["unsaved"] and failures.get("snapshot", "").startswith("gave")):
+        if not (end["is_shared"] and not end["unsaved"] and "snapshot" in self._mismatched):
             return False
         self._journal.start_again()
         try:
@@ -212,10 +215,10 @@ class EnvRestorer:
             signs.append("its first reset gave another observation for the same seed")
         return signs
 
-    def _failed_by_itself(self, failures: dict[str, str]) -> bool:
+    def _failed_by_itself(self) -> bool:
         """A callback may have changed the env without a call, and then a replay has to differ."""
         could_be_others = self._saved["end"]["is_shared"] or self._journal.is_of_this_process(self._saved)
-        return failures.get("replay", "").startswith("gave") and not could_be_others
+        return "replay" in self._mismatched and not could_be_others
 
     def _unrepeatable(self, signs: list[str]) -> str:
         sign = f": {signs[0]}" if signs else ""
@@ -237,7 +240,7 @@ class EnvRestorer:
     def _why_reset(self, failures: dict[str, str], unseeded: list[str], has_changed: bool) -> str:
         if self._mode == "reset":
             return "env.restore=reset cut the open episodes short"
-        if not has_changed and (unseeded or self._failed_by_itself(failures)):
+        if not has_changed and (unseeded or self._failed_by_itself()):
             return f"the open episodes were cut short, since {self._unrepeatable(unseeded)}"
         starts = {"replay": "the start", "snapshot": "a snapshot"}
         tried = " and ".join(

@@ -8,14 +8,15 @@ have changed, and loading it writes those in place. Only objects that were made 
 
 import copy
 import io
-import pickle
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 from rlframe.snapshot import pickling
+from rlframe.snapshot.blobs import BlobCache, Blobs
 from rlframe.snapshot.contents import (
     CONTENT,
     ITEMS,
@@ -43,6 +44,9 @@ class Snapshot(TypedDict):
     entries: list[tuple[str, str, str]]
     """An object's name, the key of its part, and whether that is "changed", "constant" or "removed"."""
     values: bytes
+    """A pickle for each entry."""
+    blobs: Blobs
+    """The large data that those pickles refer to."""
     unsaved: list[str]
     """What may hold state and is not in here."""
     outside: list[str]
@@ -67,6 +71,7 @@ class Baseline:
         self._by_name = {each.name: each for each in walk.tracked.values() if each}
         self._names, self._device = pickling.Names(walk.objects), device
         self._pickled_ids: set[int] = set()
+        self._caches: dict[Any, BlobCache] = defaultdict(BlobCache)
         self.has_users_code = walk.code.was_met
         self.has_ties = walk.has_ties
         """Whether it holds what a fork would lose or share: a thread, a socket, a file that is being read."""
@@ -77,8 +82,23 @@ class Baseline:
         """In that root, or in what all roots share."""
         return any(gap.root in (root, None) for gap in self._walk.gaps)
 
-    def save(self, *, only: Sequence[str | None] | None = None, constants: bool = False) -> Snapshot:
-        """`only` names roots, in order. `constants` adds the small unchanged parts of the user's objects."""
+    def is_named_in_code(self, name: str) -> bool:
+        """Whether the user's code mentions a global or an attribute of that name."""
+        return any(name in (each.names_in_use or ()) for each in self._by_name.values())
+
+    def save(
+        self,
+        *,
+        only: Sequence[str | None] | None = None,
+        constants: bool = False,
+        optional: Collection[str] = (),
+        optional_classes: Collection[str] = (),
+    ) -> Snapshot:
+        """`only` names roots, in order. `constants` adds the small unchanged parts of the user's objects.
+
+        What cannot be saved is listed in the snapshot, unless it belongs to one of the `optional` roots
+        or is an object of one of the `optional_classes`, which are given by name.
+        """
         objects = [each for each in self._by_name.values() if only is None or each.root in only]
         if not constants:  # a simulator has hundreds of arrays that never change
             objects = [each for each in objects if not each.is_untouched_memory()]
@@ -95,15 +115,21 @@ class Baseline:
             if each.is_under_state_dict and offers_state(each.value):
                 entries.append((each, OWN_STATE, "changed", each.value.state_dict()))
         entries = [entry for entry in entries if not self._is_handle(entry)]
-        entries, values, unpickled = self._pickle(entries, replaced)
-        gaps += unpickled
+        entries, pickled, unpickled = self._pickle(entries, replaced, self._caches[tuple(only or ())])
+        assert pickled.splitter is not None
+        gaps = [
+            gap
+            for gap in gaps + unpickled
+            if gap.root not in optional and gap.class_name not in optional_classes
+        ]
         for file in (each for each in objects if each.kind is Kind.FILE and is_input(each.value)):
             if not file.read():  # which is the case while a loop reads its lines
                 gaps.append(Gap(file.root, f"{file.name} (the position in a file)", is_outside=True))
         generators = (each for each in objects if STATE in each.changed and not each.is_in_space)
         return Snapshot(
             entries=[(tracked.name, key, how) for tracked, key, how, _ in entries],
-            values=values,
+            values=pickled.data,
+            blobs=pickled.splitter.finish(),
             unsaved=[gap.description for gap in gaps if not gap.is_outside],
             outside=[gap.description for gap in gaps if gap.is_outside],
             shares_state=any(tracked.root is None and how != "constant" for tracked, _, how, _ in entries),
@@ -121,7 +147,10 @@ class Baseline:
         entries, misplaced, own_states = list(snapshot["entries"]), [], []
         while entries and not wanted(*entries[-1]):  # their classes may be gone
             entries.pop()
-        values = pickling.loads(io.BytesIO(snapshot["values"]), self.resolve)
+        blobs = snapshot.get("blobs", Blobs())
+        values = pickling.loads(
+            io.BytesIO(snapshot["values"]), lambda name: blobs.get(name) or self.resolve(name)
+        )
         for (name, key, how), (value, unknown) in zip(entries, values, strict=False):
             if not wanted(name, key, how):
                 continue
@@ -169,12 +198,12 @@ class Baseline:
     def dump_parts(self, owner: str, parts: Mapping[str, Any]) -> tuple[list[str], bytes, list[str]]:
         """Copies of an object's parts, for `pickling.loads`: the keys, the values, and what was left out."""
         holder = TrackedObject(owner, None, Kind.PLAIN, owner)
-        entries, values, gaps = self._pickle(
-            [(holder, key, "changed", part) for key, part in parts.items()], set()
+        entries, pickled, gaps = self._pickle(
+            [(holder, key, "changed", part) for key, part in parts.items()], set(), None
         )
         return (
             [entry[1] for entry in entries],
-            values,
+            pickled.data,
             [gap.description for gap in gaps if not gap.is_outside],
         )
 
@@ -204,20 +233,24 @@ class Baseline:
         may_be = type(value) is int and value > 1 << 32 and (self._walk.gaps or tracked.is_under_state_dict)
         return bool(may_be) and _is_mapped(value)
 
-    def _pickle(self, entries: list[_Entry], replaced: set[int]) -> tuple[list[_Entry], bytes, list[Gap]]:
+    def _pickle(
+        self, entries: list[_Entry], replaced: set[int], cache: BlobCache | None
+    ) -> tuple[list[_Entry], pickling.Pickled, list[Gap]]:
         """Leaves out the entries that cannot be pickled."""
-        with suppress(pickle.PicklingError):
-            values, self._pickled_ids = pickling.dumps([entry[3] for entry in entries], self._names, replaced)
-            return entries, values, []
+        with suppress(pickling.UnpicklableError):
+            pickled = pickling.dumps([entry[3] for entry in entries], self._names, replaced, cache)
+            self._pickled_ids = pickled.ids
+            return entries, pickled, []
         kept, gaps = [], []
         for entry in entries:
             try:
-                pickling.dumps([entry[3]], self._names, replaced)
+                pickling.dumps([entry[3]], self._names, replaced, cache)
                 kept.append(entry)
-            except pickle.PicklingError as error:
+            except pickling.UnpicklableError as error:
                 gaps += _gaps_for(entry, error)
-        values, self._pickled_ids = pickling.dumps([entry[3] for entry in kept], self._names, replaced)
-        return kept, values, gaps
+        pickled = pickling.dumps([entry[3] for entry in kept], self._names, replaced, cache)
+        self._pickled_ids = pickled.ids
+        return kept, pickled, gaps
 
     def _load_part(self, tracked: TrackedObject, key: str, how: str, value: Any, after_replay: bool) -> None:
         if how != "constant":
@@ -284,7 +317,7 @@ def _detached(part: Any) -> Any:
     return Block(part.data.copy()) if type(part) is Block else part
 
 
-def _gaps_for(entry: _Entry, error: Exception) -> list[Gap]:
+def _gaps_for(entry: _Entry, error: pickling.UnpicklableError) -> list[Gap]:
     """None for a log or a lock that was opened since the start, or where `state_dict` answers for it."""
     tracked, key, how, value = entry
     if key != OWN_STATE and (tracked.is_under_state_dict or how == "constant"):
@@ -295,7 +328,7 @@ def _gaps_for(entry: _Entry, error: Exception) -> list[Gap]:
     kinds = {kind_of(item) for item in items} - {Kind.ATOM}
     description = f"{tracked.name}.{key}".removesuffix(f".{ITEMS}") + f" ({error})"
     if not kinds or not kinds <= {Kind.OUTPUT, Kind.FILE, Kind.CONNECTION}:
-        return [Gap(tracked.root, description)]
+        return [Gap(tracked.root, description, class_name=error.class_name)]
     is_outside = Kind.CONNECTION in kinds or any(
         kind_of(item) is Kind.FILE and is_input(item) for item in items
     )

@@ -157,6 +157,11 @@ def _has_only_attributes(cls: type) -> bool:
     )
 
 
+def has_attributes(value: Any) -> bool:
+    """An enum's member has some, and so may an instance of a subclass of int, str or tuple."""
+    return bool(type(value).__dictoffset__)
+
+
 def offers_state(value: Any) -> bool:
     """torch's own pair covers only a module's weights, and so does not speak for it."""
     methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
@@ -264,7 +269,7 @@ def parts_within(contents: dict[str, Any], is_mapping: bool) -> Iterator[tuple[s
             yield f".{key}", part
             continue
         for index, item in enumerate(part):
-            if kind_of(item) is not Kind.ATOM:
+            if kind_of(item) is not Kind.ATOM or has_attributes(item):
                 label = part[index - 1] if is_mapping and index % 2 else None
                 yield f"[{label!r}]" if type(label) in (str, int) else f"[#{index}]", item
 

@@ -9,12 +9,13 @@ import sys
 import threading
 import types
 import weakref
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -22,10 +23,13 @@ from gymnasium.utils import EzPickle
 from numpy.lib.array_utils import byte_bounds
 
 from rlframe.runs import migrations
-from rlframe.snapshot.contents import Block, Kind, flat_bytes, kind_of, read, write
+from rlframe.snapshot.blobs import LEAST_BYTES, LEAST_ITEMS, BlobCache, Reference, Splitter, items_of
+from rlframe.snapshot.contents import ITEMS, Block, Items, Kind, flat_bytes, kind_of, read, write
 
 DEVICE = "the run's device"
 _LARGE_BYTES = 1 << 20
+_LEAST_LENGTH_TO_SPLIT: dict[type, int] = {bytes: LEAST_BYTES, str: LEAST_BYTES}
+_LEAST_LENGTH_TO_SPLIT |= dict.fromkeys([Items, list, dict, deque, OrderedDict, defaultdict], LEAST_ITEMS)
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
@@ -47,21 +51,43 @@ class Names:
         return [value for value in self.objects.values() if kind_of(value) is Kind.TENSOR]
 
 
-def dumps(values: Sequence[Any], names: Names, by_value: Collection[int] = ()) -> tuple[bytes, set[int]]:
-    """The values one after another, with what they share kept shared; and the ids of all that they hold."""
+class UnpicklableError(pickle.PicklingError):
+    def __init__(self, class_name: str) -> None:
+        super().__init__(f"a {class_name}")
+        self.class_name = class_name
+
+
+class Pickled(NamedTuple):
+    data: bytes
+    ids: set[int]
+    """Of all the objects that it holds copies of."""
+    splitter: Splitter | None
+
+
+def dumps(
+    values: Sequence[Any], names: Names, by_value: Collection[int] = (), cache: BlobCache | None = None
+) -> Pickled:
+    """The values one after another, with what they share kept shared. With `cache`, large data is in blobs.
+
+    Only the end of a pass shows that two values share what was copied for one. Another pass then follows.
+    """
     whole_arrays: set[int] = set()
+    shared: set[int] = set()
     while True:
-        file = io.BytesIO()
-        pickler = _Pickler(file, names, by_value, whole_arrays)
+        file, splitter = io.BytesIO(), Splitter(cache, names.by_id, shared) if cache else None
+        pickler = _Pickler(file, names, by_value, whole_arrays, splitter)
         try:
             for value in values:
                 pickler.dump(value)
         except Exception as error:  # a user's __reduce__ may raise anything
-            raise pickle.PicklingError(f"a {pickler.last_class.__name__}") from error
-        pickled = set(pickler.memo.copy())
-        if not (cut_short := pickler.cut_from & pickled):
-            return file.getvalue(), pickled
+            raise UnpicklableError(pickler.last_class.__name__) from error
+        pickled = {*pickler.memo.copy(), *pickler.large}
+        copied_twice = splitter.add_copied_ids(pickled) - shared if splitter else set()
+        cut_short = pickler.cut_from & pickled
+        if not (cut_short or copied_twice):
+            return Pickled(file.getvalue(), pickled, splitter)
         whole_arrays |= cut_short
+        shared |= copied_twice
 
 
 def loads(file: BinaryIO, resolve: Callable[[str], Any]) -> Iterator[tuple[Any, list[str]]]:
@@ -80,7 +106,9 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(*migrations.current_name(module, name))
 
-    def persistent_load(self, name: str) -> Any:
+    def persistent_load(self, name: str | tuple[Any]) -> Any:
+        if isinstance(name, tuple):  # it holds what a `_Large` stood for
+            return name[0]
         try:
             return self.resolve(name)
         except KeyError:
@@ -95,19 +123,52 @@ class _Storage:
         self.tensor = tensor
 
 
+class _Large:
+    """Stands for a value that is stored as blobs. Pickle lets no one change how a built-in type is saved."""
+
+    def __init__(self, value: Any, reduced: tuple[Any, ...]) -> None:
+        self.value, self._reduced = value, reduced  # keeping the value keeps its id from being reused
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, names: Names, by_value: Collection[int], whole: set[int]) -> None:
+    def __init__(
+        self,
+        file: io.BytesIO,
+        names: Names,
+        by_value: Collection[int],
+        whole: set[int],
+        splitter: Splitter | None,
+    ) -> None:
         super().__init__(file, protocol=4)
         self._names, self._by_value, self._whole_arrays = names, by_value, whole
+        self._splitter = splitter
+        self.large: dict[int, _Large] = {}
+        self._small: dict[int, Any] = {}
         self.last_class: type = object
         self.cut_from: set[int] = set()
         """Large arrays of which only a small view was saved. That is wrong if they turn up themselves."""
 
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: Any) -> str | tuple[_Large] | None:
         if value is DEVICE:
             return DEVICE
         name = self._names.by_id.get(id(value))
-        return None if name is None or id(value) in self._by_value else name
+        if name is not None and id(value) not in self._by_value:
+            return name
+        cls = type(value)
+        if cls is Reference:
+            return str(value.name)
+        least = _LEAST_LENGTH_TO_SPLIT.get(cls)
+        if least is None or len(value) < least or self._splitter is None or id(value) in self._small:
+            return None
+        if id(value) not in self.large:
+            if (reduced := _reduced_to_blobs(value, self._splitter)) is None:
+                self._small[id(value)] = value
+                return None
+            self.large[id(value)] = _Large(value, reduced)
+        return (self.large[id(value)],)
 
     def reducer_override(self, value: Any) -> Any:
         cls, kind = type(value), kind_of(value)
@@ -200,6 +261,20 @@ class _Pickler(cloudpickle.Pickler):
         )
 
 
+def _reduced_to_blobs(value: Any, splitter: Splitter) -> tuple[Any, ...] | None:
+    """What `__reduce__` would return for a long string or container. None if it takes little room."""
+    cls = type(value)
+    if cls is bytes:
+        return joined_bytes, (splitter.split_bytes(value), len(value))
+    if cls is str:
+        return joined_text, (splitter.split_bytes(value.encode(errors="surrogatepass")),)
+    parts = {ITEMS: value} if cls is Items else read(value, Kind.CONTAINER)
+    if not (chunks := splitter.split_items(parts.pop(ITEMS))):
+        return None
+    arguments = ((), value.maxlen) if cls is deque else (value.default_factory,) if cls is defaultdict else ()
+    return cls, arguments, (chunks, parts), None, None, fill_from_chunks
+
+
 def _can_be_imported(value: Any) -> bool:
     if kind_of(value) in (Kind.CLASS, Kind.FUNCTION):
         with suppress(AttributeError, KeyError):
@@ -221,14 +296,31 @@ def _is_light_output(cls: type) -> bool:
 
 
 def _pickles_only_in_part(value: Any) -> bool:
-    """EzPickle saves the constructor's arguments, and SB3's classes leave out their env."""
+    """EzPickle saves the constructor's arguments, SB3 leaves out the env, and a parametrized layer raises."""
     return isinstance(value, EzPickle) or str(getattr(value.__getstate__, "__module__", "")).startswith(
-        "stable_baselines3."
+        ("stable_baselines3.", "torch.nn.utils.parametrize")
     )
 
 
 def block_of(data: bytes) -> Block:
     return Block(np.frombuffer(bytearray(data), np.uint8))
+
+
+# A blob is None if its file was damaged. The value then only has to load, and will not be used.
+
+
+def joined_bytes(blobs: tuple[Any, ...], size: int) -> bytes:
+    return bytes(size) if None in blobs else b"".join(blobs)
+
+
+def joined_text(blobs: tuple[Any, ...]) -> str:
+    return "" if None in blobs else b"".join(blobs).decode(errors="surrogatepass")
+
+
+def fill_from_chunks(container: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    chunks, attributes = state
+    if all(blob is not None for blob, _ in chunks):
+        fill(container, attributes | {ITEMS: [item for chunk in chunks for item in items_of(*chunk)]})
 
 
 def view_of(base: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:

@@ -16,7 +16,7 @@ import xxhash
 from rlframe.snapshot import contents
 from rlframe.snapshot.contents import CONTENT, POSITION, STATE, Block, Items, Kind, kind_of, linked
 
-OWN_STATE = "[state_dict]"
+OWN_STATE, CLASS = "[state_dict]", "__class__"
 _BULK_ITEMS = 4_000  # a longer container is data, whose items are watched together
 _MOST_CONSTANT_BYTES = 1 << 16
 
@@ -41,6 +41,11 @@ class TrackedObject:
     """A part stays in here for good, so that any later snapshot can be laid over an earlier one."""
     blocks: dict[str, Block] | None = None
     """If it is nothing but memory. They are cut once, since a simulator has hundreds of arrays."""
+    first_class: type = field(init=False)
+    """An object may be given another class, as torch's parametrizations do to a layer."""
+
+    def __post_init__(self) -> None:
+        self.first_class = type(self.value)
 
     def read(self) -> dict[str, Any]:
         value = self.value
@@ -53,6 +58,8 @@ class TrackedObject:
         parts = contents.read(value, self.kind)
         if self.kind is Kind.TENSOR and CONTENT not in self.skip:
             parts |= contents.tensor_memory(value)
+        if self.kind is Kind.PLAIN and (type(value) is not self.first_class or CLASS in self.changed):
+            parts[CLASS] = type(value)
         for key in self.skip:
             parts.pop(key, None)
         return parts
@@ -60,12 +67,16 @@ class TrackedObject:
     def write(self, key: str, part: Any) -> None:
         if self.kind is Kind.MODULE:
             self.value[key] = part
+        elif key == CLASS:
+            object.__setattr__(self.value, CLASS, part)
         else:
             contents.write(self.value, self.kind, key, part)
 
     def remove(self, key: str) -> None:
         if self.kind is Kind.MODULE:
             self.value.pop(key, None)
+        elif key == CLASS:
+            self.write(CLASS, self.first_class)
         else:
             contents.remove(self.value, self.kind, key)
 

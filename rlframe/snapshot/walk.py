@@ -3,6 +3,7 @@
 Only the user's code is followed. That of the libraries is known to keep no state of its own.
 """
 
+import enum
 import random
 import sys
 import sysconfig
@@ -21,6 +22,7 @@ from rlframe.snapshot.contents import (
     ITEMS,
     Block,
     Kind,
+    has_attributes,
     is_input,
     kind_of,
     linked,
@@ -43,6 +45,8 @@ class Gap(NamedTuple):
     description: str
     is_outside: bool = False
     """The state would be behind a socket, in a file or in compiled code."""
+    class_name: str | None = None
+    """Of the object that could not be pickled."""
 
 
 class Walk:
@@ -87,12 +91,17 @@ class Walk:
 
     def _meet(self, value: Any, name: str, holder: TrackedObject | None, root: str | None = None) -> None:
         kind = kind_of(value)
-        if kind is Kind.ATOM or id(value) in self.tracked:
+        if id(value) in self.tracked:
             return
         if kind is Kind.LINK:
             for index, part in enumerate(linked(value)):
                 self._meet(part, f"{name}[{index}]", holder)
-            return
+        if kind in (Kind.ATOM, Kind.LINK):
+            if not (has_attributes(value) and self.code.is_own(value)):
+                return
+            kind = Kind.PLAIN  # its value is fixed, and its attributes are not
+            if isinstance(value, enum.Enum):  # which all envs share, whichever of them leads to it
+                name, holder = f"{type(value).__module__}.{type(value).__qualname__}.{value.name}", None
         is_own = self.code.is_own(value)
         is_global = kind in (Kind.CLASS, Kind.FUNCTION) and "<" not in value.__qualname__
         if kind is Kind.MODULE or (is_global and not is_own):
@@ -137,7 +146,8 @@ class Walk:
             arrays: list[np.ndarray] = []
             tracked.marks = {CONTENT: pickled_digest(value, arrays)}
             if tracked.marks[CONTENT] is None:
-                self._note_gap(tracked, f"{name} (a {type(value).__name__})")
+                class_name = type(value).__name__
+                self._note_gap(tracked, f"{name} (a {class_name})", class_name=class_name)
             for index, array in enumerate(arrays):  # a row of a DataFrame is a view of one
                 self._meet(array, f"{name}[{index}]", tracked)
             return
@@ -176,9 +186,9 @@ class Walk:
             if kind_of(value) is Kind.MODULE and self.code.is_own(value) and id(vars(value)) not in followed:
                 self._follow(vars(value), names, followed)
 
-    def _note_gap(self, holder: TrackedObject | None, description: str, is_outside: bool = False) -> None:
+    def _note_gap(self, holder: TrackedObject | None, description: str, **details: Any) -> None:
         if not (holder and holder.is_under_state_dict):
-            self.gaps.append(Gap(holder.root if holder else None, description, is_outside))
+            self.gaps.append(Gap(holder.root if holder else None, description, **details))
 
 
 class OwnCode:

@@ -54,7 +54,6 @@ def final_rows(run):
         ),
         ("callbacks.checkpoint.save_replay_buffer=false", "", "buffer was not saved.*warms up again"),
         ("callbacks.checkpoint.save_vecnormalize=false", "", "statistics were not saved"),
-        ("+callbacks.mine._target_=toy_learners.ScaleOldRewards", "", "rewritten old rows"),
         ("env.id=toys.GlobalWalk", "env.workers=1", "env.workers changed from 0 to 1"),
         ("threads=1", "threads=2", "threads changed from 1 to 2"),
     ],

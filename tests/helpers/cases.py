@@ -69,6 +69,11 @@ ALGORITHMS = {
     "leaves-the-engine": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.FreezeForAWhile"],
     "new-parameter": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.NewStd"],
     "own-buffer": [*SAC, *WALK, "buffer._target_=toy_learners.FadingBuffer", "buffer.kwargs.fade=0.99"],
+    "rewritten-rows": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.SpreadsReturn"],
+    "all-rows-rewritten": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.ScaleOldRewards"],
+    "last-locals": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.ReadsLastLocals"],
+    "last-rollout": [*PPO, *WALK, "algo._target_=toy_learners.ReusesRollouts"],
+    "parametrized": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.LateSpectralNorm"],
     "own-rows": [*SAC, *WALK, "buffer._target_=toy_learners.Prioritised"],
 }
 
@@ -120,6 +125,7 @@ HIDDEN_STATE = {
         "env.kwargs.ingredients=[ModuleState,NativeWithStateDict]",
         "env.workers=2",
     ],
+    "enum": [*PPO, MIXED, "env.kwargs.ingredients=[StateOnConstants,ChangesClass]"],
     "beyond-snapshots": [*PPO, MIXED, "env.kwargs.ingredients=[Yielding,Native]"],
     "random-mass": [
         *PPO,

@@ -147,7 +147,10 @@ def plain(value):
 
 def _parts(snapshot):
     """Of the learner or of envs, by the path to each. What was there from the start appears as None."""
-    parts, values = {}, pickling.loads(io.BytesIO(snapshot["values"]), _without_references)
+    parts, blobs = {}, snapshot.get("blobs", {})
+    values = pickling.loads(
+        io.BytesIO(snapshot["values"]), lambda name: blobs.get(name) or _without_references(name)
+    )
     with suppress(AttributeError):  # pandas cannot make a row of a frame that is not there
         for (name, key, _), (value, _) in zip(snapshot["entries"], values, strict=False):
             parts[f"{name}.{key}"] = None if key == "address" else value

@@ -4,6 +4,7 @@ Some keep state in this module, so each run of them needs a process of its own.
 """
 
 import ctypes
+import enum
 import itertools
 import os
 import random
@@ -232,6 +233,49 @@ class NativeWithStateDict(Ingredient):
 
     def load_state_dict(self, value):
         self.memory.contents.value = value
+
+
+class Stage(enum.Enum):
+    EASY, HARD = 0, 1
+
+    def __init__(self, value):
+        self.plays = 0
+
+
+class Tag(str):
+    uses = 0
+
+
+class StateOnConstants(Ingredient):
+    def __init__(self):
+        self.tag = Tag("door")
+
+    def reset(self, env):
+        Stage(env.episodes % 2).plays += 1
+        self.tag.uses += 1
+
+    def bonus(self, env, push):
+        return 1 / Stage(env.episodes % 2).plays + 1 / self.tag.uses
+
+
+class Awake:
+    gain = 1.0
+
+
+class Asleep:
+    gain = 0.0
+
+
+class ChangesClass(Ingredient):
+    def __init__(self):
+        self.guard = Awake()
+
+    def reset(self, env):
+        if env.episodes % 3 == 2:
+            self.guard.__class__ = Asleep if type(self.guard) is Awake else Awake
+
+    def bonus(self, env, push):
+        return self.guard.gain
 
 
 INGREDIENTS = {cls.__name__: cls for cls in [*Ingredient.__subclasses__(), NewViews]}

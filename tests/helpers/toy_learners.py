@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from stable_baselines3 import SAC
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -319,3 +319,54 @@ class SavesItself(ReplayBuffer):
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+class SpreadsReturn(BaseCallback):
+    """Rewrites rows that a checkpoint has saved already."""
+
+    def _on_step(self):
+        if self.locals["dones"][0]:
+            buffer = self.model.replay_buffer
+            rows = np.arange(buffer.pos - 16, buffer.pos) % buffer.buffer_size
+            buffer.rewards[rows, 0] = buffer.rewards[rows, 0].mean()
+        return True
+
+
+class ReadsLastLocals(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_rollout_start(self):
+        if self.num_timesteps:
+            assert self.locals["new_obs"] is self.model._last_obs
+            self.model.ent_coef = 0.1 * abs(float(self.locals["rewards"].mean()))
+            self.locals["rollout_buffer"].gae_lambda *= 0.99
+
+
+class ReusesRollouts(PPO):
+    """Trains on each rollout once more before it collects the next."""
+
+    def collect_rollouts(self, *args, **kwargs):
+        if self.rollout_buffer.full:
+            self.train()
+        return super().collect_rollouts(*args, **kwargs)
+
+
+class LateSpectralNorm(BaseCallback):
+    def _on_step(self):
+        if self.num_timesteps == 99:
+            torch.nn.utils.parametrizations.spectral_norm(self.model.policy.mlp_extractor.value_net[0])
+        return True
+
+
+class LambdaOnItself(BaseCallback):
+    """Gives the model a function through which pickle reaches the whole run."""
+
+    rate = 1e-3
+
+    def _on_training_start(self):
+        self.model.lr_schedule = lambda _: self.rate
+
+    def _on_step(self):
+        self.rate *= 0.99
+        return True

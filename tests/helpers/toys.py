@@ -322,3 +322,19 @@ class Days(gym.Env):
     def step(self, action):
         self.hour += 1
         return np.zeros(1, np.float32), self.days[self.day, self.hour] * action, self.hour == 4, False, {}
+
+
+class Hoarder(Walk):
+    """Loads a table of 4 MB at its first step, and adds 8 kB to a history at each."""
+
+    def __init__(self, is_restless=False):
+        super().__init__()
+        self.is_restless, self.table, self.history = is_restless, None, []
+
+    def step(self, action):
+        if self.table is None or (self.is_restless and not self.steps):
+            self.table = np.random.default_rng(self.episodes * self.is_restless).random(500_000)
+        self.history.append({"step": self.steps, "scan": self.np_random.random(1_000)})
+        observation, reward, *rest = super().step(action)
+        recalled = self.history[len(self.history) // 2]["scan"][0] + self.table[len(self.history) * 999]
+        return observation, reward + recalled, *rest

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,12 +43,10 @@ def check_yaml(text: str | bytes, subject: object) -> None:
     """Reads only the parser's events, which takes no recursion and expands no alias."""
     if len(text) > MAX_CHARACTERS:
         raise _too_large(subject)
-    for parser in (yaml.CSafeLoader, yaml.SafeLoader):  # OmegaConf's is the second, which is more lenient
-        try:
+    # libyaml is quick, and OmegaConf loads with PyYAML's own parser, which accepts more.
+    for parser in (yaml.CSafeLoader, yaml.SafeLoader):
+        with suppress(yaml.YAMLError):  # whoever loads the text stops at the same place, and explains it
             return _measure(yaml.parse(text, parser), subject)
-        except yaml.YAMLError as error:  # whoever loads the text stops at the same place, and explains it
-            if "nesting depth" in str(error):
-                raise _too_deep(subject) from None
     return None
 
 

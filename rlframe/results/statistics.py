@@ -6,41 +6,26 @@ task counts alike, however many seeds it has.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import stats
 
-_RESAMPLES, _AT_ONCE = 2_000, 200
+_RESAMPLES = 2_000
+_VALUES_AT_ONCE = 1_000_000  # bounds the memory of a bootstrap
 _MAX_POINTS = 300
 
 
 def interquartile_mean(values: ArrayLike, axis: int = 0) -> Any:
     """The mean of the middle half. Nothing is left out of fewer than four values."""
-    ordered = np.moveaxis(np.sort(values, axis), axis, 0)
-    return ordered[len(ordered) // 4 : len(ordered) - len(ordered) // 4].mean(axis=0)
+    return stats.trim_mean(values, 0.25, axis)
 
 
 def bootstrap_interval(values: ArrayLike, statistic: Callable[..., Any] = np.mean) -> tuple[Any, Any]:
     """By percentiles, over the first axis, and the same every time. NaN for a single value."""
-    values = np.asarray(values, float)
-    if len(values) < 2:
-        return (np.full(values.shape[1:], np.nan)[()],) * 2
-    if values.ndim > 1 and statistic is np.mean:  # of curves, where a product is far quicker
-        counts = np.array([np.bincount(picks, minlength=len(values)) for picks in _resamples(len(values))])
-        estimates = counts @ values / len(values)
-    else:
-        batches = np.split(_resamples(len(values)), _RESAMPLES // _AT_ONCE if len(values) > _AT_ONCE else 1)
-        estimates = np.concatenate([statistic(values[picks], axis=1) for picks in batches])
-    low, high = np.percentile(estimates, [2.5, 97.5], axis=0)
-    return low, high
-
-
-@lru_cache(maxsize=8)
-def _resamples(count: int) -> np.ndarray:
-    """SciPy's bootstrap is slow to set up, and a report may have thousands of groups."""
-    return np.random.default_rng(0).integers(count, size=(_RESAMPLES, count), dtype=np.int32)
+    return stratified_interval([np.asarray(values, float).T], partial(statistic, axis=-1))
 
 
 def mean_curve(seeds: Sequence[Sequence[tuple[np.ndarray, np.ndarray]]]) -> tuple[np.ndarray, ...]:
@@ -59,16 +44,15 @@ def mean_curve(seeds: Sequence[Sequence[tuple[np.ndarray, np.ndarray]]]) -> tupl
 
 def stratified_interval(tasks: Sequence[np.ndarray], statistic: Callable[..., Any]) -> tuple[Any, Any]:
     """The seeds of each task are resampled among themselves. NaN if a task has only one."""
-    from scipy import stats  # which takes a second to import
-
-    if min(map(len, tasks)) < 2:
+    if min(task.shape[-1] for task in tasks) < 2:
         return (np.full(np.shape(statistic(*tasks)), np.nan)[()],) * 2
     result = stats.bootstrap(
         tasks,
         lambda *samples, axis: statistic(*samples),
         n_resamples=_RESAMPLES,
-        batch=_AT_ONCE,
+        batch=max(1, _VALUES_AT_ONCE // sum(task.size for task in tasks)),
         vectorized=True,
+        axis=-1,
         method="percentile",
         rng=0,
     )
@@ -98,8 +82,6 @@ def performance_profile(thresholds: np.ndarray, *tasks: np.ndarray) -> np.ndarra
 
 def probability_of_improvement(*tasks: np.ndarray) -> Any:
     """That a run of one method beats a run of another on a random task. The first half are the one's."""
-    from scipy import stats
-
     chances = []
     for ours, theirs in zip(tasks[: len(tasks) // 2], tasks[len(tasks) // 2 :], strict=True):
         m, n = ours.shape[-1], theirs.shape[-1]

@@ -11,8 +11,9 @@ from rlframe.cli.arguments import user_path
 from rlframe.errors import UsageError
 from rlframe.runs.store import write_atomically
 from rlframe.text import printable
+from rlframe.zoo.algorithm import ALGORITHMS, algorithm_named_by
 from rlframe.zoo.experiment import convert
-from rlframe.zoo.hyperparams import ALGORITHMS, algorithm_named_by, read_zoo_file
+from rlframe.zoo.hyperparams import read_zoo_file
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _NAME_LENGTH = 80
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
     source = read_zoo_file(options.file)
-    algo = options.algo or source.algo or algorithm_named_by(options.file)
+    algo = options.algo or algorithm_named_by(source.algo or options.file.name)
     config_dir, folder = _destination(options.out)
     for note in source.notes:
         log.warning(printable(f"{options.file}: {note}"))
@@ -31,7 +32,7 @@ def main(arguments: list[str]) -> None:
     kept = []
     for entry, name in _experiment_names(algo, source.entries).items():
         try:
-            experiment = convert(entry, source.entries[entry], algo)
+            experiment = convert(entry, source.entries[entry], algo, is_guess=not options.algo)
         except UsageError as error:
             print(printable(f"{entry}: not converted: {' '.join(str(error).splitlines())}"))
             continue
@@ -50,7 +51,8 @@ def main(arguments: list[str]) -> None:
         example = min(imported, key=lambda option: len(imported[option]))
         is_searched = config_dir.resolve() == Path("conf").resolve()
         search = [] if is_searched else ["--config-dir", str(config_dir)]
-        print(f"\nImported {len(imported)} of {len(source.entries)} entries into {folder}. To train one:")
+        count = f"{len(imported)} of {len(source.entries)} entries"
+        print(f"\nImported {count} into {folder}, for {ALGORITHMS[algo]}. To train one:")
         print(f"  python -m rlframe {shlex.join([*search, f'experiment={example}'])}")
     if kept:
         raise UsageError(f"Kept {len(kept)} of the files in {folder}, which differ. --force overwrites them.")

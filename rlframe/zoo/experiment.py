@@ -3,6 +3,7 @@
 The entry's settings are converted a section at a time: `env`, then `buffer`, then `algo`.
 """
 
+import difflib
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,14 +15,15 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
+from rlframe.config.algo import AlgoSettings
 from rlframe.config.compose import composing
 from rlframe.config.job import make_job
 from rlframe.config.presets import is_atari
 from rlframe.config.targets import locate
 from rlframe.config.values import Count, Integer, NonNegative, OneOrMore, expecting
 from rlframe.errors import UsageError, did_you_mean
+from rlframe.zoo.algorithm import ALGORITHMS
 from rlframe.zoo.entry import ClassName, Entry, as_data, as_mapping, checked
-from rlframe.zoo.hyperparams import ALGORITHMS
 
 _HER_ALGORITHMS = ("ddpg", "dqn", "qrdqn", "sac", "td3", "tqc")
 
@@ -51,6 +53,8 @@ _NOT_ARGUMENTS = {
     *("_target_", "name", "on_policy", "action_noise"),
     *("replay_ratio", "train_every", "rollout_size", "min_horizon"),
 }
+_ZOO_KEYS = ("n_timesteps", "n_envs", "normalize", "frame_stack", "env_kwargs", "env_wrapper", "callback")
+_MISSPELLING = 0.85  # the likeness from which an unknown key is taken for a known one, mistyped
 _TrainFreq = Annotated[
     Count | tuple[Count, Literal["step", "episode"]], expecting("a number of steps, or [1, episode]")
 ]
@@ -63,10 +67,12 @@ class Experiment:
     """What was left out, what differs from RL Zoo, and what the experiment needs in order to run."""
 
 
-def convert(name: str, settings: Any, zoo_algo: str) -> Experiment:
-    """Raises UsageError with the reason, if the entry cannot be converted."""
+def convert(name: str, settings: Any, zoo_algo: str, is_guess: bool = False) -> Experiment:
+    """Raises UsageError if the entry cannot be converted. `is_guess`: the algorithm comes from a name."""
     entry = Entry(name, settings)
     algo = _her_algorithm(entry) if zoo_algo == "her" else ALGORITHMS[zoo_algo]
+    if is_guess:
+        _refuse_signs_of_another_algorithm(entry, algo)
     groups = {"algo": algo, "env": _stand_in_env(entry, algo)}
     with composing([]):
         overlay = OmegaConf.create(_literal(_overlay(entry, algo, old_her=zoo_algo == "her")))
@@ -83,6 +89,22 @@ def convert(name: str, settings: Any, zoo_algo: str) -> Experiment:
     return Experiment("\n".join(lines), entry.notes)
 
 
+def _refuse_signs_of_another_algorithm(entry: Entry, algo: str) -> None:
+    """A file that was copied from another algorithm's often keeps that one's name."""
+    policy, wrappers = (str(entry.remaining.get(key, "")).lower() for key in ("policy", "env_wrapper"))
+    signs = {
+        "a recurrent policy": "lstmpolicy" in policy and algo != "recurrent_ppo",
+        "action masks": ("maskable" in policy or "actionmasker" in wrappers) and algo != "maskable_ppo",
+        "n_quantiles": "n_quantiles" in str(entry.remaining.get("policy_kwargs")) and algo in ("dqn", "sac"),
+    }
+    unused = entry.remaining.keys() - _algo_defaults(algo).keys()
+    signs |= dict.fromkeys(sorted(unused & AlgoSettings.model_fields.keys()), True)
+    if found := [sign for sign, is_there in signs.items() if is_there]:
+        raise UsageError(
+            f"it has {' and '.join(found)}, which {algo} does not use. Name the algorithm with --algo."
+        )
+
+
 def _her_algorithm(entry: Entry) -> str:
     algo = str(entry.take("model_class")).lower()
     if algo not in _HER_ALGORITHMS:
@@ -97,6 +119,8 @@ def _overlay(entry: Entry, algo: str, old_her: bool) -> dict[str, Any]:
         entry.notes.append("It has no n_timesteps. Add total_timesteps=N.")
     env = env_section(entry, algo)
     callbacks = {f"zoo_{number}": spec for number, spec in enumerate(entry.take_targets("callback"), 1)}
+    if entry.name == "atari" or is_atari(entry.name) or "MiniGrid" in entry.name:
+        callbacks["eval"] = {"deterministic": False}  # as in RL Zoo
     buffer = _buffer_section(entry, old_her) if "replay_ratio" in defaults else {}
     overlay = {
         "preset": "none",
@@ -248,6 +272,9 @@ def _algo_section(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, A
     for key in list(entry.remaining):
         value = entry.take(key)
         if key not in arguments:
+            meant = difflib.get_close_matches(key, [*arguments, *_ZOO_KEYS], cutoff=_MISSPELLING)
+            if meant and key not in AlgoSettings.model_fields:
+                raise UsageError(f"{defaults['name']} has no {key}. Did you mean {meant[0]}?")
             entry.leave_out(key, f"{defaults['name']} has no such setting.{did_you_mean(key, arguments)}")
         elif key in _SCHEDULES:
             algo[key] = _schedule(_number_if_any(as_data(value, key)), key, entry)

@@ -7,15 +7,9 @@ from typing import Any
 
 import yaml
 
+from rlframe.config.limits import check_yaml_file
 from rlframe.errors import UsageError
 from rlframe.zoo.entry import ClassName
-
-# RL Zoo's names, and ours. The entries of its old her.yml each name their own algorithm.
-ALGORITHMS = {
-    **{name: name for name in ("a2c", "ars", "crossq", "ddpg", "dqn", "her", "ppo", "qrdqn", "sac")},
-    **{name: name for name in ("td3", "tqc", "trpo", "maskable_ppo", "recurrent_ppo")},
-    "ppo_lstm": "recurrent_ppo",
-}
 
 _FLAGS_LEFT_OUT = {
     "eval_env_kwargs": "Set them in env.eval_kwargs.",
@@ -23,12 +17,18 @@ _FLAGS_LEFT_OUT = {
     "trained_agent": "To start from that agent too, add it as init_from.",
 }
 
-_MAX_BYTES = 256_000  # the largest of Zoo's own is 14 kB
-_MAX_VALUES, _MAX_CHARACTERS, _MAX_DEPTH = 30_000, 2_000_000, 20
-
 
 class _Loader(yaml.SafeLoader):
     """Reads 3e-4 as a number. PyYAML takes it for text, which is why Zoo's files say !!float."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.notes: list[str] = []
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping = super().compose_mapping_node(anchor)
+        self.notes += _repeated_keys(mapping)
+        return mapping
 
 
 _Loader.add_implicit_resolver(
@@ -56,21 +56,7 @@ class ZooFile:
     entries: dict[str, Any]
     notes: list[str]
     algo: str | None = None
-    """If the file is a saved run's, and that says."""
-
-
-def algorithm_named_by(path: Path) -> str:
-    """ppo.yml, and also my-ppo.yml or ppo_lstm_tuned.yaml."""
-    names = "|".join(sorted(ALGORITHMS, key=len, reverse=True))
-    found = set(re.findall(rf"(?<![a-z0-9])({names})(?![a-z0-9])", path.stem.lower().replace("-", "_")))
-    if len(found) > 1:
-        found.discard("her")  # sac_her.yml
-    if len(found) != 1:
-        raise UsageError(
-            f"The name {path.name} does not say which algorithm it is for. "
-            f"Add --algo with one of: {' '.join(sorted(ALGORITHMS))}"
-        )
-    return found.pop()
+    """What a saved run calls its algorithm."""
 
 
 def read_zoo_file(path: Path) -> ZooFile:
@@ -105,64 +91,23 @@ def _of_saved_run(path: Path, entry: dict[str, Any]) -> ZooFile:
         for flag, fix in _FLAGS_LEFT_OUT.items()
         if flags.get(flag)
     ]
-    return ZooFile({str(flags.get("env") or in_path): entry}, notes, algo if algo in ALGORITHMS else None)
+    return ZooFile({str(flags.get("env") or in_path): entry}, notes, algo)
 
 
 def _load(path: Path) -> tuple[Any, list[str]]:
-    content = _read(path)
+    if path.suffix == ".py":
+        raise UsageError(f"{path} is Python, which is never run here. Write its hyperparams out as YAML.")
     try:
-        root = yaml.compose(content, yaml.SafeLoader)
-        mappings = _mappings_within_limits(root, path) if root else []
-        entries = yaml.load(content, _Loader)
-    except RecursionError:
-        raise _too_deep(path) from None
+        check_yaml_file(path)
+        loader = _Loader(path.read_bytes())
+        return loader.get_single_data(), loader.notes
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Give a file such as ppo.yml.") from None
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # as in !!float x
         problem = str(error).replace('in "<byte string>", ', "at ")
         raise UsageError(f"{path} is not plain YAML: {problem}") from None
-    notes = [note for mapping in mappings for note in _repeated_keys(mapping)]
-    return entries, list(dict.fromkeys(notes))
-
-
-def _read(path: Path) -> bytes:
-    if path.suffix == ".py":
-        raise UsageError(f"{path} is Python, which is never run here. Write its hyperparams out as YAML.")
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Give a file such as ppo.yml.") from None
-    if len(content) > _MAX_BYTES:
-        raise UsageError(f"{path} is over {_MAX_BYTES // 1000} kB. If it holds hyperparameters, split it.")
-    return content
-
-
-def _mappings_within_limits(root: yaml.Node, path: Path) -> list[yaml.MappingNode]:
-    """Walks the document as its aliases expand it, before anything is built from it."""
-    mappings, values, characters = [], 0, 0
-    pending = [(root, 0)]
-    while pending:
-        node, depth = pending.pop()
-        children = []
-        if isinstance(node, yaml.MappingNode):
-            mappings.append(node)
-            children = [child for pair in node.value for child in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            children = node.value
-        else:
-            characters += len(node.value)
-        values += len(children)
-        if values > _MAX_VALUES or characters > _MAX_CHARACTERS:
-            raise UsageError(f"{path} is too large once its aliases are expanded. Split it, or use fewer.")
-        if depth > _MAX_DEPTH:
-            raise _too_deep(path)
-        pending += [(child, depth + 1) for child in reversed(children)]
-    return mappings
-
-
-def _too_deep(path: Path) -> UsageError:
-    return UsageError(f"{path} nests over {_MAX_DEPTH} levels deep, or an alias holds itself. Flatten it.")
 
 
 def _repeated_keys(mapping: yaml.MappingNode) -> list[str]:

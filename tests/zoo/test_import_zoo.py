@@ -14,9 +14,10 @@ from rlframe.cli.import_zoo import main
 from rlframe.config.compose import compose_job
 from rlframe.config.nested import select
 from rlframe.errors import UsageError
+from rlframe.zoo.algorithm import algorithm_named_by
 from rlframe.zoo.entry import read_expression
 from rlframe.zoo.experiment import convert
-from rlframe.zoo.hyperparams import algorithm_named_by, read_zoo_file
+from rlframe.zoo.hyperparams import read_zoo_file
 
 SAMPLE = """\
 Pendulum-v1: &small  # café
@@ -150,7 +151,6 @@ def test_atari_is_preprocessed_once_and_only_as_the_entry_says(run):
 @pytest.mark.parametrize(
     ("algo", "name", "text", "says"),
     [
-        ("ppo", "Pendulum-v1", "gama: 0.9", "gama is left out: ppo has no such setting. Did you mean gamma?"),
         ("ppo", "Pendulum-v1", "buffer_size: 5, noise_std: 1", "noise_std is left out"),
         ("ppo", "Pendulum-v1", "monitor_kwargs: {a: 1}", "monitor_kwargs is left out"),
         ("ppo", "Pendulum-v1", "normalize: {epsilon: 0.1}", "normalize.epsilon is left out"),
@@ -249,11 +249,43 @@ def test_an_edited_file_is_overwritten_only_with_force(run):
 
 
 def test_the_algorithm_comes_from_the_name_or_the_flag(run):
-    names = ["ppo.yml", "my-PPO_lstm.yaml", "qrdqn2_qrdqn.yml", "sac_her.yml"]
-    assert [algorithm_named_by(Path(name)) for name in names] == ["ppo", "ppo_lstm", "qrdqn", "sac"]
+    names = {
+        "ppo": ["ppo.yml", "my_ppo_tuned.yml"],
+        "ppo_lstm": ["my-PPO_lstm.yaml", "lstm_ppo.yml", "ppo-recurrent.yml", "recurrent_ppo.yml"],
+        "maskable_ppo": ["ppo_mask.yml", "masked-ppo.yml", "maskable_ppo.yml"],
+        "qrdqn": ["qrdqn2_qrdqn.yml", "QR-DQN.yml"],
+        "sac": ["sac_her.yml"],
+    }
+    assert {algo: {*map(algorithm_named_by, each)} for algo, each in names.items()} == {a: {a} for a in names}
+    for name in ("ppo_lstm_mask.yml", "a2c_lstm.yml", "sac_droq.yml", "td3_bc.yml", "mask.yml"):
+        with pytest.raises(UsageError, match="--algo"):
+            algorithm_named_by(name)
     with pytest.raises(UsageError, match="--algo"):
         run("default: {n_timesteps: 9}", name="stars.yml")
     assert "experiment=sac_default" in run("default: {n_timesteps: 9}", "--algo", "sac")
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings", "says"),
+    [
+        ("ppo", {"policy": "MlpLstmPolicy"}, "a recurrent policy"),
+        ("ppo", {"env_wrapper": "sb3_contrib.common.wrappers.ActionMasker"}, "action masks"),
+        (
+            "sac",
+            {"top_quantiles_to_drop_per_net": 2},
+            "top_quantiles_to_drop_per_net, which sac does not use",
+        ),
+        ("ppo", {"gama": 0.9}, "Did you mean gamma"),
+        ("ppo", {"normalise": True}, "Did you mean normalize"),
+    ],
+)
+def test_an_entry_that_would_train_something_else_is_not_converted(algo, settings, says):
+    with pytest.raises(UsageError, match=says):
+        convert("Pendulum-v1", settings, algo, is_guess=True)
+
+
+def test_atari_is_evaluated_with_sampled_actions_as_in_zoo():
+    assert converted("ppo", "", "atari")[0]["callbacks"] == {"eval": {"deterministic": False}}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -277,8 +309,8 @@ def test_a_repeated_key_is_named():
         (b"a: {b: !!float x}", "not plain YAML"),
         (b"a: !!python/object/apply:os.getcwd []", "not plain YAML"),
         (b"a: {b: caf\xe9}", "UTF-8"),
-        (b"#" * 300_000, "over 256 kB"),
-        (BOMB.encode(), "aliases"),
+        (b"#" * 5_000_000, "4,000,000 characters"),
+        (BOMB.encode(), "100,000 values"),
         (b"a: &a {b: *a}", "holds itself"),
         (b"- " * 5000, "levels deep"),
     ],

@@ -1,7 +1,6 @@
 """Resuming: finding the newest good checkpoint, and bringing each part of the run back from it."""
 
 import logging
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +17,8 @@ from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.conditions import changes
 from rlframe.checkpoint.digests import UNPROVEN_ON_A_GPU
 from rlframe.checkpoint.replay_buffer import damaged_segments
-from rlframe.checkpoint.run import STATE, Run
+from rlframe.checkpoint.run import Run
+from rlframe.checkpoint.state_file import SavedState, damaged_blob_files, read_state
 from rlframe.envs.restore import EnvRestorer, Restored
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import RunError
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def newest_good_checkpoint(folder: RunFolder) -> "Checkpoint | None":
-    """The newest that is whole; failing that, the newest that lacks only some rows of the buffer."""
+    """The newest that is whole; failing that, the newest that lacks only some rows or blobs."""
     problems, salvageable = [], None
     for step in reversed(folder.checkpoint_steps()):
         path = folder.checkpoint(step)
@@ -40,11 +40,13 @@ def newest_good_checkpoint(folder: RunFolder) -> "Checkpoint | None":
         except store.DamagedError as error:
             problems.append(str(error))
             continue
-        if not checkpoint.damaged_rows:
+        damaged = [folder.buffer / each.file for each in checkpoint.damaged_rows]
+        damaged += damaged_blob_files(path, folder.blobs)
+        if not damaged:
             if problems:
                 log.warning(f"{problems[0]}. Falling back to the checkpoint at step {step:,}.")
             return checkpoint
-        problems.append(f"{folder.buffer / checkpoint.damaged_rows[0].file} is missing or damaged")
+        problems.append(f"{damaged[0]} is missing or damaged")
         salvageable = salvageable or checkpoint
     if problems and not salvageable:
         raise RunError(
@@ -77,8 +79,12 @@ class Checkpoint:
         return HeadStart(**self.manifest.get("head_start", {}))
 
     @cached_property
+    def _saved(self) -> SavedState:
+        return read_state(self.path, RunFolder(self.path.parents[1]).blobs)
+
+    @property
     def state(self) -> dict[str, Any]:
-        return dict(pickle.loads(store.read_bytes(self.path / STATE)))
+        return self._saved.state
 
     def restore(self, run: Run, each_step: Callable[[], None]) -> None:
         """Call once `learn` has set itself up. `each_step` may raise to abandon a long replay."""
@@ -90,6 +96,7 @@ class Checkpoint:
         run.engine_fallbacks = state.get("engine_fallbacks", {})
         run.twin = Origin(**twin) if (twin := self.manifest.get("twin")) else None
         run.extended_from = self.manifest.get("extended_from", [])
+        run.state_writer.resume(self._saved)
         restorer = env_restorer(run, each_step)
         envs = self.restore_envs(run, restorer, has_changed=bool(changed))
         # After an edit, what the user's new code sets at the start counts, unless training had changed it.

@@ -1,7 +1,6 @@
 """A run in memory, with all its parts, and saving it as a checkpoint."""
 
 import logging
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -16,6 +15,7 @@ from rlframe.buffers.sizing import HeadStart
 from rlframe.checkpoint.digests import WeightDigests
 from rlframe.checkpoint.learner import LearnerState
 from rlframe.checkpoint.replay_buffer import BufferState
+from rlframe.checkpoint.state_file import StateWriter
 from rlframe.config.schema import Settings
 from rlframe.envs.pool import EnvPool
 from rlframe.loggers.history import History
@@ -26,8 +26,6 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import Origin, Verified
 
 log = logging.getLogger(__name__)
-
-STATE = "state.pkl"
 
 
 @dataclass
@@ -68,6 +66,7 @@ class Run:
     def writing_to(self, folder: RunFolder, history: dict[str, Any] | None) -> Iterator[None]:
         """Opens the logs where `history` left them."""
         self.folder, self.digests = folder, WeightDigests(folder.digests_file, self.model)
+        self.state_writer = StateWriter(folder.blobs)
         self.history = store.patient(History)(folder, self.settings, history)
         self.model.set_logger(self.history.logger)
         self.pool.on_episode = self.history.add_episode
@@ -144,7 +143,8 @@ class Run:
                 ],
                 "generators": generator_states(model),
             }
-            (staging / STATE).write_bytes(pickle.dumps(state))
+            self.state_writer.write(staging, state)
+        self.state_writer.mark_committed()
         if self.buffer and with_buffer:
             self.buffer.mark_committed()
         self.pool.journal.remove_other_files()

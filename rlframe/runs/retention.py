@@ -9,7 +9,7 @@ from pathlib import Path
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
-BUFFER_INDEX = "buffer.json"
+BUFFER_INDEX, BLOB_INDEX = "buffer.json", "blobs.json"
 _BUFFER_FILES = "buffer.*"
 _SUSPECT_ROWS = "rows.txt"
 
@@ -22,6 +22,8 @@ def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
         suspect = (store.read_if_there(folder.damaged / _SUSPECT_ROWS) or b"").decode().split()
         for file in unneeded:
             store.set_aside(file, folder.damaged / file.name) if file.name in suspect else file.unlink()
+    for file in _unneeded_blobs(folder, folder.checkpoint_steps()):
+        file.unlink()
 
 
 @store.patient
@@ -48,12 +50,19 @@ def _unneeded_rows(folder: RunFolder) -> list[Path]:
     return [file for file in store.entries(folder.buffer, "*.rows") if file.name not in needed]
 
 
+def _unneeded_blobs(folder: RunFolder, steps: Iterable[int]) -> list[Path]:
+    needed = {name for step in steps for name in _files_in(folder.checkpoint(step) / BLOB_INDEX, "files")}
+    return [file for file in store.entries(folder.blobs, "*.pkl") if file.name not in needed]
+
+
 def _rows_of(checkpoint: Path) -> set[str]:
-    """A checkpoint without a valid index has no buffer, or can never be restored."""
+    return _files_in(checkpoint / BUFFER_INDEX, "segments")
+
+
+def _files_in(index: Path, key: str) -> set[str]:
+    """A checkpoint without a valid index needs no such files, or can never be restored."""
     with suppress(*store.MISSING, ValueError, KeyError, TypeError):
-        return {
-            segment["file"] for segment in json.loads(store.read_bytes(checkpoint / BUFFER_INDEX))["segments"]
-        }
+        return {entry["file"] for entry in json.loads(store.read_bytes(index))[key]}
     return set()
 
 
@@ -69,6 +78,7 @@ def freeable_bytes(folder: RunFolder) -> int:
     whole = [folder.buffer, folder.journal, *map(folder.checkpoint, steps[:-1]), *leftovers]
     files = [file for each in whole for file in store.entries(each)]
     files += store.entries(folder.checkpoint(steps[-1]), _BUFFER_FILES) if steps else []
+    files += _unneeded_blobs(folder, steps[-1:])
     return sum(file.stat().st_size for file in files if file.is_file()) or len(leftovers)
 
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rlframe.buffers.storage import read_attributes, read_index, read_rows
+from rlframe.checkpoint.state_file import read_state
 from rlframe.runs.folder import RunFolder
 from rlframe.snapshot import pickling
 from rlframe.snapshot.contents import Block
@@ -37,7 +38,7 @@ def differences(run, other):
 def contents(run):
     folder = RunFolder(run)
     checkpoint = folder.checkpoint(folder.checkpoint_steps()[-1])
-    state = pickle.loads((checkpoint / "state.pkl").read_bytes())
+    state = read_state(checkpoint, folder.blobs).state
     found = {
         "final": policy(folder.final),
         "best": policy(folder.best),

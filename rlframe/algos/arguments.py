@@ -15,7 +15,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.config.schema import Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
-from rlframe.envs.vec_wrappers import flattening_override, parts_of
+from rlframe.envs.spaces import parts_of
+from rlframe.envs.vec_wrappers import flattening_override
 from rlframe.errors import UsageError, did_you_mean
 
 _ACTIVATIONS = {name: getattr(torch.nn, name) for name in torch.nn.modules.activation.__all__}

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Box, Dict, Space
 
 from rlframe.buffers.frames import chunks, concatenated
 from rlframe.envs.batches import start_of
+from rlframe.envs.spaces import to_env_actions
 from rlframe.errors import UsageError
 
 OBSERVATIONS = ("observations", "next_observations")
@@ -24,8 +25,8 @@ class Dataset:
     A Dict observation's are named observations/<key>. Images may be a FrameArray."""
     breaks: np.ndarray
     """True where the next row does not carry on from this one, whether or not the episode had ended."""
-    scaled_from: tuple[np.ndarray, np.ndarray] | None = None
-    """The env's bounds, if the actions are scaled to [-1, 1] as SB3 stores them."""
+    scaled_from: Box | None = None
+    """The model's action space, if the actions are scaled to [-1, 1] as SB3 stores them."""
     ends_are_ambiguous: bool = False
     """The source had one flag for both ends of an episode, which is in `terminations` for now."""
     is_zero_based: bool = False
@@ -56,9 +57,9 @@ class Dataset:
         actions = self.columns["actions"]
         if self.scaled_from is None:
             return actions
-        low, high = (bound.ravel() for bound in self.scaled_from)
-        unscaled = np.clip(low + 0.5 * (actions.reshape(len(self), -1) + 1.0) * (high - low), low, high)
-        return unscaled.reshape(len(self), *self.scaled_from[0].shape)
+        low, high = self.scaled_from.low.ravel(), self.scaled_from.high.ravel()
+        unscaled = low + 0.5 * (actions.reshape(len(self), -1) + 1.0) * (high - low)
+        return to_env_actions(unscaled, self.scaled_from)
 
     def in_env_units(self) -> dict[str, np.ndarray]:
         """The columns of the .npz format. An episode that breaks off is truncated."""
@@ -77,6 +78,20 @@ class Dataset:
             for name, space in named.items()
             if name in self.columns and start_of(space) is not None
         }
+
+    def tell_time_limits_apart(self, limit: int | None) -> None:
+        """Where one flag marked both kinds of end, takes an end at the env's time limit for a truncation."""
+        starts, lengths = self.episodes()
+        last_rows = (starts + lengths - 1)[lengths == limit]
+        terminations = self.columns["terminations"]
+        at_limit = last_rows[terminations[last_rows]]
+        terminations[at_limit], self.columns["truncations"][at_limit] = False, True
+        rule = f"{len(at_limit):,} at the env's limit of {limit} steps are taken as truncations, and "
+        if len(at_limit) or terminations.any():
+            self.notes.append(
+                f"dones does not say how episodes ended. Of those ends, {rule if limit else ''}"
+                f"{terminations.sum():,} are taken as terminal."
+            )
 
     def break_at_jumps(self) -> None:
         """Shuffled or joined data has no flag between unrelated rows, and n-step returns would span them."""

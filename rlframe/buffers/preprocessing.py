@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import StackedObservations
 
 from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name, refuse_rows
 from rlframe.buffers.frames import FrameArray, FrameCodec, chunks, rows_of
-from rlframe.envs.vec_wrappers import parts_of
+from rlframe.envs.spaces import channels_order, env_action_space, is_integer_box, parts_of
 from rlframe.errors import UsageError
 
 _ROUNDING = 1e-5  # of an action's range: a bound that passed through another float type may lie outside
@@ -37,7 +37,8 @@ class EnvSpaces:
 def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
     """Works in place. A dataset that does not suit the env is refused at its first bad row."""
     if dataset.ends_are_ambiguous:
-        _tell_time_limits_apart(dataset, env_spaces.max_episode_steps)
+        _refuse_unknown_limit(dataset, env_spaces.max_episode_steps)
+        dataset.tell_time_limits_apart(env_spaces.max_episode_steps)
     if env_spaces.own_spaces and not dataset.is_zero_based:
         for name, own in dataset.discrete_columns(*env_spaces.own_spaces).items():
             _reshape(dataset, name, own)
@@ -56,21 +57,16 @@ def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
         _preprocess_observations(dataset, key, raw.get(key, space), space, env_spaces)
 
 
-def _tell_time_limits_apart(dataset: Dataset, limit: int | None) -> None:
+def _refuse_unknown_limit(dataset: Dataset, limit: int | None) -> None:
+    """An env may truncate its episodes itself, and then several of them share the greatest length."""
     starts, lengths = dataset.episodes()
-    last_rows = (starts + lengths - 1)[lengths == limit]
-    terminations = dataset.columns["terminations"]
-    at_limit = last_rows[terminations[last_rows]]
-    terminations[at_limit], dataset.columns["truncations"][at_limit] = False, True
-    rule = (
-        f"{len(at_limit):,} at the env's limit of {limit} steps are taken as truncations, and "
-        if limit
-        else ""
-    )
-    if len(at_limit) or terminations.any():
-        dataset.notes.append(
-            f"dones does not say how episodes ended. Of those ends, {rule}{terminations.sum():,} "
-            "are taken as terminal. Add timeouts to say otherwise."
+    ended = lengths[dataset.columns["terminations"][starts + lengths - 1]]
+    longest = lengths.max()
+    if limit is None and longest > 1 and (count := (ended == longest).sum()) > 1:
+        raise UsageError(
+            f"it does not say how its episodes ended, and {count:,} of them end at the greatest length, "
+            f"{longest}, as at a time limit. Add timeouts to the data, or set env.kwargs.max_episode_steps="
+            f"{longest}. If those ends are terminal, set it to a length that no episode reaches."
         )
 
 
@@ -82,22 +78,27 @@ def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
     _check_values(dataset, "actions", space)
     if not isinstance(space, spaces.Box):
         return
-    name, low, high = dataset.spelling("actions"), space.low.ravel(), space.high.ravel()
+    own: Any = env_action_space(space)
+    name, low, high = dataset.spelling("actions"), own.low.ravel(), own.high.ravel()
+    if is_integer_box(own):  # whose type may overflow in the arithmetic below
+        low, high = low.astype(np.float64), high.astype(np.float64)
     if dataset.scaled_from is not None:
         problem = "outside [-1, 1], to which SB3 scales the actions in a buffer."
         refuse_rows(np.abs(actions) > 1 + 2 * _ROUNDING, name, actions, problem)
-        if np.array_equal([bound.ravel() for bound in dataset.scaled_from], [low, high]):
+        if env_action_space(dataset.scaled_from) == own:
             return
         actions = dataset.env_actions().reshape(len(dataset), size)
     slack = _ROUNDING * (high - low)
     problem = f"outside the env's bounds, {low} to {high}. Give actions in its own units, clipped to those."
     refuse_rows((actions < low - slack) | (actions > high + slack), name, actions, problem)
+    if is_integer_box(own):
+        refuse_rows(actions % 1 != 0, name, actions, f"and this env takes whole numbers, in {own}.")
     scaled = np.empty(actions.shape, np.float32)
     for rows in chunks(len(dataset), actions):
         scaled[rows] = np.clip(
             2.0 * ((actions[rows] - low) / np.where(high > low, high - low, 1)) - 1.0, -1, 1
         )
-    dataset.columns["actions"], dataset.scaled_from = scaled, (space.low, space.high)
+    dataset.columns["actions"], dataset.scaled_from = scaled, space
 
 
 def _preprocess_observations(
@@ -119,7 +120,9 @@ def _preprocess_observations(
     for part in chunks(len(rows), *made):
         pieces = [rows_of(column, part) for column in given]
         if is_raw and env_spaces.frame_stack > 1 and isinstance(raw, spaces.Box):
-            pieces = _stacked(given[0], pieces[1], rows[part], steps_in[part], raw, env_spaces.frame_stack)
+            depth = env_spaces.frame_stack
+            axis = StackedObservations.compute_stacking(depth, raw, channels_order(raw, depth, stored))[1]
+            pieces = _stacked(given[0], pieces[1], rows[part], steps_in[part], axis, depth)
         for name, column, piece in zip(names, made, pieces, strict=True):
             is_channels_last = piece.ndim == 4 and piece.shape[1:] != stored.shape
             column[part] = _reshaped(  # refuses if env.vec_wrappers shape them further
@@ -129,10 +132,9 @@ def _preprocess_observations(
 
 
 def _stacked(
-    frames: Any, following: Any, rows: np.ndarray, steps_in: np.ndarray, raw: spaces.Box, depth: int
+    frames: Any, following: Any, rows: np.ndarray, steps_in: np.ndarray, axis: int, depth: int
 ) -> list[np.ndarray]:
     """These rows' observations and next ones as VecFrameStack gives them, with zeros before an episode."""
-    axis = StackedObservations.compute_stacking(depth, raw)[1]
     history = []
     for back in range(depth - 1, -1, -1):
         history.append(frames[np.maximum(rows - back, 0)])

@@ -19,7 +19,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from rlframe.buffers.dataset import OBSERVATIONS, as_columns
 from rlframe.buffers.frames import FRAME_OVERHEAD, FrameArray, FrameCodec
-from rlframe.envs.vec_wrappers import parts_of, vec_wrappers
+from rlframe.envs.spaces import parts_of
+from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.errors import UsageError
 
 # A subclass may keep more than these do, or rewrite old rows, as prioritised replay does.

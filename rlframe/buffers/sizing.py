@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from rlframe.buffers.frames import FRAME_OVERHEAD, REFERENCE_BYTES, FrameCodec
 from rlframe.config.schema import BUFFER_AMOUNT, BufferSettings
 from rlframe.config.values import format_bytes
-from rlframe.envs.vec_wrappers import parts_of
+from rlframe.envs.spaces import parts_of
 from rlframe.errors import UsageError
 from rlframe.system.resources import free_memory
 

@@ -114,7 +114,7 @@ def read_statistics(file: Path, normalizer: VecNormalize, frame_stack: int = 1) 
 def adopt_statistics(normalizer: VecNormalize, saved: VecNormalize) -> None:
     normalizer.ret_rms = saved.ret_rms
     if normalizer.norm_obs:
-        normalizer.obs_rms = saved.obs_rms
+        normalizer.obs_rms, normalizer.epsilon = saved.obs_rms, vars(saved).get("epsilon", normalizer.epsilon)
 
 
 def _observation_moments(normalizer: VecNormalize) -> Mapping[Any, RunningMeanStd]:

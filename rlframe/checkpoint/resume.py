@@ -113,7 +113,9 @@ class Checkpoint:
         run.history.restore_pending_scalars()
         run.pool.episodes.restore(state.get("env_of_episodes", ()), run.history.episodes())
         problems = self._restore_buffer(run) + envs.problems + problems
-        lacks_statistics = run.settings.env.normalize and STATISTICS not in self.manifest["files"]
+        lacks_statistics = (
+            model.get_vec_normalize_env() is not None and STATISTICS not in self.manifest["files"]
+        )
         if lacks_statistics:
             problems.append(_estimate_statistics(run))
         set_generator_states(model, state["generators"])  # last, since restoring the rest draws from them

@@ -19,6 +19,8 @@ from rlframe.buffers.frames import FrameArray, chunks
 from rlframe.cli.arguments import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.config.targets import import_from_working_directory, require_extra
+from rlframe.envs.factory import make_recipe
+from rlframe.envs.spaces import env_action_space, parts_of
 from rlframe.errors import UsageError, about
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.identity import run_id
@@ -84,7 +86,8 @@ def _only_run_in(folder: RunFolder) -> RunFolder:
 def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
     run, dataset = _read(options)
     if dataset.ends_are_ambiguous:
-        dataset.notes.append("the run had handle_timeout_termination=false, so every end is terminal.")
+        with env_override(run.folder.read_env_set()):  # the run had handle_timeout_termination=false
+            dataset.tell_time_limits_apart(make_recipe(run.settings.env).max_episode_steps)
     with writing_output(out) as temporary:
         if kind == "pkl":
             _write_pickle(temporary, dataset, run, options)
@@ -198,7 +201,8 @@ def _write_minari(path: Path, dataset: Dataset, run: SourceRun, name: str) -> No
 def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
     """Undoes what the buffer did to the columns, and returns the spaces that they are in."""
     observations, actions = run.spaces()
-    parts, raw = _parts(observations), _parts(run.raw_spaces()[0])
+    parts: dict[Any, Any] = parts_of(observations)
+    raw, actions = parts_of(run.raw_spaces()[0]), env_action_space(actions)
     for key, space in parts.items():
         # VecNormalize declares an image as clipped floats, and the buffer holds its bytes in that type.
         is_image = key in raw and raw[key].dtype == np.uint8 and space.dtype == np.float32
@@ -224,7 +228,3 @@ def _as_bytes(images: Any) -> Any:
     for rows in chunks(len(images), images):
         made[rows] = images[rows].round().clip(0, 255)
     return made
-
-
-def _parts(space: spaces.Space) -> dict[Any, Any]:
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}

@@ -108,7 +108,7 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
     if spec.vector_entry_point and (settings.vector or spec.entry_point is None):
         spec = _as_vector(spec)
     creator = creator_of(spec)
-    is_vector = spec.entry_point is spec.vector_entry_point or _is_vector_factory(creator)
+    is_vector = spec.entry_point is spec.vector_entry_point or _is_vector_factory(spec, settings.vector)
     if settings.vector and not is_vector:
         newer = " ALE has one for its v5 ids, such as ALE/Pong-v5." if is_atari(settings.id) else ""
         raise UsageError(
@@ -148,11 +148,16 @@ def _as_vector(spec: EnvSpec) -> EnvSpec:
     return replace(spec, entry_point=spec.vector_entry_point)  # type: ignore[arg-type]
 
 
-def _is_vector_factory(creator: Callable[..., Any]) -> bool:
-    is_single = (
-        isinstance(creator, type) and issubclass(creator, gym.Env) and not issubclass(creator, VectorEnv)
-    )
-    return "num_envs" in _arguments_of(creator) and not is_single
+def _is_vector_factory(spec: EnvSpec, is_asked_for: bool) -> bool:
+    creator = creator_of(spec)
+    num_envs = inspect.signature(creator).parameters.get("num_envs")
+    if num_envs is None:
+        return False
+    if isinstance(creator, type):
+        return issubclass(creator, VectorEnv) or not issubclass(creator, gym.Env)
+    # `gymnasium.make` calls a registered function without num_envs, and expects one env of it.
+    works_with_make = gym.registry.get(spec.id) is spec and num_envs.default is not num_envs.empty
+    return is_asked_for or not works_with_make
 
 
 def _arguments_of(creator: Callable[..., Any]) -> set[str]:

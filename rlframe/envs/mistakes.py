@@ -54,8 +54,8 @@ def explain_creation(env_id: str, error: Exception) -> None:
         return
     if hasattr(made, "num_envs"):
         raise EnvError(
-            f"{env_id} gives a vector env, and takes no argument num_envs",
-            "Give it that argument, through which rlframe passes env.n.",
+            f"{env_id} gives a vector env, and takes no argument num_envs or is registered as a single env",
+            "Give it that argument, through which rlframe passes env.n. If it has it, set env.vector=true.",
         ) from None
     if hasattr(made, "possible_agents"):
         raise EnvError(
@@ -189,21 +189,46 @@ def clear_last_observation(env_id: str, info: dict[str, Any], actions: np.ndarra
             )
 
 
+class UnsavedStatistics(str):
+    """A warning for a run that exists already, and a reason to refuse any other."""
+
+
 def unsaved_statistics(env_id: str, layers: Iterable[Any], beneath_the_score: Iterable[Any]) -> list[str]:
-    """Warnings about Gymnasium's wrappers that normalise, for single envs or for vector envs."""
-    effects = {
-        "NormalizeObservation": (
-            layers,
-            "evaluation and saved policies get other observations than training",
-        ),
-        "NormalizeReward": (beneath_the_score, "the logged returns are scaled, and do not compare"),
-    }
+    """Finds Gymnasium's wrappers that normalise, in their forms for single envs and for vector envs."""
+    places = {"NormalizeObservation": layers, "NormalizeReward": beneath_the_score}
     return [
-        f"{env_id} is under {name}, whose statistics start anew in each env that is built. So {effect}. "
-        "Leave it out, and set env.normalize=true."
-        for name, (among, effect) in effects.items()
-        if any(type(each).__name__ == name and getattr(each, "update_running_mean", False) for each in among)
+        describe_unsaved_statistics(env_id, name)
+        for name, among in places.items()
+        if any(_is_updating(layer, name) for layer in among)
     ]
+
+
+def describe_unsaved_statistics(env_id: str, wrapper: str) -> str:
+    effect, only = {
+        "NormalizeObservation": (
+            "evaluation and saved policies get other observations than training",
+            "observations alone, add env.norm_reward=false",
+        ),
+        "NormalizeReward": (
+            "the logged returns are scaled, and do not compare",
+            "rewards alone, add env.norm_obs=false",
+        ),
+    }[wrapper]
+    return UnsavedStatistics(
+        f"{env_id} is under {wrapper}, whose statistics start anew in each env that is built. So {effect}. "
+        f"Leave it out, and set env.normalize=true. To normalise {only}."
+    )
+
+
+def refuse_unsaved_statistics(warnings: Iterable[str]) -> None:
+    if found := [warning for warning in warnings if isinstance(warning, UnsavedStatistics)]:
+        raise UsageError("\n".join(found))
+
+
+def _is_updating(layer: Any, wrapper: str) -> bool:
+    """With `update_running_mean` off, the statistics are constants that each new env gets alike."""
+    is_one = any(cls.__name__ == wrapper for cls in type(layer).__mro__)
+    return is_one and getattr(layer, "update_running_mean", False)
 
 
 def refuse_reward(env_id: str, reward: float, action: Any) -> None:

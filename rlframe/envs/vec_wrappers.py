@@ -1,10 +1,12 @@
 """The vector wrappers, in the one order that works for every algorithm.
 
-Innermost first: env.vec_wrappers, frame stacking, channels first, normalisation. Normalisation is
-outermost because off-policy algorithms store what it received and normalise that when they sample.
+Innermost first: env.vec_wrappers, frame stacking, channels first, the adapters, normalisation.
+Normalisation is outermost because off-policy algorithms store what it received and normalise that when they
+sample.
 """
 
 import copy
+import math
 import re
 import shlex
 from collections.abc import Iterator
@@ -12,6 +14,9 @@ from contextlib import suppress
 from typing import Any
 
 from gymnasium import spaces
+from sb3_contrib import ARS, MaskablePPO
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import (
     VecEnv,
@@ -26,15 +31,23 @@ from stable_baselines3.common.vec_env import (
 from rlframe.config.overrides import overrides_from
 from rlframe.config.schema import EnvSettings, Settings
 from rlframe.config.targets import factory
-from rlframe.errors import UsageError
+from rlframe.envs.adapters import VecCheckMasks, VecModelSpaces
+from rlframe.envs.spaces import (
+    Spaces,
+    channels_order,
+    check_action_bounds,
+    check_model_suits,
+    in_order_of,
+    is_integer_box,
+    model_action_space,
+    parts_of,
+    spaces_of,
+)
+from rlframe.errors import UsageError, about
 
 BEFORE_STACKING = "comes_before_stacking"  # marks the statistics of a model from elsewhere
+AS_IN_TRAINING = "Give the env.id, env arguments, env.wrappers and env.frame_stack of its training."
 _SB3_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
-    """A Dict's spaces by key, or any other space under the key None."""
-    return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}  # type: ignore[dict-item]
 
 
 def has_images(space: spaces.Space) -> bool:
@@ -47,25 +60,102 @@ def vec_wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
         env = env.venv
 
 
-def wrap_for_training(env: VecEnv, settings: Settings) -> VecEnv:
-    env = _shape_observations(env, settings.env)
+def wrap_for_training(
+    env: VecEnv,
+    settings: Settings,
+    algorithm: type[BaseAlgorithm],
+    saved: Spaces | None = None,
+    *,
+    is_resumed: bool = False,
+) -> VecEnv:
+    """`saved` are the spaces of the model that the run starts from or resumes, if there is one."""
+    env = shape_observations(env, settings.env, saved)
+    if not is_resumed:
+        _check_own_normalizer(env, settings.env)
+    has_buffer, initial_std = issubclass(algorithm, OffPolicyAlgorithm), _initial_std(algorithm, settings)
+    with about(f"algo={settings.algo.name} with env.id={settings.env.id}"):
+        check_action_bounds(env.action_space, initial_std, has_buffer=has_buffer)
+    actions = model_action_space(env.action_space, saved and saved.actions, initial_std)
+    if saved and is_resumed and has_buffer and is_integer_box(saved.actions):
+        actions = saved.actions  # the rows of its buffer have that type
+    env = _adapt(env, settings.env, algorithm, saved, actions)
     return _normalize(env, settings) if settings.env.normalize else env
 
 
-def wrap_frozen(env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None) -> VecEnv:
-    """The policy sees what it saw in training; the statistics stand still and the rewards are raw."""
+def wrap_frozen(
+    env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None, model: BaseAlgorithm | None = None
+) -> VecEnv:
+    """`env` as a trained model needs it. The statistics stand still, and the rewards are raw."""
+    saved = spaces_of(model) if model else None
     if statistics is not None and vars(statistics).get(BEFORE_STACKING):
-        single = _frozen(statistics, wrap_frozen(env, settings.model_copy(update={"frame_stack": 1}), None))
-        return VecFrameStack(single, settings.frame_stack)
-    env = _shape_observations(env, settings, without=(VecVideoRecorder, VecMonitor))  # they write files
+        single = shape_observations(env, settings.model_copy(update={"frame_stack": 1}), is_frozen=True)
+        env, statistics = _stack(_frozen(statistics, single), settings.frame_stack, saved), None
+    else:
+        env = shape_observations(env, settings, saved, is_frozen=True)
+    is_normalized = statistics is not None
+    own = next((each for each in vec_wrappers(env) if isinstance(each, VecNormalize)), None)
+    if own is not None and not settings.normalize:  # from env.vec_wrappers
+        if statistics is None and own.training and own.norm_obs:
+            raise UsageError("env.vec_wrappers has a VecNormalize, and the model has no statistics for it.")
+        _freeze(own, statistics or own)
+        statistics = None
+    if model is None or saved is None:
+        return env if statistics is None else _frozen(statistics, env)
+    with about(settings.id):
+        check_model_suits(saved, spaces_of(env), AS_IN_TRAINING, is_normalized=is_normalized)
+    env = _adapt(env, settings, type(model), saved, model_action_space(env.action_space, saved.actions))
     return env if statistics is None else _frozen(statistics, env)
 
 
+def _adapt(
+    env: VecEnv,
+    settings: EnvSettings,
+    algorithm: type[BaseAlgorithm],
+    saved: Spaces | None,
+    actions: spaces.Space,
+) -> VecEnv:
+    observations = in_order_of(saved.observations, env.observation_space) if saved else env.observation_space
+    if observations is not env.observation_space or actions is not env.action_space:
+        env = VecModelSpaces(env, observations, actions)
+    return VecCheckMasks(env, settings.id) if issubclass(algorithm, MaskablePPO) else env
+
+
+def _initial_std(algorithm: type[BaseAlgorithm], settings: Settings) -> float | None:
+    """Of the first actions of a policy that starts around 0. None if it squashes them into their bounds."""
+    kwargs, is_ars = settings.algo.policy_kwargs.model_dump(exclude_none=True), issubclass(algorithm, ARS)
+    squashes_by_default = is_ars and settings.algo.policy != "LinearPolicy"
+    if issubclass(algorithm, OffPolicyAlgorithm) or kwargs.get("squash_output", squashes_by_default):
+        return None
+    log_std = kwargs.get("log_std_init", 0.0)
+    return 0.0 if is_ars else math.exp(min(log_std, 100) if isinstance(log_std, int | float) else 0.0)
+
+
+def _check_own_normalizer(env: VecEnv, settings: EnvSettings) -> None:
+    """SB3 and the saved files know one VecNormalize, and take its output for what the policy reads."""
+    found = [each for each in vec_wrappers(env) if isinstance(each, VecNormalize)]
+    if found and (settings.normalize or len(found) > 1):
+        raise UsageError(
+            "env.vec_wrappers has a VecNormalize, and the run would normalise a second time. Take it out "
+            "and keep env.normalize=true, or keep one of them and set env.normalize=false."
+        )
+    if found and found[0] is not env:
+        raise UsageError(
+            f"env.vec_wrappers: VecNormalize must be the outermost wrapper, and {type(env).__name__} comes "
+            "after it. Take it out and set env.normalize=true, which normalises last."
+        )
+
+
 def _frozen(statistics: VecNormalize, env: VecEnv) -> VecNormalize:
-    frozen = VecNormalize.__new__(VecNormalize)  # `copy` recurses for ever on one that has no env
-    vars(frozen).update(vars(statistics), venv=None, training=False, norm_reward=False)
-    frozen.set_venv(env)
+    frozen = object.__new__(type(statistics))  # `copy` recurses for ever on one that has no env
+    frozen.venv = env
+    _freeze(frozen, statistics)
     return frozen
+
+
+def _freeze(wrapper: VecNormalize, statistics: VecNormalize) -> None:
+    env = wrapper.venv
+    vars(wrapper).update(vars(statistics), venv=None, training=False, norm_reward=False)
+    wrapper.set_venv(env)
 
 
 def flattening_override(settings: EnvSettings, env: VecEnv) -> str:
@@ -86,12 +176,18 @@ def _can_be_flattened(space: spaces.Space) -> bool:
     return False
 
 
-def _shape_observations(env: VecEnv, settings: EnvSettings, without: tuple[type, ...] = ()) -> VecEnv:
+def shape_observations(
+    env: VecEnv, settings: EnvSettings, saved: Spaces | None = None, *, is_frozen: bool = False
+) -> VecEnv:
+    """Adds env.vec_wrappers, stacks frames and puts channels first."""
+    left_out = {VecVideoRecorder, VecMonitor} if is_frozen else set()  # they would overwrite training's files
     for wrapper in (factory(each, "env.vec_wrappers", positional=1) for each in settings.vec_wrappers):
-        if not set(getattr(wrapper.func, "__mro__", ())) & set(without):  # type: ignore[attr-defined]
-            env = wrapper(env)
+        if not set(getattr(wrapper.func, "__mro__", ())) & left_out:  # type: ignore[attr-defined]
+            inner, raw_space = env, copy.deepcopy(env.observation_space)
+            if isinstance(env := wrapper(inner), VecNormalize):
+                inner.observation_space = raw_space  # VecNormalize edits the image spaces of a Dict in place
     parts = parts_of(env.observation_space).values()
-    if not all(isinstance(part, _SB3_SPACES) for part in parts):
+    if not all(map(_can_be_read, parts)):
         fix = f"Flatten them with {flattening_override(settings, env)}"
         if not all(map(_can_be_flattened, parts)):
             fix = f"Keep those that are numbers, with {flattening_override(settings, env)}"
@@ -107,10 +203,24 @@ def _shape_observations(env: VecEnv, settings: EnvSettings, without: tuple[type,
                 f"{env.observation_space}.\n"
                 f"Set env.frame_stack=1, or add {flattening_override(settings, env)}"
             )
-        env = VecFrameStack(env, settings.frame_stack)
+        env = _stack(env, settings.frame_stack, saved)
     if any(map(_is_channels_last_image, parts_of(env.observation_space).values())):
         env = VecTransposeImage(env)
     return env
+
+
+def _can_be_read(space: spaces.Space) -> bool:
+    is_a_grid = isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1
+    return isinstance(space, _SB3_SPACES) and not is_a_grid
+
+
+def _stack(env: VecEnv, depth: int, saved: Spaces | None) -> VecFrameStack:
+    stacked = parts_of(saved.observations) if saved else {}
+    orders: Any = {
+        key: channels_order(part, depth, stacked.get(key))
+        for key, part in parts_of(env.observation_space).items()
+    }
+    return VecFrameStack(env, depth, orders.get(None, orders))
 
 
 def _is_channels_last_image(space: spaces.Space) -> bool:

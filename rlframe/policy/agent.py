@@ -12,7 +12,8 @@ from rlframe.config.schema import Settings
 from rlframe.envs.batches import from_zero, start_of, zero_based
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.envs.vec_wrappers import parts_of, wrap_frozen
+from rlframe.envs.spaces import check_mask, choices_of, parts_of
+from rlframe.envs.vec_wrappers import wrap_frozen
 from rlframe.errors import UsageError
 from rlframe.policy.files import SavedPolicy, find_policy
 from rlframe.runs.folder import run_and_model
@@ -54,6 +55,9 @@ class Agent:
     ) -> tuple[np.ndarray, Any]:
         """As SB3's `predict`, for one observation or a batch. MaskablePPO takes `action_masks`."""
         observations, is_batch = self._split(from_zero(observation, self._first_observation))
+        if (masks := kwargs.get("action_masks")) is not None:
+            for mask in np.reshape(masks, (-1, choices_of(self.model.action_space).sum())):
+                check_mask(mask, self.model.action_space, "action_masks")
         starts = np.zeros(len(observations), bool) | (False if episode_start is None else episode_start)
         if len(observations) != len(self._feeds):
             self._connect(len(observations))
@@ -88,7 +92,7 @@ class Agent:
         """Observations pass through the run's real vector wrappers, fed by stand-in envs."""
         self._feeds = [_Feed(*self._spaces) for _ in range(count)]
         self._envs = DummyVecEnv([lambda feed=feed: feed for feed in self._feeds])  # type: ignore[misc]
-        self._wrapped: VecEnv = wrap_frozen(self._envs, self._settings.env, self.vec_normalize)
+        self._wrapped: VecEnv = wrap_frozen(self._envs, self._settings.env, self.vec_normalize, self.model)
         self._state = self._actions = None
 
     def _split(self, observation: Any) -> tuple[list[Any], bool]:

@@ -57,7 +57,7 @@ class SavedPolicy:
         with ignoring_pace_warnings():
             zipped = io.BytesIO(self.files[MODEL])
             model = algorithm_class(settings).load(zipped, device=device, custom_objects=FOR_PREDICTION)
-        return model, pickle.loads(self.files[STATISTICS]) if settings.env.normalize else None
+        return model, pickle.loads(self.files[STATISTICS]) if STATISTICS in self.files else None
 
     def raw_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         """The env's own, of observations and actions."""

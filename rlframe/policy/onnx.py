@@ -17,7 +17,8 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
 from rlframe.envs.batches import start_of
-from rlframe.envs.vec_wrappers import parts_of, vec_wrappers
+from rlframe.envs.spaces import action_scaling, choices_of, is_integer_box, parts_of
+from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.errors import RunError, UsageError
 from rlframe.policy.agent import Agent
 
@@ -125,13 +126,24 @@ class _Graph(torch.nn.Module):
     def _for_the_env(self, actions: torch.Tensor) -> torch.Tensor:
         space = self._action_space
         actions = actions.reshape(-1, *space.shape or ())
-        if isinstance(space, spaces.Box):
-            low, high = (torch.from_numpy(bound.astype(np.float32)) for bound in (space.low, space.high))
-            if self.policy.squash_output:
-                return low + 0.5 * (actions + 1) * (high - low)
-            return torch.minimum(torch.maximum(actions, low), high)
+        if isinstance(self._model.action_space, spaces.Box):
+            return self._continuous(actions, self._model.action_space)
         is_zero_based = start_of(self._model.action_space) is None and start_of(space) is not None
         return actions.long() + torch.as_tensor(start_of(space)) if is_zero_based else actions.long()
+
+    def _continuous(self, actions: torch.Tensor, seen: spaces.Box) -> torch.Tensor:
+        """As SB3's `predict` and then `to_env_actions`. `seen` is the model's own action space."""
+        low, high, factor, offset = (
+            torch.from_numpy(np.asarray(each, np.float32))
+            for each in (seen.low, seen.high, *action_scaling(seen))
+        )
+        if self.policy.squash_output:
+            actions = low + 0.5 * (actions + 1) * (high - low)
+        actions = torch.minimum(torch.maximum(actions, low), high) * factor + offset
+        own: Any = self._action_space
+        low, high = (torch.from_numpy(np.asarray(bound, np.float32)) for bound in (own.low, own.high))
+        actions = torch.minimum(torch.maximum(actions, low), high)
+        return actions.round().to(getattr(torch, own.dtype.name)) if is_integer_box(own) else actions
 
 
 class _Part:
@@ -205,7 +217,7 @@ def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
         for _ in range(_STEPS):
             raw = {key: part.sample(rows, generator) for key, part in graph.parts.items()}
             inputs |= {part.name: raw[key] for key, part in graph.parts.items()}
-            masks: Any = {MASKS: generator.random(inputs[MASKS].shape) < 0.7} if MASKS in inputs else {}
+            masks: Any = {MASKS: _random_masks(rows, space, generator)} if MASKS in inputs else {}
             expected, _ = agent.predict(copy.deepcopy(raw.get(None, raw)), **masks)
             inputs |= masks
             _check_observations(graph, inputs, agent)
@@ -217,7 +229,7 @@ def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
             )
             errors += list(_errors(actions, expected, space))
     wrong = np.mean(~(np.array(errors) <= _TOLERANCE))
-    if wrong > (0 if isinstance(space, spaces.Box) else _MOST_TIES):
+    if wrong > (0 if _is_continuous(space) else _MOST_TIES):
         raise RunError(
             f"The ONNX file gave other actions than rlframe.load for {wrong:.0%} of the trials, so "
             "it was not written. A network that branches on its input in Python, computes in NumPy, keeps "
@@ -226,11 +238,29 @@ def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
     return len(errors)
 
 
-def _errors(actions: np.ndarray, expected: np.ndarray, space: spaces.Space) -> np.ndarray:
+def _random_masks(rows: int, space: spaces.Space, generator: np.random.Generator) -> np.ndarray:
+    """Each part of an action has at least one legal choice."""
+    choices = choices_of(space)
+    masks = generator.random((rows, choices.sum())) < 0.7
+    legal = np.cumsum(choices) - choices + generator.integers(choices, size=(rows, len(choices)))
+    np.put_along_axis(masks, legal, True, axis=1)
+    return masks
+
+
+def _is_continuous(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and not is_integer_box(space)
+
+
+def _errors(actions: np.ndarray, expected: np.ndarray, space: Any) -> np.ndarray:
     if actions.shape != expected.shape:
         return np.full(len(expected), np.inf)
-    scale = np.maximum(space.high - space.low, 1e-9) if isinstance(space, spaces.Box) else 1
-    return (np.abs(actions - expected) / scale).reshape(len(expected), -1).max(axis=1)
+    scale = np.ones(())
+    if _is_continuous(space):
+        # Beside bounds that stand for "no limit" any error would look small, so the action's size counts too.
+        half_range = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2
+        scale = 2 * np.clip(half_range, 1e-9, 100 * (1 + np.abs(expected)))
+    errors = np.abs(actions.astype(np.float64) - expected) / scale
+    return errors.reshape(len(expected), -1).max(axis=1)
 
 
 def _check_observations(graph: _Graph, inputs: dict[str, np.ndarray], agent: Agent) -> None:

@@ -4,36 +4,49 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
 
-from rlframe.algos.build import build_model
+from rlframe.algos.build import algorithm_class, build_model
 from rlframe.buffers.sizing import HeadStart
 from rlframe.callbacks.reset_steps import check_reset_steps_can_be_left_out
 from rlframe.checkpoint.conditions import current_conditions, default_threads
 from rlframe.checkpoint.run import Run
 from rlframe.config.concealing import revealed
 from rlframe.config.schema import Settings
+from rlframe.config.sources import run_folder_of
 from rlframe.config.targets import factory, require_extra
 from rlframe.envs.episodes import EpisodeMetrics
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.isolated import choose_workers
+from rlframe.envs.mistakes import refuse_unsaved_statistics
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.rendering import check_renders, prepare_rendering
 from rlframe.envs.seeding import Stream, first_seed
+from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
 from rlframe.envs.vec_wrappers import wrap_for_training
 from rlframe.errors import UsageError, about
 from rlframe.policy.evaluate import Evaluator
+from rlframe.policy.model_zip import spaces_if_readable
+from rlframe.runs.folder import MODEL, RunFolder
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | None = None) -> Iterator[Run]:
-    """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over."""
+def build(
+    settings: Settings,
+    earlier: dict[str, Any],
+    head_start: HeadStart | None = None,
+    resumed: Path | None = None,
+) -> Iterator[Run]:
+    """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over.
+
+    `resumed` is that checkpoint's folder.
+    """
     stored, settings = settings, revealed(settings)  # the run keeps the placeholders, for all that it writes
     if settings.wandb.project:
         require_extra("wandb", ["wandb"], "wandb.project")
@@ -57,10 +70,13 @@ def build(settings: Settings, earlier: dict[str, Any], head_start: HeadStart | N
         pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
         if settings.env.metrics:
             pool.metrics = EpisodeMetrics(settings.env.metrics, settings.env.n)
-        env = wrap_for_training(pool, settings)
+        if not resumed:
+            refuse_unsaved_statistics(pool.description.warnings)
+        saved = _saved_spaces(settings, resumed)
+        env = wrap_for_training(pool, settings, algorithm_class(settings), saved, is_resumed=bool(resumed))
         stack.callback(env.close)
         if evaluator:
-            _check_same_shapes(evaluator.pool, pool)
+            _check_evaluation_env(evaluator, pool, is_resumed=bool(resumed))
             if not earlier and (doubt := evaluator.try_env()):
                 log.warning(doubt)
             if is_filmed:
@@ -100,10 +116,20 @@ def own_callbacks(settings: Settings) -> dict[str, BaseCallback]:
     return callbacks
 
 
-def _check_same_shapes(evaluation: VecEnv, training: VecEnv) -> None:
-    for kind in ("observation_space", "action_space"):
-        ours, theirs = getattr(evaluation, kind), getattr(training, kind)
-        if (type(ours), ours.shape) != (type(theirs), theirs.shape):
-            raise UsageError(
-                f"env.eval_kwargs changes the {kind} from {theirs} to {ours}. The policy needs the first."
-            )
+def _saved_spaces(settings: Settings, resumed: Path | None) -> Spaces | None:
+    """Those of the model whose weights this run is about to load."""
+    if resumed:
+        return spaces_if_readable(resumed / MODEL)
+    if source := settings.continue_from:
+        checkpoint = RunFolder(run_folder_of(Path(source.path))).checkpoint(source.step or 0)
+        return spaces_if_readable(checkpoint / MODEL)
+    return spaces_if_readable(Path(settings.init_from.path)) if settings.init_from else None
+
+
+def _check_evaluation_env(evaluator: Evaluator, training: EnvPool, *, is_resumed: bool) -> None:
+    description = evaluator.pool.description
+    with about("env.eval_kwargs"):
+        fix = "Evaluate with arguments that leave the spaces as they are in training."
+        check_env_suits(spaces_of(training.description), spaces_of(description), fix)
+        if not is_resumed:
+            refuse_unsaved_statistics(description.warnings)

@@ -11,6 +11,7 @@ from rlframe.config.concealing import revealed
 from rlframe.config.presets import find_preset, project_config_dirs, revised_preset
 from rlframe.config.schema import BestModelSettings, Settings
 from rlframe.config.values import format_bytes
+from rlframe.envs.spaces import env_action_space, is_integer_box
 from rlframe.runs.folder import RunFolder
 from rlframe.system.resources import usable_cpus
 from rlframe.text import plural
@@ -62,6 +63,17 @@ def notes_on_envs(run: Run) -> list[str]:
             f"{settings.env.id} spends a step on each reset. Those steps count toward total_timesteps, and a "
             "copy of another transition takes their place in the data. The autoreset mode SAME_STEP "
             "avoids that."
+        )
+    seen = run.model.action_space
+    if (own := env_action_space(seen)) is not seen:
+        notes.append(
+            f"the model acts in {seen}, which is converted to the env's {own}. rlframe.load and export "
+            "convert too, and stock SB3 does not."
+        )
+    elif is_integer_box(seen):
+        notes.append(
+            f"this run began with a replay buffer for {seen}, which cannot hold the actions that are played, "
+            "so it learns from wrong data. Add restart=true to train it correctly."
         )
     return notes
 

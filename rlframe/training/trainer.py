@@ -18,6 +18,7 @@ from rlframe.callbacks.early_stop import EarlyStop
 from rlframe.callbacks.evaluation import Evaluation
 from rlframe.callbacks.metrics import MetricChecks, MetricError
 from rlframe.callbacks.own import OwnCallbacks
+from rlframe.callbacks.played_actions import PlayedActions
 from rlframe.callbacks.progress import Progress
 from rlframe.callbacks.reset_steps import ResetSteps
 from rlframe.callbacks.scalars import Scalars
@@ -89,7 +90,15 @@ def _train_from(
     resumed = start if type(start) is Checkpoint else None
     env = job.settings.env
     data = provenance.digest_files([env.kwargs, env.eval_kwargs, env.wrappers, env.vec_wrappers])
-    with ExitStack() as traces, build(job.settings, start.conditions, start.head_start) as run:
+    with (
+        ExitStack() as traces,
+        build(
+            job.settings,
+            start.conditions,
+            start.head_start,
+            start.path if isinstance(start, Checkpoint) else None,
+        ) as run,
+    ):
         if job.settings.env.max_restarts or isinstance(start, Extension):
             run.may_start_again = True
             traces.push(lambda failure, *_: run.undo_traces() if failure else None)
@@ -144,7 +153,8 @@ class _Trainer(BaseCallback):
 
     def _learn(self) -> None:
         run = self._run
-        first = [ResetSteps(run.settings.seed)] if run.pool.description.has_reset_steps else []
+        first: list[BaseCallback] = [PlayedActions()] if PlayedActions.is_needed(run.model) else []
+        first += [ResetSteps(run.settings.seed)] if run.pool.description.has_reset_steps else []
         own = [OwnCallbacks(run.callbacks)] if run.callbacks else []
         total, callback = run.settings.total_timesteps, CallbackList([*first, *own, self])
         try:

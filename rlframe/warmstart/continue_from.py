@@ -2,19 +2,26 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlframe.algos.generators import seed_generators, set_generator_states
-from rlframe.buffers.vec_normalize import adopt_statistics, estimate_from_buffer, read_statistics
+from rlframe.buffers.vec_normalize import (
+    adopt_statistics,
+    estimate_from_buffer,
+    read_statistics,
+    unpickle_statistics,
+)
 from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.resume import Checkpoint, env_restorer
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import Settings
 from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import Stream, first_seed
+from rlframe.envs.spaces import Spaces, check_env_suits, check_stored_actions, spaces_of
+from rlframe.envs.vec_wrappers import AS_IN_TRAINING
 from rlframe.errors import UsageError
-from rlframe.policy.model_zip import read_spaces
 from rlframe.runs.folder import MODEL, STATISTICS
 from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.provenance import changed_modules
@@ -37,7 +44,9 @@ def check_settings(old: Settings, new: Settings) -> None:
             "a run's other settings are not inherited either. To take only its transitions or only its "
             "weights, use buffer.prefill or init_from."
         )
-    was, now = (each.env.normalize and each.env.norm_obs for each in (old, new))
+
+
+def _check_normalization(was: bool, now: bool) -> None:
     if was != now:
         fix = "env.normalize=true env.norm_obs=true" if was else "env.normalize=false, or env.norm_obs=false"
         raise UsageError(f"its policy reads {'normalised' if was else 'raw'} observations. Set {fix}.")
@@ -47,17 +56,25 @@ class Continuation:
     def __init__(self, source: SourceRun, model: BaseAlgorithm) -> None:
         self._source = source
         self._weights = SavedWeights(source.checkpoint / MODEL, model)
-        if (actions := read_spaces(source.checkpoint / MODEL)[1]) != model.action_space:
-            raise UsageError(
-                f"its actions are {actions}, and this run's are {model.action_space}. "
-                "Give the env that it was trained in, or take only its weights with init_from."
-            )
+        env: Any = model.get_env()
+        check_env_suits(Spaces(*source.raw_spaces()), spaces_of(env.unwrapped.description), AS_IN_TRAINING)
+        if source.has_buffer:
+            check_stored_actions(source.spaces()[1])
         self._statistics = None
         files = [source.checkpoint / STATISTICS]
         if source.folder.final.is_dir() and source.step == source.folder.checkpoint_steps()[-1]:
             files.append(source.folder.final / STATISTICS)  # saved even where checkpoints leave them out
         file = next((file for file in files if file.exists()), None)
-        if file and (normalizer := model.get_vec_normalize_env()) is not None:
+        normalizer, old = model.get_vec_normalize_env(), source.settings.env
+        was = unpickle_statistics(file).norm_obs if file else old.normalize and old.norm_obs
+        _check_normalization(was, normalizer is not None and normalizer.norm_obs)
+        if was and not file and not source.has_buffer:
+            raise UsageError(
+                "its policy reads normalised observations, and this checkpoint has neither the statistics "
+                "nor a buffer to estimate them from (callbacks.checkpoint.save_vecnormalize=false). "
+                "Continue from the end of the finished run, or give its best/ as init_from."
+            )
+        if file and normalizer is not None:
             self._statistics = read_statistics(file, normalizer)
 
     def restore(self, run: Run, each_step: Callable[[], None]) -> None:
@@ -140,4 +157,4 @@ class Continuation:
                 "continue_from has no normalisation statistics, so they are estimated from the buffer."
             )
         else:
-            log.warning("continue_from has no normalisation statistics, so they start again.")
+            log.warning("continue_from has no statistics of its returns, so they start again.")

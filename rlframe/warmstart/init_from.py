@@ -8,22 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics
+from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.config.schema import Settings
-from rlframe.config.sources import Source, statistics_of, verify
-from rlframe.envs.vec_wrappers import parts_of
+from rlframe.config.sources import Source, verify
+from rlframe.envs.spaces import check_model_suits, parts_of, spaces_of
+from rlframe.envs.vec_wrappers import AS_IN_TRAINING
 from rlframe.errors import UsageError, about
-from rlframe.policy.model_zip import read_description, read_spaces
+from rlframe.policy.model_zip import read_description, spaces_if_readable
+from rlframe.policy.normalization import find_statistics
 
 log = logging.getLogger(__name__)
 
 _SAME_NETWORK = "Give the algo, algo.policy_kwargs and algo.use_sde that it was trained with."
+# Another value of these leaves the shape of every layer as it was, and makes every output wrong.
+_UNSEEN_OPTIONS = ("activation_fn", "squash_output", "normalize_images")
 _FROM_SETTINGS = ("ent_coef_tensor",)  # saved as a variable, and yet a hyperparameter
 
 
@@ -33,12 +37,9 @@ class InitialWeights:
         self._path = verify(
             source, "normalised weights" if settings.env.normalize else "weights", "init_from"
         )
-        self._statistics: VecNormalize | None = None
         with about(f"init_from: {self._path}"):
             self._weights = SavedWeights(self._path, model)
-            normalizer = model.get_vec_normalize_env()
-            if (file := statistics_of(self._path)) and normalizer is not None:
-                self._statistics = read_statistics(file, normalizer, settings.env.frame_stack)
+            self._statistics = self._read_statistics(model.get_vec_normalize_env())
 
     def apply(self) -> None:
         names_a_start = str(self._settings.algo.ent_coef).startswith("auto_")
@@ -48,18 +49,29 @@ class InitialWeights:
         log.info(f"Starting from the {what} of {self._path}.")
         if normalizer is not None and self._statistics is not None:
             adopt_statistics(normalizer, self._statistics)
-            if normalizer.norm_obs and (clip := self._statistics.clip_obs) != normalizer.clip_obs:
-                log.warning(f"init_from had its observations clipped at {clip:g}. Set env.clip_obs={clip:g}.")
-        elif normalizer is not None:
-            log.warning(
-                "init_from has no vecnormalize.pkl beside it, so the statistics start from nothing. "
-                "Put the file there, or if it was trained on raw observations, set env.normalize=false."
-            )
-        elif file := statistics_of(self._path):
-            log.warning(
-                f"init_from has statistics in {file}, which this run does not use. "
-                "If it was trained on normalised observations, set env.normalize=true."
-            )
+
+    def _read_statistics(self, normalizer: VecNormalize | None) -> VecNormalize | None:
+        """Refuses unless the weights will get their observations as they did in their own training."""
+        env = self._settings.env
+        file = find_statistics(self._path, env, "Put them there as vecnormalize.pkl.")
+        if file is None:
+            if normalizer is not None and normalizer.norm_obs:
+                raise UsageError(
+                    "this run normalises observations, and the model has no vecnormalize.pkl beside it. Put "
+                    "the file there, or if it was trained on raw observations, set env.normalize=false."
+                )
+            return None
+        if normalizer is None:
+            if unpickle_statistics(file).norm_obs:
+                raise UsageError(
+                    f"it reads observations normalised by {file}, and this run's are raw. "
+                    "Set env.normalize=true. If that file is another model's, move it away."
+                )
+            return None
+        statistics = read_statistics(file, normalizer, env.frame_stack)
+        if normalizer.norm_obs and (clip := statistics.clip_obs) != normalizer.clip_obs:
+            raise UsageError(f"its observations were clipped at {clip:g}. Set env.clip_obs={clip:g}.")
+        return statistics
 
 
 class SavedWeights:
@@ -78,12 +90,11 @@ class SavedWeights:
                 "it has no readable policy.pth. It must be a whole .zip from an SB3 model's save()."
             )
         self._variables = variables or {}
-        # With the spaces of an old gym or NumPy, the layers' shapes must do.
-        with suppress(ImportError, AttributeError, KeyError, TypeError, ValueError):
-            _check_spaces(read_spaces(zip_file), model)
+        if saved := spaces_if_readable(zip_file):  # otherwise the shapes of the layers have to do
+            check_model_suits(saved, spaces_of(model), AS_IN_TRAINING)
         _rename_old_layers(self._parameters["policy"], model.policy.state_dict())
         _check_layers(self._parameters["policy"], model.policy.state_dict(), description)
-        _check_activation(description.get("policy_kwargs", {}), model)
+        _check_options(description.get("policy_kwargs", {}), model)
 
     def load_networks(self, *, with_variables: bool = True) -> None:
         """The variables are what is learned outside a network, such as SAC's entropy coefficient."""
@@ -122,23 +133,6 @@ def _kind_of_state(group: Any) -> tuple[Any, ...]:
     return sorted(group), *(bool(group.get(option)) for option in ("amsgrad", "centered", "momentum"))
 
 
-def _check_spaces(saved: tuple[spaces.Space, spaces.Space], model: BaseAlgorithm) -> None:
-    own = (model.observation_space, model.action_space)
-    for kind, theirs, ours in zip(("observations", "actions"), saved, own, strict=True):
-        if _outline(theirs) != _outline(ours):
-            raise UsageError(
-                f"its {kind} are {theirs}, and this run's are {ours}. "
-                "Give the env, env.wrappers and env.frame_stack that it was trained with."
-            )
-
-
-def _outline(space: spaces.Space) -> dict[str | None, Any]:
-    return {
-        key: (type(part).__name__, part.shape, str(getattr(part, "n", getattr(part, "nvec", None))))
-        for key, part in parts_of(space).items()
-    }
-
-
 def _rename_old_layers(saved: Any, own: Any) -> None:
     """SB3 1.7 gave a shared extractor two more names, and put ARS's linear layer in a Sequential."""
     is_linear = "action_net.weight" in saved and "action_net.0.weight" in own
@@ -163,16 +157,17 @@ def _check_layers(saved: Any, own: Any, description: dict[str, Any]) -> None:
             )
 
 
-def _check_activation(saved_kwargs: dict[str, Any], model: BaseAlgorithm) -> None:
-    """Another activation leaves every shape as it was, and every output wrong."""
-    argument = inspect.signature(type(model.policy)).parameters.get("activation_fn")
-    if argument is None:
-        return
-    theirs, ours = (
-        str(kwargs.get("activation_fn", argument.default)).rpartition(".")[2].rstrip("'>")
-        for kwargs in (saved_kwargs, model.policy_kwargs)
-    )
-    if theirs != ours:
-        raise UsageError(
-            f"it uses {theirs}, and this run {ours}. Set algo.policy_kwargs.activation_fn={theirs}."
+def _check_options(saved_kwargs: dict[str, Any], model: BaseAlgorithm) -> None:
+    arguments = inspect.signature(type(model.policy)).parameters
+    has_images = any(map(is_image_space, parts_of(model.observation_space).values()))
+    for name in _UNSEEN_OPTIONS:
+        if name not in arguments or (name == "normalize_images" and not has_images):
+            continue
+        theirs, ours = (
+            str(kwargs.get(name, arguments[name].default)).rpartition(".")[2].rstrip("'>")
+            for kwargs in (saved_kwargs, model.policy_kwargs)
         )
+        if theirs != ours:
+            raise UsageError(
+                f"its {name} is {theirs}, and this run's {ours}. Set algo.policy_kwargs.{name}={theirs}."
+            )

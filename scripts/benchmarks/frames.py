@@ -28,6 +28,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
 import rlframe
+from rlframe.algos.build import algorithm_class
 from rlframe.buffers import storage
 from rlframe.buffers.rows import bytes_in_use, codecs_for, row_arrays, storing_frames
 from rlframe.config.compose import compose_job
@@ -42,7 +43,11 @@ RECORDED, CAPACITY, RIVALS_CAPACITY, BETWEEN_CHECKPOINTS = 5_000, 1_000_000, 10_
 
 def record(game: str) -> tuple[Any, list[tuple]]:
     settings = compose_job(["algo=dqn", f"env.id=ALE/{game}-v5"]).settings
-    with closing(wrap_for_training(EnvPool(make_recipe(settings.env), 1, 0, seed=0), settings)) as env:
+    with closing(
+        wrap_for_training(
+            EnvPool(make_recipe(settings.env), 1, 0, seed=0), settings, algorithm_class(settings)
+        )
+    ) as env:
         env.seed(0)
         steps, observations, generator = [], env.reset(), np.random.default_rng(0)
         for _ in range(RECORDED):

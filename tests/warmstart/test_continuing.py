@@ -156,7 +156,7 @@ def test_a_source_without_its_buffer_warms_up_again(train, capsys):
         ("algo=td3", "Set algo=sac"),
         ("algo.policy_kwargs.net_arch=[9]", r"its network is not this run's.*\(8, 2\).*\(9, 2\)"),
         ("algo.policy_kwargs.activation_fn=tanh", "activation_fn=ReLU"),
-        ("env.kwargs.size=3", "its observations are"),
+        ("env.kwargs.size=3", "the model's observations are"),
         ("env.normalize=false", "Set env.normalize=true"),
     ],
 )
@@ -197,19 +197,17 @@ def test_init_from_takes_a_stock_models_weights_and_statistics_and_nothing_else(
 
 
 @pytest.mark.slow
-def test_init_from_explains_a_mismatch(train, source, tmp_path, capsys):
+def test_init_from_explains_a_mismatch(train, source, tmp_path):
     StockSAC("MlpPolicy", Walk(), buffer_size=1, policy_kwargs={"net_arch": [8]}).save("sac.zip")
     (tmp_path / "text.zip").write_text("not a model")
     for overrides, message in [
         ([*PPO, *WALK, "init_from=sac.zip"], "stable_baselines3.sac.policies"),
-        ([*SAC, "init_from=sac.zip"], "its observations are"),
+        ([*SAC, "init_from=sac.zip"], "the model's observations are"),
         ([*SAC, *WALK, "init_from=text.zip"], r"not a whole \.zip"),
         ([*SOURCE, f"init_from={source}", "env.norm_obs=false"], "Set env.norm_obs"),
+        ([*SAC, *WALK, f"init_from={source}"], "Set env.normalize=true"),
         ([*SOURCE, "init_from=sac.zip", f"continue_from={source}"], "Set one of them"),
     ]:
         with pytest.raises(RlframeError, match=message):
             train(*overrides)
     assert not (tmp_path / "outputs").exists()
-
-    train(*SAC, *WALK, f"init_from={source}", "total_timesteps=3")
-    assert "set env.normalize=true" in capsys.readouterr().err

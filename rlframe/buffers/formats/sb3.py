@@ -16,6 +16,7 @@ from rlframe.buffers.dataset import OBSERVATIONS, Dataset, as_columns, episodes_
 from rlframe.buffers.formats import imitation
 from rlframe.buffers.frames import rows_of
 from rlframe.config.schema import Settings
+from rlframe.envs.spaces import check_stored_actions
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 
@@ -62,6 +63,7 @@ class RingBuffer:
         """Episodes in the order in which they began. Lets go of the arrays as it goes, to save memory."""
         if self.height < 1:
             raise UsageError("there are no transitions in its buffer.")
+        check_stored_actions(action_space)
         arrays = self.arrays
         ring, n = arrays["dones"].shape
         cells, breaks = self._cells_by_episode(newest)
@@ -84,7 +86,7 @@ class RingBuffer:
         timed_out = ended & (columns.pop("timeouts", 0) != 0)
         columns |= {"terminations": ended & ~timed_out, "truncations": timed_out}
         if isinstance(action_space, spaces.Box):
-            dataset.scaled_from = action_space.low, action_space.high
+            dataset.scaled_from = action_space
         return dataset
 
     def _cells_by_episode(self, newest: int | None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,242 @@
+"""How an env's spaces appear to a model, and whether a saved model suits an env.
+
+Training, evaluation, `init_from`, `continue_from`, `rlframe.load` and export all decide that here. A model
+that already exists has the last word: its spaces show the order of keys, the axis of a stack and the units of
+actions that it was trained with. This module needs no torch; `vec_wrappers` applies what it decides.
+"""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rlframe.envs.batches import start_of, zero_based
+from rlframe.errors import RunError, UsageError
+
+# An attribute of a model's action space, holding the env's own where the two differ. It is pickled with the
+# space, so a model.zip or a replay buffer that has left its run still tells what its actions mean.
+_ENV_SPACE = "env_space"
+_REACH = 2.0  # standard deviations: about 2% of a Gaussian policy's first actions lie further out
+_NO_LIMIT = 1e18  # a range this wide comes from a type's largest number, and stands for "unbounded"
+
+
+class Spaces(NamedTuple):
+    observations: spaces.Space
+    actions: spaces.Space
+
+
+def spaces_of(holder: Any) -> Spaces:
+    """Those of an env, a vector env, a host's description or a model."""
+    return Spaces(holder.observation_space, holder.action_space)
+
+
+def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    """A Dict's spaces by key, or any other space under the key None."""
+    return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}  # type: ignore[dict-item]
+
+
+def is_integer_box(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f"
+
+
+def check_env_suits(trained: Spaces, given: Spaces, fix: str) -> None:
+    """Compares the spaces of the env that a model was trained in with those of another env."""
+    check_model_suits(trained, given, fix)
+    for kind, theirs, ours in zip(Spaces._fields, trained, given, strict=True):
+        for key, part in parts_of(theirs).items():
+            if not np.array_equal(start_of(part), start_of(parts_of(ours)[key])):
+                raise _mismatch(kind, theirs, ours, fix)
+
+
+def check_model_suits(model: Spaces, env: Spaces, fix: str, *, is_normalized: bool = False) -> None:
+    """Refuses an env in which the model's inputs or outputs would mean something else.
+
+    The order of a Dict's keys and the bounds of observations may differ. `is_normalized` says that
+    VecNormalize, which turns images into floats, is still to come between `env` and the model.
+    """
+    theirs, ours = parts_of(model.observations), parts_of(env.observations)
+    if theirs.keys() != ours.keys() or any(
+        _layout(part) != _layout(ours[key])
+        # SB3 divides images by 255, and nothing else.
+        or (_is_image(part) != _is_image(ours[key]) and (_is_image(part) or not is_normalized))
+        for key, part in theirs.items()
+    ):
+        raise _mismatch("observations", model.observations, env.observations, fix)
+    trained, given = env_action_space(model.actions), env_action_space(env.actions)
+    if _layout(trained) != _layout(given) or not _have_same_range(trained, given):
+        raise _mismatch("actions", trained, given, fix)
+
+
+def in_order_of(saved: spaces.Space, space: spaces.Space) -> spaces.Space:
+    """`space` with its keys in the order in which a saved model's network joins them."""
+    keys, own = list(parts_of(saved)), list(parts_of(space))
+    if not isinstance(space, spaces.Dict) or keys == own or set(keys) != set(own):
+        return space
+    return spaces.Dict([(str(key), space[str(key)]) for key in keys])
+
+
+def channels_order(frame: spaces.Space, depth: int, stacked: spaces.Space | None = None) -> str | None:
+    """For VecFrameStack, which finds the channels only in images of bytes. None leaves the choice to it.
+
+    `stacked` is the space of a stack that a saved model reads.
+    """
+    shape = frame.shape or ()
+    if len(shape) != 3 or _is_image(frame):
+        return None
+    if stacked is not None:
+        return "first" if stacked.shape == (shape[0] * depth, *shape[1:]) else "last"
+    first, middle, last = shape
+    ends_in_a_square = first != middle == last
+    return "first" if ends_in_a_square or first < min(middle, last) else "last"
+
+
+def model_action_space(
+    own: spaces.Space, saved: spaces.Space | None = None, initial_std: float | None = None
+) -> spaces.Space:
+    """The space that a model needs for the env's `own`, or `own` itself if SB3 handles that correctly.
+
+    SB3 has no distribution for a grid of choices, and its buffers would truncate the actions of an integer
+    Box. A Gaussian policy starts around 0 with `initial_std`, and learns nothing while all of its actions are
+    clipped to one bound, so such a dimension becomes [-1, 1]. A `saved` model keeps the units that it has.
+    """
+    adapted: spaces.Space
+    if isinstance(own, spaces.MultiDiscrete) and own.nvec.ndim != 1:
+        adapted = spaces.MultiDiscrete(own.nvec.ravel())
+    elif isinstance(own, spaces.MultiBinary) and not isinstance(own.n, int):
+        adapted = spaces.MultiBinary(math.prod(own.shape))
+    elif isinstance(own, spaces.Box):
+        if isinstance(saved, spaces.Box) and saved.shape == own.shape:
+            rescaled = _rescaled_dimensions(saved)
+        else:
+            rescaled = _out_of_reach(own, initial_std)
+        if not (rescaled.any() or is_integer_box(own)):
+            return own
+        low, high = (bound.astype(np.float32) for bound in (own.low, own.high))
+        low[rescaled], high[rescaled] = -1, 1
+        adapted = spaces.Box(low, high, own.shape, np.float32)
+    else:
+        return own
+    setattr(adapted, _ENV_SPACE, copy.deepcopy(own))
+    return adapted
+
+
+def env_action_space(model_space: spaces.Space) -> spaces.Space:
+    """The env's action space that a model's stands for."""
+    return getattr(model_space, _ENV_SPACE, model_space)
+
+
+def action_scaling(model_space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The factor and the offset that turn a model's continuous actions into the env's."""
+    low, high = _bounds(env_action_space(model_space))
+    rescaled = _rescaled_dimensions(model_space)
+    low, high = np.where(rescaled, low, -1.0), np.where(rescaled, high, 1.0)
+    return (high - low) / 2, (high + low) / 2
+
+
+def to_env_actions(actions: np.ndarray, model_space: spaces.Space) -> np.ndarray:
+    """A batch of a model's actions in the env's own shape, units and type."""
+    own = env_action_space(model_space)
+    actions = np.reshape(actions, (len(actions), *(own.shape or ())))
+    if not isinstance(model_space, spaces.Box):
+        return actions
+    factor, offset = action_scaling(model_space)
+    actions = np.clip(actions * factor + offset, *_bounds(own))
+    return (np.rint(actions) if is_integer_box(own) else actions).astype(own.dtype)
+
+
+def check_action_bounds(space: spaces.Space, initial_std: float | None, *, has_buffer: bool) -> None:
+    """`initial_std` is None for a policy that squashes its actions, and so stretches them over the range."""
+    if not isinstance(space, spaces.Box):
+        return
+    low, high = _bounds(space)
+    fix = (
+        "Give the env's action_space the range that its actions really have, or narrow it with a "
+        "gymnasium.ActionWrapper in env.wrappers."
+    )
+    if not np.isfinite([low, high]).all():
+        raise UsageError(f"SB3 needs finite bounds on actions, not {space}. {fix}")
+    is_stretched = True if initial_std is None else _out_of_reach(space, initial_std)
+    if (is_stretched & (high / 2 - low / 2 >= _NO_LIMIT / 2)).any():
+        raise UsageError(f"the bounds of {space} are too wide to spread a policy's actions over. {fix}")
+    if has_buffer and (fixed := np.flatnonzero(low == high)).size:
+        raise UsageError(
+            f"the bounds of action {fixed[0]} in {space} are equal, and SB3 divides by their difference. "
+            "Take that action out of the space, in the env or with a gymnasium.ActionWrapper in env.wrappers."
+        )
+
+
+def check_stored_actions(model_space: spaces.Space) -> None:
+    """Refuses a replay buffer that was made for an integer Box."""
+    if is_integer_box(model_space):
+        raise UsageError(
+            f"its replay buffer was made for {model_space}, and SB3 has cut the actions in it down to -1, 0 "
+            "or 1, so they are not those that were played. Only the model's weights are of use, in init_from."
+        )
+
+
+def choices_of(space: spaces.Space) -> np.ndarray:
+    """How many entries of a mask belong to each part of a discrete action."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.full(math.prod(space.shape), 2)
+    return np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else vars(space)["n"])
+
+
+def check_mask(mask: Any, space: spaces.Space, source: str) -> None:
+    """MaskablePPO takes a mask that allows nothing for one that allows everything."""
+    allowed, choices = np.asarray(mask, bool).ravel(), choices_of(space)
+    if allowed.size != choices.sum():
+        raise RunError(f"{source} has {allowed.size} entries, and {space} needs {choices.sum()}.")
+    has_a_choice = np.logical_or.reduceat(allowed, np.cumsum(choices) - choices)
+    if not has_a_choice.all():
+        part = f" for part {has_a_choice.argmin()} of {space}" if len(choices) > 1 else ""
+        raise RunError(
+            f"{source} says that no action is legal{part}, and the episode has not ended.\n"
+            "End the episode in such a state, or add an action, such as a pass, that is legal there."
+        )
+
+
+def _mismatch(kind: str, trained: spaces.Space, given: spaces.Space, fix: str) -> UsageError:
+    return UsageError(f"the model's {kind} are {trained}, and this env's are {given}.\n{fix}")
+
+
+def _layout(space: spaces.Space) -> tuple[Any, ...]:
+    """What decides the size of a network's input or output, and the meaning of each unit."""
+    space = zero_based(space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return "discrete", space.shape, choices_of(space).tolist()
+    kinds = (kind for kind in (spaces.Box, spaces.MultiBinary) if isinstance(space, kind))
+    return next(kinds, type(space)), space.shape
+
+
+def _is_image(space: spaces.Space) -> bool:
+    """SB3's `is_image_space`, which cannot be imported without torch."""
+    if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8):
+        return False
+    return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def _bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
+    return box.low.astype(np.float64), box.high.astype(np.float64)
+
+
+def _have_same_range(first: spaces.Space, second: spaces.Space) -> bool:
+    if not isinstance(first, spaces.Box):
+        return True
+    are_close = np.allclose(_bounds(first), _bounds(second), rtol=1e-6, atol=0)  # float32 or float64
+    return are_close and is_integer_box(first) == is_integer_box(second)
+
+
+def _out_of_reach(box: spaces.Box, initial_std: float | None) -> np.ndarray:
+    if initial_std is None:
+        return np.zeros(box.shape, bool)
+    low, high = _bounds(box)
+    distance_from_zero = np.maximum(low, -high)
+    return (low < high) & (distance_from_zero > 0) & (distance_from_zero >= _REACH * initial_std)
+
+
+def _rescaled_dimensions(model_space: spaces.Box) -> np.ndarray:
+    own_low, own_high = _bounds(env_action_space(model_space))
+    is_same = np.isclose(_bounds(model_space), (own_low, own_high), rtol=1e-6, atol=0)
+    return np.asarray(~is_same.all(axis=0))

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -10,15 +9,20 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import (
+    ConfigCompositionException,
+    HydraException,
+    MissingConfigException,
+    OverrideParseException,
+)
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.job import Job, make_job
 from rlframe.config.nested import flatten
-from rlframe.config.overrides import normalize_override
+from rlframe.config.overrides import key_of, normalize_override
 from rlframe.config.presets import builtin_config_dir, options
 from rlframe.errors import UsageError, did_you_mean
 
@@ -119,17 +123,20 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
             f"Cannot read {error.override!r}: {message.splitlines()[0]}\n"
             "A setting is written key=value, a list 'key=[1,2]', and text with symbols \"key='a (b)'\"."
         )
-    if match := re.match(r"Could not override '([^']+)'\.\nTo append", message):
-        return _explain_unknown_key(match[1], overrides)
-    if match := re.match(r"Ambiguous value for argument '(.+)'", message):
-        return (
-            f"{match[1]}: commas separate the values of a sweep, which needs -m. "
-            "A list is written [1,2], and a number 100_000 or 0.5."
-        )
+    if isinstance(error, ConfigCompositionException) and (key := _unknown_key(error.__cause__, overrides)):
+        return _explain_unknown_key(key, overrides)
     if isinstance(error, yaml.YAMLError):
         return f"A config file is not valid YAML: {message}"
     cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
     return message.split("\nConfig search path")[0].strip() + cause
+
+
+def _unknown_key(cause: BaseException | None, overrides: Sequence[str]) -> str | None:
+    """The key as it was typed. OmegaConf's error names it only as far as its first unknown part."""
+    if not isinstance(cause, ConfigAttributeError | ConfigKeyError) or not cause.full_key:
+        return None
+    typed = (key_of(each) for each in overrides if not each.startswith(("+", "~")))
+    return next((key for key in typed if f"{key}.".startswith(f"{cause.full_key}.")), cause.full_key)
 
 
 def _explain_unknown_key(key: str, overrides: Sequence[str]) -> str:

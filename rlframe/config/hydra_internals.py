@@ -12,6 +12,7 @@
 import argparse
 import copy
 import re
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, cast
@@ -20,6 +21,7 @@ from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
+from hydra._internal.defaults_list import Overrides
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
@@ -33,7 +35,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlframe.config.interpolation import check_expansion
 from rlframe.config.limits import check_yaml_file
-from rlframe.config.overrides import first_job, is_for_hydra, key_of, parse
+from rlframe.config.overrides import first_job, is_for_hydra, key_of, parse, refuse_commas
 from rlframe.config.presets import project_config_dirs
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
@@ -158,6 +160,8 @@ class _Loader(ConfigLoaderImpl):
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
+        if run_mode == RunMode.RUN:
+            refuse_commas(overrides)
         single = first_job(overrides) if run_mode == RunMode.MULTIRUN else overrides
         if (key := (config_name, *single)) not in self._composed:
             self._names_an_env = any(each.startswith("env=") for each in single)
@@ -174,14 +178,14 @@ class _Loader(ConfigLoaderImpl):
         try:
             return super().load_configuration(config_name, overrides, RunMode.RUN, from_shell)
         except ConfigCompositionException as error:
-            found = re.match(r"In '(experiment/.+)': Could not override '(.+)'\.\nDid you mean", str(error))
-            experiment = self.repository.load_config(found[1]) if found else None
-            if not (found and experiment) or found[2] in map(key_of, overrides):
+            path, group = _unused_override(error) or ("", "")
+            experiment = self.repository.load_config(path) if path.startswith("experiment/") else None
+            if not experiment or group in map(key_of, overrides):
                 raise
             choices = [
-                f"{found[2]}={'null' if each.value is None else each.value}"
+                f"{group}={'null' if each.value is None else each.value}"
                 for each in experiment.defaults_list or []
-                if isinstance(each, GroupDefault) and each.override and each.group == f"/{found[2]}"
+                if isinstance(each, GroupDefault) and each.override and each.group == f"/{group}"
             ]
             if not choices:
                 raise
@@ -231,6 +235,17 @@ def _anchor_variables(hydra: DictConfig) -> None:
     written: Any = OmegaConf.to_container(hydra.job.env_set)
     for name, value in written.items():
         hydra.job.env_set[name] = re.sub(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}", r"${hydra:..\1}", value)
+
+
+def _unused_override(error: ConfigCompositionException) -> tuple[str, str] | None:
+    """The file and the group, if the error is that a file overrides a group which is listed too late.
+
+    Hydra's errors have no fields, so these come from the frame that raised it.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if frame.f_code is not Overrides.ensure_overrides_used.__code__ or not frame.f_locals["choices"]:
+        return None
+    return frame.f_locals["meta"].containing_config_path or "", frame.f_locals["key"]
 
 
 def _adapt(hydra: DictConfig) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig
 
@@ -58,6 +58,16 @@ def _parse_one(override: str) -> Override:
 
 def is_for_hydra(override: str) -> bool:
     return key_of(override).startswith(("hydra.", "hydra/"))
+
+
+def refuse_commas(overrides: Sequence[str]) -> None:
+    """For a single run, in which `key=1,2` is usually a list or a number that was written wrongly."""
+    for override in parse(overrides):
+        if override.value_type is ValueType.SIMPLE_CHOICE_SWEEP:
+            raise UsageError(
+                f"{override.input_line}: commas separate the values of a sweep, which needs -m. "
+                "A list is written [1,2], and a number 100_000 or 0.5."
+            )
 
 
 def first_job(overrides: Sequence[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """Putting counts and the user's text into messages and tables."""
 
+import csv
+import io
 from typing import Any
 
 
@@ -16,6 +18,12 @@ def spreadsheet_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
+
+
+def csv_rows(content: bytes) -> list[list[str]]:
+    """With cells of any length: a callback may log a long text."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
+    return list(csv.reader(io.StringIO(content.decode(errors="replace"), newline="")))
 
 
 def format_return(value: float, like: float | None = None) -> str:

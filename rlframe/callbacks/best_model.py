@@ -28,13 +28,15 @@ log = logging.getLogger(__name__)
 
 
 Record = dict[str, Any]
+_PROTOCOL = 2
+"""Raise it when evaluation comes to play other episodes, so that a resume scores its best models again."""
 
 
 def scoring_settings(settings: Settings) -> dict[str, Any]:
     assert settings.callbacks.eval is not None
     metrics = {"metrics": settings.env.metrics} if settings.env.metrics else {}
     own = settings.callbacks.eval.model_dump(exclude={"every", "video"})
-    return own | {"env_kwargs": settings.env.eval_kwargs} | metrics
+    return own | {"env_kwargs": settings.env.eval_kwargs, "protocol": _PROTOCOL} | metrics
 
 
 def record_of(step: int, scores: Scores, settings: Settings) -> Record:
@@ -42,6 +44,7 @@ def record_of(step: int, scores: Scores, settings: Settings) -> Record:
         "step": step,
         "mean_return": scores.mean_return,
         "std_return": float(np.std(scores.returns)),
+        **({"mean_wrapped_return": scores.mean_wrapped_return} if scores.wrapped_returns else {}),
         "success_rate": scores.success_rate,
         **({"metrics": scores.mean_metrics} if scores.metrics else {}),
         "episodes": len(scores.returns),
@@ -85,11 +88,12 @@ class Ranking:
             log.warning(f"callbacks.best_model.source is now train, so {path.name}/ is now {aside.name}/.")
 
     def rank(self, record: Record) -> tuple[float, ...]:
-        """Of two models that both reach a task's ceiling, the one trained for longer is the safer."""
-        value = metric_of(record, self._settings.metric)
+        """Ties go to the higher return, then to the higher one after wrappers, then to the later model."""
+        value, mean = metric_of(record, self._settings.metric), record["mean_return"]
+        tie_breakers = mean, float(record.get("mean_wrapped_return", mean)), record["step"]
         if value is None:
-            return -math.inf, record["mean_return"], record["step"]
-        return value if self._settings.mode == "max" else -value, record["mean_return"], record["step"]
+            return -math.inf, *tie_breakers
+        return value if self._settings.mode == "max" else -value, *tie_breakers
 
     def offer(self, record: Record, write: Callable[[Path], None], *, is_extra: bool = False) -> None:
         """`write` puts the policy's files into a folder. An extra is offered only because the run ends."""
@@ -188,6 +192,8 @@ class BestModel:
         if len(returns) == settings.window or (is_last and returns):
             refuse_if_diverged(self._run.model)
             record: Record = {"mean_return": float(np.mean(returns)), "episodes": len(returns)}
+            if (wrapped := self._run.history.mean_wrapped_return(settings.window)) is not None:
+                record["mean_wrapped_return"] = wrapped
             if metrics := self._run.history.recent_metrics(settings.window):
                 record |= {"metrics": metrics, "reductions": self._run.settings.env.metrics}
             self._offer({"step": step, **record, "source": "train", "proxy": True}, is_extra=is_last)
@@ -211,7 +217,7 @@ class BestModel:
                 scores = evaluator.evaluate(*policy.load(run.settings, str(run.model.device)), each_step)
             self._ranking.copy_in(policy, path, record_of(old["step"], scores, run.settings))
             log.info(
-                f"The evaluation settings have changed, so {path.relative_to(run.folder.path)} was scored "
+                f"Evaluation has changed, so {path.relative_to(run.folder.path)} was scored "
                 f"again: {format_return(scores.mean_return)}, from {format_return(old['mean_return'])}."
             )
         self._ranking.settle()

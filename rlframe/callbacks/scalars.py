@@ -28,6 +28,8 @@ class Scalars:
             model.logger.record("buffer/bytes", bytes_in_use(buffer))
             # In env steps. Prefilled rows are as old as the run, however many of them there are.
             model.logger.record("buffer/oldest_age", min(step, buffer.size() * buffer.n_envs))
+        if (wrapped := history.mean_wrapped_return()) is not None:
+            model.logger.record("rollout/ep_wrapped_rew_mean", wrapped)
         for name, mean in history.recent_metrics().items():
             model.logger.record(f"rollout/{name}", mean)
         if isinstance(model, OnPolicyAlgorithm):

@@ -15,6 +15,7 @@ from rlframe.config.compose import AS_RLFRAME, checked_job, composing
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.job import Job
 from rlframe.config.targets import import_from_working_directory
+from rlframe.envs.recorders import ALL_ENVS_ARE_SPARE
 from rlframe.errors import WORKER_NOTE, RunError, UsageError
 from rlframe.text import plural
 
@@ -42,8 +43,8 @@ def main(arguments: list[str]) -> None:
         job = checked_job(
             hydra.compose_config(flags.config_name or "config", [AS_RLFRAME, *overrides], RunMode.RUN)
         )
-    failures = 0
-    with tempfile.TemporaryDirectory(prefix="rlframe-check-") as scratch, env_override(job.env_set):
+    failures, variables = 0, job.env_set | {ALL_ENVS_ARE_SPARE: "1"}
+    with tempfile.TemporaryDirectory(prefix="rlframe-check-") as scratch, env_override(variables):
         for name, verdict in _verdicts(job, Path(scratch)):
             failures += verdict.outcome == "FAIL"
             text = "\n".join([verdict.finding, *([f"Fix: {verdict.fix}"] if verdict.fix else [])])
@@ -57,6 +58,7 @@ def main(arguments: list[str]) -> None:
 
 def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
     from rlframe.envs.checks import Verdict, check_api, check_repeats
+    from rlframe.envs.copies import choose_workers
     from rlframe.envs.factory import make_recipe
 
     settings, recipe = job.settings, make_recipe(job.settings.env)
@@ -75,6 +77,9 @@ def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
     yield "repeatable env", (repeats := check_repeats(recipe, settings.env.n, min(trial.steps, 1_000)))
     if repeats.outcome == "FAIL":  # the other checks would only fail for the same reason
         return
+
+    if choose_workers(recipe, settings.env).is_forced:
+        yield "separate copies", Verdict("note", "its copies share one simulator, so each gets a process")
 
     from rlframe.training.rehearsal import Rehearsal
 

@@ -24,7 +24,6 @@ from rlframe.envs.rendering import FORMATS, check_renders, filming, prepare_rend
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.provenance import changed_since
-from rlframe.runs.store import writing_output
 from rlframe.text import format_return, plural
 
 if TYPE_CHECKING:
@@ -153,8 +152,8 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     from rlframe.policy.files import find_policy, saved_policies
-    from rlframe.results.groups import HELD_OUT
     from rlframe.results.held_out import choose_policy
+    from rlframe.results.saved_scores import save_score
 
     extras: dict[str, Any] = {}
     settings, how = run.read_settings(), _how(options)
@@ -168,8 +167,7 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     result = {"run": str(run.path), "model": str(name)} | _score(settings, policy, options) | extras
     result |= {"changed_code": changed} if (changed := changed_since(run.provenance_file)) else {}
     if options.save:
-        with writing_output(run.path / HELD_OUT) as temporary:
-            temporary.write_text(json.dumps(result, indent=2) + "\n")
+        save_score(run, settings, result)
     return result
 
 
@@ -233,6 +231,8 @@ def _describe(run: RunFolder, result: dict[str, Any]) -> str:
         ),
         ("return", f"{number(mean)}{interval}, s.d. {number(result['std_return'])}"),
     ]
+    if "mean_wrapped_return" in result:
+        rows.append(("after wrappers", format_return(result["mean_wrapped_return"])))
     if result["success_rate"] is not None:
         rows.append(("success", f"{result['success_rate']:.0%}"))
     rows += [(name, _format_metric(value)) for name, value in result["metrics"].items()]

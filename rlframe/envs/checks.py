@@ -1,10 +1,9 @@
 """What `check` asks of an env by itself: that it keeps to Gymnasium's API, and that it repeats."""
 
-import copy
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -16,8 +15,9 @@ from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
 from rlframe.envs.journal import digest
 from rlframe.envs.mistakes import EnvError
+from rlframe.envs.trials import random_actions
 from rlframe.envs.vector.base import RESET_STEP
-from rlframe.envs.workers import Worker, host_for
+from rlframe.envs.workers import Worker
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import RunError
 from rlframe.text import plural
@@ -87,49 +87,36 @@ def _in_new_process(recipe: Recipe, function: Callable[..., Any], *args: Any, **
         return worker.ask("apply", function, *args)
 
 
-@contextmanager
-def _started(recipe: Recipe, n: int) -> Iterator[tuple[Host, spaces.Space, Any, Iterator[np.ndarray]]]:
-    """A host after its first reset, the space of its observations, the first ones, and random actions."""
-    rows = range(n if recipe.is_vector else 1)
-    with closing(host_for(recipe)) as host:
-        env = host.build(rows, 0)
-        observations, _ = host.reset(rows, [None] * len(rows))
-        actions = _random_actions(host, rows, zero_based(env.action_space))
-        yield host, zero_based(env.observation_space), observations, actions
+def _start(host: Host, n: int) -> Any:
+    """Builds the env, and returns its first observations."""
+    rows = range(n if host.recipe.is_vector else 1)
+    host.build(rows, 0)
+    return host.reset(rows, [None] * len(rows))[0]
 
 
-def _random_actions(host: Host, rows: range, space: spaces.Space) -> Iterator[np.ndarray]:
-    space = copy.deepcopy(space)
-    space.seed(0)
-    is_masked = isinstance(space, spaces.Discrete) and host.has_attr([0], "action_masks")[0]
-    while True:
-        masks = host.env_method(rows, "action_masks", (), {}) if is_masked else [None] * len(rows)
-        yield np.array([space.sample(None if mask is None else np.array(mask, np.int8)) for mask in masks])
-
-
-def _digests_of_replies(recipe: Recipe, n: int, steps: int) -> list[int]:
-    with _started(recipe, n) as (host, _, observations, actions):
-        digests = [digest(observations)]
-        for step, action in zip(range(steps), actions, strict=False):
-            *reply, infos, _ = host.step(action)
-            digests.append(digest([reply, [info.get("terminal_observation") for info in infos]]))
-            if step == steps // 2:
-                digests.append(digest(host.reset([None] * len(infos), [None] * len(infos))[0]))
+def _digests_of_replies(host: Host, n: int, steps: int) -> list[int]:
+    digests = [digest(_start(host, n))]
+    for step, action in zip(range(steps), random_actions(host), strict=False):
+        *reply, infos, _ = host.step(action)
+        digests.append(digest([reply, [info.get("terminal_observation") for info in infos]]))
+        if step == steps // 2:
+            digests.append(digest(host.reset([None] * len(infos), [None] * len(infos))[0]))
     return digests
 
 
-def _try_api(recipe: Recipe, n: int) -> Trial:
+def _try_api(host: Host, n: int) -> Trial:
     """Counts the steps and episodes of the first env."""
-    with _started(recipe, n) as (host, space, observations, actions):
-        began, steps, episodes, note = time.perf_counter(), 0, 0, None
-        for action in actions:
-            if not note and not _is_within(row_of(observations, 0), space):
-                note = Verdict("note", "an observation lies outside observation_space", "Widen its bounds.")
-            if steps >= _MOST_STEPS or episodes >= _EPISODES or time.perf_counter() - began > _MOST_SECONDS:
-                break
-            observations, _, dones, infos, _ = host.step(action)
-            steps, episodes = steps + 1, episodes + bool(dones[0] and RESET_STEP not in infos[0])
-        seconds = (time.perf_counter() - began) / len(action)
+    observations = _start(host, n)
+    space = zero_based(host.env_description.observation_space)
+    began, steps, episodes, note = time.perf_counter(), 0, 0, None
+    for action in random_actions(host):
+        if not note and not _is_within(row_of(observations, 0), space):
+            note = Verdict("note", "an observation lies outside observation_space", "Widen its bounds.")
+        if steps >= _MOST_STEPS or episodes >= _EPISODES or time.perf_counter() - began > _MOST_SECONDS:
+            break
+        observations, _, dones, infos, _ = host.step(action)
+        steps, episodes = steps + 1, episodes + bool(dones[0] and RESET_STEP not in infos[0])
+    seconds = (time.perf_counter() - began) / host.rows
     if not episodes:
         fix = "If it should have, set env.kwargs.max_episode_steps."
         note = Verdict("note", f"no episode ended in {plural(steps, 'step')}", fix)

@@ -12,6 +12,8 @@ import numpy as np
 from rlframe.errors import did_you_mean
 
 MONITOR_METHODS = ("get_episode_rewards", "get_episode_lengths", "get_episode_times", "get_total_steps")
+WRAPPED_RETURN = "wrapped_r"
+"""In info["episode"]: the sum of the rewards that the agent got, if wrappers made it differ from "r"."""
 _FOLD: dict[str, Callable[[float, float], float]] = {
     "sum": operator.add,
     "mean": operator.add,
@@ -20,6 +22,19 @@ _FOLD: dict[str, Callable[[float, float], float]] = {
     "last": lambda earlier, value: value,
 }
 _ADDED_BY_THE_POOL = {"TimeLimit.truncated", "terminal_observation", "episode"}
+
+
+def episode_info(score: float, length: int, added_by_wrappers: float) -> dict[str, Any]:
+    """What goes into info["episode"]. `score` is the env's own return."""
+    episode = {"r": round(score, 6), "l": length}
+    if differs(score, score + added_by_wrappers):
+        episode[WRAPPED_RETURN] = round(score + added_by_wrappers, 6)
+    return episode
+
+
+def differs(score: float, wrapped_score: float) -> bool:
+    """By more than rounding each reward to float32 would explain."""
+    return not math.isclose(score, wrapped_score, rel_tol=1e-5, abs_tol=1e-4)
 
 
 class EpisodeMetrics:

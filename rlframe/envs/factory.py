@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import gymnasium as gym
@@ -27,6 +27,7 @@ from rlframe.config.targets import (
     require_extra,
 )
 from rlframe.envs.mistakes import PORTING, explain_creation
+from rlframe.envs.recorders import are_all_envs_spare, without_recording
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
 
@@ -47,11 +48,14 @@ class Recipe:
     is_atari: bool = False
     may_give_nan: bool = False
     """A vector wrapper comes between the env and the model, and may replace it."""
+    is_spare: bool = False
+    """The env is for evaluation or a trial, so its Monitors and video recorders write no files."""
+    step_timeout: float | None = None
 
     def make(self) -> gym.Env:
         try:
             with _mujoco_warning_once():
-                return gym.make(self.spec, **copy.deepcopy(self.kwargs))
+                return self._built(gym.make, self.spec, **copy.deepcopy(self.kwargs))
         except (TypeError, AttributeError, AssertionError) as error:
             explain_creation(self.spec.id, error)
             raise
@@ -60,12 +64,15 @@ class Recipe:
         kwargs = copy.deepcopy(self.kwargs) | ({"seed": seed} if self.takes_seed else {})
         if self.is_atari:
             kwargs.pop("render_mode", None)  # rlframe draws for it
-        return creator_of(self.spec)(num_envs=num_envs, **kwargs)
+        return self._built(creator_of(self.spec), num_envs=num_envs, **kwargs)
 
     def wrap(self, env: Any, between: Callable[[Any], Any] = lambda env: env) -> Any:
         for depth, wrapper in enumerate(copy.deepcopy(self.wrappers)):
-            env = wrapper(between(env) if depth else env)
+            env = self._built(wrapper, between(env) if depth else env)
         return env
+
+    def _built(self, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return without_recording(create, *args, **kwargs) if self.is_spare else create(*args, **kwargs)
 
     @property
     def takes_seed(self) -> bool:
@@ -129,8 +136,10 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
         kwargs["max_episode_steps"] = int(limit)
     wrappers = [factory(wrapper, "env.wrappers", positional=1) for wrapper in settings.wrappers]
     recipe = Recipe(spec, kwargs, wrappers, is_vector, may_give_nan=bool(settings.vec_wrappers))
+    is_spare = for_eval or are_all_envs_spare()
+    recipe = replace(recipe, is_spare=is_spare, step_timeout=settings.step_timeout)
     if for_eval:
-        recipe = replace(recipe, wrappers=_without_files(wrappers))
+        recipe = replace(recipe, wrappers=_without_video_recorders(wrappers))
     if is_vector:
         return _for_vector_env(recipe, settings, is_ale)
     if settings.atari:
@@ -201,16 +210,13 @@ def _for_vector_env(recipe: Recipe, settings: EnvSettings, is_ale: bool) -> Reci
     return replace(recipe, kwargs=defaults | recipe.kwargs, is_atari=is_ale and settings.atari)
 
 
-def _without_files(wrappers: list[Any]) -> list[Any]:
-    """Evaluation would write over the films and the monitor file of training."""
-    kept = []
-    for wrapper in wrappers:
-        classes = {cls.__name__ for cls in getattr(wrapper.func, "__mro__", ())}
-        if "Monitor" in classes and "filename" in wrapper.keywords:
-            kept.append(partial(wrapper, filename=None))
-        elif "RecordVideo" not in classes:
-            kept.append(wrapper)
-    return kept
+def _without_video_recorders(wrappers: list[Any]) -> list[Any]:
+    """RecordVideo insists on a render mode, which env.eval_kwargs may take away."""
+    return [
+        wrapper
+        for wrapper in wrappers
+        if "RecordVideo" not in {cls.__name__ for cls in getattr(wrapper.func, "__mro__", ())}
+    ]
 
 
 def _find_spec(env_id: str) -> EnvSpec:

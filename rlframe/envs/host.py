@@ -7,7 +7,6 @@ import math
 import pickle
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from rlframe.envs import fields, mistakes
 from rlframe.envs.batches import batch, from_zero, join, start_of
+from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe, creator_of
 from rlframe.envs.journal import pack, unpack
 from rlframe.envs.seeding import (
@@ -63,9 +63,13 @@ class Description(NamedTuple):
 
 def code_of(recipe: Recipe) -> Baseline:
     """The classes and modules that the env's own code names."""
+    return Baseline(parts_of_code(recipe))
+
+
+def parts_of_code(recipe: Recipe) -> dict[str, Any]:
     registered = [load_env_creator(wrapper.entry_point) for wrapper in recipe.spec.additional_wrappers]
     parts = [creator_of(recipe.spec), *registered, *recipe.wrappers, recipe.spec.kwargs, recipe.kwargs]
-    return Baseline({f"recipe{index}": part for index, part in enumerate(parts)})
+    return {f"recipe{index}": part for index, part in enumerate(parts)}
 
 
 @contextmanager
@@ -117,6 +121,7 @@ class HostedEnv:
         """The last item is the info of the reset, if there was one."""
         reply: Any = None
         reward: Any
+        score_before = self.score.score
         try:
             reply = self.env.step(action)
             observation, reward, terminated, truncated, info = reply
@@ -134,11 +139,14 @@ class HostedEnv:
             mistakes.refuse_reward(self._recipe.spec.id, reward, action)
         if self.score.awaits_a_number:
             self.score.offer(reward)
+        if self._recipe.wrappers:
+            self.score.added_by_wrappers += float(reward) - (self.score.score - score_before)
         if not is_done:
             return observation, reward, False, info, None
         info["terminal_observation"] = copy.deepcopy(observation)
         theirs = info.pop("episode", None)  # a Monitor's, with its info_keywords
-        episode, resets = {"r": round(self.score.score, 6), "l": self.score.length}, self.score.resets
+        episode = episode_info(self.score.score, self.score.length, self.score.added_by_wrappers)
+        resets = self.score.resets
         self.before_reset()
         observation, reset_info = self.env.reset()
         if self.score.resets != resets:  # otherwise only a life was lost, and the game goes on
@@ -227,61 +235,48 @@ class Host:
     """Each public method is a request that the pool may send."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self.recipe = recipe
         self._envs: list[HostedEnv] = []
         self._callees: list[Any] = []
         self._baseline: Baseline | None = None
 
     def build(self, indices: range, seed: int) -> Description:
-        creator_of(self._recipe.spec)  # imports its module, and torch if that does
+        creator_of(self.recipe.spec)  # imports its module, and torch if that does
         seed_globals(seed)  # a constructor may draw from them
-        self._description = description = self._build(indices, seed)
+        self.env_description = description = self._build(indices, seed)
+        self.rows = len(indices)
         self._first_observation = start_of(description.observation_space)
         self._first_action = start_of(description.action_space)
         return description
 
     def warm_up(self, count: int) -> tuple[Description, bool]:
         """Builds envs and closes them. Returns what `build` does, and whether a fork would now be whole."""
-        creator_of(self._recipe.spec)
+        creator_of(self.recipe.spec)
         before = _ties_of_this_process()
         description = self.build(range(count), 0)
         self.close()
         gc.collect(1)  # an env may leave its files for the collector to close
         return description, _ties_of_this_process() == before
 
-    def try_out(self, count: int, seed: int, steps: int) -> list[Any]:
-        """Raises for a mistake that a reset and some steps show. Returns the replies, without infos."""
-        space, played = copy.deepcopy(self._description.action_space), []
-        space.seed(seed)
-        seed_globals(seed)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                played.append(_copied(self.reset([seed + row for row in range(count)], [None] * count)[0]))
-                for _ in range(steps):
-                    actions = np.array([space.sample() for _ in range(count)])
-                    reply = self.step(actions if self._first_action is None else actions - self._first_action)
-                    played.append(_copied(reply[:2]))
-                    if reply[2].any():
-                        break
-        except mistakes.EnvError:
-            raise
-        except Exception:  # the env may refuse a random action, and training meets any other error itself
-            pass
-        return played
+    def skip_episodes(self, counts: Sequence[int], seed: int, reseed: bool) -> None:
+        """Resets each row so many times: the first time with the seed, and with `reseed` every time."""
+        for env, count in zip(self._envs, counts, strict=True):
+            for skipped in range(count):
+                env.reset(seed if reseed or not skipped else None)
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
         observations, infos = self._reset(seeds, options)
-        if not self._recipe.may_give_nan:
-            mistakes.refuse_nan(self._recipe.spec.id, observations, None)
+        if not self.recipe.may_give_nan:
+            mistakes.refuse_nan(self.recipe.spec.id, observations, None)
         return from_zero(observations, self._first_observation), infos
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
         """The last item has, by row, the infos of the resets."""
         reply = self._step(actions if self._first_action is None else actions + self._first_action)
-        if not self._recipe.may_give_nan:
-            mistakes.refuse_nan(self._recipe.spec.id, reply[0], actions)
+        if not self.recipe.may_give_nan:
+            mistakes.refuse_nan(self.recipe.spec.id, reply[0], actions)
             for row in reply[4]:
-                mistakes.clear_last_observation(self._recipe.spec.id, reply[3][row], actions, row)
+                mistakes.clear_last_observation(self.recipe.spec.id, reply[3][row], actions, row)
         if (start := self._first_observation) is None:
             return reply
         for info in reply[3]:
@@ -317,7 +312,7 @@ class Host:
         return [env.env for env in self._envs]
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(self._recipe, *args)
+        return function(self, *args)
 
     def wrap_again(self) -> None:
         for env in self._envs:
@@ -325,7 +320,7 @@ class Host:
 
     def time_a_step(self) -> float | None:
         """In seconds. None if the env uses what the process shares, or refuses sampled actions."""
-        env, before, code = self._envs[0].env, global_states(), code_of(self._recipe)
+        env, before, code = self._envs[0].env, global_states(), code_of(self.recipe)
         durations: list[float] = []
         env.reset(seed=0)
         env.action_space.seed(0)
@@ -405,12 +400,12 @@ class Host:
 
     def _build(self, indices: range, seed: int) -> Description:
         for index in indices:
-            self._envs.append(HostedEnv(self._recipe, index))
+            self._envs.append(HostedEnv(self.recipe, index))
         self._callees, first = list(self._envs), self._envs[0].env
         self._space = space = first.observation_space
         self._dtype, self._shape = space.dtype, (len(indices), *(space.shape or ()))
         notes = mistakes.unsaved_statistics(
-            self._recipe.spec.id, layers_of(first), layers_of(self._envs[0].score)
+            self.recipe.spec.id, layers_of(first), layers_of(self._envs[0].score)
         )
         return Description(
             space, first.action_space, first.metadata, first.render_mode, step_limit_of(first), warnings=notes
@@ -441,7 +436,7 @@ class Host:
         except (TypeError, ValueError, LookupError):
             try:
                 for observation in observations:
-                    mistakes.check_observation(self._recipe.spec.id, observation, self._space)
+                    mistakes.check_observation(self.recipe.spec.id, observation, self._space)
             except RlframeError as mistake:
                 raise mistake from None
             return join([batch(self._space, [observation]) for observation in observations])

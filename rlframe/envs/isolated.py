@@ -1,4 +1,4 @@
-"""Envs that leave no trace on training or on each other: those of evaluation, and the one that is timed.
+"""Envs that leave no trace on training or on each other: those of evaluation, and those of trials.
 
 The user's env gets a process of its own for each episode, forked from one that training has never touched.
 So whatever it keeps on its class or in its module starts the same each time.
@@ -7,30 +7,23 @@ So whatever it keeps on its class or in its module starts the same each time.
 import copy
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import cloudpickle
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from rlframe.envs.batches import batch, join, zero_based
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Description, code_of
-from rlframe.envs.journal import digest
 from rlframe.envs.seeding import preserving_globals
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
-from rlframe.system.resources import usable_cpus
 
 _AVERSE_TO_FORKS = {"jax", "jaxlib", "tensorflow"}
-_STEPS_TRIED = 3
-# A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
-_COSTLY_STEP_SECONDS = 200e-6
-_COSTLY_VECTOR_STEP_SECONDS = 1e-3
 
 
 class IsolatedHosts:
@@ -84,34 +77,14 @@ class IsolatedHosts:
             raise
         return hosts
 
-    def try_out(self, rows: int) -> str | None:
-        """Raises for the mistakes that a few steps show. Returns what would make evaluations mislead."""
-        (first,), (second, *again) = (
-            self._starts(rows, 1),
-            self._starts(rows, 1 if self.recipe.is_vector else 2),
-        )
-        if digest(first[:1]) != digest(second[:1]):
-            return (
-                f"{self.recipe.spec.id} starts differently each time for one seed, so the run cannot be "
-                "repeated, and evaluations do not compare like with like. Call super().reset(seed=seed) in "
-                "reset, and draw every random number from self.np_random."
-                + " Or give the factory an argument named seed."
-                * self.recipe.is_vector
-            )
-        if again and digest(first) == digest(second) and not data_equivalence(first, again[0]):
-            return (
-                f"{self.recipe.spec.id} plays its second episode differently from its first, for one seed. "
-                "Each evaluation episode is the first of a new env, so the scores may not stand for the "
-                "whole task. If the env steps through a dataset or a list of levels, draw the item from "
-                "self.np_random in reset. For a curriculum, choose the level with env.eval_kwargs."
-            )
-        return None
-
-    def _starts(self, rows: int, times: int) -> list[Any]:
-        """The first steps of a new env, which is reset with one seed so many times."""
-        (host,) = self.take([0], rows)
-        with closing(host), preserving_globals():
-            return [host.ask("try_out", rows, 0, _STEPS_TRIED) for _ in range(times)]
+    @contextmanager
+    def trial(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Iterator[Any]:
+        """Yields `function(host, *args)` for a new host without envs, which stays open within the block."""
+        with closing(self._new_host()) as host:
+            with preserving_globals():
+                host.send("apply", function, *args)
+                result = host.receive(timeout)
+            yield result
 
     def give_back(self, host: AnyHost) -> None:
         if self._is_reusable and not getattr(host, "last_request", None):
@@ -132,24 +105,6 @@ def _can_be_sent(recipe: Recipe) -> bool:
     return False
 
 
-def choose_workers(recipe: Recipe, n: int) -> int:
-    """`env.workers=auto`. A single env is never timed: its simulator may allow no second instance."""
-    most = min(n, usable_cpus())
-    if most < 2 or recipe.is_vector:
-        return 0
-    hosts = IsolatedHosts(recipe, f"a trial of {recipe.spec.id}")
-    try:
-        (host,) = hosts.take([0])
-        with closing(host), preserving_globals():
-            step = host.ask("time_a_step")
-    except Exception:  # training meets the same error, with a plainer traceback
-        return 0
-    finally:
-        hosts.close()
-    # Each process has its own global generators and modules, so there a timing would decide what is learned.
-    return most if step and step >= _COSTLY_STEP_SECONDS and step * n >= _COSTLY_VECTOR_STEP_SECONDS else 0
-
-
 class EpisodePool(VecEnv):
     """A vector env whose rows each play one episode. A row without one gives a constant observation.
 
@@ -161,6 +116,9 @@ class EpisodePool(VecEnv):
     def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
         self.recipe, self._hosts = hosts.recipe, hosts
         self._playing: dict[int, AnyHost] = {}
+        self.reuses_env = False
+        """Whether an env goes on to play the next episode, until the pool is closed."""
+        self._kept: list[AnyHost] = []
         self.description = own = hosts.warm_up(self.rows_a_host)
         self.render_mode, observation_space = own.render_mode, zero_based(own.observation_space)
         super().__init__(rows, copy.deepcopy(observation_space), copy.deepcopy(zero_based(own.action_space)))
@@ -172,15 +130,24 @@ class EpisodePool(VecEnv):
     def deal(self, seeds: Mapping[int, int]) -> None:
         """Gives each of these rows a new env, which the next `reset` starts from its seed."""
         self.end_episodes()
-        self._first_seeds = seeds
-        self._playing = dict(zip(seeds, self._hosts.take(list(seeds.values())), strict=True))
+        self._first_seeds: dict[int, Any] = dict(seeds)
+        hosts, self._kept = self._kept or self._hosts.take(list(seeds.values())), []
+        self._playing = dict(zip(seeds, hosts, strict=True))
+
+    def skip_episodes(self, first_row_count: int, reseed: bool) -> None:
+        """Resets the env of row i `first_row_count + i` times, so that each row comes to another task."""
+        for row, host in self._playing.items():
+            host.send("skip_episodes", [first_row_count + row], self._first_seeds[row], reseed)
+            if first_row_count + row and not reseed:
+                self._first_seeds[row] = None
+        replies(self._playing.values())
 
     def running_scores(self) -> dict[int, tuple[float, int]]:
         return {row: host.ask("running_scores")[0] for row, host in self._playing.items()}
 
     def end_episodes(self) -> None:
         while self._playing:
-            self._hosts.give_back(self._playing.popitem()[1])
+            self._release(self._playing.popitem()[1])
 
     def reset(self) -> VecEnvObs:
         for row, host in self._playing.items():
@@ -198,7 +165,7 @@ class EpisodePool(VecEnv):
         for row, result in zip(list(self._playing), replies(self._playing.values()), strict=True):
             observations[row], (rewards[row],), (dones[row],), (infos[row],), _ = result
             if dones[row] and "episode" in infos[row]:
-                self._hosts.give_back(self._playing.pop(row))
+                self._release(self._playing.pop(row))
         return (
             copy.deepcopy(observations[0]) if self.num_envs == 1 else join(observations),
             rewards,
@@ -208,6 +175,8 @@ class EpisodePool(VecEnv):
 
     def close(self) -> None:
         self.end_episodes()
+        while self._kept:
+            self._hosts.give_back(self._kept.pop())
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._ask_rows(None, "has_attr", attr_name))
@@ -233,6 +202,12 @@ class EpisodePool(VecEnv):
             return [True for _ in self._get_indices(indices)]
         return self._ask_rows(indices, "is_wrapped", wrapper_class)
 
+    def _release(self, host: AnyHost) -> None:
+        if self.reuses_env:
+            self._kept.append(host)
+        else:
+            self._hosts.give_back(host)
+
     def _ask_rows(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
         """A row without an episode repeats another's answer, such as its mask of actions."""
         rows = list(self._get_indices(indices))
@@ -254,6 +229,10 @@ class VectorEpisodePool(EpisodePool):
         self.end_episodes()
         self._seed = seeds[0]
         self._playing = dict(enumerate(self._hosts.take([self._seed], self.num_envs)))
+
+    def skip_episodes(self, first_row_count: int, reseed: bool) -> None:
+        counts = range(first_row_count, first_row_count + self.num_envs)
+        self._playing[0].ask("skip_episodes", counts, self._seed, reseed)
 
     def running_scores(self) -> dict[int, tuple[float, int]]:
         return dict(enumerate(self._playing[0].ask("running_scores")))

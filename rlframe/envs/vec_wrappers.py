@@ -32,6 +32,7 @@ from rlframe.config.overrides import overrides_from
 from rlframe.config.schema import EnvSettings, Settings
 from rlframe.config.targets import factory
 from rlframe.envs.adapters import VecCheckMasks, VecModelSpaces
+from rlframe.envs.recorders import are_all_envs_spare, without_recording
 from rlframe.envs.spaces import (
     Spaces,
     channels_order,
@@ -184,7 +185,8 @@ def shape_observations(
     for wrapper in (factory(each, "env.vec_wrappers", positional=1) for each in settings.vec_wrappers):
         if not set(getattr(wrapper.func, "__mro__", ())) & left_out:  # type: ignore[attr-defined]
             inner, raw_space = env, copy.deepcopy(env.observation_space)
-            if isinstance(env := wrapper(inner), VecNormalize):
+            env = without_recording(wrapper, inner) if is_frozen or are_all_envs_spare() else wrapper(inner)
+            if isinstance(env, VecNormalize):
                 inner.observation_space = raw_space  # VecNormalize edits the image spaces of a Dict in place
     parts = parts_of(env.observation_space).values()
     if not all(map(_can_be_read, parts)):

@@ -40,7 +40,7 @@ class InProcess:
     def send(self, method: str, *args: Any) -> None:
         self._request = getattr(self.host, method), args
 
-    def receive(self) -> Any:
+    def receive(self, timeout: float | None = None) -> Any:
         method, args = self._request
         return method(*args)
 
@@ -98,7 +98,9 @@ class Worker:
         with suppress(OSError):  # `receive` reports the death
             self._connection.send_bytes(request)
 
-    def receive(self) -> Any:
+    def receive(self, timeout: float | None = None) -> Any:
+        if timeout and not self._connection.poll(timeout):
+            raise TimeoutError(f"no reply in {timeout:.0f} s")
         try:
             result, error = self._connection.recv()
         except (EOFError, OSError):

@@ -50,6 +50,8 @@ class RawScore(HiddenWrapper):
 
     awaits_a_number = False
     """The last reward was not one yet, so a wrapper above has to make it one."""
+    added_by_wrappers = 0.0
+    """How much more than `score` the rewards that the agent got add up to."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -57,6 +59,7 @@ class RawScore(HiddenWrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         self.score, self.length, self.resets = 0.0, 0, self.resets + 1
+        self.added_by_wrappers = 0.0
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> StepResult:

@@ -12,7 +12,7 @@ import numpy as np
 from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 
 from rlframe.runs import store
-from rlframe.text import printable, spreadsheet_cell
+from rlframe.text import csv_rows, printable, spreadsheet_cell
 
 _MONITOR_COLUMNS = b"r,l,t\n"
 
@@ -47,7 +47,7 @@ class ProgressCsv(KVWriter):
     def _rewrite(self, rows_to_keep: int) -> None:
         """Columns are only ever appended, so old rows are padded or cut on the right."""
         width = len(self._columns)
-        rows = list(csv.reader(io.StringIO(_whole_lines(self._path).decode(errors="replace"), newline="")))
+        rows = csv_rows(_whole_lines(self._path))
         kept = [(row + [""] * width)[:width] for row in rows[1 : rows_to_keep + 1]]
         content = _as_lines([list(map(spreadsheet_cell, self._columns)), *kept] if width else [])
         store.write_atomically(self._path, content)
@@ -65,7 +65,7 @@ class MonitorCsv:
         title, names, rows = [*_whole_lines(path).split(b"\n", 2), b"", b""][:3]
         self._path, self._pending, self._extras = path, bytearray(), []
         if position and names:
-            self._title, self._extras = title + b"\n", next(csv.reader([names.decode(errors="replace")]))[3:]
+            self._title, self._extras = title + b"\n", csv_rows(names)[0][3:]
             rows = rows[: max(0, position - len(self._title) - len(_MONITOR_COLUMNS))]
             self._rewrite(rows[: rows.rfind(b"\n") + 1])
         else:

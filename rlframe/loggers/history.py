@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from stable_baselines3.common.logger import Logger
-
 from rlframe.config.schema import Settings
-from rlframe.envs.episodes import mean_of
+from rlframe.envs.episodes import WRAPPED_RETURN, mean_of
 from rlframe.loggers.csv import MonitorCsv, ProgressCsv
 from rlframe.loggers.evaluations import Evaluations
 from rlframe.loggers.film import Film
+from rlframe.loggers.logger import RunLogger
 from rlframe.loggers.tensorboard import TensorBoardWriter, copy_events
 from rlframe.loggers.wandb import WandbWriter
 from rlframe.runs import store
@@ -46,10 +45,13 @@ class History:
             ({name: each[name] for name in each if name in same} for each in saved.get("recent_metrics", ())),
             max(self._window, self.recent_returns.maxlen or 0),
         )
+        self._recent_wrapped_returns = deque(saved.get("wrapped_returns", ()), self._recent_metrics.maxlen)
+        self.has_wrapped_returns: bool = saved.get("has_wrapped_returns", False)
+        """Whether wrappers have ever changed a return. From then on it is always logged, to leave no gaps."""
         self._progress = ProgressCsv(folder.path / _PROGRESS, saved.get("progress"))
         self._monitor = MonitorCsv(folder.path / _MONITOR, saved.get("monitor"), settings.env.id)
         self._tensorboard = TensorBoardWriter(folder.path / _EVENTS, saved.get("events"))
-        self.logger = Logger(str(folder.path), [self._progress, self._tensorboard])
+        self.logger = RunLogger(str(folder.path), [self._progress, self._tensorboard], settings)
         if settings.wandb.project:
             self.logger.output_formats.append(WandbWriter(folder, settings, is_resuming=bool(saved)))
 
@@ -68,6 +70,8 @@ class History:
         episode["t"] = round(self.seconds, 6)
         self._monitor.write(episode)
         self.recent_returns.append(episode["r"])
+        self._recent_wrapped_returns.append(episode.get(WRAPPED_RETURN, episode["r"]))
+        self.has_wrapped_returns |= WRAPPED_RETURN in episode
         if self._reductions:
             self._recent_metrics.append({name: episode[name] for name in self._reductions})
 
@@ -76,6 +80,11 @@ class History:
         episodes = list(self._recent_metrics)[-(window or self._window) :]
         means = {name: mean_of(each.get(name, math.nan) for each in episodes) for name in self._reductions}
         return {name: mean for name, mean in means.items() if not math.isnan(mean)}
+
+    def mean_wrapped_return(self, window: int | None = None) -> float | None:
+        """The return after wrappers, over the same episodes. None if wrappers have never changed it."""
+        returns = list(self._recent_wrapped_returns)[-(window or self._window) :]
+        return mean_of(returns) if returns and self.has_wrapped_returns else None
 
     def episodes(self) -> list[dict[str, Any]]:
         self._monitor.flush()
@@ -94,6 +103,8 @@ class History:
             "recent_returns": list(self.recent_returns),
             "reductions": self._reductions,
             "recent_metrics": list(self._recent_metrics),
+            "wrapped_returns": list(self._recent_wrapped_returns),
+            "has_wrapped_returns": self.has_wrapped_returns,
             "progress": self._progress.position(),
             "monitor": self._monitor.position(),
             "events": self._tensorboard.position(),

@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from rlframe.runs.identity import learning_settings
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_UPLOAD = 30  # W&B would wait for its server for ever, and the job would miss its requeue
+# The x axis of the run's scalars. W&B's own step will not do: each `wandb.log` of a user's advances it, and
+# W&B drops a row whose step is lower.
+_STEP = "time/total_timesteps"
 
 
 class WandbWriter(KVWriter):
@@ -45,6 +49,7 @@ class WandbWriter(KVWriter):
             options |= {"finish_timeout": _SECONDS_TO_UPLOAD, "finish_timeout_raises": True}
         self._run: Any = None
         self._has_warned = False
+        self._defined = {_STEP}
         for mode in dict.fromkeys([settings.wandb.mode, "offline"]):
             arguments["mode"] = mode
             try:
@@ -66,15 +71,24 @@ class WandbWriter(KVWriter):
         self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
     ) -> None:
         values = filter_excluded_keys(key_values, key_excluded, "tensorboard")
+        row = {key: value for key, value in values.items() if np.isscalar(value)}
         with self._warning_of_errors(), preserving_globals():
             # W&B cannot be cut back. It has the steps that a kill lost, and an exact resume repeats them.
-            if self._run and step >= self._run.step:
-                self._run.log({key: value for key, value in values.items() if np.isscalar(value)}, step, True)
+            if self._run and step > self._step_at_start:
+                for key in row.keys() - self._defined:
+                    self._run.define_metric(key, step_metric=_STEP)
+                    self._defined.add(key)
+                self._run.log(row | {_STEP: step})
 
     def close(self) -> None:
         with self._warning_of_errors():
             if self._run:
                 self._run.finish()
+
+    @cached_property
+    def _step_at_start(self) -> int:
+        """The last step that W&B got from earlier attempts."""
+        return int(self._run.summary.get(_STEP, -1)) if self._run.resumed else -1
 
     @contextmanager
     def _warning_of_errors(self) -> Iterator[None]:

@@ -16,12 +16,15 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from rlframe.algos.generators import preserving_generators, seed_generators
 from rlframe.config.schema import MAX_ENVS, EnvSettings, EvalSettings
 from rlframe.config.targets import locate
-from rlframe.envs.episodes import EpisodeMetrics, mean_of
+from rlframe.envs.copies import TwoCopies, one_instance_error, try_two_copies
+from rlframe.envs.episodes import WRAPPED_RETURN, EpisodeMetrics, differs, mean_of
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.isolated import EpisodePool, IsolatedHosts, VectorEpisodePool
 from rlframe.envs.rendering import first_frame
 from rlframe.envs.seeding import preserving_globals
+from rlframe.envs.tasks import NextTask, find_next_task, find_own_limit
 from rlframe.envs.vec_wrappers import wrap_frozen
+from rlframe.errors import RunError
 from rlframe.snapshot import Baseline
 from rlframe.snapshot.contents import CONTENT
 from rlframe.snapshot.walk import OwnCode
@@ -29,6 +32,8 @@ from rlframe.snapshot.walk import OwnCode
 log = logging.getLogger(__name__)
 
 _BATCH = 20
+_DEFAULT_MAX_STEPS = EvalSettings().max_steps
+_HEADROOM = 10  # an episode that lasts this many times the env's own limit is taken to be endless after all
 _SUCCESS, _CUT = "successes", "episode"  # names that no key of env.metrics may have
 
 
@@ -40,6 +45,12 @@ class Scores:
     """Empty unless the env reports `is_success`."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
     are_all_cut: bool = False
+    wrapped_returns: list[float] = field(default_factory=list)
+    """The sums of the rewards after all wrappers. Empty if they equal `returns`, which are the env's own."""
+
+    @property
+    def mean_wrapped_return(self) -> float:
+        return float(np.mean(self.wrapped_returns or self.returns))
 
     @property
     def mean_metrics(self) -> dict[str, float | None]:
@@ -57,7 +68,10 @@ class Scores:
 
 
 class Evaluator:
-    """Episode i starts from `seed + i`, in a new env. Make it before any env is built in this process."""
+    """Episode i starts from `seed + i`, in a new env. Make it before any env is built in this process.
+
+    In an env that takes its next task at each reset, episode i plays the task number `first_task + i`.
+    """
 
     def __init__(
         self,
@@ -67,10 +81,11 @@ class Evaluator:
         workers: int,
         max_envs: int | None = None,
         *,
+        first_task: int = 0,
         warn: bool = True,
     ) -> None:
         self._env, self._settings, self._seed = env, settings, seed
-        self._warned_of_cut = not warn
+        self._first_task, self._warned_of_cut = first_task, not warn
         recipe = make_recipe(env, for_eval=True)
         # Gymnasium's checker would say the same again in each episode's process.
         recipe = replace(recipe, spec=replace(recipe.spec, disable_env_checker=True))
@@ -91,13 +106,31 @@ class Evaluator:
                 return pool
         return VectorEpisodePool(self._hosts, self._env.n)
 
+    def check_fits_beside_training(self) -> None:
+        """Raises for mistakes in the env, or if it allows no second instance. Call while no env is open."""
+        try:
+            rows = self.pool.rows_a_host
+        except Exception:  # which is met again once the training envs have shown their own errors
+            return
+        conflict = self._two_copies.conflict
+        if conflict and self._env.eval_kwargs:  # which may name another port
+            recipe = replace(make_recipe(self._env), is_spare=True)
+            with closing(IsolatedHosts(recipe, f"a trial of {recipe.spec.id}")) as training:
+                conflict = try_two_copies(training, self._hosts, rows, self._may_try).conflict
+        if conflict:
+            raise one_instance_error(self._env, conflict)
+
     def try_env(self) -> str | None:
         """Raises for the mistakes that an env's first steps show. Returns why its scores may mislead."""
-        if (
-            not self._hosts.is_users or self._env.restore == "reset"
-        ):  # hardware takes no step that it need not
+        if self._two_copies.start_alike:
             return None
-        return self._hosts.try_out(self.pool.rows_a_host)
+        return (
+            f"{self._hosts.recipe.spec.id} starts differently each time for one seed, so the run cannot be "
+            "repeated, and evaluations do not compare like with like. Call super().reset(seed=seed) in "
+            "reset, and draw every random number from self.np_random."
+            + " Or give the factory an argument named seed."
+            * self._hosts.recipe.is_vector
+        )
 
     def try_rendering(self) -> None:
         with preserving_globals(), closing(self.pool):
@@ -116,14 +149,20 @@ class Evaluator:
         episodes: list[dict[str, Any]] = []
         total, batch = self._settings.episodes, self.pool.num_envs
         self.metrics = EpisodeMetrics(self._env.metrics, batch)
+        self.pool.reuses_env = self._next_task is NextTask.EPISODE
+        is_in_turn = self.pool.reuses_env or (self._two_copies.conflict and not self._hosts.recipe.is_vector)
+        max_envs = 1 if is_in_turn else self._max_envs
         with preserving_generators(model), closing(self.pool):
             undo = self._remember_users_code(model)
             while (done := len(episodes)) < total:
                 # An episode keeps its row and its batch's seed, however few are played at once.
                 first_row = 0 if self._hosts.recipe.is_vector else done % batch
-                rows = range(first_row, min(first_row + min(self._max_envs, total - done), batch))
+                rows = range(first_row, min(first_row + min(max_envs, total - done), batch))
                 seed = self._seed + done - first_row
                 self.pool.deal({row: seed + row for row in rows})
+                if self._next_task in (NextTask.RESET, NextTask.UNSEEDED_RESET):
+                    reseed = self._next_task is NextTask.RESET
+                    self.pool.skip_episodes(self._first_task + done - first_row, reseed)
                 seed_generators(model, seed)
                 try:
                     episodes += self._play(
@@ -136,16 +175,54 @@ class Evaluator:
                 finally:
                     undo()
         reports_success = any(episode[_SUCCESS] is not None for episode in episodes)
+        has_wrapped_returns = any(differs(episode["r"], episode[WRAPPED_RETURN]) for episode in episodes)
         return Scores(
             [float(episode["r"]) for episode in episodes],
             [int(episode["l"]) for episode in episodes],
             [bool(episode[_SUCCESS]) for episode in episodes if reports_success],
             {name: [episode[name] for episode in episodes] for name in self._env.metrics},
             all(_CUT in episode for episode in episodes),
+            [episode[WRAPPED_RETURN] for episode in episodes if has_wrapped_returns],
         )
 
     def close(self) -> None:
         self._hosts.close()
+
+    @property
+    def _may_try(self) -> bool:
+        """Hardware takes no step that it need not."""
+        return self._env.restore != "reset"
+
+    @cached_property
+    def _two_copies(self) -> TwoCopies:
+        if not self._hosts.is_users:
+            return TwoCopies()
+        return try_two_copies(self._hosts, self._hosts, self.pool.rows_a_host, self._may_try)
+
+    @cached_property
+    def _next_task(self) -> NextTask:
+        tasks = self._first_task + self._settings.episodes
+        if not self._hosts.is_users or tasks == 1:
+            return NextTask.SEED
+        with suppress(RunError):  # the trial's process died
+            if self._may_try:
+                return find_next_task(self._hosts, self.pool.rows_a_host, tasks)
+        return NextTask.RESET  # which only costs time if the seed decides after all
+
+    @cached_property
+    def _undeclared_limit(self) -> int | None:
+        """Looked for only under the default max_steps, which no one has chosen with this env in mind."""
+        steps = self._settings.max_steps
+        can_try = self._hosts.is_users and self._may_try and not self._two_copies.conflict
+        if steps != _DEFAULT_MAX_STEPS or not can_try:
+            return None
+        return find_own_limit(self._hosts, self.pool.rows_a_host, steps, _HEADROOM * steps)
+
+    def _must_cut(self, steps: int) -> bool:
+        """max_steps is only for envs that have no limit of their own."""
+        if steps < self._settings.max_steps:
+            return False
+        return steps >= _HEADROOM * (self.pool.description.max_episode_steps or self._undeclared_limit or 0)
 
     def _remember_users_code(self, model: BaseAlgorithm) -> Callable[[], None]:
         """Networks and vector wrappers run in this process, and a user's may keep statistics."""
@@ -174,28 +251,39 @@ class Evaluator:
         state, starts = None, np.ones(env.num_envs, bool)
         episodes: dict[int, dict[str, Any]] = {}
         self.metrics.start_episodes()
-        for _ in range(self._settings.max_steps):
+        wrapped_returns, steps = np.zeros(env.num_envs), 0
+        while not self._must_cut(steps):
             each_step()
             if watch and 0 not in episodes:
                 watch()
             masks = {"action_masks": get_action_masks(env)} if isinstance(model, MaskablePPO) else {}
             actions, state = model.predict(observations, state, starts, self._settings.deterministic, **masks)
-            observations, _, starts, infos = env.step(actions)
+            observations, rewards, starts, infos = env.step(actions)
+            wrapped_returns, steps = wrapped_returns + rewards, steps + 1
             if self._env.metrics:
                 self.metrics.add(infos, starts)
             for row in np.flatnonzero(starts).tolist():
                 if "episode" in infos[row]:
-                    episodes.setdefault(row, infos[row]["episode"] | {_SUCCESS: infos[row].get("is_success")})
+                    episodes.setdefault(
+                        row, infos[row]["episode"] | _outcome(infos[row], wrapped_returns[row])
+                    )
             if all(row in episodes for row in rows):
                 break
         else:
-            self._warn_of_cut()
+            self._warn_of_cut(steps)
             for row, (score, length) in self.pool.running_scores().items():
-                episode = {"r": score, "l": length, _SUCCESS: infos[row].get("is_success"), _CUT: True}
+                episode = {"r": score, "l": length, _CUT: True} | _outcome(infos[row], wrapped_returns[row])
                 episodes.setdefault(row, episode | self.metrics.end_episode(row))
         return [episodes[row] for row in rows]
 
-    def _warn_of_cut(self) -> None:
+    def _warn_of_cut(self, steps: int) -> None:
         if not self._warned_of_cut:
-            log.warning(f"Evaluation cut an episode at callbacks.eval.max_steps={self._settings.max_steps}.")
+            log.warning(
+                f"Evaluation cut an episode after {steps:,} steps, by callbacks.eval.max_steps, since "
+                f"{self._hosts.recipe.spec.id} has no limit of its own."
+            )
         self._warned_of_cut = True
+
+
+def _outcome(last_info: dict[str, Any], wrapped_return: float) -> dict[str, Any]:
+    return {_SUCCESS: last_info.get("is_success"), WRAPPED_RETURN: round(float(wrapped_return), 6)}

@@ -9,6 +9,7 @@ import numpy as np
 from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
+from rlframe.text import csv_rows
 
 UNREADABLE = (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, csv.Error)
 RETURN = "return"
@@ -39,11 +40,11 @@ def read_curve(folder: RunFolder, metric: str = RETURN) -> Curve | None:
 
 
 def logged_names(folder: RunFolder) -> list[str]:
-    return next(csv.reader(_lines(folder)), [])
+    return next(iter(_rows(folder)), [])
 
 
 def _logged(folder: RunFolder, metric: str) -> Curve | None:
-    rows = csv.reader(_lines(folder))
+    rows = iter(_rows(folder))
     names = next(rows, [])
     candidates = [metric, *(section + metric for section in _SECTIONS)]
     candidates += [name for name in names if name.endswith(f"/{metric}")]
@@ -60,7 +61,7 @@ def _logged(folder: RunFolder, metric: str) -> Curve | None:
     return Curve(steps.astype(int), seconds, values, source) if len(values) else None
 
 
-def _lines(folder: RunFolder) -> list[str]:
-    """Whole ones, since the run may be writing."""
+def _rows(folder: RunFolder) -> list[list[str]]:
+    """Only whole lines of progress.csv, since the run may be writing."""
     content = store.read_if_there(folder.path / "progress.csv") or b""
-    return content[: content.rfind(b"\n") + 1].decode(errors="replace").splitlines(keepends=True)
+    return csv_rows(content[: content.rfind(b"\n") + 1])

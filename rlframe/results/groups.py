@@ -15,16 +15,15 @@ from rlframe.errors import UsageError, did_you_mean
 from rlframe.results.curves import RETURN, UNREADABLE, Curve
 from rlframe.results.labels import Label, label_all
 from rlframe.results.lineage import Lineage, code_and_versions
+from rlframe.results.saved_scores import changed_arguments, read_scores
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.scoring import OF_THE_CHOICE, values_under
-from rlframe.runs.store import read_manifest
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_setting
 
-HELD_OUT = "held_out.json"
-
 _MOST_VALUES_SHOWN = 12
 _HELD_OUT_NAMES = {RETURN: "mean_return", "mean_reward": "mean_return", "mean_ep_length": "mean_length"}
+_HELD_OUT_NAMES["mean_wrapped_reward"] = "mean_wrapped_return"
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,11 @@ def gather(
     found, unreadable, lineage = [], [], Lineage(infos)
     for info in sorted(infos, key=lambda info: info.state != "finished"):
         try:
-            found.append(_read(info, lineage, scoring))
+            step = info.status.step if info.status else 0
+            saved = read_scores(info.folder, step) if scoring.score == "held-out" else []
+            found += [_read(info, lineage, scoring, each) for each in saved] or [
+                _read(info, lineage, scoring, None)
+            ]
         except UNREADABLE as error:
             unreadable.append(f"{info.folder}: {error}")
     for run, _, _ in found:
@@ -147,13 +150,14 @@ def gather(
     return ordered, unreadable
 
 
-def _read(info: RunInfo, lineage: Lineage, scoring: Scoring) -> tuple[ScoredRun, dict[str, Any], str]:
+def _read(
+    info: RunInfo, lineage: Lineage, scoring: Scoring, held_out: dict[str, Any] | None
+) -> tuple[ScoredRun, dict[str, Any], str]:
     """Also what it must share with the other runs of its group, and its preset."""
     folder, status = info.folder, info.status
     stored, identity, settings = lineage.read(info)
-    curve, held_out = lineage.curve(folder, stored, scoring.metric), None
+    curve = lineage.curve(folder, stored, scoring.metric)
     if scoring.score == "held-out":
-        held_out = _read_held_out(folder, status.step if status else 0)
         score = _held_out_score(held_out, scoring.metric.removeprefix("eval/")) if held_out else None
     else:
         score = curve.values[-1] if curve else None
@@ -217,17 +221,6 @@ def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
             source = run.curve.source if run.curve else source
 
 
-def _read_held_out(folder: RunFolder, step: int) -> dict[str, Any] | None:
-    """None too if training or `--promote` has since brought a model that would have been scored instead."""
-    file = folder.path / HELD_OUT
-    if not file.exists():
-        return None
-    result = json.loads(file.read_bytes())
-    is_replaced = result["model"] == "best" and read_manifest(folder.best)["step"] != result["step"]
-    has_trained_on = "candidates" in result and result["candidates"][-1]["step"] < step
-    return None if is_replaced or has_trained_on else result
-
-
 def _held_out_score(result: dict[str, Any], name: str) -> Any:
     metrics = result.get("metrics", {})
     return metrics[name] if name in metrics else result.get(_HELD_OUT_NAMES.get(name, name))
@@ -256,9 +249,7 @@ def _scoring_choices(settings: Settings, metric: str, held_out: dict[str, Any] |
         choices |= {key: value for key, value in chosen_by.items() if value != usual[key]}
     if held_out["deterministic"] != deterministic:
         choices["held_out.deterministic"] = held_out["deterministic"]
-    changed = {k: v for k, v in held_out["env_kwargs"].items() if v != settings.env.eval_kwargs.get(k)}
-    changed.pop("render_mode", None)
-    return choices | flatten(changed, "held_out.")
+    return choices | flatten(changed_arguments(settings, held_out), "held_out.")
 
 
 def _order(group: Group) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from rlframe.runs import store
 from rlframe.runs.folder import STATISTICS, RunFolder
 
 log = logging.getLogger(__name__)
+
+_SETS_OF_TASKS = 10  # that --seed picks among. Reaching a later task takes a reset for each earlier one.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,11 @@ def score_held_out(
     seed = first_seed(settings.seed, Stream.HELD_OUT, options.seed)
     if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
-    with closing(_evaluator(stored, settings, options, seed)) as evaluator:
+    first_task = (
+        stored.callbacks.eval.episodes if stored.callbacks.eval else 0
+    )  # after those that chose best/
+    first_task += options.seed % _SETS_OF_TASKS * options.episodes
+    with closing(_evaluator(stored, settings, options, seed, first_task)) as evaluator:
         for doubt in filter(None, [*evaluator.pool.description.warnings, evaluator.try_env()]):
             log.warning(doubt)
         if isinstance(policy, ForeignPolicy):
@@ -59,6 +65,9 @@ def score_held_out(
             loaded = policy.load(settings, options.device)
         scores = evaluator.evaluate(*loaded, lambda: each_step(evaluator.pool))
     if problem := evaluator.metrics.problem():
+        # Only a key that training has seen can be a rare event, whose sum really is 0.
+        if isinstance(policy, ForeignPolicy) or evaluator.metrics.not_numbers:
+            raise UsageError(problem)
         log.warning(problem)
     return {
         "step": policy.step,
@@ -94,14 +103,21 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
         if not records:
             raise UsageError(f"{run} has no usable model.")
         if promote:
-            if options.env_kwargs:
-                log.warning("With --env-kwarg, this run's best return no longer compares with other runs'.")
-            ranking.promote(winner, records[winner.step])
+            record = records[winner.step]
+            if options.env_kwargs:  # best/ has to compare with the run's other scores, and with other runs'
+                record = _record_in_own_env(stored, winner, options)
+            ranking.promote(winner, record)
             winner.folder = run.best
             if status := run.read_status():
-                status.best_return = records[winner.step]["mean_return"]
+                status.best_return = record["mean_return"]
                 status.write(run.status_file)
     return winner, [records[step] for step in sorted(records)]
+
+
+def _record_in_own_env(stored: Settings, policy: SavedPolicy, options: EvalOptions) -> Record:
+    settings = _with_options(stored, replace(options, env_kwargs={}))
+    with closing(_evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))) as evaluator:
+        return record_of(policy.step, evaluator.evaluate(*policy.load(settings, options.device)), settings)
 
 
 def _usable_policies(run: RunFolder, settings: Settings) -> Iterator[SavedPolicy]:
@@ -134,12 +150,14 @@ def _with_options(settings: Settings, options: EvalOptions) -> Settings:
     )
 
 
-def _evaluator(stored: Settings, settings: Settings, options: EvalOptions, seed: int) -> Evaluator:
+def _evaluator(
+    stored: Settings, settings: Settings, options: EvalOptions, seed: int, first_task: int = 0
+) -> Evaluator:
     # A run that had no evaluation may have a simulator that allows no more instances than it trained on.
     max_envs = options.max_envs or (None if stored.callbacks.eval else stored.env.n)
     workers = 0 if stored.env.workers == "auto" or max_envs == 1 else stored.env.workers
     assert settings.callbacks.eval is not None
-    return Evaluator(settings.env, settings.callbacks.eval, seed, workers, max_envs)
+    return Evaluator(settings.env, settings.callbacks.eval, seed, workers, max_envs, first_task=first_task)
 
 
 def _summary(scores: Scores) -> dict[str, Any]:
@@ -147,6 +165,7 @@ def _summary(scores: Scores) -> dict[str, Any]:
     return {
         "episodes": len(scores.returns),
         "mean_return": scores.mean_return,
+        **({"mean_wrapped_return": scores.mean_wrapped_return} if scores.wrapped_returns else {}),
         "interval": interval,
         "std_return": float(np.std(scores.returns)),
         "mean_length": float(np.mean(scores.lengths)),

@@ -12,16 +12,17 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.algos.build import algorithm_class, build_model
 from rlframe.buffers.sizing import HeadStart
+from rlframe.callbacks.evaluation import keep_evaluations_apart
 from rlframe.callbacks.reset_steps import check_reset_steps_can_be_left_out
 from rlframe.checkpoint.conditions import current_conditions, default_threads
 from rlframe.checkpoint.run import Run
 from rlframe.config.concealing import revealed
 from rlframe.config.schema import Settings
 from rlframe.config.sources import run_folder_of
-from rlframe.config.targets import factory, require_extra
+from rlframe.config.targets import factory, locate, require_extra
+from rlframe.envs.copies import choose_workers
 from rlframe.envs.episodes import EpisodeMetrics
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.isolated import choose_workers
 from rlframe.envs.mistakes import refuse_unsaved_statistics
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.rendering import check_renders, prepare_rendering
@@ -57,9 +58,11 @@ def build(
             check_renders(settings.env)
         eval_env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | rendering})
     recipe = make_recipe(settings.env)
-    workers = settings.env.workers
-    if workers == "auto":
-        workers = earlier["workers"] if earlier else choose_workers(recipe, settings.env.n)
+    own = [locate(spec["_target_"], f"callbacks.{name}") for name, spec in settings.callbacks.own.items()]
+    if earlier and settings.env.workers in ("auto", earlier["workers"]):
+        workers = earlier["workers"]
+    else:
+        workers = choose_workers(recipe, settings.env, own).processes
     env_seed = first_seed(settings.seed, Stream.TRAIN)
 
     with ExitStack() as stack:
@@ -67,6 +70,7 @@ def build(
         if evaluation := settings.callbacks.eval:  # first, while no env has left a trace on this process
             evaluator = Evaluator(eval_env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
             stack.callback(evaluator.close)
+            evaluator.check_fits_beside_training()
         pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
         if settings.env.metrics:
             pool.metrics = EpisodeMetrics(settings.env.metrics, settings.env.n)
@@ -113,6 +117,7 @@ def own_callbacks(settings: Settings) -> dict[str, BaseCallback]:
             raise UsageError(f"callbacks.{name} needs a run of W&B. Add wandb.project=NAME.") from None
         if not isinstance(callbacks[name], BaseCallback):
             raise UsageError(f"callbacks.{name}: {spec['_target_']} does not give an SB3 BaseCallback.")
+        keep_evaluations_apart(callbacks[name], settings)
     return callbacks
 
 

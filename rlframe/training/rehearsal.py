@@ -29,6 +29,7 @@ from rlframe.runs.folder import MODEL, RunFolder
 from rlframe.training.run import run_job
 
 _KILL_AT = "RLFRAME_REHEARSAL_KILL_AT"
+_PATH_ARGUMENTS = ("save_path", "best_model_save_path", "log_path", "model_save_path")  # of stock callbacks
 _MOST_ENVS, _UPDATES = 2, 30
 _FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS, _SECONDS_A_PART = 32, 250, 1_500, 1.0
 
@@ -53,6 +54,11 @@ class Rehearsal:
         steps = max(_FEWEST_STEPS, min(affordable, max(_USUAL_STEPS, int(1.2 * episode) + 1)))
         self._part = n * 2 * -(-steps // 2)  # two rollouts
         settings = _shortened(job.settings, n, self._part, max_episode_steps or 0)
+        settings = _writing_to(scratch / "callbacks", settings)
+        if max_episode_steps and not self._is_vector:  # callbacks.eval.max_steps would not cut such an env
+            limit = {"max_episode_steps": min(max_episode_steps, self._part // n)}
+            env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | limit})
+            settings = settings.model_copy(update={"env": env})
         self._job = replace(job, settings=settings, composed=None)
 
     def train(self) -> Verdict:
@@ -192,6 +198,21 @@ def _shortened(settings: Settings, n: int, part: int, max_episode_steps: int) ->
     elif "rollout_size" in algo or "n_steps" in algo:
         algo |= {"rollout_size": part // 2, "min_horizon": 1, "n_steps": None}
     return Settings.from_dict(values)
+
+
+def _writing_to(folder: Path, settings: Settings) -> Settings:
+    """Points the paths that callbacks save to into `folder`, away from the files of real runs."""
+
+    def redirected(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(redirected, value))
+        if not isinstance(value, dict):
+            return value
+        paths = {key: str(folder / key) for key in _PATH_ARGUMENTS if isinstance(value.get(key), str)}
+        return {key: redirected(part) for key, part in value.items()} | paths
+
+    values = settings.to_dict()
+    return Settings.from_dict(values | {"callbacks": redirected(values["callbacks"])})
 
 
 def _weights(folder: Path) -> bytes:

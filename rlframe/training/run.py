@@ -35,8 +35,6 @@ from rlframe.system.signals import StopRequest, TrialPruned
 
 log = logging.getLogger(__name__)
 
-_NOTHING_KEPT = "Without the checkpoint callback nothing was kept, so the same command starts from step 0"
-
 
 def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status: None) -> Status:
     """Trains, resumes, or finds the run finished."""
@@ -107,9 +105,7 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
             log.info(f"Pruned: {error.reason}.")
         elif isinstance(error, Interrupted):
             status.mark_interrupted()
-            steps = folder.checkpoint_steps()
-            kept = f"The same command resumes from step {steps[-1]:,}" if steps else _NOTHING_KEPT
-            log.info(f"Interrupted by {error.signal.name}. {kept}.")
+            log.info(f"Interrupted by {error.signal.name}. {_what_was_kept(folder, job)}.")
         else:
             plain = isinstance(error, RlframeError)
             status.mark_failed(str(error) if plain else f"{type(error).__name__}: {error}")
@@ -121,6 +117,14 @@ def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[
         if error is caught:
             raise
         raise error from None
+
+
+def _what_was_kept(folder: RunFolder, job: Job) -> str:
+    if steps := folder.checkpoint_steps():
+        return f"The same command resumes from step {steps[-1]:,}"
+    if job.settings.callbacks.checkpoint:
+        return "It had not reached its first checkpoint, so the same command starts from the beginning"
+    return "Without the checkpoint callback nothing was kept, so the same command starts from step 0"
 
 
 def _explained(error: OSError, folder: RunFolder) -> BaseException:

@@ -9,7 +9,7 @@ from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
 from rlframe.config.concealing import revealed
 from rlframe.config.presets import find_preset, project_config_dirs, revised_preset
-from rlframe.config.schema import BestModelSettings, Settings
+from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.config.values import format_bytes
 from rlframe.envs.spaces import env_action_space, is_integer_box
 from rlframe.runs.folder import RunFolder
@@ -57,6 +57,13 @@ def notes_on_envs(run: Run) -> list[str]:
             f"env.n={n} leaves each env {steps:,} steps, and an episode may last {env.max_episode_steps:,}, "
             f"so the policy sees few whole ones. For {_FEW_EPISODES} each, raise total_timesteps to "
             f"{run.head_start.step + needed * n:,}{fewer}."
+        )
+    cut = settings.callbacks.eval and settings.callbacks.eval.max_steps
+    limit = run.evaluator and run.evaluator.pool.description.max_episode_steps
+    if cut and limit and cut < limit and cut != EvalSettings().max_steps:
+        notes.append(
+            f"callbacks.eval.max_steps={cut} cuts only an env with no limit of its own, and this one has "
+            f"{limit:,} steps. For shorter evaluations, set env.eval_kwargs.max_episode_steps."
         )
     if env.has_reset_steps:
         notes.append(

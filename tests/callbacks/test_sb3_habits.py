@@ -113,7 +113,7 @@ def test_sb3s_stock_callbacks(train, interrupt):
         Path("scores/evaluations.npz").exists()
         and Path("saved/rl_model_replay_buffer_150_steps.pkl").exists()
     )
-    assert sum(bool(row["eval/mean_reward"]) for row in progress(run)) >= 4
+    assert sum(bool(row["eval_callback/mean_reward"]) for row in progress(run)) == 2
 
 
 @pytest.mark.slow

@@ -29,7 +29,6 @@ def check(tmp_path):
 )
 def test_a_sound_run_passes_every_check(overrides, check):
     code, verdicts, output = check(*overrides)
-    assert verdicts.pop("true scores", "note") == "note"  # these envs remember their earlier episodes
     assert (code, list(verdicts.values())) == (0, ["ok"] * 6), output
 
 

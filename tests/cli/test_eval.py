@@ -144,14 +144,3 @@ def test_filming_leaves_json_clean_and_names_an_env_that_cannot_render(train, ev
     assert evaluate(run, "--video", "film.gif")["video"] == "film.gif"
     with pytest.raises(UsageError, match="needs a render_mode"):
         evaluate(train(*PPO, *WALK), "--video", "walk.gif")
-
-
-@pytest.mark.parametrize("drawn", [False, True])
-def test_an_env_that_steps_through_its_data_gets_a_warning(drawn, train, capsys, caplog):
-    np.savetxt("days.txt", np.arange(15).reshape(3, 5))
-    days = ["env.id=toys.Days", "env.kwargs.table=days.txt", f"env.kwargs.drawn={drawn}"]
-    run = train(*PPO, *days, "total_timesteps=48")
-    assert ("second episode differently" in capsys.readouterr().err) != drawn
-    caplog.clear()
-    eval_verb.main([str(run), "--episodes", "1"])
-    assert ("second episode differently" in caplog.text) != drawn

@@ -15,8 +15,8 @@ from toys import VisitBonus, Walk
 
 from rlframe.config.schema import EnvSettings
 from rlframe.envs import factory
+from rlframe.envs.copies import choose_workers
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.isolated import choose_workers
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.system.resources import usable_cpus
@@ -79,15 +79,16 @@ def test_seeds_and_streams_never_share_an_env():
 
 
 def test_auto_uses_workers_only_for_costly_envs(monkeypatch):
-    slow = {"kwargs": {"delay": 0.002}}
-    assert choose_workers(recipe("toys.Walk", **slow), 8) == (
-        min(8, usable_cpus()) if usable_cpus() > 1 else 0
-    )
-    assert choose_workers(recipe("toys.Walk", **slow), 1) == 0
-    assert choose_workers(recipe("toys.GlobalWalk", **slow), 8) == 0
-    assert choose_workers(recipe("CartPole-v1"), 8) == 0
+    def workers(env_id, n, **kwargs):
+        env = EnvSettings(id=env_id, n=n, kwargs=kwargs)
+        return choose_workers(make_recipe(env), env).processes
+
+    assert workers("toys.Walk", 8, delay=0.002) == (min(8, usable_cpus()) if usable_cpus() > 1 else 0)
+    assert workers("toys.Walk", 1, delay=0.002) == 0
+    assert workers("toys.GlobalWalk", 8, delay=0.002) == 0
+    assert workers("CartPole-v1", 8) == 0
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
-    assert choose_workers(recipe("toys.Walk", **slow), 8) == 0
+    assert workers("toys.Walk", 8, delay=0.002) == 0
 
 
 def test_auto_respects_cpu_affinity():

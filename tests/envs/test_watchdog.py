@@ -33,6 +33,15 @@ def test_a_signal_ends_a_run_whose_env_hangs(fault, workers, env, start, tmp_pat
     assert f"{env} toys.FaultyWalk gave no reply to step" in (run / "train.log").read_text()
 
 
+@pytest.mark.slow
+def test_a_hang_before_the_first_checkpoint_does_not_blame_the_callbacks(start):
+    command = start(*HANGING, "env.kwargs.fault=hang", "env.kwargs.after=20", "env.step_timeout=3")
+    wait_until(Path("hanging").exists)
+    os.kill(command.pid, signal.SIGTERM)
+    assert command.wait(120) == 128 + signal.SIGTERM
+    assert "It had not reached its first checkpoint" in command.output
+
+
 @pytest.mark.parametrize(
     ("workers", "faults"),
     [(0, ["hang", "raise"]), pytest.param(1, ["die", "hang", "raise"], marks=pytest.mark.slow)],

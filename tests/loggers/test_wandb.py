@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from cases import INTERRUPTIBLE, PPO, WALK
 from comparing import differences, only_run, progress, status
+from stable_baselines3.common.callbacks import BaseCallback
 
 
 @pytest.fixture(autouse=True)
@@ -19,18 +20,35 @@ def keeping_wandb_at_home(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_wandb_gets_one_run_across_a_resume(interrupt, train):
-    from wandb.proto.wandb_internal_pb2 import Record
-
     case, logging = [*PPO, *WALK, INTERRUPTIBLE], ["wandb.project=test", "wandb.mode=offline"]
     interrupt(200, *case, *logging)
     run = train(*case, *logging)
 
     files = sorted(run.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{(run / 'wandb_id.txt').read_text()}.wandb"}
-    records = [Record.FromString(data) for file in files for data in wandb_records(file.read_bytes())]
-    steps = [record.history.step.num for record in records if record.HasField("history")]
+    steps = [row["time/total_timesteps"] for row in logged_rows(run)]
     assert steps == [int(row["time/total_timesteps"]) for row in progress(run)]
     assert differences(run, train(*case, out="unlogged")) == []
+
+
+class LogsToWandb(BaseCallback):
+    def _on_step(self):
+        import wandb
+
+        for _ in range(4):  # more rows than transitions
+            wandb.log({"mine": self.n_calls})
+        return True
+
+
+@pytest.mark.slow
+def test_a_callbacks_wandb_log_costs_no_rows(train):
+    mine = f"+callbacks.mine._target_={__name__}.LogsToWandb"
+    run = train(*PPO, *WALK, mine, "total_timesteps=96", "wandb.project=test", "wandb.mode=offline")
+    rows = logged_rows(run)
+    assert [
+        row["time/total_timesteps"] for row in rows if "rollout/ep_rew_mean" in row or "time/fps" in row
+    ] == [48, 96]
+    assert sum("mine" in row for row in rows) == 4 * 32
 
 
 def test_no_error_of_wandbs_ends_a_run(train, monkeypatch, capsys):
@@ -40,7 +58,11 @@ def test_no_error_of_wandbs_ends_a_run(train, monkeypatch, capsys):
         raise wandb.errors.CommError("the service is gone")
 
     def init(mode, **settings):
-        return fail() if mode != "offline" else SimpleNamespace(step=0, log=fail, finish=fail)
+        return (
+            fail()
+            if mode != "offline"
+            else SimpleNamespace(resumed=False, define_metric=fail, log=fail, finish=fail)
+        )
 
     monkeypatch.setattr(wandb, "init", init)
     assert status(train(*PPO, *WALK, "wandb.project=test"))["state"] == "finished"
@@ -79,10 +101,27 @@ def test_a_server_that_has_gone_does_not_hold_up_an_interrupted_run(start, tmp_p
     assert status(only_run(tmp_path / "outputs"))["state"] == "interrupted"
 
 
+def logged_rows(run):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    files = sorted(run.glob("wandb/offline-run-*/*.wandb"))
+    records = [Record.FromString(data) for file in files for data in wandb_records(file.read_bytes())]
+    return [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+
+
 def wandb_records(content):
-    """The file is a LevelDB log. These are small enough to fit in its first block, after a 7-byte header."""
-    position = 7
+    """The file is a LevelDB log: after a 7-byte header, records in pieces that fit blocks of 32 KiB."""
+    position, record = 7, b""
     while position < len(content):
-        length = int.from_bytes(content[position + 4 : position + 6], "little")
-        yield content[position + 7 : position + 7 + length]
+        if (left := -position % 32_768) < 7:
+            position += left
+        length, kind = int.from_bytes(content[position + 4 : position + 6], "little"), content[position + 6]
+        record += content[position + 7 : position + 7 + length]
         position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last piece
+            yield record
+            record = b""

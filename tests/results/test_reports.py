@@ -90,7 +90,8 @@ def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
 
     def saved(run, *options):
         eval_verb.main([str(run), "--episodes", "2", "--save", *options])
-        return json.loads((run / "held_out.json").read_text())["mean_return"]
+        (file,) = run.glob("held_out.*.json" if "--env-kwarg" in options else "held_out.json")
+        return json.loads(file.read_text())["mean_return"]
 
     first, second = (train(*CASE, f"seed={seed}") for seed in range(2))
     short = train(*CASE, "seed=2", "env.eval_kwargs.length=3")
@@ -106,10 +107,11 @@ def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
         ("--stochastic",): "ppo held_out.deterministic=false",
         ("--model", "final"): "ppo held_out.model=final",
         ("--model", "all"): "ppo held_out.model=all",
-        ("--env-kwarg", "length=3"): "ppo held_out.length=3",
     }.items():
         expected = {label: saved(second, *options), "ppo": usual}
         assert labels_and_means("--score", "held-out") == pytest.approx(expected)
+    expected["ppo held_out.length=3"] = saved(second, "--env-kwarg", "length=3")
+    assert labels_and_means("--score", "held-out") == pytest.approx(expected)
 
 
 def test_held_out_scores_keep_apart_models_that_were_chosen_by_other_rules(train):

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlframe.envs.batches import shaped
+from rlframe.envs.episodes import episode_info
 from rlframe.envs.mistakes import EnvError, refuse_reward, shown
 
 Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], dict[int, dict[str, Any]]]
@@ -27,6 +28,7 @@ class HostedVector:
         self.env, self.id, self.num_envs = env, env_id, int(env.num_envs)
         self.warnings: list[str] = []
         self._scores, self._began_at = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
+        self._added_by_wrappers = np.zeros(self.num_envs)
         self._steps = 0
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, list[dict[str, Any]]]:
@@ -62,15 +64,20 @@ class HostedVector:
 
     def _start_episodes(self, rows: Any = slice(None)) -> None:
         self._scores[rows], self._began_at[rows] = 0.0, self._steps
+        self._added_by_wrappers[rows] = 0.0
 
-    def _score(self, rewards: np.ndarray) -> None:
-        self._scores += rewards
+    def _score(self, rewards: np.ndarray, raw: np.ndarray | None = None) -> None:
+        """`raw` are the rewards beneath the wrappers, if there are any."""
+        self._scores += rewards if raw is None else raw
+        if raw is not None:
+            self._added_by_wrappers += rewards - raw
         self._steps += 1
 
     def _end_episodes(self, rows: np.ndarray) -> list[dict[str, Any]]:
-        scores, lengths = self._scores[rows].round(6).tolist(), (self._steps - self._began_at[rows]).tolist()
+        lengths = self._steps - self._began_at[rows]
+        columns = (self._scores[rows].tolist(), lengths.tolist(), self._added_by_wrappers[rows].tolist())
         self._start_episodes(rows)
-        return [{"r": score, "l": length} for score, length in zip(scores, lengths, strict=True)]
+        return list(map(episode_info, *columns))
 
     def _observations(self, given: Any, count: int | None = None, space: spaces.Space | None = None) -> Any:
         """A copy, since an env may write its next step into the same memory."""

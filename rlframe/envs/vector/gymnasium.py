@@ -71,7 +71,7 @@ class GymnasiumVector(HostedVector):
         observations, rewards = self._observations(given), self._rewards(rewards, actions)
         terminated = self._per_env(terminated, "terminations", bool)
         dones, infos = terminated | self._per_env(truncated, "truncations", bool), self._split(info)
-        self._score(rewards if self._raw is None or self._raw.rewards is None else self._raw.rewards)
+        self._score(rewards, None if self._raw is None else self._raw.rewards)
         reset_infos: dict[int, dict[str, Any]] = {}
         resetting, self._resetting = self._resetting, None
         if resetting is not None:

@@ -22,7 +22,16 @@ class VectorHost(Host):
 
     @property
     def description(self) -> str:
-        return f"the vector env {self._recipe.spec.id}"
+        return f"the vector env {self.recipe.spec.id}"
+
+    def skip_episodes(self, counts: Sequence[int], seed: int, reseed: bool) -> None:
+        if envs := self.gym_envs():
+            for env, count in zip(envs, counts, strict=True):
+                for _ in range(count):
+                    env.reset(seed=seed)
+        else:  # the rows can only be reset together
+            for _ in range(counts[0] // len(counts)):
+                self._vector.reset(seed, None)
 
     def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
         if name == "render_mode":  # which SB3 asks of every vector env
@@ -63,7 +72,7 @@ class VectorHost(Host):
     def start(self) -> tuple[bool, bool]:
         """The envs behind a factory may be anyone's, and draw from the global generators."""
         is_users, uses_torch = super().start()
-        return is_users or not self._recipe.spec.vector_entry_point, uses_torch
+        return is_users or not self.recipe.spec.vector_entry_point, uses_torch
 
     def close(self) -> None:
         if vector := vars(self).pop("_vector", None):
@@ -71,7 +80,7 @@ class VectorHost(Host):
                 vector.env.close()
 
     def _build(self, indices: range, seed: int) -> Description:
-        recipe, made = self._recipe, self._recipe.make_vector(len(indices), seed)
+        recipe, made = self.recipe, self.recipe.make_vector(len(indices), seed)
         vec_env = sys.modules.get("stable_baselines3.common.vec_env")
         try:
             if isinstance(made, VectorEnv):
@@ -113,11 +122,11 @@ class VectorHost(Host):
         )
 
     def _render_mode(self) -> str | None:
-        return self._recipe.kwargs.get("render_mode") or getattr(self._vector.env, "render_mode", None)
+        return self.recipe.kwargs.get("render_mode") or getattr(self._vector.env, "render_mode", None)
 
     def _reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
         observations, infos = self._vector.reset(seeds[0], options[0])
-        check_observation(self._recipe.spec.id, row_of(observations, 0), self._vector.observation_space)
+        check_observation(self.recipe.spec.id, row_of(observations, 0), self._vector.observation_space)
         return observations, infos
 
     def _step(self, actions: np.ndarray) -> Step:

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
+from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe
 from rlframe.envs.mistakes import EnvError, shown
 from rlframe.envs.vector.base import HostedVector, Step, as_numpy
@@ -67,7 +68,8 @@ class Sb3Vector(HostedVector):
         )
         for row, episode in zip(over.tolist(), self._end_episodes(over), strict=True):
             theirs = infos[row]["episode"] if self._is_monitored else episode
-            infos[row]["episode"] = theirs | {"r": round(float(theirs["r"]), 6), "l": int(theirs["l"])}
+            score = float(theirs["r"])
+            infos[row]["episode"] = theirs | episode_info(score, int(theirs["l"]), episode["r"] - score)
         for info in (infos[row] for row in ended):
             if (last := info.pop("terminal_observation", None)) is not None:
                 info["terminal_observation"] = as_numpy(last)

@@ -1,0 +1,168 @@
+"""How copies of an env get on: whether they can share a process, and whether two can exist at all."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rlframe.config.schema import EnvSettings
+from rlframe.envs.factory import Recipe
+from rlframe.envs.host import parts_of_code
+from rlframe.envs.isolated import IsolatedHosts
+from rlframe.envs.mistakes import EnvError
+from rlframe.envs.seeding import preserving_globals
+from rlframe.envs.trials import Episode, Neighbour, build_and_play, play_beside_a_copy
+from rlframe.errors import UsageError
+from rlframe.snapshot.contents import Kind, kind_of
+from rlframe.snapshot.walk import Walk
+from rlframe.system.resources import usable_cpus
+
+log = logging.getLogger(__name__)
+
+_MOST_STEPS, _MOST_SECONDS = 2_000, 1.0  # of the episode that shows whether copies disturb each other
+_STEPS_FOR_MISTAKES = 3
+# A second copy counts as hanging once it has taken this many times as long as the first, and these seconds.
+_SLOWDOWN, _SECONDS_TO_SHARE, _SECONDS_TO_START = 10, 10.0, 30.0
+# A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
+_COSTLY_STEP_SECONDS = 200e-6
+_COSTLY_VECTOR_STEP_SECONDS = 1e-3
+_MOST_WORKERS = 1024
+
+
+class TwoCopies(NamedTuple):
+    start_alike: bool = True
+    """From one seed."""
+    conflict: str | None = None
+    """What became of the second copy, if it works only while the first is closed."""
+
+
+class Workers(NamedTuple):
+    processes: int
+    is_forced: bool = False
+    """Whether each env needs a process, since copies in one process would share a simulator."""
+
+
+def choose_workers(recipe: Recipe, env: EnvSettings, callbacks: Sequence[Any] = ()) -> Workers:
+    """The processes for the training envs. `callbacks` are the classes of the user's own.
+
+    A single env is never tried, since its simulator may allow no second instance.
+    """
+    if env.n in (1, env.workers) or recipe.is_vector:
+        return Workers(0 if env.workers == "auto" else env.workers)
+    with closing(IsolatedHosts(replace(recipe, is_spare=True), f"a trial of {recipe.spec.id}")) as hosts:
+        if not (hosts.is_users and _share_a_simulator(hosts)):
+            if env.workers != "auto":
+                return Workers(env.workers)
+            count = _workers_for_speed(hosts, env.n)
+            return Workers(0 if count and _reach_into_envs(callbacks, recipe) else count)
+        if conflict := try_two_copies(hosts, hosts, 1).conflict:
+            raise one_instance_error(env, conflict)
+    finding = f"Copies of {env.id} disturb each other within one process, as if they shared one simulator"
+    if env.n > _MOST_WORKERS:
+        raise UsageError(f"{finding}. Each needs a process, so set env.n to {_MOST_WORKERS:,} or less.")
+    if env.workers != "auto":
+        raise UsageError(f"env.workers={env.workers}: {finding}. Set env.workers={env.n}, or leave it out.")
+    log.info(f"{finding}, so each gets a process of its own.")
+    return Workers(env.n, is_forced=True)
+
+
+def try_two_copies(first: IsolatedHosts, second: IsolatedHosts, rows: int, play: bool = True) -> TwoCopies:
+    """Starts one copy while another is open, each in its own process. Raises for mistakes in the env.
+
+    Any other error is left for the env's real use, where its traceback is plainer.
+    """
+    arguments, began = (rows, _STEPS_FOR_MISTAKES if play else None), time.monotonic()
+    conflict = None
+    try:
+        with ExitStack() as stack:
+            one = stack.enter_context(first.trial(build_and_play, *arguments))
+            timeout = _SECONDS_TO_START + _SLOWDOWN * (time.monotonic() - began)
+            try:
+                two = stack.enter_context(second.trial(build_and_play, *arguments, timeout=timeout))
+                return TwoCopies(start_alike=not play or one.start == two.start)
+            except Exception as error:
+                conflict = f"{type(error).__name__}: {error}"
+        with second.trial(build_and_play, *arguments):
+            return TwoCopies(conflict=conflict)
+    except EnvError:
+        raise
+    except Exception:
+        log.debug("A trial of the env failed.", exc_info=True)
+        return TwoCopies()
+
+
+def one_instance_error(env: EnvSettings, conflict: str) -> UsageError:
+    return UsageError(
+        f"{env.id} allows only one instance at a time. A second one failed with {conflict.rstrip('.')}.\n"
+        "Each of env.n needs an instance, and so does evaluation. To train with one, add\n"
+        "  env.n=1 'callbacks=[checkpoint,best_model]' callbacks.best_model.source=train\n"
+        "and score the run afterwards with `eval`. If an argument such as a port gives a second instance, "
+        "set it for evaluation in env.eval_kwargs."
+    )
+
+
+def _share_a_simulator(hosts: IsolatedHosts) -> bool:
+    """Whether a second copy changes an env's episode by playing during it, but not by playing before it.
+
+    That tells a simulator, which a reset starts anew, from a counter that copies share on purpose.
+    """
+    began = time.monotonic()
+    try:
+        with hosts.trial(play_beside_a_copy, "absent", _MOST_STEPS, _MOST_SECONDS) as alone:
+            timeout = _SECONDS_TO_SHARE + _SLOWDOWN * (time.monotonic() - began)
+    except Exception:  # training meets the same error, with a plainer traceback
+        return False
+
+    steps = alone.steps + (alone.end == "refused")
+
+    def play(neighbour: Neighbour) -> tuple:
+        with hosts.trial(play_beside_a_copy, neighbour, steps, timeout=timeout) as episode:
+            return _outcome(episode)
+
+    try:
+        if (during := play("interleaved")) == _outcome(alone):
+            return False
+        parts = zip(play("idle"), play("first"), during, play("interleaved"), strict=True)
+    except Exception:  # the env raised, crashed or hung, which it did not do alone
+        log.debug("Two copies of the env failed in one process.", exc_info=True)
+        return True
+    return any(idle == after != mixed == again for idle, after, mixed, again in parts)
+
+
+def _outcome(episode: Episode) -> tuple:
+    """Without the infos, which may hold timings."""
+    return episode.observations, episode.scores, (episode.steps, episode.end)
+
+
+def _reach_into_envs(callbacks: Sequence[Any], recipe: Recipe) -> bool:
+    """Whether the callbacks' code names `envs`, or a class or a global that the env's code names too.
+
+    Their changes to those would never arrive in a worker.
+    """
+    roots = {f"callback{index}": callback for index, callback in enumerate(callbacks)}
+    of_the_env = Walk(parts_of_code(recipe), {}, {}).tracked
+    for key, ours in Walk(roots, {}, {}).tracked.items():
+        theirs = of_the_env.get(key)
+        if ours and ours.kind is Kind.MODULE:
+            names = set(ours.names_in_use or ())
+            shared = names.intersection(theirs.names_in_use or () if theirs else (), ours.value)
+            if "envs" in names or any(kind_of(ours.value[name]) is Kind.ATOM for name in shared):
+                return True
+        elif ours and theirs and ours.kind is not Kind.FUNCTION:
+            return True
+    return False
+
+
+def _workers_for_speed(hosts: IsolatedHosts, n: int) -> int:
+    if (most := min(n, usable_cpus())) < 2:
+        return 0
+    try:
+        (host,) = hosts.take([0])
+        with closing(host), preserving_globals():
+            step = host.ask("time_a_step")
+    except Exception:  # training meets the same error, with a plainer traceback
+        return 0
+    # Each process has its own global generators and modules, so there a timing would decide what is learned.
+    return most if step and step >= _COSTLY_STEP_SECONDS and step * n >= _COSTLY_VECTOR_STEP_SECONDS else 0

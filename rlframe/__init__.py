@@ -3,19 +3,23 @@
 Only the names in `__all__` are public. Importing this package does not import torch.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlframe.api import load, load_results, train
 from rlframe.errors import Interrupted, RlframeError
 
 if TYPE_CHECKING:
+    from rlframe import algos
     from rlframe.buffers.transitions import Transitions
 
-__all__ = ["Interrupted", "RlframeError", "Transitions", "load", "load_results", "train"]
+__all__ = ["Interrupted", "RlframeError", "Transitions", "algos", "load", "load_results", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """`Transitions` is imported on first use, since most commands never need NumPy."""
+    """`algos` and `Transitions` are imported on first use, since most commands need no torch or NumPy."""
+    if name == "algos":
+        return import_module("rlframe.algos")
     if name == "Transitions":
         from rlframe.buffers.transitions import Transitions
 

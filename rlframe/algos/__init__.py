@@ -1,1 +1,32 @@
-"""Building a model: SB3's arguments, the env.n arithmetic and the fast engine."""
+"""SB3's algorithms as subclasses whose losses you can override. Importing this package imports torch."""
+
+from rlframe.algos.a2c import A2C
+from rlframe.algos.ars import ARS
+from rlframe.algos.crossq import CrossQ
+from rlframe.algos.dqn import DQN
+from rlframe.algos.off_policy import OffPolicy
+from rlframe.algos.on_policy import OnPolicy
+from rlframe.algos.ppo import PPO, MaskablePPO, RecurrentPPO
+from rlframe.algos.qrdqn import QRDQN
+from rlframe.algos.sac import SAC
+from rlframe.algos.td3 import DDPG, TD3
+from rlframe.algos.tqc import TQC
+from rlframe.algos.trpo import TRPO
+
+__all__ = [
+    "A2C",
+    "ARS",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "QRDQN",
+    "SAC",
+    "TD3",
+    "TQC",
+    "TRPO",
+    "CrossQ",
+    "MaskablePPO",
+    "OffPolicy",
+    "OnPolicy",
+    "RecurrentPPO",
+]

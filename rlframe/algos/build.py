@@ -12,20 +12,15 @@ from typing import Any
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlframe.algos.arguments import constructor_arguments
-from rlframe.algos.checks import (
-    can_sample_actions,
-    check_algorithm,
-    check_buffer,
-    check_her_episodes,
-)
+from rlframe.algos.base import Algorithm
+from rlframe.algos.checks import check_algorithm, check_buffer, check_her_episodes, check_schedule_keys
 from rlframe.algos.devices import check_device, choose_device, is_wide, prepare_device
 from rlframe.algos.fast import Engine, accelerate, why_not_fast
-from rlframe.algos.hooks import keep_hooks_out_of_saves, postpone_torch_compiler
-from rlframe.algos.pace import Pace, hold_pace, plan_pace
+from rlframe.algos.schedule import UpdateSchedule
+from rlframe.algos.subclasses import rlframe_class
 from rlframe.buffers.rows import (
     SMALLEST_FRAME,
     STOCK_CLASSES,
@@ -47,20 +42,24 @@ _LIBRARIES = ("stable_baselines3", "sb3_contrib", "torch", "numpy", "gymnasium",
 
 @dataclass(frozen=True)
 class BuiltModel:
-    model: BaseAlgorithm
-    pace: Pace
+    model: Algorithm
+    schedule: UpdateSchedule
     buffer: BufferPlan | None
     engine: Engine | None
     why_not_fast: str | None
     notes: list[str]
     why_this_device: str | None
 
+    @property
+    def pace(self) -> UpdateSchedule:
+        return self.schedule
 
-def algorithm_class(settings: Settings) -> type[BaseAlgorithm]:
+
+def algorithm_class(settings: Settings) -> type[Algorithm]:
     algorithm = locate(settings.algo.target, "algo._target_")
     if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
         raise UsageError(f"algo._target_: {settings.algo.target} is not a subclass of an SB3 algorithm.")
-    return algorithm
+    return rlframe_class(algorithm)
 
 
 def build_model(
@@ -71,24 +70,24 @@ def build_model(
     earlier_device: str | None = None,
 ) -> BuiltModel:
     head_start = head_start or HeadStart()
-    postpone_torch_compiler()
     algorithm = algorithm_class(settings)
-    pace = plan_pace(algorithm, settings.algo, settings.env.n)
+    check_schedule_keys(algorithm, settings.algo)
+    schedule = algorithm.plan_schedule(settings.algo, settings.env.n)
     check_device(settings.device)
-    check_algorithm(algorithm, settings, env, pace)
-    arguments = constructor_arguments(settings, algorithm, env) | pace.arguments
-    notes = [pace.note] if pace.note else []
+    check_algorithm(algorithm, settings, env, schedule)
+    arguments = constructor_arguments(settings, algorithm, env) | schedule.arguments
+    notes = [schedule.note] if schedule.note else []
     evaluation = settings.callbacks.eval
-    if evaluation and not evaluation.deterministic and not can_sample_actions(algorithm):
+    if evaluation and not evaluation.deterministic and not algorithm.samples_actions:
         notes.append(f"callbacks.eval.deterministic has no effect: {algorithm.__name__} samples no actions.")
 
     plan, codecs = None, _codecs(settings, algorithm, env)
-    if issubclass(algorithm, OffPolicyAlgorithm):
+    if algorithm.off_policy:
         if settings.buffer is None:
             raise UsageError(
                 f"algo: {algorithm.__name__} needs a replay buffer. Start from algo=sac or algo=dqn."
             )
-        length = _run_length(settings, pace, max_episode_steps, head_start.step)
+        length = _run_length(settings, schedule, max_episode_steps, head_start.step)
         plan = _plan_buffer(settings.buffer, settings, env, length, head_start.room)
         refuse_if_too_large(_with_frames(plan, codecs, settings), settings.buffer)
         arguments |= _buffer_arguments(settings.buffer, plan)
@@ -112,10 +111,10 @@ def build_model(
         refuse_if_too_large(plan, settings.buffer)
         return False
 
-    def construct(device: str) -> tuple[BaseAlgorithm, str | None]:
+    def construct(device: str) -> tuple[Algorithm, str | None]:
         with (
             _refusals_as_usage_errors(algorithm),
-            ignoring_pace_warnings(),
+            ignoring_schedule_warnings(),
             storing_frames(codecs, takes_frames),
         ):
             own: dict[str, Any] = {
@@ -131,29 +130,33 @@ def build_model(
         device, why_this_device = choose_device(model, slow_because is None, earlier_device)
         if device != "cpu":
             model, slow_because = construct(device)
+    model.update_schedule = schedule
     engine = None if slow_because else accelerate(model, _engine_threads(settings, model))
-    if isinstance(model, OffPolicyAlgorithm):
-        assert plan and model.replay_buffer is not None
-        check_row_attributes(model.replay_buffer)
-        plan = _with_frames(plan, codecs_in(model.replay_buffer), settings)
-        hold_pace(model, pace, settings.algo.train_every or settings.env.n)
-    keep_hooks_out_of_saves(model)
-    return BuiltModel(model, pace, plan, engine, slow_because, notes, why_this_device)
+    if plan:
+        buffer = vars(model)["replay_buffer"]
+        check_row_attributes(buffer)
+        plan = _with_frames(plan, codecs_in(buffer), settings)
+    return BuiltModel(model, schedule, plan, engine, slow_because, notes, why_this_device)
 
 
-def _engine_threads(settings: Settings, model: BaseAlgorithm) -> int:
+def _engine_threads(settings: Settings, model: Algorithm) -> int:
     """The engine's bits do not depend on the count, so wide networks may take whatever cores there are."""
     if settings.threads != "auto":
         return settings.threads
     return min(usable_cpus(), MAX_DEFAULT_THREADS) if is_wide(model) else 1
 
 
-def _run_length(settings: Settings, pace: Pace, max_episode_steps: int | None, first_step: int) -> int:
+def _run_length(
+    settings: Settings, schedule: UpdateSchedule, max_episode_steps: int | None, first_step: int
+) -> int:
     """The step that the run ends at, at the latest: the last collection runs to its end."""
-    if pace.interval is None:
-        episodes, _ = pace.arguments["train_freq"]
+    if schedule.interval is None:
+        episodes, _ = schedule.arguments["train_freq"]
         return settings.total_timesteps + episodes * (max_episode_steps or 0)
-    return first_step + math.ceil((settings.total_timesteps - first_step) / pace.interval) * pace.interval
+    return (
+        first_step
+        + math.ceil((settings.total_timesteps - first_step) / schedule.interval) * schedule.interval
+    )
 
 
 def _plan_buffer(
@@ -165,9 +168,9 @@ def _plan_buffer(
     return plan_buffer(buffer, env.num_envs, run_length, size, room)
 
 
-def _codecs(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> Codecs:
+def _codecs(settings: Settings, algorithm: type[Algorithm], env: VecEnv) -> Codecs:
     buffer = settings.buffer
-    if buffer is None or buffer.storage == "plain" or not issubclass(algorithm, OffPolicyAlgorithm):
+    if buffer is None or buffer.storage == "plain" or not algorithm.off_policy:
         return {}
     if buffer.storage == "auto":
         return {} if buffer.target else codecs_for(env, SMALLEST_FRAME)
@@ -197,8 +200,8 @@ def _buffer_arguments(buffer: BufferSettings, plan: BufferPlan) -> dict[str, Any
 
 
 @contextmanager
-def ignoring_pace_warnings() -> Iterator[None]:
-    """SB3's two warnings about arithmetic that the pace has taken over."""
+def ignoring_schedule_warnings() -> Iterator[None]:
+    """SB3 warns of a short last minibatch and of its own rounding of `target_update_interval`."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have specified a mini-batch size|The number of environments")
         yield

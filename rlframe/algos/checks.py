@@ -2,14 +2,12 @@
 
 import numpy as np
 from gymnasium import spaces
-from sb3_contrib import ARS, QRDQN, TQC, CrossQ, MaskablePPO
-from stable_baselines3 import DQN, SAC, TD3
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlframe.algos.pace import Pace
+from rlframe.algos.base import Algorithm
+from rlframe.algos.schedule import UpdateSchedule
 from rlframe.buffers.sizing import BufferPlan
+from rlframe.config.algo import AlgoSettings
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.envs.vec_wrappers import parts_of
 from rlframe.errors import UsageError
@@ -17,25 +15,33 @@ from rlframe.errors import UsageError
 _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
 
 
-def can_sample_actions(algorithm: type[BaseAlgorithm]) -> bool:
-    return not issubclass(algorithm, TD3 | ARS)
+def can_sample_actions(algorithm: type[Algorithm]) -> bool:
+    return algorithm.samples_actions
 
 
-def check_algorithm(algorithm: type[BaseAlgorithm], settings: Settings, env: VecEnv, pace: Pace) -> None:
+def check_schedule_keys(algorithm: type[Algorithm], algo: AlgoSettings) -> None:
+    for key in ("replay_ratio", "train_every", "rollout_size"):
+        if getattr(algo, key) is not None and key not in algorithm.schedule_keys:
+            raise UsageError(f"algo.{key} does not apply to {algorithm.__name__}. Remove it.")
+
+
+def check_algorithm(
+    algorithm: type[Algorithm], settings: Settings, env: VecEnv, schedule: UpdateSchedule
+) -> None:
     algo, actions = settings.algo, env.action_space
     pair = f"algo={algo.name} with env.id={settings.env.id}"
     continuous = isinstance(actions, spaces.Box)
-    if issubclass(algorithm, DQN | QRDQN) and not isinstance(actions, spaces.Discrete):
+    if algorithm.required_action_space is spaces.Discrete and not isinstance(actions, spaces.Discrete):
         others = "sac, td3 or ppo" if continuous else "ppo"
         raise UsageError(f"{pair}: it needs discrete actions, and these are {actions}. Try algo={others}.")
-    if issubclass(algorithm, SAC | TD3 | TQC | CrossQ) and not continuous:
+    if algorithm.required_action_space is spaces.Box and not continuous:
         others = "dqn or ppo" if isinstance(actions, spaces.Discrete) else "ppo"
         raise UsageError(f"{pair}: it needs continuous actions, and these are {actions}. Try algo={others}.")
     if isinstance(actions, spaces.Box) and not np.isfinite([actions.low, actions.high]).all():
         raise UsageError(f"{pair}: SB3 needs finite bounds on actions, not {actions}. Bound them in the env.")
     if algo.use_sde and not continuous:
         raise UsageError(f"algo.use_sde needs continuous actions, not {actions}. Set algo.use_sde=false.")
-    if issubclass(algorithm, MaskablePPO) and (continuous or not env.has_attr("action_masks")):
+    if algorithm.uses_action_masks and (continuous or not env.has_attr("action_masks")):
         raise UsageError(f"{pair}: it needs discrete actions and an action_masks() method. Try algo=ppo.")
     if settings.device == "mps" and any(
         part.dtype == np.float64 for part in parts_of(env.observation_space).values()
@@ -44,12 +50,12 @@ def check_algorithm(algorithm: type[BaseAlgorithm], settings: Settings, env: Vec
             "device=mps cannot take this env's float64 observations. Set device=cpu, or add "
             "'env.wrappers=[{_target_:gymnasium.wrappers.DtypeObservation,dtype:float32}]'."
         )
-    if issubclass(algorithm, ARS) and env.num_envs > 1:
-        raise UsageError(f"env.n={env.num_envs}: ARS plays its candidates in turn in one env. Set env.n=1.")
-    if issubclass(algorithm, OnPolicyAlgorithm):
+    if not algorithm.supports_many_envs and env.num_envs > 1:
+        raise UsageError(f"env.n={env.num_envs}: {algorithm.__name__} plays in a single env. Set env.n=1.")
+    if algorithm.on_policy:
         if isinstance(algo.ent_coef, str):
             raise UsageError(f"algo.ent_coef={algo.ent_coef}: {algo.name} cannot tune it. Give a number.")
-        if algo.normalize_advantage and 1 in (algo.batch_size, pace.interval):
+        if algo.normalize_advantage and 1 in (algo.batch_size, schedule.interval):
             raise UsageError(
                 "algo.normalize_advantage needs at least 2 transitions. Raise algo.batch_size and "
                 "algo.rollout_size, or set algo.normalize_advantage=false."

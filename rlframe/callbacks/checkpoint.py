@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from rlframe.algos.pace import multiples_between
+from rlframe.algos.schedule import multiples_between
 from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import CheckpointSettings

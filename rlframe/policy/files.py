@@ -9,8 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.algos.build import algorithm_class, ignoring_pace_warnings
-from rlframe.algos.hooks import postpone_torch_compiler
+from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.runs import store
@@ -53,8 +52,7 @@ class SavedPolicy:
                 f"{self.folder} has no {STATISTICS}, without which its policy cannot read observations. "
                 "It was saved with callbacks.checkpoint.save_vecnormalize=false; use best or final."
             )
-        postpone_torch_compiler()
-        with ignoring_pace_warnings():
+        with ignoring_schedule_warnings():
             zipped = io.BytesIO(self.files[MODEL])
             model = algorithm_class(settings).load(zipped, device=device, custom_objects=FOR_PREDICTION)
         return model, pickle.loads(self.files[STATISTICS]) if STATISTICS in self.files else None

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from rlframe.algos.build import algorithm_class, ignoring_pace_warnings
+from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
 from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.config.schema import Settings
 from rlframe.config.sources import statistics_of
@@ -75,7 +75,7 @@ class ForeignPolicy:
             self._check_spaces(env)
             own = {"observation_space": env.observation_space, "action_space": env.action_space}
             try:
-                with ignoring_pace_warnings():
+                with ignoring_schedule_warnings():
                     model = algorithm_class(settings).load(
                         self.zip_file, device=device, custom_objects=FOR_PREDICTION | _OF_TRAINING | own
                     )

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback
 
-from rlframe.algos.hooks import call_at_boundaries
+from rlframe.algos.base import StopLearning
 from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.buffer_memory import BufferMemory, OutOfMemoryError
 from rlframe.callbacks.checkpoint import Checkpointer
@@ -156,11 +156,11 @@ class _Trainer(BaseCallback):
         first: list[BaseCallback] = [PlayedActions()] if PlayedActions.is_needed(run.model) else []
         first += [ResetSteps(run.settings.seed)] if run.pool.description.has_reset_steps else []
         own = [OwnCallbacks(run.callbacks)] if run.callbacks else []
-        total, callback = run.settings.total_timesteps, CallbackList([*first, *own, self])
+        total = run.settings.total_timesteps
         try:
-            run.model.learn(total, callback, log_interval=None)  # type: ignore[arg-type]
-        except _StopEarly:
-            callback.on_training_end()
+            run.model.learn_in_run(
+                total, [*first, *own, self], at_start=self._restore, at_boundary=self._at_boundary
+            )
         except Exception as error:
             if self._overrun:  # a resume will meet the error itself
                 raise self._overrun.interruption from None
@@ -186,9 +186,8 @@ class _Trainer(BaseCallback):
         self._run_callbacks(is_last=True)
         self._progress.refresh()
 
-    def _on_training_start(self) -> None:
+    def _restore(self) -> None:
         run, settings = self._run, self._run.settings.callbacks
-        call_at_boundaries(run.model, self._at_boundary)
         run.start_tracking()
         self._start.restore(run, self._stop.check)
 
@@ -231,7 +230,7 @@ class _Trainer(BaseCallback):
                     raise
                 self._overrun = _Overrun(run, interruption)
         if run.stopped_early:
-            raise _StopEarly
+            raise StopLearning
         self._left_boundary_at = time.monotonic()
         return None
 
@@ -251,10 +250,6 @@ class _Trainer(BaseCallback):
                 self._checkpointer.save()
             self._progress.refresh()
             raise
-
-
-class _StopEarly(Exception):
-    """Leaves `learn` at a boundary."""
 
 
 class _Overrun:

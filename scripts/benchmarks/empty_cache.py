@@ -14,7 +14,8 @@ import time
 
 import torch
 from numba.core import event
-from stable_baselines3 import SAC
+
+from rlframe.algos import SAC
 
 
 def job(_: int) -> tuple[str, bool]:

@@ -12,41 +12,41 @@ from operator import attrgetter
 from pathlib import Path
 
 import cloudpickle
-import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
-from sb3_contrib import QRDQN, TQC, TRPO, CrossQ
 from sb3_contrib.common.utils import conjugate_gradient_solver, quantile_huber_loss
 from sb3_contrib.qrdqn.policies import QuantileNetwork
 from sb3_contrib.tqc import policies as tqc_policies
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
+from small_models import (
+    ALGORITHMS,
+    OPTIONS,
+    TORQUES,
+    VECTOR,
+    Toy,
+    assert_same,
+    build,
+    build_fast,
+    learn,
+    leaves,
+    outcome,
+)
 from stable_baselines3.common import distributions, policies, preprocessing, torch_layers
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from stable_baselines3.dqn.policies import QNetwork
 from stable_baselines3.sac.policies import Actor as SacActor
 from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import Actor as Td3Actor
 from torch import nn
 
+from rlframe.algos import A2C, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, CrossQ
 from rlframe.algos.fast import accelerate, why_not_fast
-
-VECTOR = spaces.Box(-5, 5, (5,), np.float32)
-TORQUES = spaces.Box(np.float32([-2, 0, -1]), np.float32([2, 1, 3]))
-CHOICES = spaces.Discrete(3)
-GOALS = spaces.Dict(
-    observation=VECTOR, achieved_goal=spaces.Box(-1, 1, (2,)), desired_goal=spaces.Box(-1, 1, (2,))
-)
-MIXED = spaces.Dict(z=VECTOR, a=spaces.Discrete(3), m=spaces.MultiDiscrete([2, 3]), b=spaces.MultiBinary(2))
-ALGORITHMS = [SAC, TQC, TD3, DQN, QRDQN, PPO, A2C, TRPO]
 
 
 @pytest.fixture(autouse=True)
@@ -55,247 +55,6 @@ def one_thread():
     th.set_num_threads(1)
     yield
     th.set_num_threads(threads)
-
-
-class Toy(gym.Env):
-    """Random observations, a reward that depends on the action, and both kinds of episode end."""
-
-    def __init__(self, observation_space, action_space):
-        self.observation_space = copy.deepcopy(observation_space)
-        self.action_space = copy.deepcopy(action_space)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        if seed is not None:
-            self.observation_space.seed(seed)
-        self.steps = 0
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        self.steps += 1
-        reward = float(np.sum(action) + self.np_random.normal())
-        return self.observation_space.sample(), reward, self.np_random.random() < 0.1, self.steps == 5, {}
-
-    def compute_reward(self, achieved, desired, infos):
-        return -np.abs(achieved - desired).sum(axis=-1)
-
-
-def build(
-    algo, *, observations=VECTOR, actions=None, n_envs=2, normalize=False, policy="MlpPolicy", **options
-):
-    """A small model. Options that its constructor does not name go to the policy."""
-    if actions is None:
-        actions = CHOICES if algo in (DQN, QRDQN) else TORQUES
-    env = DummyVecEnv([lambda: Toy(observations, actions)] * n_envs)
-    if algo is PPO:
-        defaults = {"n_steps": 12, "batch_size": 12, "n_epochs": 2, "learning_rate": 3e-3}
-    elif algo is A2C:
-        defaults = {"n_steps": 6}
-    elif algo is TRPO:  # more steps of conjugate gradients would magnify any rounding
-        defaults = {"n_steps": 12, "batch_size": 12, "n_critic_updates": 2, "cg_max_steps": 3}
-    else:
-        defaults = {"learning_starts": 18, "batch_size": 16, "buffer_size": 200, "learning_rate": 1e-3}
-        defaults |= {"train_freq": 3, "gradient_steps": 3, "tau": 0.1}
-    if algo in (DQN, QRDQN):
-        defaults |= {"target_update_interval": 6, "exploration_final_eps": 0.4}
-    if algo in (TQC, QRDQN):
-        defaults |= {"n_quantiles": 7}
-    if isinstance(observations, spaces.Dict):
-        policy = "MultiInputPolicy"
-    options = copy.deepcopy({"net_arch": [16, 12]} | defaults | options)
-    named = inspect.signature(algo.__init__).parameters
-    policy_kwargs = {name: options.pop(name) for name in list(options) if name not in named}
-    env = VecNormalize(env) if normalize else env
-    model = algo(policy, env, seed=3, device="cpu", policy_kwargs=policy_kwargs, **options)
-    model.set_logger(Unflushed(None, []))
-    return model
-
-
-def build_fast(algo, **options):
-    model = build(algo, **options)
-    accelerate(model)
-    return model
-
-
-class Unflushed(Logger):
-    def dump(self, step=0):
-        """Keeps the latest value of every scalar."""
-
-
-def learn(model, steps=36, **kwargs):
-    return model.learn(steps, reset_num_timesteps=False, **kwargs)
-
-
-def leaves(tree, path=""):
-    if isinstance(tree, dict):
-        return {name: leaf for key in tree for name, leaf in leaves(tree[key], f"{path}/{key}").items()}
-    return {path: tree.detach().numpy().copy() if isinstance(tree, th.Tensor) else copy.deepcopy(tree)}
-
-
-def statistics_of(normalizer):
-    if normalizer is None:
-        return None
-    of_observations = (
-        normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"all": normalizer.obs_rms}
-    )
-    every = of_observations | {"returns": normalizer.ret_rms}
-    return {name: {key: np.array(value) for key, value in vars(each).items()} for name, each in every.items()}
-
-
-def outcome(model):
-    """Everything that training leaves behind, by name."""
-    buffer = model.rollout_buffer if isinstance(model, PPO | A2C | TRPO) else model.replay_buffer
-    logger = model.logger
-    return leaves(
-        {
-            **model.get_parameters(),
-            "log_ent_coef": getattr(model, "log_ent_coef", None),
-            "statistics": statistics_of(model.get_vec_normalize_env()),
-            "n_updates": model._n_updates,
-            "buffer": {
-                name: value
-                for name, value in vars(buffer).items()
-                if isinstance(value, np.ndarray | dict) and name != "infos"
-            },
-            "logged": {name: np.array(x) for name, x in logger.name_to_value.items() if "time/" not in name},
-            "log outputs": dict(logger.name_to_excluded),
-            "next draws": (th.rand(1).item(), np.random.rand(), str(model.action_space.sample())),
-        }
-    )
-
-
-def assert_same(actual, expected, tolerance=2e-4):
-    """Arrays may differ by `tolerance` times their largest element."""
-    assert actual.keys() == expected.keys()
-    for name, wanted in expected.items():
-        if isinstance(wanted, np.ndarray):
-            assert actual[name].shape == wanted.shape, name
-            is_scalar = name.startswith("/logged")
-            assert is_scalar or actual[name].dtype == wanted.dtype, name
-            scale = max(np.abs(wanted).max(), 1e-2 if is_scalar else 0)
-            np.testing.assert_allclose(actual[name], wanted, rtol=0, atol=tolerance * scale, err_msg=name)
-        else:
-            assert actual[name] == wanted, name
-
-
-def cases(algos, **options_by_name):
-    return [
-        pytest.param(algo, options, id=f"{algo.__name__}-{name}")
-        for algo in algos
-        for name, options in options_by_name.items()
-    ]
-
-
-OPTIONS = [
-    *cases([*ALGORITHMS, DDPG], defaults={}),
-    *cases(
-        ALGORITHMS,
-        tanh={"activation_fn": nn.Tanh, "net_arch": [8, 9, 10]},
-        linear={"net_arch": []},
-        normalized_schedule={"normalize": True, "learning_rate": LinearSchedule(2e-3, 1e-4, 1)},
-        one_hot_one_env={"observations": spaces.Discrete(4), "n_envs": 1},
-        mixed_dict={"observations": MIXED},
-    ),
-    *cases(
-        [SAC, TQC, TD3, DQN],
-        her={"observations": GOALS, "replay_buffer_class": HerReplayBuffer, "normalize": True},
-    ),
-    *cases(
-        [SAC, TQC, PPO, A2C],
-        sde={"use_sde": True, "log_std_init": -1.0},
-        sde_expln={
-            "use_sde": True,
-            "use_expln": True,
-            "log_std_init": 0.0,
-            "sde_sample_freq": 2,
-            "n_envs": 1,
-            "activation_fn": nn.Tanh,
-        },
-    ),
-    *cases(
-        [SAC],
-        sde_clipped={"use_sde": True, "clip_mean": 0.1, "use_sde_at_warmup": True, "log_std_init": -1.0},
-        sde_unclipped={"use_sde": True, "clip_mean": 0.0, "log_std_init": -1.0, "batch_size": 70},
-    ),
-    *cases(
-        [PPO, A2C],
-        multi_discrete={"actions": spaces.MultiDiscrete([2, 4, 3]), "ent_coef": 0.2},
-        sde_one_std={"use_sde": True, "full_std": False, "ent_coef": 0.2},
-    ),
-    *cases(
-        [A2C],
-        discrete={"actions": CHOICES, "normalize_advantage": True},
-        adam={"use_rms_prop": False},
-        tf_like={"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5, "weight_decay": 0.1}},
-    ),
-    *cases([TQC], dropped={"n_critics": 3, "top_quantiles_to_drop_per_net": 5, "ent_coef": 0.3}),
-    *cases(
-        [TRPO],
-        discrete={"actions": CHOICES, "normalize_advantage": False},
-        multi_discrete={"actions": spaces.MultiDiscrete([2, 4]), "activation_fn": nn.ReLU},
-        sub_sampled={"sub_sampling_factor": 2, "cg_damping": 0.5, "log_std_init": -1.0},
-        long_search={"target_kl": 3.0, "line_search_shrinking_factor": 0.5},
-        failed_search={"target_kl": 30.0, "line_search_max_iter": 1, "log_std_init": 1.0},
-    ),
-    *cases([QRDQN], clipped={"max_grad_norm": 0.05}),
-    *cases(
-        [SAC, PPO],
-        float64_matrix={"observations": spaces.Box(-2, 2, (2, 3), np.float64)},
-        adam={"optimizer_kwargs": {"betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.1, "amsgrad": True}},
-    ),
-    *cases(
-        [DQN],
-        adamw={"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.5}},
-        decoupled={
-            "optimizer_kwargs": {"weight_decay": 0.5, "decoupled_weight_decay": True, "foreach": True}
-        },
-        maximize={"optimizer_kwargs": {"maximize": True, "fused": True}},
-        memory_saving={
-            "optimize_memory_usage": True,
-            "replay_buffer_kwargs": {"handle_timeout_termination": False},
-        },
-        clipped={"max_grad_norm": 0.05, "tau": 1.0, "gamma": 0.5},
-        integer_observations={"observations": spaces.Box(0, 9, (4,), np.int64)},
-    ),
-    *cases(
-        [SAC, TD3, DQN],
-        n_step={"n_steps": 3},
-        wide={"net_arch": [160, 144], "batch_size": 96, "optimizer_kwargs": {"eps": 1e-4}},
-    ),
-    *cases(
-        [SAC, TD3],
-        one_critic={"n_critics": 1, "share_features_extractor": True},
-        three_critics={"n_critics": 3, "net_arch": {"pi": [7], "qf": [9, 11]}},
-        noise={"action_noise": NormalActionNoise(np.zeros(3), np.ones(3))},
-        episodic={
-            "n_envs": 1,
-            "train_freq": (2, "episode"),
-            "action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(3), np.ones(3)),
-        },
-    ),
-    *cases(
-        [SAC],
-        fixed_entropy={"ent_coef": 0.3},
-        entropy_target={"ent_coef": "auto_0.1", "target_entropy": 1.5},
-        target_interval={"target_update_interval": 2},
-    ),
-    *cases([TD3], delay={"policy_delay": 4, "target_policy_noise": 0.9, "target_noise_clip": 0.7}),
-    *cases(
-        [PPO],
-        discrete={"actions": CHOICES},
-        discrete_entropy={"actions": CHOICES, "ent_coef": 0.3, "clip_range": 0.01},
-        entropy={"ent_coef": 0.3, "vf_coef": 0.1, "log_std_init": -1.0, "max_grad_norm": 100},
-        separate={"net_arch": {"pi": [7], "vf": [9, 11]}, "share_features_extractor": False},
-        relu={"activation_fn": nn.ReLU, "ortho_init": False},
-        clips={"clip_range": LinearSchedule(0.05, 0.01, 1), "clip_range_vf": LinearSchedule(0.05, 0.01, 1)},
-        target_kl={"target_kl": 1e-3, "n_epochs": 5},
-        raw_advantages={"normalize_advantage": False},
-        batch_of_one_left_over={"batch_size": 23},
-        normalized_dict={"observations": GOALS, "normalize": True},
-        normalized_matrix={"observations": spaces.Box(-2, 2, (2, 3), np.float64), "normalize": True},
-        matrix_actions={"actions": spaces.Box(-1, 1, (2, 2))},
-    ),
-]
 
 
 def forbid_autograd(monkeypatch):
@@ -355,7 +114,7 @@ def test_the_moments_of_idle_units_reach_zero_without_turning_denormal():
 @pytest.mark.parametrize("algo", [SAC, TD3, DQN])
 def test_train_has_sb3s_default_batch_size(algo):
     default = inspect.signature(algo.train).parameters["batch_size"].default
-    assert build_fast(algo).train.__self__.algorithm().default_batch_size == default
+    assert inspect.signature(algo.__bases__[-1].train).parameters["batch_size"].default == default
 
 
 def freeze_a_layer(model):
@@ -526,7 +285,7 @@ def change_batch_size(model):
 def test_changes_from_a_callback_take_effect_as_in_sb3(algo, change, reasons):
     outcomes, heard = [], []
     for is_fast in (False, True):
-        model = build(algo)
+        model = build(algo, cls=algo if is_fast else None)
         if is_fast:
             accelerate(model).on_fallback = heard.append
         learn(model, 24)
@@ -557,15 +316,11 @@ def test_the_number_of_threads_does_not_change_the_bits(algo):
     outcomes = []
     for threads in (1, 3):
         options = {"n_steps": 100, "batch_size": 200} if algo is PPO else {"batch_size": 200}
-        model = build(algo, net_arch=[150, 130], **options)
+        model = build(algo, cls=algo, net_arch=[150, 130], **options)
         accelerate(model, threads)
         outcomes.append(outcome(learn(model)))
     assert any(thread.name.startswith("rlframe-engine") for thread in threading.enumerate())
     assert_same(outcomes[1], outcomes[0], tolerance=0)
-
-
-class OwnSac(SAC):
-    pass
 
 
 class OwnPolicy(SACPolicy):
@@ -581,53 +336,59 @@ def edited(model, edit):
     return model
 
 
+def build_ours(algo, **options):
+    return build(algo, cls=algo, **options)
+
+
 FALLBACKS = {
     "CrossQ is": lambda: CrossQ("MlpPolicy", Toy(VECTOR, TORQUES), buffer_size=1),
-    "TRPO with gSDE is": lambda: build(TRPO, use_sde=True),
-    "the subclass OwnSac is": lambda: OwnSac("MlpPolicy", Toy(VECTOR, TORQUES), buffer_size=1),
-    "the device cuda is": lambda: edited(build(DQN), lambda m: setattr(m, "device", th.device("cuda"))),
-    "squash_output is": lambda: build(PPO, use_sde=True, squash_output=True),
-    "gSDE without a hidden layer is": lambda: build(SAC, use_sde=True, net_arch=[]),
-    "the policy OwnPolicy is": lambda: build(SAC, policy=OwnPolicy),
-    "the feature extractor OwnExtractor is": lambda: build(TD3, features_extractor_class=OwnExtractor),
-    "image observations are": lambda: build(DQN, observations=spaces.Box(0, 255, (1, 8, 8), np.uint8)),
-    "MultiBinary actions are": lambda: build(PPO, actions=spaces.MultiBinary(3)),
-    "the activation GELU is": lambda: build(SAC, activation_fn=nn.GELU),
-    "the optimiser SGD is": lambda: build(SAC, optimizer_class=th.optim.SGD),
-    "RMSprop's momentum option is": lambda: build(
+    "TRPO with gSDE is": lambda: build_ours(TRPO, use_sde=True),
+    "the device cuda is": lambda: edited(build_ours(DQN), lambda m: setattr(m, "device", th.device("cuda"))),
+    "squash_output is": lambda: build_ours(PPO, use_sde=True, squash_output=True),
+    "gSDE without a hidden layer is": lambda: build_ours(SAC, use_sde=True, net_arch=[]),
+    "the policy OwnPolicy is": lambda: build_ours(SAC, policy=OwnPolicy),
+    "the feature extractor OwnExtractor is": lambda: build_ours(TD3, features_extractor_class=OwnExtractor),
+    "image observations are": lambda: build_ours(DQN, observations=spaces.Box(0, 255, (1, 8, 8), np.uint8)),
+    "MultiBinary actions are": lambda: build_ours(PPO, actions=spaces.MultiBinary(3)),
+    "the activation GELU is": lambda: build_ours(SAC, activation_fn=nn.GELU),
+    "the optimiser SGD is": lambda: build_ours(SAC, optimizer_class=th.optim.SGD),
+    "RMSprop's momentum option is": lambda: build_ours(
         DQN, optimizer_class=th.optim.RMSprop, optimizer_kwargs={"momentum": 0.9}
     ),
     "a layer without a bias is": lambda: edited(
-        build(PPO), lambda m: setattr(m.policy.value_net, "bias", None)
+        build_ours(PPO), lambda m: setattr(m.policy.value_net, "bias", None)
     ),
     "the sizes of the layers in action_net are": lambda: edited(
-        build(PPO), lambda m: setattr(m.policy, "action_net", nn.Linear(12, 2))
+        build_ours(PPO), lambda m: setattr(m.policy, "action_net", nn.Linear(12, 2))
     ),
     "a target network of another shape is": lambda: edited(
-        build(TD3), lambda m: setattr(m.actor_target, "mu", nn.Sequential(nn.Linear(5, 3)))
+        build_ours(TD3), lambda m: setattr(m.actor_target, "mu", nn.Sequential(nn.Linear(5, 3)))
     ),
     "the order of the layers in q_net.q_net is": lambda: edited(
-        build(DQN), lambda m: m.q_net.q_net.append(nn.ReLU())
+        build_ours(DQN), lambda m: m.q_net.q_net.append(nn.ReLU())
     ),
     "shared weights are": lambda: edited(
-        build(DQN), lambda m: setattr(m.q_net_target, "q_net", m.q_net.q_net)
+        build_ours(DQN), lambda m: setattr(m.q_net_target, "q_net", m.q_net.q_net)
     ),
-    "Adam's capturable option is": lambda: build(DQN, optimizer_kwargs={"capturable": True}),
-    "frozen parameters are": lambda: edited(build(TD3), freeze_a_layer),
+    "Adam's capturable option is": lambda: build_ours(DQN, optimizer_kwargs={"capturable": True}),
+    "frozen parameters are": lambda: edited(build_ours(TD3), freeze_a_layer),
     "parameter groups are": lambda: edited(
-        build(PPO), lambda m: m.policy.optimizer.add_param_group({"params": [th.zeros(1)]})
+        build_ours(PPO), lambda m: m.policy.optimizer.add_param_group({"params": [th.zeros(1)]})
     ),
     "an optimiser with other parameters than its network's is": lambda: edited(
-        build(PPO), lambda m: m.policy.optimizer.param_groups[0]["params"].pop()
+        build_ours(PPO), lambda m: m.policy.optimizer.param_groups[0]["params"].pop()
     ),
     "hooks on the optimiser are": lambda: edited(
-        build(DQN), lambda m: m.policy.optimizer.register_step_pre_hook(print)
+        build_ours(DQN), lambda m: m.policy.optimizer.register_step_pre_hook(print)
     ),
-    "hooks on gradients are": lambda: edited(build(PPO), lambda m: m.policy.log_std.register_hook(print)),
-    "the layer Dropout is": lambda: edited(build(DQN), lambda m: m.q_net.q_net.insert(1, nn.Dropout())),
-    "hooks on the networks are": lambda: edited(build(DQN), lambda m: m.q_net.register_forward_hook(print)),
-    "weights other than float32 are": lambda: edited(build(DQN), lambda m: m.policy.double()),
-    "a replaced train method is": lambda: build_fast(DQN),
+    "hooks on gradients are": lambda: edited(
+        build_ours(PPO), lambda m: m.policy.log_std.register_hook(print)
+    ),
+    "the layer Dropout is": lambda: edited(build_ours(DQN), lambda m: m.q_net.q_net.insert(1, nn.Dropout())),
+    "hooks on the networks are": lambda: edited(
+        build_ours(DQN), lambda m: m.q_net.register_forward_hook(print)
+    ),
+    "weights other than float32 are": lambda: edited(build_ours(DQN), lambda m: m.policy.double()),
 }
 
 
@@ -707,7 +468,7 @@ def test_callbacks_see_sb3s_locals_and_predict_uses_current_weights(algo):
         model, variables = callback.model, callback.locals
         assert variables["self"] is model
         seen[-1][callback.n_calls] = {
-            "types": {name: type(value) for name, value in variables.items()},
+            "types": {name: type(value).__name__ for name, value in variables.items()},
             "mean action": mean_action(model),
             "prediction": model.predict(variables["new_obs"], deterministic=True)[0],
             **{name: variables.get(name) for name in ("actions", "buffer_actions", "values", "log_probs")},
@@ -749,14 +510,10 @@ def test_statistics_that_a_callback_saves_during_a_rollout_do_not_need_rlframe()
     assert pickle.loads(saved[0]).obs_rms.update.__func__ is RunningMeanStd.update
 
 
-def shadows(model):
-    return [name for name in vars(model) if callable(getattr(type(model), name, None))]
-
-
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_saved_state_has_stock_sizes_and_only_methods_are_added(algo):
+def test_saved_state_has_stock_sizes_and_only_the_engine_is_added(algo):
     stock, fast = build(algo), build_fast(algo)
-    assert set(vars(fast)) - set(vars(stock)) == set(shadows(fast))
+    assert set(vars(fast)) - set(vars(stock)) == {"fast_engine"}
     assert_same(leaves(fast.get_parameters()), leaves(stock.get_parameters()), tolerance=0)
     sizes = []
     for model in (stock, fast):
@@ -857,7 +614,7 @@ def other_process(tmp_path_factory):
         env_id = "CartPole-v1" if algo in (DQN, QRDQN) else "Pendulum-v1"
         model = algo("MlpPolicy", env_id, policy_kwargs={"net_arch": [8]}, device="cpu", **options)
         accelerate(model)
-        model.learn(16).save(folder / algo.__name__, exclude=shadows(model))
+        model.learn(16).save(folder / algo.__name__)
 
         model = build_wide(algo)
         snapshots.append(interrupt(model))
@@ -881,32 +638,32 @@ def test_another_process_continues_bit_for_bit(other_process):
 
 
 REPLACED = {
-    SAC.train: "0ac7abe1c18b",
-    SAC._sample_action: "91b38e02c778",
-    TD3.train: "4f3638f813b0",
-    DQN.train: "696507cb4053",
-    DQN.predict: "bd134514b2b5",
-    PPO.train: "7c8d09940123",
-    PPO.collect_rollouts: "07f9eed35d9d",
+    sb3.SAC.train: "0ac7abe1c18b",
+    sb3.SAC._sample_action: "91b38e02c778",
+    sb3.TD3.train: "4f3638f813b0",
+    sb3.DQN.train: "696507cb4053",
+    sb3.DQN.predict: "bd134514b2b5",
+    sb3.PPO.train: "7c8d09940123",
+    sb3.PPO.collect_rollouts: "07f9eed35d9d",
     BaseBuffer.sample: "32e77dec7d96",
     ReplayBuffer.sample: "d0aa2fb65a84",
     ReplayBuffer._get_samples: "ffe73ca3cb22",
     RolloutBuffer.get: "7500122932f8",
     RolloutBuffer._get_samples: "235b5d768dff",
-    SAC.collect_rollouts: "221089110472",
-    A2C.train: "298ebd063ccb",
-    TRPO.train: "5540432be9b6",
-    TRPO._compute_actor_grad: "0d383da8e474",
+    sb3.SAC.collect_rollouts: "221089110472",
+    sb3.A2C.train: "298ebd063ccb",
+    sb3_contrib.TRPO.train: "5540432be9b6",
+    sb3_contrib.TRPO._compute_actor_grad: "0d383da8e474",
     conjugate_gradient_solver: "e4442641eba8",
     distributions.kl_divergence: "a829099d3d42",
     ReplayBuffer.add: "310f1d34dc0f",
-    SAC._store_transition: "3acfadcbf8b1",
+    sb3.SAC._store_transition: "3acfadcbf8b1",
     RolloutBuffer.add: "624274151cae",
     RolloutBuffer.compute_returns_and_advantage: "1a229ef50a03",
     RunningMeanStd: "f24e277e5106",
-    TQC.train: "eccee1e17ece",
-    QRDQN.train: "a6f745272c74",
-    QRDQN.predict: "43383b4bc067",
+    sb3_contrib.TQC.train: "eccee1e17ece",
+    sb3_contrib.QRDQN.train: "a6f745272c74",
+    sb3_contrib.QRDQN.predict: "43383b4bc067",
     QuantileNetwork: "e62586726a11",
     tqc_policies.Actor: "e5781b7f475e",
     tqc_policies.Critic: "bf149a22849e",

@@ -1,4 +1,4 @@
-"""Quicker versions of the bookkeeping in SB3's rollouts. Each has the name of the method that it shadows."""
+"""Quicker versions of the bookkeeping in SB3's rollouts. Each has the name of the method it stands in for."""
 
 import numpy as np
 import torch as th

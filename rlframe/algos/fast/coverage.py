@@ -1,26 +1,34 @@
 """Which models the fast engine may run. Whatever is not known to be covered gets a reason."""
 
+import sys
 from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from sb3_contrib import QRDQN, TQC, TRPO
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common import buffers, distributions
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
+from rlframe.algos import A2C, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO
+from rlframe.algos.base import Algorithm
 from rlframe.algos.fast.wiring import why_not_wired
+from rlframe.algos.patches import (
+    GLOBAL_MODULE_HOOKS,
+    GLOBAL_OPTIMIZER_HOOKS,
+    MODULE_HOOKS,
+    functions_called_by,
+    is_library_code,
+    method_names,
+    replaced_on_instance,
+)
 
 COVERED: dict[type, str] = {
     SAC: "sac.FastSAC",
     TQC: "tqc.FastTQC",
     TD3: "td3.FastTD3",
-    DDPG: "td3.FastTD3",
     DQN: "dqn.FastDQN",
     QRDQN: "qrdqn.FastQRDQN",
     PPO: "ppo.FastPPO",
@@ -29,7 +37,6 @@ COVERED: dict[type, str] = {
 }
 """By name, since importing one loads numba and its kernels."""
 
-MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 BYPASSED_ON_POLICY = (
     "predict",
     "_predict",
@@ -38,6 +45,18 @@ BYPASSED_ON_POLICY = (
     "extract_features",
     "_get_action_dist_from_latent",
 )
+
+_BYPASSED_IN_TORCH = [
+    *(
+        (kind, name)
+        for kind in (th.distributions.Normal, th.distributions.Categorical)
+        for name in ("sample", "rsample", "log_prob", "entropy")
+    ),
+    (nn.Module, "__call__"),
+    (nn.utils, "clip_grad_norm_"),
+    (nn.functional, "mse_loss"),
+    (nn.functional, "smooth_l1_loss"),
+]
 
 _OF_SB3S_BUFFERS = vars(buffers)
 _LAYERS = (nn.Sequential, nn.Linear, nn.ReLU, nn.Tanh)
@@ -57,22 +76,27 @@ _DISTRIBUTIONS = (
 )
 
 
-def why_not_fast(model: BaseAlgorithm) -> str | None:
+def covered_class(model: Algorithm) -> Any:
+    """The model's class or base that has a compiled counterpart, or None."""
+    return next((base for base in type(model).__mro__ if base in COVERED), None)
+
+
+def why_not_fast(model: Algorithm) -> str | None:
     """None if the engine covers this freshly built model, else a short phrase that says why not."""
-    if type(model) not in COVERED:
-        kind = "the subclass " if isinstance(model, tuple(COVERED)) else ""
-        return f"{kind}{type(model).__name__} is not covered"
-    for name in ("train", "collect_rollouts", "_sample_action", "_store_transition"):
-        if name in vars(model):
-            return f"a replaced {name} method is not covered"
+    if covered_class(model) is None:
+        return f"{type(model).__name__} is not covered"
+    named_class: Any = getattr(model, "_users_class", type(model))
+    if not is_library_code(named_class.train):  # which may read the gradients
+        return "an overridden train runs in torch"
     return why_not_its_parts(model)
 
 
-def why_not_its_parts(model: BaseAlgorithm) -> str | None:
-    """The same for what a callback can change."""
+def why_not_its_parts(model: Algorithm) -> str | None:
+    """The part of `why_not_fast` that a callback can change."""
     if model.device.type != "cpu":
         return f"the device {model.device.type} is not covered"
     checks = (
+        _why_not_its_update,
         _why_not_spaces,
         _why_not_modules,
         _why_not_distribution,
@@ -113,7 +137,14 @@ def action_dist_of(model: Any) -> Any:
     return getattr(optimizer_owners(model)[0], "action_dist", None)
 
 
-def _why_not_spaces(model: BaseAlgorithm) -> str | None:
+def _why_not_its_update(model: Any) -> str | None:
+    overridden = model.overridden_update_methods()
+    if model.off_policy and not is_library_code(model.predict):  # which chooses the actions of training too
+        overridden.append("predict")
+    return f"an overridden {overridden[0]} runs in torch" if overridden else None
+
+
+def _why_not_spaces(model: Algorithm) -> str | None:
     whole = model.observation_space
     for space in whole.values() if isinstance(whole, spaces.Dict) else [whole]:
         if is_image_space(space):
@@ -125,7 +156,7 @@ def _why_not_spaces(model: BaseAlgorithm) -> str | None:
     return None
 
 
-def _why_not_modules(model: BaseAlgorithm) -> str | None:
+def _why_not_modules(model: Algorithm) -> str | None:
     policy = model.policy
     if type(policy) not in (model.policy_aliases["MlpPolicy"], model.policy_aliases["MultiInputPolicy"]):
         return f"the policy {type(policy).__name__} is not covered"
@@ -141,7 +172,7 @@ def _why_not_modules(model: BaseAlgorithm) -> str | None:
             return f"the {role} {kind.__name__} is not covered"
         if kind is nn.Linear and module.bias is None:
             return "a layer without a bias is not covered"
-        if any(getattr(module, hooks) for hooks in MODULE_HOOKS):
+        if any(GLOBAL_MODULE_HOOKS) or any(getattr(module, hooks) for hooks in MODULE_HOOKS):
             return "hooks on the networks are not covered"
     parameters = [parameter for _, parameter in policy.named_parameters(remove_duplicate=False)]
     if any(parameter.dtype != th.float32 or not parameter.is_cpu for parameter in parameters):
@@ -175,7 +206,13 @@ def _why_not_optimizers(model: Any) -> str | None:
             return "parameter groups are not covered"
         if option := next(filter(group.get, UNCOVERED_OPTIONS[type(optimizer)]), None):
             return f"{name}'s {option} option is not covered"
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if any(
+            [
+                *GLOBAL_OPTIMIZER_HOOKS,
+                optimizer._optimizer_step_pre_hooks,
+                optimizer._optimizer_step_post_hooks,
+            ]
+        ):
             return "hooks on the optimiser are not covered"
         if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
             return "a replaced step method is not covered"
@@ -196,10 +233,36 @@ def _why_not_optimizers(model: Any) -> str | None:
     return None
 
 
-def _why_not_patched(model: BaseAlgorithm) -> str | None:
+def _why_not_patched(model: Algorithm) -> str | None:
     """The engine would bypass these methods."""
-    replaced = [name for name in ("predict",) if name in vars(model)]
-    replaced += [name for name in BYPASSED_ON_POLICY if name in vars(model.policy)]
+    replaced = [name for name in BYPASSED_ON_POLICY if name in vars(model.policy)]
     for part in [*list(model.policy.modules())[1:], *filter(None, [action_dist_of(model)])]:
-        replaced += [name for name in vars(part) if callable(getattr(type(part), name, None))]
+        replaced += replaced_on_instance(part)
+    bypassed = bypassed_in_acting(model, model.policy) + bypassed_in_updates(model)
+    replaced += [name for owner, name in bypassed if not is_library_code(getattr(owner, name))]
     return f"a replaced {replaced[0]} method is not covered" if replaced else None
+
+
+def bypassed_in_acting(model: Any, network: nn.Module) -> list[tuple[Any, str]]:
+    """Each class, with the name of a method of it, whose work the engine does for this network."""
+    parts = [model.policy, *network.modules(), *filter(None, [action_dist_of(model)])]
+    found = [(cls, name) for cls in dict.fromkeys(map(type, parts)) for name in method_names(cls)]
+    if model.off_policy:
+        found += [(_sb3_class(model), name) for name in ("_sample_action", "_store_transition")]
+        found.append((type(model), "predict"))
+    return found
+
+
+def bypassed_in_updates(model: Any) -> list[tuple[Any, str]]:
+    """The other classes and modules, each with the name of a function that an update in torch calls."""
+    sb3_class = _sb3_class(model)
+    found = [(sb3_class, "train"), *_BYPASSED_IN_TORCH]
+    found += [(type(each), name) for each in optimizers_of(model) for name in ("step", "zero_grad")]
+    if is_library_code(sb3_class.train):
+        module = sys.modules[sb3_class.train.__module__]
+        found += [(module, name) for name in functions_called_by(sb3_class.train)]
+    return found
+
+
+def _sb3_class(model: Algorithm) -> Any:
+    return covered_class(model).__bases__[-1]

@@ -1,4 +1,4 @@
-"""Deep Q-learning (Mnih et al., 2015). SB3's own `_on_step` still moves the target network."""
+"""Deep Q-learning (Mnih et al., 2015). The model's `_on_step` moves the target network."""
 
 import numpy as np
 from stable_baselines3.common.noise import ActionNoise

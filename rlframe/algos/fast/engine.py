@@ -1,4 +1,4 @@
-"""Standing in for a model's methods, for as long as the model stays one that the engine covers."""
+"""The engine as a model calls it. Each method says whether it has done the work, or torch has to."""
 
 import pkgutil
 from collections.abc import Callable
@@ -7,36 +7,37 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
-from sb3_contrib import TQC, TRPO
-from stable_baselines3 import SAC
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlframe.algos.fast.coverage import COVERED, is_plain, why_not_fast, why_not_its_parts
-from rlframe.algos.fast.shadows import DistributionOnDemand, Shadow
+from rlframe.algos import TRPO
+from rlframe.algos.base import Algorithm
+from rlframe.algos.fast.coverage import (
+    COVERED,
+    action_dist_of,
+    covered_class,
+    is_plain,
+    why_not_fast,
+    why_not_its_parts,
+)
+from rlframe.algos.fast.stand_ins import DistributionOnDemand, TemporaryMethod
 from rlframe.algos.fast.watch import ModelWatch, NetworkWatch
 
 if TYPE_CHECKING:
     from rlframe.algos.fast.algorithm import FastAlgorithm
 
 
-def accelerate(model: BaseAlgorithm, threads: int = 1) -> "Engine":
-    """Shadows the model's update and action selection with instance attributes, and adds nothing else."""
+def accelerate(model: Algorithm, threads: int = 1) -> "Engine":
+    """Gives the model a `fast_engine`, which its own methods then call."""
     reason = why_not_fast(model)
     if reason is not None:
         raise ValueError(f"The fast engine cannot run this model: {reason}")
-    engine = (_OffPolicyEngine if isinstance(model, OffPolicyAlgorithm) else _OnPolicyEngine)(model, threads)
+    model.fast_engine = engine = (_OffPolicyEngine if model.off_policy else _OnPolicyEngine)(model, threads)
     engine.algorithm()
-    for name in engine.shadows:
-        setattr(model, name, getattr(engine, name))
     return engine
 
 
 class Engine:
-    """Holds no training state. Whether it or SB3 computes depends only on what the model is like now."""
-
-    shadows: tuple[str, ...]
+    """Holds no training state. Whether it or torch computes depends only on what the model is like now."""
 
     def __init__(self, model: Any, threads: int) -> None:
         self.model, self.threads = model, threads
@@ -51,13 +52,13 @@ class Engine:
         return type(self), (None, self.threads), {"model": self.model}
 
     def algorithm(self) -> Any:
-        """None if SB3's own method has to run."""
+        """The compiled algorithm, or None while the model is not covered."""
         if self._watch is None or self._watch.has_changed():
             self._watch, self._reason = None, why_not_its_parts(self.model)
             if self._reason:
                 self.on_fallback(self._reason)
             else:
-                kind = pkgutil.resolve_name(f"{__package__}.{COVERED[type(self.model)]}")
+                kind = pkgutil.resolve_name(f"{__package__}.{COVERED[covered_class(self.model)]}")
                 self._algorithm = kind(self.model, self.threads, self._algorithm)
             policy = self.model.policy
             acting = (
@@ -68,19 +69,30 @@ class Engine:
         return None if self._reason else self._algorithm
 
     def _for_acting(self) -> Any:
-        """The same, but quicker: a change to another network is left for the next update to notice."""
+        """As `algorithm`, but it looks for changes in the acting network only, which is quicker."""
         if self._watch is None or self._acting_watch.has_changed():
             return self.algorithm()
         return None if self._reason else self._algorithm
 
-    def _collect(self, *args: Any, **kwargs: Any) -> Any:
-        """SB3's own loop, so that callbacks get its hooks and locals."""
-        model, attributes = self.model, vars(self.model.policy)
+    def train(self, *args: Any) -> bool:
+        if algorithm := self.algorithm():
+            algorithm.train(*args)
+        return algorithm is not None
+
+    def sample_action(self, action_noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray] | None:
+        raise NotImplementedError
+
+    def store_transition(self, *args: Any, **kwargs: Any) -> bool:
+        raise NotImplementedError
+
+    def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs SB3's own loop, so that callbacks get its hooks and locals."""
+        attributes = vars(self.model.policy)
         if not (self._reason or attributes["training"] or "set_training_mode" in attributes):
             # Skips one call, the loop's first statement, which takes as long as a small update.
             attributes["set_training_mode"] = lambda mode: attributes.pop("set_training_mode")
         try:
-            return type(model).collect_rollouts(model, *args, **kwargs)
+            return collect_rollouts(*args, **kwargs)
         finally:
             if self._action_dist:
                 self._action_dist.distribution, self._action_dist = None, None
@@ -90,82 +102,73 @@ class Engine:
 
 
 class _OffPolicyEngine(Engine):
-    shadows = ("train", "collect_rollouts", "_sample_action", "_store_transition")
     _has_just_trained = False
 
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+    def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._has_just_trained:  # so that a resumed run has noticed neither more nor less
             self.algorithm()
         self._has_just_trained = False
-        return self._collect(*args, **kwargs)
+        return super().collect(collect_rollouts, *args, **kwargs)
 
-    def train(self, *args: Any, **kwargs: Any) -> None:
+    def train(self, *args: Any) -> bool:
         self._has_just_trained = True
-        if algorithm := self.algorithm():
-            algorithm.train(*args, **kwargs)
-        else:
-            type(self.model).train(self.model, *args, **kwargs)
+        return super().train(*args)
 
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def sample_action(self, action_noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray] | None:
+        """The actions for the envs and for the buffer, or None if torch has to choose them."""
         model = self.model
-        if model.num_timesteps >= learning_starts and (algorithm := self._for_acting()):
-            if type(model) in (SAC, TQC):
-                self._offer_distribution(
-                    model.actor.action_dist, partial(model.predict, model._last_obs, deterministic=True)
-                )
-            return algorithm.sample_action(action_noise)
-        return type(model)._sample_action(model, learning_starts, action_noise, n_envs)
+        if not (algorithm := self._for_acting()):
+            return None
+        if action_dist := action_dist_of(model):
+            self._offer_distribution(action_dist, partial(model.predict, model._last_obs, deterministic=True))
+        return algorithm.sample_action(action_noise)
 
-    def _store_transition(
-        self, buffer: Any, action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
-    ) -> None:
+    def store_transition(
+        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> bool:
         """Most steps end no episode and need no normalising, and are then six assignments."""
-        model = self.model
-        if model._vec_normalize_env or np.count_nonzero(dones) or not is_plain(buffer, "add"):
-            return type(model)._store_transition(model, buffer, action, new_obs, reward, dones, infos)
+        model, buffer = self.model, replay_buffer
+        if self._reason or model._vec_normalize_env or np.count_nonzero(dones) or not is_plain(buffer, "add"):
+            return False
         model._last_original_obs, model._last_obs, row = model._last_obs, new_obs, buffer.pos
         shape = buffer.observations.shape[1:]
         buffer.observations[row] = model._last_original_obs.reshape(shape)
         buffer.next_observations[row] = new_obs.reshape(shape)
-        buffer.actions[row] = action.reshape(buffer.n_envs, -1)
+        buffer.actions[row] = buffer_action.reshape(buffer.n_envs, -1)
         buffer.rewards[row], buffer.dones[row] = reward, 0
         if buffer.handle_timeout_termination:
             buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
         buffer.pos = (row + 1) % buffer.buffer_size
         buffer.full = buffer.full or not buffer.pos
-        return None
+        return True
 
 
 class _OnPolicyEngine(Engine):
-    shadows = ("train", "collect_rollouts")
-
-    def train(self) -> None:
-        algorithm = self.algorithm()
-        if type(self.model) is TRPO and "predict_values" in vars(self.model.policy):  # its critic's loss
+    def train(self, *args: Any) -> bool:
+        if isinstance(self.model, TRPO) and "predict_values" in vars(self.model.policy):  # its critic's loss
             self.on_fallback("a replaced predict_values method is not covered")
-        elif algorithm:
-            return algorithm.train()
-        return type(self.model).train(self.model)
+            return False
+        return super().train(*args)
 
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
-        shadows = []
+    def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """SB3's loop calls the policy and the buffer itself, so those get quicker methods meanwhile."""
+        methods = []
         if algorithm := self.algorithm():
-            shadows = [
-                Shadow(owner, method.__name__, method) for owner, method in algorithm.quicker_methods()
+            methods = [
+                TemporaryMethod(owner, method.__name__, method)
+                for owner, method in algorithm.quicker_methods()
             ]
-            shadows += [
-                Shadow(self.model.policy, name, partial(self._act, name))
+            methods += [
+                TemporaryMethod(self.model.policy, name, partial(self._act, name))
                 for name in ("forward", "predict_values")
             ]
-        for shadow in shadows:
-            shadow.put()
+        for method in methods:
+            method.put()
         try:
-            return self._collect(*args, **kwargs)
+            return super().collect(collect_rollouts, *args, **kwargs)
         finally:
-            for shadow in shadows:
-                shadow.remove()
+            for method in methods:
+                method.remove()
 
     def _act(self, name: str, policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls other than the loop's, such as a callback's for gradients, go to SB3."""

@@ -13,8 +13,6 @@ from rlframe.algos.fast.weights import parameters_of, stacks_of
 
 
 class FastOffPolicy(FastAlgorithm):
-    default_batch_size = 100
-
     def __init__(self, model: Any, threads: int, earlier: FastAlgorithm | None) -> None:
         self.last_observations = Features(model.observation_space, model.n_envs)
         self._batch_size = 0
@@ -32,8 +30,7 @@ class FastOffPolicy(FastAlgorithm):
         """The actions for `last_observations`, in [-1, 1]."""
         raise NotImplementedError
 
-    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
-        batch_size = batch_size or self.default_batch_size
+    def train(self, gradient_steps: int, batch_size: int) -> None:
         if batch_size != self._batch_size:
             self.batch = ReplayBatch(self.model, batch_size)
             self.prepare(self.batch)
@@ -63,7 +60,7 @@ class Critics:
         self._target_weights = algorithm.flatten(parameters_of(*self._target))
 
     def prepare(self, batch: ReplayBatch, for_actor: slice = slice(None)) -> None:
-        """`for_actor` says which of the critics judge the actor."""
+        """`for_actor` says which of the critics enter the actor's loss."""
         count, width = len(self._online), len(self._online[0][-1].linears[0].weight)
         self.values, self.gradient = matrix(count * width, batch.size), matrix(count * width, batch.size)
         self.action_gradient = matrix(len(batch.current.actions), batch.size)
@@ -72,7 +69,7 @@ class Critics:
             Mlp(self._optimizer.weights.layers(stacks), batch.current.inputs, batch.size, own)
             for stacks, own in zip(self._online, outputs, strict=True)
         ]
-        plan, judges = self._algorithm.plan, networks[for_actor]
+        plan, of_actor = self._algorithm.plan, networks[for_actor]
         targets = zip(networks, map(self._target_weights.layers, self._target), strict=True)
         self.evaluate_next = plan(
             [job for q, layers in targets for job in q.forward(batch.next.inputs, layers)]
@@ -82,9 +79,11 @@ class Critics:
             [job for q in networks for job in q.backward()],
             [job for q in networks for job in q.weight_gradients()],
         )
-        self.judge = plan([job for q in judges for job in q.forward()]).run
+        self.evaluate_for_actor = plan([job for q in of_actor for job in q.forward()]).run
         # One job a panel, since the critics add to the same gradient.
-        panels = zip(*(q.backward(self.action_gradient, add=q is not judges[0]) for q in judges), strict=True)
+        panels = zip(
+            *(q.backward(self.action_gradient, add=q is not of_actor[0]) for q in of_actor), strict=True
+        )
         self.backward_to_actions = plan([[op for job in jobs for op in job] for jobs in panels]).run
 
     def step(self) -> None:

@@ -21,6 +21,7 @@ from rlframe.algos.fast.distributions import Categorical, Distribution, Gaussian
 from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
 from rlframe.algos.fast.mlp import Mlp
 from rlframe.algos.fast.weights import parameters_of, stacks_of
+from rlframe.algos.patches import is_library_code
 
 
 class Minibatch(NamedTuple):
@@ -77,12 +78,12 @@ class FastOnPolicy(FastAlgorithm):
         return Gaussian(actor, *log_std)
 
     def quicker_methods(self) -> list[tuple[Any, Callable[..., None]]]:
-        """Each with the object to shadow it on."""
+        """Each with the object whose method of that name it stands in for."""
         buffer, normalizer = self.model.rollout_buffer, self.model._vec_normalize_env
         found: list[Any] = []
         if type(buffer) is RolloutBuffer and is_stock(buffer, "add", "compute_returns_and_advantage"):
             found += [(buffer, collecting.add), (buffer, collecting.compute_returns_and_advantage)]
-        held = vars(normalizer).values() if normalizer else ()
+        held = vars(normalizer).values() if normalizer and is_library_code(RunningMeanStd.update) else ()
         parts = (part for each in held for part in (each.values() if type(each) is dict else [each]))
         return [*found, *((part, collecting.update) for part in parts if type(part) is RunningMeanStd)]
 

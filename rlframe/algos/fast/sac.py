@@ -11,8 +11,6 @@ from rlframe.algos.fast.squashed import GaussianActor, StateDependentActor
 
 
 class FastSAC(FastOffPolicy):
-    default_batch_size = 64
-
     def set_up(self) -> None:
         model = self.model
         self.actor = StateDependentActor(self) if model.use_sde else GaussianActor(self)
@@ -33,6 +31,7 @@ class FastSAC(FastOffPolicy):
         model, batch, actor, critics = self.model, self.batch, self.actor, self.critics
         ent_coefs, ent_coef_losses, actor_losses, critic_losses = [], [], [], []
         for step in range(gradient_steps):
+            model._n_updates += 1
             batch.sample()
             actor.draw_noise()
             ent_coef = self._ent_coef()
@@ -44,7 +43,7 @@ class FastSAC(FastOffPolicy):
             critics.step()
 
             mean_log_prob = actor.act_on_current()
-            critics.judge()
+            critics.evaluate_for_actor()
             actor_losses.append(ent_coef * mean_log_prob + self.value_loss())
             critics.backward_to_actions()
             actor.step(critics.action_gradient, log_prob_gradient=ent_coef / batch.size)
@@ -54,9 +53,8 @@ class FastSAC(FastOffPolicy):
                 log_ent_coef.gradients[0] = gradient = -(mean_log_prob + model.target_entropy)
                 ent_coef_losses.append(log_ent_coef.values.item() * gradient)
                 self._entropy_optimizer.step()
-            if step % model.target_update_interval == 0:
+            if model.is_target_update_due(step):
                 critics.update_targets(model.tau)
-        model._n_updates += gradient_steps
         self.record(
             ent_coef=ent_coefs,
             actor_loss=actor_losses,

@@ -66,7 +66,7 @@ class FastTD3(FastOffPolicy):
     def _improve_actor(self) -> float:
         critics, size = self._critics, self.batch.size
         self._act.run()
-        critics.judge()
+        critics.evaluate_for_actor()
         critics.gradient[0, :size] = -1 / size
         critics.backward_to_actions()
         self._backward.run()

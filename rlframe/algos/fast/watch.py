@@ -11,11 +11,13 @@ from torch.utils.hooks import RemovableHandle
 
 from rlframe.algos.fast.coverage import (
     BYPASSED_ON_POLICY,
-    MODULE_HOOKS,
     UNCOVERED_OPTIONS,
     action_dist_of,
+    bypassed_in_acting,
+    bypassed_in_updates,
     optimizers_of,
 )
+from rlframe.algos.patches import GLOBAL_MODULE_HOOKS, GLOBAL_OPTIMIZER_HOOKS, MODULE_HOOKS
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -52,10 +54,15 @@ class NetworkWatch(Watch):
         containers: Iterable[Any] = (),
         entries: Iterable[Any] = (),
         tensors: Iterable[Any] = (),
+        methods: Iterable[tuple[Any, str]] = (),
     ) -> None:
+        self._method_owners, self._method_names = zip(
+            *bypassed_in_acting(model, network), *methods, strict=True
+        )
         modules = list(network.modules())
         parts = [each for module in modules for each in (module._modules, module._parameters) if each]
         parts += [hooks for module in modules for name in MODULE_HOOKS if (hooks := getattr(module, name))]
+        parts += filter(None, GLOBAL_MODULE_HOOKS)
         of_model = [
             "policy",
             "predict",
@@ -75,6 +82,9 @@ class NetworkWatch(Watch):
             vars(each) for each in [*modules, action_dist_of(model)] if each not in (None, model.policy)
         ]
         self._sizes = self._count()
+
+    def _contents(self) -> list[Any]:
+        return [*super()._contents(), *map(getattr, self._method_owners, self._method_names)]
 
     def _count(self) -> tuple[int, int, int]:
         """torch numbers every hook that anyone registers, and a replaced method is one more attribute."""
@@ -96,6 +106,12 @@ class ModelWatch(NetworkWatch):
         containers = [owner["q_networks"] for owner in owners if "q_networks" in owner]
         entries = [(owner, key) for owner in owners for key in {"optimizer", "q_networks"} & owner.keys()]
         entries += [(vars(model), "log_ent_coef"), (vars(model), "ent_coef_optimizer")]
+        updating = ("gradient_step", "minimize", *model.update_methods)
+        entries += [(vars(model), name) for name in updating]
+        methods = [
+            (type(model), name) for name in updating if hasattr(type(model), name)
+        ] + bypassed_in_updates(model)
+        containers += filter(None, GLOBAL_OPTIMIZER_HOOKS)
         self._parameters: list[th.Tensor] = []
         for optimizer in (each for each in optimizers_of(model) if type(each) in UNCOVERED_OPTIONS):
             group = optimizer.param_groups[0]
@@ -108,9 +124,8 @@ class ModelWatch(NetworkWatch):
             entries += [(group, option) for option in ("momentum", "centered") if option in group]
         for parameter in self._parameters:
             containers += filter(None, [parameter._backward_hooks, parameter._post_accumulate_grad_hooks])
-        super().__init__(
-            model, model.policy, containers, entries, filter(th.is_tensor, [vars(model).get("log_ent_coef")])
-        )
+        tensors = filter(th.is_tensor, [vars(model).get("log_ent_coef")])
+        super().__init__(model, model.policy, containers, entries, tensors, methods)
         self._trained = list(map(_REQUIRES_GRAD, self._parameters))
 
     def has_changed(self) -> bool:

@@ -87,9 +87,9 @@ class _Code:
         blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
         return self.shuffle(self.builder.insert_element(blank, scalar, _LANE(0)), blank, [0] * LANES)
 
-    def zero_unless_positive(self, value: Any, judge: Any) -> Any:
+    def zero_unless_positive(self, value: Any, condition: Any) -> Any:
         """NaN passes, as it does in torch."""
-        return self.builder.select(self.builder.fcmp_ordered("<=", judge, _ZERO), _ZERO, value)
+        return self.builder.select(self.builder.fcmp_ordered("<=", condition, _ZERO), _ZERO, value)
 
     def call(self, name: str, result: ir.Type, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [each.type for each in arguments])

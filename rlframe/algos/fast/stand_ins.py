@@ -1,4 +1,4 @@
-"""What the engine leaves on SB3's objects during a rollout. A copy or a pickle of such an object is stock."""
+"""What the engine puts on the policy and buffer during a rollout. Their copies and pickles leave it out."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch as th
 
 
-class Shadow:
+class TemporaryMethod:
     """An instance attribute that stands in for a method."""
 
     def __init__(self, owner: Any, name: str, method: Callable[..., Any]) -> None:

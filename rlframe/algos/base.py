@@ -1,0 +1,172 @@
+"""What every algorithm has: its traits, and the boundary at which a run evaluates, logs and saves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+
+from rlframe.algos.dynamo import without_importing_dynamo
+from rlframe.algos.patches import replaced_on_instance
+from rlframe.algos.schedule import UpdateSchedule
+from rlframe.config.algo import AlgoSettings
+from rlframe.errors import UsageError
+
+if TYPE_CHECKING:
+    from rlframe.algos.fast import Engine
+
+
+class Algorithm(BaseAlgorithm):
+    """Comes before SB3's class among the bases. Outside a run, the model behaves as SB3's does."""
+
+    off_policy: ClassVar[bool] = False
+    """It learns from a replay buffer."""
+    on_policy: ClassVar[bool] = False
+    """It learns from rollouts of `n_steps` steps."""
+    required_action_space: ClassVar[type[spaces.Space] | None] = None
+    samples_actions: ClassVar[bool] = True
+    """`predict` can draw its actions at random."""
+    uses_action_masks: ClassVar[bool] = False
+    is_recurrent: ClassVar[bool] = False
+    supports_many_envs: ClassVar[bool] = True
+    tracks_success: ClassVar[bool] = True
+    """It keeps the `is_success` of recent training episodes."""
+    schedule_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of `algo` that `plan_schedule` turns into SB3's arguments."""
+
+    # A run sets these. They stay out of model.zip, which must load where rlframe is not installed.
+    update_schedule: UpdateSchedule | None = None
+    fast_engine: "Engine | None" = None
+    _boundary_callback: Callable[[], None] | None = None
+    _envs_of_run: Any = None
+    _is_collecting = False
+
+    @classmethod
+    def plan_schedule(cls, algo: AlgoSettings, n_envs: int) -> UpdateSchedule:
+        """Works out the SB3 arguments under which the settings mean the same for any number of envs."""
+        return UpdateSchedule()
+
+    def learn_in_run(
+        self,
+        total_timesteps: int,
+        callbacks: Sequence[BaseCallback],
+        *,
+        at_start: Callable[[], None],
+        at_boundary: Callable[[], None],
+    ) -> None:
+        """Calls `learn`, which may be a user's, and gives control to the run at two moments.
+
+        `at_start` is called once, when `learn` has reset the envs and the counters and the callbacks have
+        started. What it restores is therefore not overwritten. `at_boundary` is called before each
+        collection, and may raise `StopLearning`.
+        """
+
+        def start() -> None:
+            self._boundary_callback = at_boundary
+            at_start()
+
+        assert self.env is not None
+        self._envs_of_run = self.env.unwrapped
+        callback = _StartingLast(list(callbacks), start)
+        try:
+            self.learn(total_timesteps, callback, log_interval=None)  # type: ignore[arg-type]
+        except StopLearning:
+            callback.on_training_end()
+
+    @contextmanager
+    def collection(self) -> Iterator[None]:
+        """Encloses `collect_rollouts`. Where an override calls `super()`, only the outermost one counts."""
+        if self._is_collecting:
+            yield
+            return
+        self.at_boundary()
+        first_step, self._is_collecting = self.num_timesteps, True
+        try:
+            yield
+        finally:
+            del self._is_collecting
+        self.after_collection(first_step)
+
+    def at_boundary(self) -> None:
+        """Between an update and the next collection, the one moment at which a run's state is whole.
+
+        In `on_step` the transition is not yet stored. At `on_rollout_end` an update is pending. At
+        `on_rollout_start` gSDE has already drawn its noise.
+        """
+        if self._boundary_callback:
+            self._refuse_other_envs(self.env, "Assigning model.env")
+            self._boundary_callback()
+
+    def after_collection(self, first_step: int) -> None:
+        """Called when the transitions since `first_step` are stored, and before the updates on them."""
+
+    def write_log_row(self) -> None:
+        """Records SB3's `rollout/` and `time/` values, and dumps the logger."""
+        self.dump_logs()
+
+    def _clear_logged_values(self) -> None:
+        """Called where SB3 dumps its logger by default, so that callbacks find in it what they would there.
+
+        A run writes its rows at other times. Its logger keeps the values for the next row.
+        """
+        if clear := getattr(self.logger, "clear_visible_values", None):
+            clear()
+
+    def after_loading_weights(self) -> None:
+        """Called once `init_from` has written into the policy."""
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        self._refuse_other_envs(env, "model.set_env")
+        super().set_env(env, force_reset)
+
+    def _refuse_other_envs(self, env: Any, action: str) -> None:
+        """A run can save and restore only the envs that it built. Wrappers around those are fine."""
+        if self._envs_of_run is not None and getattr(env, "unwrapped", None) is not self._envs_of_run:
+            raise UsageError(
+                f"{action} cannot give a run other envs, since its checkpoints could not restore them.\n"
+                "Change the run's own envs with training_env.env_method or set_attr, or start another run "
+                "with continue_from=RUN and the new env.id."
+            )
+
+    def _setup_model(self) -> None:
+        with without_importing_dynamo():
+            super()._setup_model()  # type: ignore[safe-super]
+
+    def get_parameters(self) -> dict[str, dict]:
+        with without_importing_dynamo():
+            return super().get_parameters()
+
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        with without_importing_dynamo():
+            super().set_parameters(*args, **kwargs)
+
+    def attributes_of_run(self) -> list[str]:
+        """The attributes that `save` leaves out besides SB3's: rlframe's own, and patched methods."""
+        own = ["update_schedule", "fast_engine", "_boundary_callback", "_envs_of_run", "_is_collecting"]
+        return own + replaced_on_instance(self)
+
+    def _excluded_save_params(self) -> list[str]:
+        return super()._excluded_save_params() + self.attributes_of_run()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model is no part of the run."""
+        of_run = ("_boundary_callback", "_envs_of_run", "_is_collecting")
+        return {name: value for name, value in vars(self).items() if name not in of_run}
+
+
+class StopLearning(Exception):
+    """Raised at a boundary to end `learn_in_run` as if the budget were spent."""
+
+
+class _StartingLast(CallbackList):
+    """Calls `start` when all its callbacks have started."""
+
+    def __init__(self, callbacks: list[BaseCallback], start: Callable[[], None]) -> None:
+        super().__init__(callbacks)
+        self._start = start
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        self._start()

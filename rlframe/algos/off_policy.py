@@ -1,0 +1,122 @@
+"""Algorithms that learn from a replay buffer, with as many updates per transition for any number of envs."""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn
+
+from rlframe.algos.schedule import UpdateSchedule, multiples_between, steps_per_env, updates_between
+from rlframe.algos.updates import GradientUpdates
+from rlframe.config.algo import AlgoSettings
+
+_EPISODES_BETWEEN_DUMPS = 4  # the default `log_interval` of SB3's off-policy algorithms
+
+
+class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
+    """SB3's `learn` alternates between `collect_rollouts` and `train(self.gradient_steps)`."""
+
+    off_policy = True
+    schedule_keys = ("replay_ratio", "train_every")
+
+    _updates_due: int | None = None
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Makes exactly `gradient_steps` updates."""
+        if self.fast_engine and self.fast_engine.train(gradient_steps, batch_size):
+            return None
+        if self._must_defer_to(super().train):
+            return super().train(gradient_steps=gradient_steps, batch_size=batch_size)
+        assert self.replay_buffer is not None
+        with self._training():
+            for step in range(gradient_steps):
+                self._n_updates += 1
+                self.gradient_step(self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), step)
+        return None
+
+    def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
+        """One update. `step` counts from 0 in each call of `train`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a gradient_step or a train method.")
+
+    def td_target(self, batch: ReplayBufferSamples, next_values: th.Tensor) -> th.Tensor:
+        """The reward plus the discounted next value. A buffer of n-step returns has its own discounts."""
+        discounts = self.gamma if batch.discounts is None else batch.discounts
+        return batch.rewards + (1 - batch.dones) * discounts * next_values
+
+    # How many updates a collection earns
+
+    @classmethod
+    def plan_schedule(cls, algo: AlgoSettings, n_envs: int) -> UpdateSchedule:
+        train_freq = algo.train_freq or max(1, steps_per_env(algo.train_every or 1, n_envs))
+        count, unit = train_freq if isinstance(train_freq, tuple) else (train_freq, "step")
+        interval = count * n_envs if unit == "step" else None
+        if algo.gradient_steps is not None:
+            return UpdateSchedule({"train_freq": train_freq, "gradient_steps": algo.gradient_steps}, interval)
+        ratio = Fraction(algo.replay_ratio or 1).limit_denominator(10**9)
+        # The nearest whole number is what a saved model goes on with in stock SB3.
+        gradient_steps = max(1, round(ratio * interval)) if interval else -1
+        arguments = {"train_freq": train_freq, "gradient_steps": gradient_steps}
+        return UpdateSchedule(arguments, interval, ratio, algo.train_every or n_envs)
+
+    @property
+    def gradient_steps(self) -> int:
+        """SB3's attribute. From the end of a collection to the next boundary it is what that one earned."""
+        return vars(self)["gradient_steps"] if self._updates_due is None else self._updates_due
+
+    @gradient_steps.setter
+    def gradient_steps(self, value: int) -> None:
+        vars(self)["gradient_steps"] = value
+        vars(self).pop("_updates_due", None)
+
+    def at_boundary(self) -> None:
+        vars(self).pop("_updates_due", None)
+        super().at_boundary()
+
+    def after_collection(self, first_step: int) -> None:
+        schedule, buffer = self.update_schedule, self.replay_buffer
+        if schedule is None:
+            return
+        if isinstance(buffer, HerReplayBuffer) and not buffer.ep_length.any():
+            self._updates_due = 0  # HER samples whole episodes, and with many envs the first one ends late
+        elif schedule.ratio and self._needs_fractional_updates(schedule, schedule.ratio):
+            self._updates_due = updates_between(schedule.ratio, first_step, self.num_timesteps)
+
+    def _needs_fractional_updates(self, schedule: UpdateSchedule, ratio: Fraction) -> bool:
+        if self.gradient_steps != schedule.arguments["gradient_steps"]:
+            return False  # the user's code has set it, and it means what it does in SB3
+        return schedule.interval is None or bool(ratio.numerator * schedule.interval % ratio.denominator)
+
+    # Collecting, which is SB3's own loop
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
+        with self.collection():
+            if self.fast_engine:
+                return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
+            return super().collect_rollouts(*args, **kwargs)
+
+    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> Any:
+        engine = self.fast_engine if self.num_timesteps >= learning_starts else None
+        if engine and (actions := engine.sample_action(action_noise)):
+            return actions
+        return super()._sample_action(learning_starts, action_noise, n_envs)
+
+    def _store_transition(self, *args: Any, **kwargs: Any) -> None:
+        if not (self.fast_engine and self.fast_engine.store_transition(*args, **kwargs)):
+            super()._store_transition(*args, **kwargs)
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        super()._update_info_buffer(infos, dones)
+        ended = 0 if dones is None else int(np.count_nonzero(dones))
+        if ended and multiples_between(_EPISODES_BETWEEN_DUMPS, self._episode_num, self._episode_num + ended):
+            self._clear_logged_values()
+
+    def attributes_of_run(self) -> list[str]:
+        return [*super().attributes_of_run(), "_updates_due"]
+
+
+def lowest(values: tuple[th.Tensor, ...]) -> th.Tensor:
+    """For each transition, the lowest of the critics' values, as a column."""
+    return th.cat(values, dim=1).min(dim=1, keepdim=True).values

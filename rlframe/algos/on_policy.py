@@ -1,0 +1,93 @@
+"""Algorithms that learn from rollouts, which have the same size for any number of envs."""
+
+from typing import Any, NamedTuple
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
+from stable_baselines3.common.utils import explained_variance
+
+from rlframe.algos.schedule import UpdateSchedule, steps_per_env
+from rlframe.algos.updates import GradientUpdates
+from rlframe.config.algo import AlgoSettings
+
+
+class Evaluated(NamedTuple):
+    """What the current policy makes of a batch: one number of each kind for each transition."""
+
+    values: th.Tensor
+    log_prob: th.Tensor
+    entropy: th.Tensor
+
+    @classmethod
+    def of(cls, values: th.Tensor, log_prob: th.Tensor, entropy: th.Tensor | None) -> "Evaluated":
+        """From the policy's outputs. Where the entropy has no closed form, -log_prob estimates it."""
+        return cls(values.flatten(), log_prob, -log_prob if entropy is None else entropy)
+
+
+class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
+    """SB3's `learn` alternates between `collect_rollouts` and `train`."""
+
+    on_policy = True
+    schedule_keys = ("rollout_size",)
+
+    def train(self) -> None:
+        if self.fast_engine and self.fast_engine.train():
+            return None
+        if self._must_defer_to(super().train):
+            return super().train()
+        return self._train_in_torch()
+
+    def _train_in_torch(self) -> None:
+        with self._training():
+            self.train_on_rollout()
+        buffer = self.rollout_buffer
+        variance = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
+        self.logger.record("train/explained_variance", variance)
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", th.exp(self.policy.log_std).mean().item())
+
+    def train_on_rollout(self) -> None:
+        """Makes the updates on `rollout_buffer`, and counts them in `_n_updates`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a train_on_rollout or a train method.")
+
+    def evaluate_batch(self, batch: RolloutBufferSamples) -> Evaluated:
+        return Evaluated.of(*self.policy.evaluate_actions(batch.observations, self._actions_of(batch)))
+
+    def _actions_of(self, batch: RolloutBufferSamples) -> th.Tensor:
+        """The buffer stores discrete actions as a column of floats."""
+        is_discrete = isinstance(self.action_space, spaces.Discrete)
+        return batch.actions.long().flatten() if is_discrete else batch.actions
+
+    @classmethod
+    def plan_schedule(cls, algo: AlgoSettings, n_envs: int) -> UpdateSchedule:
+        if algo.n_steps is not None or algo.rollout_size is None:
+            return UpdateSchedule({}, algo.n_steps * n_envs if algo.n_steps else None)
+        share = steps_per_env(algo.rollout_size, n_envs)
+        horizon = min(algo.min_horizon or 1, algo.rollout_size)
+        note = None
+        if share < horizon:
+            note = (
+                f"The rollout grew from {algo.rollout_size:,} to {horizon * n_envs:,} transitions, so that "
+                f"each of {n_envs} envs has {horizon} steps to estimate returns from (algo.min_horizon)."
+            )
+        n_steps = max(share, horizon)
+        return UpdateSchedule({"n_steps": n_steps}, n_steps * n_envs, note=note)
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
+        with self.collection():
+            if self.fast_engine:
+                return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
+            return super().collect_rollouts(*args, **kwargs)
+
+    def after_collection(self, first_step: int) -> None:
+        if self.num_timesteps - first_step >= self.n_steps * self.n_envs:  # else a callback has stopped it
+            self._clear_logged_values()
+
+    def write_log_row(self) -> None:
+        self.dump_logs(iteration=self.num_timesteps // (self.n_steps * self.n_envs))
+
+
+def standardized(advantages: th.Tensor) -> th.Tensor:
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)

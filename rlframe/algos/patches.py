@@ -1,0 +1,65 @@
+"""Telling the libraries' own methods from those that a user has overridden or patched.
+
+Some of SB3's methods are replaced by rlframe's, and those by the fast engine. Each replacement steps aside
+where it would skip code of the user's.
+"""
+
+import types
+from functools import cache
+from typing import Any
+
+from torch.nn.modules import module as torch_module
+from torch.optim import optimizer as torch_optimizer
+
+_LIBRARIES = {"rlframe", "stable_baselines3", "sb3_contrib", "torch"}
+# fmt: off
+_COMPUTING = (
+    "forward", "forward_actor", "forward_critic", "q1_forward", "extract_features", "obs_to_tensor",
+    "predict", "_predict", "predict_values", "evaluate_actions", "get_distribution", "action_log_prob",
+    "get_action_dist_params", "_get_action_dist_from_latent", "scale_action", "set_training_mode",
+    "reset_noise", "proba_distribution", "actions_from_params", "log_prob_from_params", "get_actions",
+    "sample", "log_prob", "entropy", "get_std", "sample_weights", "get_noise",
+)
+# fmt: on
+
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in MODULE_HOOKS]
+GLOBAL_OPTIMIZER_HOOKS = [
+    torch_optimizer._global_optimizer_pre_hooks,
+    torch_optimizer._global_optimizer_post_hooks,
+]
+
+
+def is_library_code(function: Any) -> bool:
+    """Goes by where the code was written, since `functools.wraps` gives a patch the original's name."""
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, types.FunctionType):
+        return isinstance(function, types.BuiltinFunctionType)
+    if function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        return False
+    return not hasattr(function, "__wrapped__") or is_library_code(function.__wrapped__)
+
+
+def is_patched(method: Any) -> bool:
+    """Whether one of SB3's methods, or a function that it calls by name, has been replaced."""
+    if not is_library_code(method):
+        return True
+    function = getattr(method, "__func__", method)
+    return not all(is_library_code(function.__globals__[name]) for name in functions_called_by(function))
+
+
+@cache
+def functions_called_by(function: types.FunctionType) -> list[str]:
+    """The names of those in its module's globals, such as `polyak_update`."""
+    found = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return [name for name, value in found.items() if callable(value) and not isinstance(value, type)]
+
+
+def replaced_on_instance(instance: Any) -> list[str]:
+    """The methods that attributes of the instance hide."""
+    return [name for name in vars(instance) if callable(getattr(type(instance), name, None))]
+
+
+def method_names(cls: type) -> list[str]:
+    """The methods through which a network or a distribution of this class computes its outputs."""
+    return [name for name in _COMPUTING if callable(getattr(cls, name, None))]

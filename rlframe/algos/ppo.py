@@ -1,0 +1,139 @@
+"""Proximal Policy Optimization (Schulman et al., 2017), also with action masks or an LSTM."""
+
+from typing import Any
+
+import numpy as np
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch as th
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
+from torch.nn import functional as F
+
+from rlframe.algos.on_policy import Evaluated, OnPolicy, standardized
+
+
+class ClippedObjective(OnPolicy):
+    """Several epochs of minibatches on each rollout, with a loss that discourages large steps."""
+
+    update_methods = ("train_on_rollout", "loss", "evaluate_batch")
+
+    batch_size: Any
+    n_epochs: int
+    clip_range: Any
+    clip_range_vf: Any
+    normalize_advantage: bool
+    target_kl: float | None
+    _fixed_clip_ranges: tuple[float, float | None] | None = None
+    _log_ratio: th.Tensor | None = None
+    """Of the new and the old probabilities in the current minibatch, if `loss` has computed it."""
+
+    def train_on_rollout(self) -> None:
+        self._fixed_clip_ranges = clip_range, clip_range_vf = self._clip_ranges()
+        try:
+            self._train_epochs()
+        finally:
+            del self._fixed_clip_ranges
+        self.logger.record("train/clip_range", clip_range)
+        if clip_range_vf is not None:
+            self.logger.record("train/clip_range_vf", clip_range_vf)
+
+    def _train_epochs(self) -> None:
+        for epoch in range(self.n_epochs):
+            divergences = []
+            for batch in self.rollout_buffer.get(self.batch_size):
+                loss, divergence = self._loss_and_divergence(batch)
+                divergences.append(divergence)
+                if has_moved_too_far := self.target_kl is not None and divergence > 1.5 * self.target_kl:
+                    break
+                self.minimize(loss, self.policy.optimizer, self.max_grad_norm)
+            self._n_updates += 1
+            if has_moved_too_far:
+                if self.verbose >= 1:
+                    print(f"Stopped at epoch {epoch}: KL {divergence:.2f} passed target_kl")
+                break
+        self.logger.record("train/approx_kl", np.mean(divergences))  # as in SB3, of the last epoch
+        self.logger.record("train/loss", loss.item())
+
+    def loss(self, batch: RolloutBufferSamples) -> th.Tensor:
+        batch, (values, log_prob, entropy) = self._without_padding(batch, self.evaluate_batch(batch))
+        clip_range, clip_range_vf = self._clip_ranges()
+        advantages = batch.advantages
+        if self.normalize_advantage and len(advantages) > 1:
+            advantages = standardized(advantages)
+
+        log_ratio = log_prob - batch.old_log_prob
+        ratio = th.exp(log_ratio)
+        policy_loss = -th.min(
+            advantages * ratio, advantages * ratio.clamp(1 - clip_range, 1 + clip_range)
+        ).mean()
+        if clip_range_vf is not None:
+            values = batch.old_values + (values - batch.old_values).clamp(-clip_range_vf, clip_range_vf)
+        value_loss = self._squared_error(batch.returns, values)
+        entropy_loss = -entropy.mean()
+
+        if self._recorded is not None:
+            self._log_ratio = log_ratio.detach()
+        self.record_train("clip_fraction", ((ratio - 1).abs() > clip_range).float().mean())
+        self.record_train("policy_gradient_loss", policy_loss)
+        self.record_train("value_loss", value_loss)
+        self.record_train("entropy_loss", entropy_loss)
+        return policy_loss + self.ent_coef * entropy_loss + self.vf_coef * value_loss
+
+    def _loss_and_divergence(self, batch: RolloutBufferSamples) -> tuple[th.Tensor, np.ndarray]:
+        """The second is an estimate of the KL divergence from the policy that collected the rollout."""
+        loss = self._compute("loss", batch, record=False)
+        log_ratio = vars(self).pop("_log_ratio", None)
+        if log_ratio is None:  # a user's loss, which does not call this class's
+            with th.no_grad():
+                batch, evaluated = self._without_padding(batch, self.evaluate_batch(batch))
+                log_ratio = evaluated.log_prob - batch.old_log_prob
+        return loss, (th.exp(log_ratio) - 1 - log_ratio).mean().cpu().numpy()
+
+    def _clip_ranges(self) -> tuple[float, float | None]:
+        """Those of the policy and of the values, by their schedules, which are read once for each rollout."""
+        if self._fixed_clip_ranges:
+            return self._fixed_clip_ranges
+        progress = self._current_progress_remaining
+        return self.clip_range(progress), None if self.clip_range_vf is None else self.clip_range_vf(progress)
+
+    def _without_padding(self, batch: Any, evaluated: Evaluated) -> tuple[Any, Evaluated]:
+        return batch, evaluated
+
+    def _squared_error(self, returns: th.Tensor, values: th.Tensor) -> th.Tensor:
+        return F.mse_loss(returns, values)
+
+
+class PPO(ClippedObjective, sb3.PPO):
+    pass
+
+
+class MaskablePPO(ClippedObjective, sb3_contrib.MaskablePPO):
+    uses_action_masks = True
+
+    def evaluate_batch(self, batch: Any) -> Evaluated:
+        actions, masks = self._actions_of(batch), batch.action_masks
+        return Evaluated.of(*self.policy.evaluate_actions(batch.observations, actions, action_masks=masks))
+
+
+class RecurrentPPO(ClippedObjective, sb3_contrib.RecurrentPPO):
+    """A batch holds sequences that are padded to one length. `batch.mask` is 0 for the padding."""
+
+    is_recurrent = True
+
+    policy: Any
+
+    def evaluate_batch(self, batch: Any) -> Evaluated:
+        memory = batch.lstm_states, batch.episode_starts
+        return Evaluated.of(
+            *self.policy.evaluate_actions(batch.observations, self._actions_of(batch), *memory)
+        )
+
+    def _without_padding(self, batch: Any, evaluated: Evaluated) -> tuple[Any, Evaluated]:
+        is_real = batch.mask > 1e-8
+        fields = ("old_values", "old_log_prob", "advantages", "returns")
+        batch = batch._replace(**{name: getattr(batch, name)[is_real] for name in fields})
+        return batch, Evaluated(*(each[is_real] for each in evaluated))
+
+    def _squared_error(self, returns: th.Tensor, values: th.Tensor) -> th.Tensor:
+        """As sb3-contrib writes it, since the gradient of `mse_loss` is rounded differently."""
+        return ((returns - values) ** 2).mean()

@@ -1,0 +1,27 @@
+"""Quantile regression DQN (Dabney et al., 2018): DQN with a network that predicts quantiles."""
+
+import sb3_contrib
+import torch as th
+from sb3_contrib.common.utils import quantile_huber_loss
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+
+from rlframe.algos.q_learning import QLearning
+
+
+class QRDQN(QLearning, sb3_contrib.QRDQN):
+    """The network's outputs have the shape (batch, quantiles, actions)."""
+
+    network_name = "quantile_net"
+
+    def loss(self, batch: ReplayBufferSamples) -> th.Tensor:
+        with th.no_grad():
+            next_quantiles = self.quantile_net_target(batch.next_observations)
+            best_actions = next_quantiles.mean(dim=1).argmax(dim=1, keepdim=True)
+            targets = self.td_target(batch, _of_actions(next_quantiles, best_actions))
+        quantiles = _of_actions(self.quantile_net(batch.observations), batch.actions.long())
+        return quantile_huber_loss(quantiles, targets, sum_over_quantiles=True)
+
+
+def _of_actions(quantiles: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """The quantiles of one action for each transition. `actions` is a column."""
+    return quantiles.gather(2, actions[..., None].expand(-1, quantiles.shape[1], 1)).squeeze(2)

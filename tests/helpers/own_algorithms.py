@@ -1,0 +1,133 @@
+"""Subclasses and callbacks that lean on what SB3 does."""
+
+import os
+
+import numpy as np
+import stable_baselines3 as sb3
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import polyak_update
+from toys import Walk
+
+
+class CountsSteps(sb3.DQN):
+    calls = 0
+
+    def _on_step(self):
+        super()._on_step()
+        self.calls += 1
+
+
+class OwnTrain(sb3.DQN):
+    """Never calls super()."""
+
+    def train(self, gradient_steps, batch_size=100):
+        self._n_updates += gradient_steps
+
+
+class OwnTargets(sb3.DQN):
+    def _on_step(self):
+        polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), 0.01)
+
+
+class OwnLearn(sb3.SAC):
+    def learn(self, total_timesteps, callback=None, **_):
+        total_timesteps, callback = self._setup_learn(total_timesteps, callback)
+        callback.on_training_start(locals(), globals())
+        while self.num_timesteps < total_timesteps:
+            self.collect_rollouts(self.env, callback, self.train_freq, self.replay_buffer)
+            self.train(self.gradient_steps, self.batch_size)
+        callback.on_training_end()
+        return self
+
+
+class CountsRollouts(sb3.PPO):
+    """Changes what is learned before it calls super(), and keeps the count on its class."""
+
+    rollouts = 0
+
+    def _setup_model(self):
+        CountsRollouts.rollouts = 0
+        super()._setup_model()
+
+    def collect_rollouts(self, *args, **kwargs):
+        CountsRollouts.rollouts += 1
+        self.ent_coef = 0.01 * CountsRollouts.rollouts
+        return super().collect_rollouts(*args, **kwargs)
+
+
+class Optimistic(sb3.DQN):
+    """Its predict counts in a large table and in a new attribute, and shakes the weights."""
+
+    def _setup_model(self):
+        super()._setup_model()
+        self.counts = np.ones((100_000, 3))
+
+    def predict(self, observation, state=None, episode_start=None, deterministic=False):
+        self.calls = getattr(self, "calls", 0) + 1
+        with th.no_grad():
+            self.q_net.q_net[0].bias += 1e-3 * (self.calls % 3)
+            values = self.q_net(self.policy.obs_to_tensor(observation)[0]).numpy()
+        actions = (values[:, :3] + 3 / np.sqrt(self.counts[-1, : values.shape[1]])).argmax(1)
+        np.add.at(self.counts[-1], actions, 1)
+        return actions, state
+
+
+class Callback(BaseCallback):
+    def _on_step(self):
+        return True
+
+
+class PatchesPredict(Callback):
+    def _on_training_start(self):
+        stock, calls = self.model.predict, [0]
+
+        def predict(*args, **kwargs):
+            calls[0] += 1
+            actions, state = stock(*args, **kwargs)
+            return actions * (calls[0] % 2), state
+
+        self.model.predict = predict
+
+
+class ReadsTheLogger(Callback):
+    """Sets the learning rate by all that it finds there."""
+
+    total = 0.0
+
+    def _on_step(self):
+        self.logger.record_mean("mine/steps", self.n_calls)
+        found = self.logger.name_to_value
+        self.total += sum(
+            abs(float(found[key])) for key in sorted(found) if key != "rollout/exploration_rate"
+        )
+        self.model.lr_schedule.value_schedule.val = 1e-3 * (1 + self.total % 1)
+        return True
+
+
+class TrainsMore(Callback):
+    def _on_training_end(self):
+        self.model.train(gradient_steps=500, batch_size=4)
+
+
+class SetsGradientSteps(Callback):
+    def _on_training_start(self):
+        self.model.gradient_steps = 2
+
+
+class ListsOverwrittenMethods(Callback):
+    def _on_rollout_end(self):
+        cls = type(self.model)
+        assert not [name for name in vars(self.model) if callable(getattr(cls, name, None))]
+        assert th.optim.Optimizer.state_dict.__globals__["__name__"] == "torch._compile"
+
+
+class SwapsEnvs(Callback):
+    def _on_rollout_start(self):
+        if self.num_timesteps and os.environ["SWAP"] == "set_env":
+            self.model.set_env(make_vec_env(Walk, self.model.n_envs))
+        elif self.num_timesteps and os.environ["SWAP"] == "assign":
+            self.model.env = make_vec_env(Walk, self.model.n_envs)
+        else:
+            self.model.set_env(self.training_env, force_reset=False)

@@ -1,42 +1,42 @@
 """One writer for each run. The kernel holds the lock, so it ends with its process.
 
-It is two locks on one file. GPFS keeps `flock` to one node and shares `fcntl` locks across the cluster, while
-the first release takes only `flock`.
+Where the file system has no locks, a `lease` takes its place.
 """
 
 import errno
 import fcntl
 import logging
 import os
+import random
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rlframe.errors import RunError
-from rlframe.runs import store
+from rlframe.runs import lease, store
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 0.5  # `holder` takes the lock for an instant to test it
+_WAIT_SECONDS = 0.5  # `holder` takes the lock for an instant to test it
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 _held: set[int] = set()
 _names: dict[Path, str] = {}
-_has_warned = False
 
 
 class RunHeldError(RunError):
     """Another live process has the run."""
 
 
-@store.patient
+@store.retrying
 def holder(path: Path) -> str | None:
     """Who has the lock, if anyone alive does."""
     with suppress(FileNotFoundError), path.open() as file:
         try:
-            _lock(file.fileno(), exclusive=False)
+            if not _lock(file.fileno(), exclusive=False):
+                return next((each.holder for each in lease.live_leases(path)), None)
         except BlockingIOError:
             return file.read().strip() or "another process"
     return None
@@ -44,15 +44,18 @@ def holder(path: Path) -> str | None:
 
 @contextmanager
 def holding(path: Path) -> Iterator[None]:
-    descriptor = _acquire(path)
-    _held.add(descriptor)
-    try:
+    job = f", SLURM job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
+    name = f"process {os.getpid()} on {socket.gethostname()}{job}"
+    with ExitStack() as stack:
+        descriptor, is_locked = _open_and_lock(path)
+        _held.add(descriptor)
+        stack.callback(_close, descriptor)
+        if not is_locked:
+            stack.enter_context(_holding_a_lease(path, name))
+        _write_name(descriptor, name)
+        _names[path] = name
+        stack.callback(_names.pop, path, None)
         yield
-    finally:
-        _held.discard(descriptor)
-        _names.pop(path, None)
-        with suppress(OSError):  # it is closed all the same
-            os.close(descriptor)
 
 
 def check_still_held(path: Path) -> None:
@@ -60,67 +63,90 @@ def check_still_held(path: Path) -> None:
     with suppress(OSError):  # a folder that is simply gone fails at the next write
         if (name := path.read_text(errors="replace").strip()) and name != _names.get(path, name):
             raise RunHeldError(
-                f"{path.parent} has been taken over by {name}, so this process stops. "
-                "The folder or its lock was deleted while the run was training, or the disk has no locks."
+                f"{path.parent} has been taken over by {name}, so this process stops. The folder or its lock "
+                "was deleted while the run was training, or the disk's locks do not reach other machines."
             )
 
 
-@store.patient
-def _acquire(path: Path) -> int:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+@store.retrying
+def _open_and_lock(path: Path) -> tuple[int, bool]:
+    """The open file, and whether the file system could lock it."""
+    deadline = time.monotonic() + _WAIT_SECONDS
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            if not _lock(descriptor, exclusive=True):
-                _warn_of_no_locks(path)
-            job = f", SLURM job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
-            _names[path] = f"process {os.getpid()} on {socket.gethostname()}{job}"
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"{_names[path]}\n".encode())
-            return descriptor
+            return descriptor, _lock(descriptor, exclusive=True)
         except OSError as error:
-            os.close(descriptor)  # which gives up one lock if the other was refused
+            os.close(descriptor)
             if not isinstance(error, BlockingIOError):
                 raise
         if time.monotonic() > deadline:
-            raise RunHeldError(
-                f"{path.parent} is in use by {holder(path) or 'another process'}. "
-                "Wait for it or stop it; name=... starts a second run of the same settings."
-            )
+            raise _in_use(path, holder(path) or "another process")
         time.sleep(0.02)
 
 
+@contextmanager
+def _holding_a_lease(path: Path, name: str) -> Iterator[None]:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while True:
+        if others := lease.live_leases(path):
+            if not others[0].is_local:
+                _wait_for_expiry(path, others[0])
+            elif time.monotonic() > deadline:
+                raise _in_use(path, others[0].holder)
+        else:
+            with lease.offered(path, name) as ours:
+                if all(each.file == ours for each in lease.live_leases(path)):
+                    lease.remove_dead(path)
+                    yield
+                    return
+        time.sleep(random.SystemRandom().uniform(0, 0.05))  # so that two contenders fall out of step
+
+
+def _wait_for_expiry(path: Path, other: lease.Lease) -> None:
+    """A holder on another machine may have died a moment ago, as when SLURM requeues a job."""
+    log.info(f"Waiting up to {lease.EXPIRY_SECONDS:.0f} s to see whether {other.holder} is alive.")
+    while now := next((each for each in lease.live_leases(path) if each.file == other.file), None):
+        if now.renewed_at != other.renewed_at:
+            raise _in_use(path, other.holder)
+        time.sleep(lease.RENEWAL_SECONDS / 10)
+
+
+def _in_use(path: Path, name: str) -> RunHeldError:
+    return RunHeldError(
+        f"{path.parent} is in use by {name}. "
+        "Wait for it or stop it; name=... starts a second run of the same settings."
+    )
+
+
 def _lock(descriptor: int, exclusive: bool) -> bool:
-    """Returns whether the file system supports either lock. Raises BlockingIOError if one is taken."""
-    ways: list[Callable[[], object]] = [
-        lambda: fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    ]
-    if hasattr(fcntl, "F_OFD_SETLK"):  # Linux's, which unlike plain fcntl locks belongs to the open file
-        whole_file = struct.pack(
-            "hhqqi4x", fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0
-        )
-        ways.append(lambda: fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole_file))
-    is_supported = False
-    for take in ways:
-        try:
-            take()
-            is_supported = True
-        except PermissionError:  # which POSIX allows for a lock that is taken
-            raise BlockingIOError from None
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
-    return is_supported
+    """Returns whether the file system has locks. Raises BlockingIOError if the lock is taken."""
+    try:
+        # Linux's OFD lock belongs to the open file, as flock does, and GPFS shares only it between nodes.
+        if hasattr(fcntl, "F_OFD_SETLK"):
+            kind = fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
+        else:
+            fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except PermissionError:  # which POSIX allows for a lock that is taken
+        raise BlockingIOError from None
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True
 
 
-def _warn_of_no_locks(path: Path) -> None:
-    global _has_warned
-    if not _has_warned:
-        _has_warned = True
-        log.warning(
-            f"The file system of {path.parent} has no locks, so nothing stops two commands from writing to "
-            "one run, and `status` shows a running one as interrupted. On Lustre, ask for the flock option."
-        )
+@store.retrying
+def _write_name(descriptor: int, name: str) -> None:
+    os.ftruncate(descriptor, 0)
+    os.pwrite(descriptor, f"{name}\n".encode(), 0)
+
+
+def _close(descriptor: int) -> None:
+    _held.discard(descriptor)
+    with suppress(OSError):  # it is closed all the same
+        os.close(descriptor)
 
 
 def _release_in_forked_child() -> None:

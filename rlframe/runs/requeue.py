@@ -55,7 +55,7 @@ def requeue_if_due(
         return False
     try:
         # Each attempt looks at the job anew, since a requeue that timed out may have taken effect.
-        return slurm.patiently(lambda: _try_requeue(job, interruption, at_time_limit), signal_delay_s)
+        return slurm.retry_while_busy(lambda: _try_requeue(job, interruption, at_time_limit), signal_delay_s)
     except slurm.SlurmError as error:
         log.warning(f"Could not requeue SLURM job {job}: {error}. The same command resumes it.")
         return False

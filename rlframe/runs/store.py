@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from rlframe.errors import RunError, UsageError
+from rlframe.system.retry import retry
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -42,31 +43,35 @@ class DamagedError(RunError):
     """A file is missing or is not what was written."""
 
 
-def patient(function: Callable[P, T]) -> Callable[P, T]:
-    """Tries again for 3 s after an error that may pass. `function` must be safe to repeat."""
+def retrying(function: Callable[P, T]) -> Callable[P, T]:
+    """Tries a file operation again for 3 s after an error that may pass. It must be safe to repeat."""
 
     @wraps(function)
     def trying_again(*args: P.args, **kwargs: P.kwargs) -> T:
-        pauses = list(_PAUSES)
-        while True:
-            try:
-                return function(*args, **kwargs)
-            except OSError as error:
-                is_final = isinstance(error, MISSING) or error.errno in _WILL_NOT_PASS or not pauses
-                if is_final or is_storage_error(error):
-                    vars(error)["is_from_storage"] = True
-                    raise
-            time.sleep(pauses.pop(0))
+        try:
+            return retry(lambda: function(*args, **kwargs), _is_temporary, _PAUSES)
+        except OSError as error:
+            vars(error)["is_from_storage"] = True
+            raise
 
     return trying_again
 
 
+patient = retrying
+
+
+def _is_temporary(error: Exception) -> bool:
+    if not isinstance(error, OSError) or is_storage_error(error):  # an inner call has tried already
+        return False
+    return not isinstance(error, MISSING) and error.errno not in _WILL_NOT_PASS
+
+
 def is_storage_error(error: BaseException) -> bool:
-    """One that `patient` has given up on. It needs a message, where the user's own keep their traceback."""
+    """One that `retrying` has given up on. It needs a message, where the user's own keep their traceback."""
     return hasattr(error, "is_from_storage")
 
 
-@patient
+@retrying
 def read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
@@ -77,7 +82,7 @@ def read_if_there(path: Path) -> bytes | None:
     return None
 
 
-@patient
+@retrying
 def entries(folder: Path, pattern: str = "*") -> list[Path]:
     """Sorted. Unlike `glob`, it never takes a folder that it cannot read for an empty one."""
     with suppress(*MISSING):
@@ -112,7 +117,7 @@ def write_by_commit(path: Path, size: int, content: bytes) -> None:
         write_at(path, size, content)
         fsync(path)
 
-    _start_sync.get(operator.call)(patient(write_and_sync))
+    _start_sync.get(operator.call)(retrying(write_and_sync))
 
 
 @contextmanager
@@ -144,13 +149,13 @@ def writing_atomically(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
         _remove(temporary)
 
 
-@patient
+@retrying
 def write_atomically(path: Path, content: bytes, suffix: str = ".tmp") -> None:
     with writing_atomically(path, suffix) as temporary:
         temporary.write_bytes(content)
 
 
-@patient
+@retrying
 def write_at(path: Path, size: int, content: bytes) -> None:
     """Appends to the first `size` bytes, so that nothing stays of an attempt that failed or was killed."""
     with path.open("ab") as file:
@@ -220,7 +225,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-@patient
+@retrying
 def verify(folder: Path) -> dict[str, Any]:
     """The manifest, once every file matches it."""
     manifest = read_manifest(folder)
@@ -257,7 +262,7 @@ def discard(folder: Path) -> None:
         _remove(folder.rename(_temporary(folder)))
 
 
-@patient
+@retrying
 def set_aside(path: Path, target: Path) -> Path:
     """Renames damaged data to `target`, or to that name with a number. It may still be worth something."""
     target.parent.mkdir(exist_ok=True)
@@ -269,7 +274,7 @@ def leftovers(parent: Path) -> list[Path]:
     return [*entries(parent, ".*.previous"), *entries(parent, ".*.tmp")]
 
 
-@patient
+@retrying
 def clean_up(parent: Path) -> None:
     """Finishes or undoes what a kill left in `parent`. Only the holder of the run's lock may call it."""
     for leftover in leftovers(parent):

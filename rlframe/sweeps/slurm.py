@@ -154,7 +154,7 @@ class Submitit:
                 try:
                     with _without_variables(overridden):
                         sbatch = partial(self._sbatch, array, at_once, after)
-                        jobs = slurm.patiently(sbatch, _SBATCH_PATIENCE_SECONDS)
+                        jobs = slurm.retry_while_busy(sbatch, _SBATCH_PATIENCE_SECONDS)
                 except slurm.SlurmError as error:
                     size, limit = max(1, count // 2), _SUBMIT_LIMIT.search(str(error))
                     if _ARRAY_LIMIT in str(error) and count > 1:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
+from rlframe.system.retry import retry
+
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
@@ -37,17 +39,17 @@ def error_from(message: str) -> SlurmError:
     return SlurmBusyError(message) if _BUSY.search(message) else SlurmError(message)
 
 
-def patiently(action: Callable[[], T], seconds: float = 0) -> T:
+def retry_while_busy(action: Callable[[], T], seconds: float = 0) -> T:
     """Repeats the action while the controller is busy: for that long, and at least three times."""
-    deadline, attempt = time.monotonic() + seconds, 0
-    while True:
-        attempt += 1
-        try:
-            return action()
-        except SlurmBusyError:
-            if attempt >= _LEAST_ATTEMPTS and time.monotonic() >= deadline:
-                raise
-        time.sleep(min(0.1 * 2**attempt, 5))
+    deadline = time.monotonic() + seconds
+
+    def backoff() -> Iterator[float]:
+        attempt = 1
+        while attempt < _LEAST_ATTEMPTS or time.monotonic() < deadline:
+            yield min(0.1 * 2**attempt, 5)
+            attempt += 1
+
+    return retry(action, lambda error: isinstance(error, SlurmBusyError), backoff())
 
 
 def pauses() -> Iterator[float]:
@@ -98,7 +100,7 @@ def job_states(jobs: Iterable[str], cluster: str | None = None) -> dict[str, str
     if cluster and (cluster != own_cluster() or "SLURM_CLUSTERS" in os.environ):
         command.append(f"--clusters={cluster}")
     try:
-        listing = patiently(lambda: _ask(*command))
+        listing = retry_while_busy(lambda: _ask(*command))
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return {}
@@ -125,7 +127,7 @@ def _site_setting(pattern: str) -> str | None:
 
 @cache
 def _site_config() -> str:
-    return patiently(lambda: _ask("scontrol", "show", "config"))
+    return retry_while_busy(lambda: _ask("scontrol", "show", "config"))
 
 
 def _ask(*command: str) -> str:

@@ -36,8 +36,9 @@ _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threa
 class Names:
     """The objects that are pickled as a name, since the process that loads the pickle has them too."""
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self.objects = objects
+    def __init__(self, objects: Mapping[str, Any], device: Any = "cpu") -> None:
+        """`device` is the model's. Tensors on it follow the model if a run resumes on another GPU."""
+        self.objects, self.device = objects, device
         self.by_id = {id(value): name for name, value in objects.items() if not _can_be_imported(value)}
 
     @cached_property
@@ -241,7 +242,10 @@ class _Pickler(cloudpickle.Pickler):
     def _storage(self, tensor: Any) -> Any:
         torch = sys.modules["torch"]
         memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        return storage_of, (memory.cpu().numpy().tobytes(), "cpu" if tensor.is_cpu else DEVICE)
+        model_device = torch.device(self._names.device)  # "cuda" without a number is the current GPU
+        is_with_model = tensor.device.type == model_device.type != "cpu"
+        is_with_model &= model_device.index in (None, tensor.device.index)
+        return storage_of, (memory.cpu().numpy().tobytes(), DEVICE if is_with_model else str(tensor.device))
 
     def _code(self, value: Any) -> Any:
         """cloudpickle would give a function a copy of its globals, and copy a class of the main script."""

@@ -75,7 +75,8 @@ def _resume(root: Path, overrides: list[str]) -> None:
             unreadable += 1
             log.warning(f"Cannot resume {folder}: {error}")
             continue
-        job = Job(_changed(stored, changes, folder), env_set=env_set | dict(master.hydra.job.env_set))
+        env_set |= dict(master.hydra.job.env_set)
+        job = Job(_changed(stored, changes, folder), env_set=env_set, is_stored=True)
         variables = [f"++hydra.job.env_set.{name}={quote(value)}" for name, value in job.env_set.items()]
         plan.append(PlannedRun(job, folder, str(folder), variables))
     if plan:

@@ -18,7 +18,7 @@ from rlframe.config.interpolation import (
     check_own_keys,
     runtime_paths,
 )
-from rlframe.config.nested import flatten, select
+from rlframe.config.nested import flatten, is_under, select
 from rlframe.config.overrides import key_of
 from rlframe.config.presets import (
     check_user_presets,
@@ -64,6 +64,13 @@ class Job:
     """The unresolved config with its `hydra` node, unless the job comes from a stored run."""
     swept: Sequence[str] = ()
     """The overrides in which the jobs of its sweep differ."""
+    is_stored: bool = False
+    """Its settings were read from the run's folder, so none of them is merely a default."""
+
+    def types(self, key: str) -> bool:
+        """Whether the command line gives this dotted key, by itself or inside a dict."""
+        leaf = key.rpartition(".")[2]
+        return any(is_under(key, key_of(override)) and leaf in override for override in self.overrides)
 
 
 def make_job(config: DictConfig) -> Job:

@@ -90,7 +90,7 @@ def _shortened(name: str) -> str:
 def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
     status, entry = info.status, info.entry
     if info.folder.is_set_aside:
-        yield "set aside by restart=true"
+        yield "set aside when the run started again"
     if info.is_live and entry and entry.slurm_job:
         yield f"SLURM job {entry.slurm_job}{', which cannot be confirmed from here' * info.is_unconfirmed}"
     if info.error:

@@ -13,6 +13,7 @@ from rlframe.errors import RlframeError
 from rlframe.runs import lock, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import as_stored_in
+from rlframe.runs.repeating import with_stored_retention
 from rlframe.runs.status import Status
 from rlframe.system import slurm
 
@@ -62,7 +63,7 @@ def enqueue(job: Job, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | N
         status = status or Status.of_new_run(as_stored_in(folder.path, job.settings))
         status.mark_queued()
         status.swept = list(map(conceal_override, job.swept)) or status.swept
-        folder.write_settings(job.settings)
+        folder.write_settings(with_stored_retention(job, folder).settings)
         folder.write_hydra_files(job)
         QueueEntry(str(sweep)).write(folder)
         status.write(folder.status_file)

@@ -15,6 +15,7 @@ from rlframe.config.schema import Settings
 from rlframe.config.secrets import conceal
 from rlframe.runs.identity import run_id
 from rlframe.runs.store import FORMAT, MISSING, DamagedError, read_bytes, refuse_newer_format, write_json
+from rlframe.system import slurm
 from rlframe.text import format_return
 
 State = Literal["queued", "running", "interrupted", "finished", "failed"]
@@ -52,6 +53,8 @@ class Status(BaseModel):
     total_timesteps: int
     restarted: bool = False
     """Asked for with restart=true, and so not to start from a twin."""
+    restarted_in_job: str | None = None
+    """The SLURM job that did so. A later attempt of that job resumes the run."""
     twin: Origin | None = None
     """The shorter run that it started from."""
     extended_from: list[int] = Field(default_factory=list)
@@ -86,7 +89,15 @@ class Status(BaseModel):
             state="queued",
             total_timesteps=settings.total_timesteps,
             restarted=settings.restart,
+            restarted_in_job=slurm.own_job() if settings.restart else None,
         )
+
+    def forget_progress(self) -> None:
+        """For a run that starts again from its first step."""
+        kept = ("id", "state", "total_timesteps", "restarted", "restarted_in_job", "swept")
+        for name, field in type(self).model_fields.items():
+            if name not in kept:
+                setattr(self, name, field.get_default(call_default_factory=True))
 
     @property
     def has_no_outcome(self) -> bool:

@@ -16,7 +16,7 @@ from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from rlframe.config.secrets import ConcealingFormatter, conceal
+from rlframe.config.secrets import ConcealingFormatter, conceal, conceal_override
 from rlframe.errors import Interrupted, RunError
 from rlframe.runs import store
 from rlframe.runs.requeue import can_make_progress, requeue_if_due
@@ -77,6 +77,7 @@ class ArrayTask:
         config = config.copy()  # submitit pickles this task again when it requeues
         config.hydra.job.id = job_id
         result = run_job(self.task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
+        result.overrides = list(map(conceal_override, result.overrides or []))  # Hydra prints them on failure
         try:
             result.return_value  # noqa: B018
         except Exception as error:  # which the submitter may be unable to unpickle

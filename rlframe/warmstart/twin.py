@@ -1,10 +1,12 @@
 """A run's twin: a finished run of the same settings with a smaller `total_timesteps`. Needs no torch."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from rlframe.config.algo import Linear
 from rlframe.config.schema import Settings
@@ -89,6 +91,9 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
         return Twin(folder, status, ["a callback stopped it"], has_checkpoint=False)
     if not (checkpoint := folder.checkpoint(status.step)).is_dir():
         return Twin(folder, status, ["it has no checkpoint from its end"], has_checkpoint=False)
+    if _has_pickles_of_another_user(folder):
+        why = "it belongs to another user, and loading it can run code. To trust it, name it in continue_from"
+        return Twin(folder, status, [why], has_checkpoint=False)
     stored, manifest = folder.read_settings(), store.read_manifest(checkpoint)
     changed = list(differing(stored, settings, OF_THE_HISTORY))
     applying = {
@@ -109,6 +114,16 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
     ]
     obstacles += [f"{name} has changed since" for name in changed_modules(manifest["conditions"]["code"])]
     return Twin(folder, status, obstacles, has_checkpoint=True)
+
+
+def _has_pickles_of_another_user(folder: RunFolder) -> bool:
+    """No command names a twin, so anyone who can write to a shared output_dir could plant one."""
+    for parent, folders, files in os.walk(folder.path):
+        pickles = [name for name in files if name.endswith((".pkl", ".zip", ".calls"))]
+        for path in (Path(parent, name) for name in [".", *folders, *pickles]):
+            if {path.lstat().st_uid, path.stat().st_uid} != {os.geteuid()}:
+                return True
+    return False
 
 
 def _was_restarted(folder: RunFolder) -> bool:

@@ -63,7 +63,7 @@ def contents(run):
 
 
 def only_run(output_dir):
-    (run,) = output_dir.glob("*/*/*")
+    (run,) = (path for path in output_dir.glob("*/*/*") if not RunFolder(path).is_set_aside)
     return run
 
 

@@ -28,6 +28,7 @@ from rlframe.runs.folder import RunFolder, leaving_no_empty_folder
 from rlframe.runs.identity import path_for, run_id
 from rlframe.runs.status import Status
 from rlframe.sweeps.job import Submitter, current_assignment
+from rlframe.sweeps.plan import refuse_minimising
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.slots import holding_a_slot
 from rlframe.training.run import run_job
@@ -46,6 +47,7 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
         if multirun or (multirun is None and config.hydra.mode == RunMode.MULTIRUN):
             if str(config.hydra.sweeper.get("_target_")).endswith(".BasicSweeper"):
                 check_sweep(parse(typed, hydra.config_loader))
+            refuse_minimising(config.hydra.sweeper, typed)
             if _is_silenced_sweeper(config):
                 overrides.insert(1, "hydra/hydra_logging=default")  # before the user's, which still win
             hydra.multirun(config_name, Task(), [*overrides, *corrections, "hydra.mode=MULTIRUN"])

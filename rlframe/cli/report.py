@@ -3,6 +3,7 @@
 import argparse
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from hydra.core.override_parser.types import QuotedString
@@ -35,6 +36,8 @@ def main(arguments: list[str]) -> None:
         options.metric, options.score, mode, options.exact_only, options.any_code, options.trials, only
     )
     results = Results(options.dir, scoring)
+    if not options.mode:
+        results.scoring = scoring = replace(scoring, mode=results.mode_of_the_runs() or mode)
     across, notes = aggregate(results.groups, scoring, references)
     try:
         with replacing_report(options.out) as folder:
@@ -76,7 +79,11 @@ def _parser() -> argparse.ArgumentParser:
         default="return",
         help="any logged scalar, as in success_rate or train/loss",
     )
-    add("--mode", choices=["max", "min"], help="which score is better (default: max, or min for a loss)")
+    add(
+        "--mode",
+        choices=["max", "min"],
+        help="which score is better (default: as in training, or by its name)",
+    )
     add(
         "--score",
         choices=["last", "held-out"],

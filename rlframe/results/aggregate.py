@@ -95,7 +95,7 @@ def _comparable(by_method: Methods) -> Methods:
 
 def _tied_tasks(by_method: Methods) -> list[str]:
     """The tasks on which all scores are the same, up to the rounding of a mean."""
-    scores = defaultdict(list)
+    scores: dict[str, list[float]] = defaultdict(list)
     for own in by_method.values():
         for task, group in own.items():
             scores[task].extend(group.scores)

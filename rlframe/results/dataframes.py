@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rlframe.config.schema import Mode
 from rlframe.errors import UsageError, did_you_mean
 from rlframe.results.curves import RETURN, logged_names
 from rlframe.results.groups import Group, Scoring, gather
@@ -42,6 +43,17 @@ class Results:
 
     def __repr__(self) -> str:
         return f"<Results: {plural(len(self._runs), 'run')} in {plural(len(self.groups), 'group')}>"
+
+    def mode_of_the_runs(self) -> Mode | None:
+        """The direction in which the runs went by the metric, for their best model or to stop early."""
+        metric, modes = self.scoring.metric.removeprefix("eval/").removeprefix("rollout/"), set()
+        for group in self.groups if metric != RETURN else ():
+            callbacks = group.runs[0].folder.read_settings().callbacks
+            rules = filter(None, [callbacks.best_model, callbacks.early_stop])
+            modes |= {rule.mode for rule in rules if rule.metric == metric}
+        if len(modes) > 1:
+            raise UsageError(f"Some runs maximise {metric} and others minimise it. Choose with --mode.")
+        return modes.pop() if modes else None
 
     @cached_property
     def runs(self) -> pd.DataFrame:

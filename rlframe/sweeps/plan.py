@@ -23,6 +23,12 @@ TRIAL_FILE = "trial.txt"
 """Names the study in a trial's folder, so that a report knows a trial wherever it is copied."""
 
 _MOST_PROBLEMS_SHOWN = 5
+# The direction's key in Nevergrad, Ax and other sweepers, its value to minimise, and what to type instead.
+_DIRECTIONS = {
+    "optim.maximize": (False, "true"),
+    "ax_config.experiment.minimize": (True, "false"),
+    "direction": ("minimize", "maximize"),
+}
 
 Problems = dict[str, list[str]]
 """Each message, and the labels of the jobs that it is about."""
@@ -133,6 +139,17 @@ def _refuse_idle_keys(run_of: dict[tuple[str, ...], Path]) -> None:
         )
     if is_one_run:
         raise UsageError("Nothing was started. The sweep repeats one value, so its jobs are all one run.")
+
+
+def refuse_minimising(sweeper: DictConfig, overrides: Sequence[str]) -> None:
+    """Other sweepers minimise by default, and would search for the worst return."""
+    typed = set(map(key_of, overrides))
+    for key, (minimising, maximising) in _DIRECTIONS.items():
+        if OmegaConf.select(sweeper, key) == minimising and f"hydra.sweeper.{key}" not in typed:
+            raise UsageError(
+                "This sweeper minimises, and a run's objective is its return, where higher is better. "
+                f"Add hydra.sweeper.{key}={maximising}."
+            )
 
 
 def refuse(problems: Problems) -> None:

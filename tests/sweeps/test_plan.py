@@ -3,8 +3,10 @@
 import itertools
 
 import pytest
-from sweeping import planner_for
+from sweeping import planner_for, write
 
+from rlframe import app
+from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.overrides import choices_of, parse
 from rlframe.errors import UsageError
 
@@ -25,6 +27,12 @@ def plan(sweep):
 def test_a_swept_key_that_makes_no_difference_is_refused(sweep, says):
     with pytest.raises(UsageError, match=says):
         plan(sweep)
+
+
+def test_a_sweeper_that_would_search_for_the_worst_return_is_refused():
+    write("conf/hydra/sweeper/other.yaml", "_target_: hydra_plugins.other.Sweeper\noptim: {maximize: false}")
+    with pytest.raises(UsageError, match=r"Add hydra\.sweeper\.optim\.maximize=true"):
+        app.launch(create_hydra(), "config", ["hydra/sweeper=other"], multirun=True)
 
 
 def test_a_swept_key_may_matter_for_some_jobs_only():

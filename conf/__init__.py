@@ -1,5 +1,5 @@
-"""The built-in configs. Hydra imports this package to read them, which registers their resolvers."""
+"""The built-in configs. Hydra imports this package to read them, which prepares it for their presets."""
 
-from rlframe.config.presets import register_resolvers
+from rlframe.config.hydra_internals import extend_hydra
 
-register_resolvers()
+extend_hydra()

@@ -1,5 +1,5 @@
 # Precedence: SB3's defaults < preset < your primary config < experiment < command line.
-# ${tuned:KEY,DEFAULT} is the preset's value for this algorithm and env id, or else DEFAULT.
+# The files here hold the defaults, and presets/ the values that replace them for an algorithm and env id.
 defaults:
   - _self_
   - algo: sac
@@ -10,8 +10,8 @@ defaults:
 
 name: null  # free text: a second run of the same settings
 seed: 0
-total_timesteps: ${tuned:total_timesteps,100_000}
-preset: auto  # auto | revised | none
+total_timesteps: 100_000
+preset: auto  # auto | none
 engine: fast  # fast | sb3
 continue_from: null  # a run or one of its checkpoints: carry on from its whole state under these settings
 init_from: null  # any SB3 model's .zip: start from its weights

@@ -39,7 +39,7 @@ def train(
             settings: Any = detached(overrides) if isinstance(overrides, DictConfig) else dict(overrides)
         if isinstance(algo := settings.get("algo"), Mapping) and "_target_" in algo and "env" in settings:
             with composing([]):
-                config = with_defaults(DictConfig(settings), env_id)
+                config = with_defaults(settings, overrides, env_id)
             return app.train_config(config)[0].path
         overrides = overrides_from(settings)
     words = shlex.split(overrides) if isinstance(overrides, str) else overrides

@@ -3,10 +3,10 @@ defaults: [base/common, _self_]
 _target_: sb3_contrib.ARS
 name: ars
 on_policy: true
-learning_rate: ${tuned:learning_rate,0.02}
-delta_std: ${tuned:delta_std,0.05}
-n_delta: ${tuned:n_delta,8}
-n_top: ${tuned:n_top,null}
-zero_policy: ${tuned:zero_policy,true}
-alive_bonus_offset: ${tuned:alive_bonus_offset,0}
-n_eval_episodes: ${tuned:n_eval_episodes,1}
+learning_rate: 0.02
+delta_std: 0.05
+n_delta: 8
+n_top: null
+zero_policy: true
+alive_bonus_offset: 0
+n_eval_episodes: 1

@@ -2,8 +2,8 @@ defaults: [base/continuous, base/sde, _self_]
 
 _target_: sb3_contrib.CrossQ
 name: crossq
-learning_rate: ${tuned:learning_rate,1e-3}
-policy_delay: ${tuned:policy_delay,3}
-ent_coef: ${tuned:ent_coef,auto}
-target_entropy: ${tuned:target_entropy,auto}
-use_sde_at_warmup: ${tuned:use_sde_at_warmup,false}
+learning_rate: 1e-3
+policy_delay: 3
+ent_coef: auto
+target_entropy: auto
+use_sde_at_warmup: false

@@ -2,5 +2,5 @@ defaults: [base/continuous, _self_]
 
 _target_: stable_baselines3.DDPG
 name: ddpg
-learning_rate: ${tuned:learning_rate,1e-3}
-tau: ${tuned:tau,0.005}
+learning_rate: 1e-3
+tau: 0.005

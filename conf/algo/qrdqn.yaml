@@ -2,9 +2,9 @@ defaults: [base/q_learning, _self_]
 
 _target_: sb3_contrib.QRDQN
 name: qrdqn
-learning_rate: ${tuned:learning_rate,5e-5}
-exploration_fraction: ${tuned:exploration_fraction,0.005}
-exploration_final_eps: ${tuned:exploration_final_eps,0.01}
-max_grad_norm: ${tuned:max_grad_norm,null}
+learning_rate: 5e-5
+exploration_fraction: 0.005
+exploration_final_eps: 0.01
+max_grad_norm: null
 policy_kwargs:
-  n_quantiles: ${tuned:policy_kwargs.n_quantiles,null}
+  n_quantiles: null

@@ -1,4 +1,4 @@
 defaults: [base/common, _self_]
 
 policy: total
-size: ${tuned:buffer.size,1_000_000}  # transitions, whatever env.n
+size: 1_000_000  # transitions, whatever env.n

@@ -3,5 +3,5 @@ best_model:
   metric: return  # return | success_rate | one of env.metrics
   mode: max  # max | min
   keep: 1  # above 1, that many stay in top/<step>/
-  window: ${tuned:callbacks.best_model.window,20}  # with source=train: episodes in the rolling mean
-  every: ${tuned:callbacks.best_model.every,1_000}  # with source=train: transitions between looks at it
+  window: 20  # with source=train: episodes in the rolling mean
+  every: 1_000  # with source=train: transitions between looks at it

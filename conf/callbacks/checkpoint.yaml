@@ -1,5 +1,5 @@
 checkpoint:
-  every: ${tuned:callbacks.checkpoint.every,10_000}  # transitions, or null
+  every: 10_000  # transitions, or null
   every_minutes: 10  # or null
   keep: 2  # a number, or all
   save_replay_buffer: true

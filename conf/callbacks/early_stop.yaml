@@ -4,5 +4,5 @@ early_stop:
   mode: max  # max | min
   threshold: null  # finish once an evaluation's metric reaches this
   patience: null  # finish after this many evaluations without improvement
-  min_delta: ${tuned:callbacks.early_stop.min_delta,0.0}  # what counts as improvement
-  min_evaluations: ${tuned:callbacks.early_stop.min_evaluations,0}  # before which patience does not run out
+  min_delta: 0.0  # what counts as improvement
+  min_evaluations: 0  # before which patience does not run out

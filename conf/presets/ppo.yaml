@@ -1,4 +1,5 @@
-# From RL Zoo's tuned hyperparameters, with rollout_size = n_steps x n_envs and MuJoCo's v2 and v4 as v5.
+# Hopper-v5 is rlframe's own setting. The rest are RL Zoo's tuned hyperparameters, with
+# rollout_size = n_steps x n_envs and MuJoCo's v2 and v4 as v5.
 Pendulum-v1:
   total_timesteps: 100_000
   env: {n: 4}
@@ -114,18 +115,12 @@ HalfCheetah-v5:
     log_std_init: -2
     ortho_init: false
 
+# SB3's defaults, normalised. With RL Zoo's gamma of 0.999, the hopper learns to stand still.
 Hopper-v5:
   <<: *mujoco
-  rollout_size: 512
-  batch_size: 32
-  n_epochs: 5
-  learning_rate: 9.80828e-5
-  gamma: 0.999
-  gae_lambda: 0.99
-  ent_coef: 2.29519e-3
-  vf_coef: 0.835671
-  max_grad_norm: 0.7
-  policy_kwargs: *wide
+  env: {n: 8, normalize: true}
+  rollout_size: 2048
+  learning_rate: lin_3e-4
 
 Walker2d-v5:
   <<: *mujoco

@@ -1,4 +1,5 @@
-# Pendulum-v1 is rlframe's own setting. The rest are RL Zoo's tuned hyperparameters, with MuJoCo's v4 as v5.
+# Pendulum-v1, HalfCheetah-v5 and Hopper-v5 are rlframe's own settings.
+# The rest are RL Zoo's tuned hyperparameters, with MuJoCo's v4 as v5.
 Pendulum-v1:
   total_timesteps: 20_000
   replay_ratio: 0.25
@@ -46,13 +47,15 @@ BipedalWalkerHardcore-v3:
   ent_coef: 0.005
   callbacks: {eval: {every: 100_000}, checkpoint: {every: 100_000}}
 
-HalfCheetah-v5: &mujoco
+Ant-v5: &mujoco
   total_timesteps: 1_000_000
   learning_starts: 10_000
   callbacks: *long
 
-Ant-v5: *mujoco
-Hopper-v5: *mujoco
 Walker2d-v5: *mujoco
 Swimmer-v5: {<<: *mujoco, gamma: 0.999}
 Humanoid-v5: {<<: *mujoco, total_timesteps: 2_000_000}
+
+# RL Zoo's values start slowly. These were compared with them over the first 100,000 steps only.
+HalfCheetah-v5: &quicker {<<: *mujoco, learning_starts: 5_000, learning_rate: 1e-3}
+Hopper-v5: {<<: *quicker, batch_size: 128}

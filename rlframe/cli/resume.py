@@ -31,7 +31,7 @@ from rlframe.text import plural
 log = logging.getLogger(__name__)
 
 # The others outside the identity have done their work by the time a run is stored.
-_SPENT = ("output_dir", "restart", "preset", "algo.on_policy", "hydra_paths")
+_SPENT = ("output_dir", "restart", "preset", "preset_files", "algo.on_policy", "hydra_paths")
 _CHANGEABLE = [key for key in OUTSIDE if key not in _SPENT]
 _REMOVED = object()
 

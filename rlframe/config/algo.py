@@ -143,12 +143,9 @@ class AlgoSettings(Section):
     @field_validator("action_noise", mode="before")
     @classmethod
     def _noise_if_any_key_is_set(cls, noise: Any) -> Any:
-        noise = {"type": noise} if isinstance(noise, str) else noise
         if not isinstance(noise, dict):
             return noise
         given = {key: value for key, value in noise.items() if value is not None}
-        if isinstance(given.get("type"), str):
-            given["type"] = given["type"].replace("-", "_")
         return None if given.get("type") == "none" else given or None
 
     @field_validator("policy_kwargs", mode="before")

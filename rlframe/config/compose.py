@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import (
     ConfigCompositionException,
     HydraException,
@@ -16,14 +17,17 @@ from hydra.errors import (
     OverrideParseException,
 )
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, flag_override
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.job import Job, make_job
+from rlframe.config.limits import check_yaml_file
 from rlframe.config.nested import flatten
 from rlframe.config.overrides import key_of, normalize_override
-from rlframe.config.presets import builtin_config_dir, options
+from rlframe.config.preset_layer import PresetLayer
+from rlframe.config.presets import builtin_config_dir, options, project_config_dirs
+from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -56,16 +60,27 @@ def checked_job(config: DictConfig) -> Job:
     return job
 
 
-def with_defaults(config: DictConfig, env_id: str | None) -> DictConfig:
-    """A copy of a config that the user composed, with whatever it lacks of rlframe's primary config."""
-    config = copy.deepcopy(config)
-    with flag_override(config, ["struct", "readonly"], False):
-        if not {"preset", "engine", "restart"} <= config.keys():  # in a whole one, a missing group is off
-            defaults = cast(dict[str, Any], OmegaConf.to_container(_compose([])))
-            for key in defaults.keys() - config.keys() - {"hydra"}:
-                config[key] = defaults[key]
-        if env_id:
-            OmegaConf.update(config, "env.id", env_id)
+def with_defaults(values: dict[str, Any], origin: Any, env_id: str | None) -> DictConfig:
+    """The config that a user composed, with whatever it lacks of rlframe's primary config.
+
+    `values` are its plain values, and `origin` is the config or the dict as the user gave it.
+    """
+    layer = copy.deepcopy(PresetLayer.of(origin)) if isinstance(origin, DictConfig) else None
+    if layer:
+        layer.note_assignments(origin)
+    else:
+        layer = PresetLayer(project_config_dirs(), kept=set(values))
+    config = DictConfig(values)
+    layer.take_back(config)
+    if not {"preset", "engine", "restart"} <= values.keys():  # in a whole one, a missing group is off
+        defaults = cast(dict[str, Any], OmegaConf.to_container(_compose(["preset=none"])))
+        for key in defaults.keys() - config.keys() - {"hydra"}:
+            config[key] = "auto" if key == "preset" else defaults[key]
+    if env_id:
+        OmegaConf.update(config, "env.id", env_id)
+    layer.merge_into(config)
+    layer.watch(config)
+    layer.attach(config)
     return config
 
 
@@ -103,7 +118,19 @@ def _refuse_shadowed_files(runtime: dict[str, Any]) -> None:
                 problem = f"{theirs} has the name of a built-in config, so Hydra does not read it. Rename it."
                 if name != "config.yaml":
                     raise UsageError(problem)
-                _warn_once(problem)  # it may well belong to another Hydra application
+                if _is_meant_for_rlframe(theirs):
+                    raise UsageError(
+                        f"{problem} Start it with `defaults: [config, _self_]`, and use --config-name."
+                    )
+                _warn_once(problem)
+
+
+def _is_meant_for_rlframe(primary_config: Path) -> bool:
+    """A config.yaml with other keys, or one that the running script reads, is another Hydra application's."""
+    check_yaml_file(primary_config)
+    with composing([]):
+        keys = set(OmegaConf.load(primary_config)) - {"defaults", "hydra"}
+    return bool(keys) and keys <= Settings.model_fields.keys() and not HydraConfig.initialized()
 
 
 @cache

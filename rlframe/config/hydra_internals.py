@@ -1,18 +1,20 @@
 """Everything that rlframe takes from `hydra._internal`, and why Hydra's public API is not enough.
 
-`@hydra.main` has no way to choose the config loader, and rlframe's subclass mends these habits of Hydra's:
+Hydra has no hook into composition, so `extend_hydra` wraps two methods of its config loader. They merge the
+preset into any config that uses rlframe's files, also under a user's own `@hydra.main` or `hydra.compose`.
+
+rlframe's own commands use a subclass of that loader, which mends these habits of Hydra's:
 
 - It reads the YAML files again for each job, so an edit would reach the jobs that are still waiting.
 - It misses an experiment's `# @package _global_` after a comment, and lets the primary config win over it.
 - It lets a file's `env.id` win over `env=` on the command line.
-- It lets an experiment override only the groups that are listed before rlframe's primary config.
 - It composes a sweep over `algo=ppo,a2c` with the default algorithm, which lacks their keys.
 """
 
 import argparse
 import copy
+import filecmp
 import re
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, cast
@@ -21,14 +23,13 @@ from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
-from hydra._internal.defaults_list import Overrides
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
-from hydra.core.default_element import GroupDefault, ResultDefault
+from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobStatus, run_job
-from hydra.errors import ConfigCompositionException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
@@ -36,11 +37,12 @@ from omegaconf import DictConfig, OmegaConf
 from rlframe.config.interpolation import check_expansion
 from rlframe.config.limits import check_yaml_file
 from rlframe.config.overrides import first_job, is_for_hydra, key_of, parse, refuse_commas
-from rlframe.config.presets import project_config_dirs
+from rlframe.config.preset_layer import SELECTORS, PresetLayer, tuned
+from rlframe.config.presets import builtin_config_dir, options, project_config_dirs
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 
-__all__ = ["Callbacks", "Hydra", "create_hydra", "get_args_parser", "run_alone", "show"]
+__all__ = ["Callbacks", "Hydra", "create_hydra", "extend_hydra", "get_args_parser", "run_alone", "show"]
 
 _BUILT_IN = "pkg://rlframe.conf"
 _TOP_LEVEL_VALUES = Settings.model_fields.keys() - {"algo", "env", "buffer", "callbacks"}
@@ -52,6 +54,8 @@ _LAUNCHERS = {
     f"{_SUBMITIT}.LocalLauncher": f"{_PLUGINS}.SubmititLocalLauncher",
 }
 _built_in_files: dict[str, ConfigResult] = {}  # parsed once in a process
+_merge_files = ConfigLoaderImpl._compose_config_from_defaults_list
+_apply_overrides = ConfigLoaderImpl._apply_overrides_to_config
 
 
 def create_hydra(config_path: str | None = None, config_dir: str | None = None) -> Hydra:
@@ -71,6 +75,63 @@ def create_hydra(config_path: str | None = None, config_dir: str | None = None) 
     for folder in project_config_dirs():
         search_path.prepend("project", f"file://{folder}", last)
     return Hydra("rlframe", _Loader(search_path))
+
+
+def extend_hydra() -> None:
+    """Leaves a config that uses none of rlframe's files as Hydra composes it."""
+    loader: Any = ConfigLoaderImpl
+    loader._compose_config_from_defaults_list = _merge_files_and_note_their_keys
+    loader._apply_overrides_to_config = staticmethod(_apply_preset_and_overrides)
+    OmegaConf.register_new_resolver("tuned", tuned, replace=True)
+    OmegaConf.register_new_resolver("options", lambda group: " ".join(options(group)), replace=True)
+
+
+def _merge_files_and_note_their_keys(
+    self: ConfigLoaderImpl, defaults: list[ResultDefault], repo: IConfigRepository
+) -> DictConfig:
+    files = [
+        (default, file)
+        for default in defaults
+        if not (default.config_path or "hydra/").startswith("hydra/")
+        and (file := repo.load_config(str(default.config_path)))
+    ]
+    if not any(_is_built_in(*each) for each in files):
+        return _merge_files(self, defaults, repo)
+    searched = [Path(source.path) for source in repo.get_sources() if source.scheme() == "file"]
+    layer = PresetLayer(list(dict.fromkeys([*searched, *project_config_dirs()])))
+    for default, file in files:
+        values: Any = OmegaConf.to_container(file.config)
+        values = {default.package: values} if default.package else values
+        layer.add_file(str(default.config_path).removesuffix(".yaml"), values, _is_built_in(default, file))
+    config = _merge_files(self, defaults, repo)
+    layer.attach(config)
+    return config
+
+
+def _is_built_in(default: ResultDefault, file: ConfigResult) -> bool:
+    """True also for an unchanged copy of a built-in file."""
+    name = f"{str(default.config_path).removesuffix('.yaml')}.yaml"
+    ours, theirs = builtin_config_dir() / name, Path(file.path.removeprefix("file://"), name)
+    return file.path == _BUILT_IN or (
+        ours.is_file() and theirs.is_file() and filecmp.cmp(ours, theirs, False)
+    )
+
+
+def _apply_preset_and_overrides(overrides: list[Override], config: DictConfig) -> None:
+    """The overrides that may choose the preset come first. The others may name a key that only it adds."""
+    if (layer := PresetLayer.of(config)) is None:
+        return _apply_overrides(overrides, config)
+    later = [each for each in overrides if "." in each.key_or_group and each.key_or_group not in SELECTORS]
+    for batch in ([each for each in overrides if each not in later], later):
+        for override in batch:
+            if override.is_delete():
+                layer.fixed.add(override.key_or_group)
+            else:
+                layer.make_way(config, override.key_or_group, override.value())
+            _apply_overrides([override], config)
+        if not layer.is_current(config):
+            layer.merge_into(config)
+    return layer.watch(config)
 
 
 def run_alone(hydra: Hydra, config: DictConfig, task: TaskFunction) -> None:
@@ -165,31 +226,13 @@ class _Loader(ConfigLoaderImpl):
         single = first_job(overrides) if run_mode == RunMode.MULTIRUN else overrides
         if (key := (config_name, *single)) not in self._composed:
             self._names_an_env = any(each.startswith("env=") for each in single)
-            self._composed[key] = self._compose(config_name, single, from_shell)
+            self._composed[key] = super().load_configuration(config_name, single, RunMode.RUN, from_shell)
             check_expansion(OmegaConf.to_container(self._composed[key]))
             _adapt(self._composed[key].hydra)
             _anchor_variables(self._composed[key].hydra)
         config = copy.deepcopy(self._composed[key])
         config.hydra.overrides.task = [each for each in overrides if not is_for_hydra(each)]
         return config
-
-    def _compose(self, config_name: str | None, overrides: list[str], from_shell: bool) -> DictConfig:
-        """An experiment's choice for one of the user's own groups counts as if it had been typed."""
-        try:
-            return super().load_configuration(config_name, overrides, RunMode.RUN, from_shell)
-        except ConfigCompositionException as error:
-            path, group = _unused_override(error) or ("", "")
-            experiment = self.repository.load_config(path) if path.startswith("experiment/") else None
-            if not experiment or group in map(key_of, overrides):
-                raise
-            choices = [
-                f"{group}={'null' if each.value is None else each.value}"
-                for each in experiment.defaults_list or []
-                if isinstance(each, GroupDefault) and each.override and each.group == f"/{group}"
-            ]
-            if not choices:
-                raise
-        return self._compose(config_name, [choices[-1], *overrides], from_shell)
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Merges the files once for each choice of groups, so that a finished sweep answers in seconds."""
@@ -235,17 +278,6 @@ def _anchor_variables(hydra: DictConfig) -> None:
     written: Any = OmegaConf.to_container(hydra.job.env_set)
     for name, value in written.items():
         hydra.job.env_set[name] = re.sub(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}", r"${hydra:..\1}", value)
-
-
-def _unused_override(error: ConfigCompositionException) -> tuple[str, str] | None:
-    """The file and the group, if the error is that a file overrides a group which is listed too late.
-
-    Hydra's errors have no fields, so these come from the frame that raised it.
-    """
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if frame.f_code is not Overrides.ensure_overrides_used.__code__ or not frame.f_locals["choices"]:
-        return None
-    return frame.f_locals["meta"].containing_config_path or "", frame.f_locals["key"]
 
 
 def _adapt(hydra: DictConfig) -> None:

@@ -1,5 +1,6 @@
 """From a composed Hydra config to the settings of one run."""
 
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,14 +21,8 @@ from rlframe.config.interpolation import (
 )
 from rlframe.config.nested import flatten, is_under, select
 from rlframe.config.overrides import key_of
-from rlframe.config.presets import (
-    check_user_presets,
-    hydra_node,
-    is_atari,
-    preset_for,
-    user_config_dirs,
-    with_preset,
-)
+from rlframe.config.preset_layer import PresetLayer, with_current_preset
+from rlframe.config.presets import hydra_node, is_atari, user_config_dirs
 from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
 from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
@@ -88,6 +83,7 @@ def make_job(config: DictConfig) -> Job:
 
 
 def _make_job(config: DictConfig, variables_read: dict[str, str]) -> Job:
+    config = _with_its_preset(config)
     written, hydra = _plain(config), hydra_node(config)
     if hydra and "hydra" not in written:
         written["hydra"] = _plain(hydra)
@@ -96,14 +92,14 @@ def _make_job(config: DictConfig, variables_read: dict[str, str]) -> Job:
     values, env_set = _resolve(config, written)
     secrets.remember(env_set)
     secret_keys = find_secrets(written, values, variables_read, env_set)
-    user_dirs = user_config_dirs(config)
     typed = set(map(key_of, overrides))
-    notes = check_own_keys(written, list(typed), user_dirs)
-    chosen = _chosen(written, typed)
+    notes = check_own_keys(written, list(typed), user_config_dirs(config))
+    if layer := PresetLayer.of(config):
+        layer.note_assignments(config)
+        values["preset_files"] = layer.files
+    chosen = _chosen(written, typed, layer)
     algo, env = values.get("algo"), values.get("env")
     if isinstance(algo, dict) and isinstance(env, dict):  # otherwise the schema says what is wrong
-        if values.get("preset") != "none":
-            check_user_presets(written, values, user_dirs)
         _settle_pacing(algo, chosen, typed)
         notes += _notes_on_unused(values, chosen)
         _settle_env(env)
@@ -117,11 +113,20 @@ def _make_job(config: DictConfig, variables_read: dict[str, str]) -> Job:
     return Job(settings, overrides, notes, env_set, written if hydra else None)
 
 
+def _with_its_preset(config: DictConfig) -> DictConfig:
+    """`env.id` may read Hydra's runtime, or a variable that only the job has."""
+    env = config.get("env") if PresetLayer.of(config) else None
+    if not (isinstance(env, DictConfig) and OmegaConf.is_interpolation(env, "id") and hydra_node(config)):
+        return with_current_preset(config)
+    with as_in_its_job(config), env_override(dict(HydraConfig.get().job.env_set)):
+        return with_current_preset(config)
+
+
 def _resolve(config: DictConfig, written: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings and the environment variables, as the job will see them."""
     keys = [key for key in written if key in Settings.model_fields]
     if not select(written, "hydra.job.env_set"):
-        values = with_preset({key: written[key] for key in keys}, preset_for(config))
+        values = copy.deepcopy({key: written[key] for key in keys})
         if "${" not in str(values) and "???" not in str(values):
             return values, {}
     with as_in_its_job(config):
@@ -154,12 +159,13 @@ def _plain(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, enum_to_str=True))
 
 
-def _chosen(written: dict[str, Any], typed: set[str]) -> dict[str, Any]:
-    """A key that still reads ${tuned:...} was left to the preset. A stored config has none such."""
-    leaves = flatten(written)
-    left = {key for key, value in leaves.items() if str(value).startswith("${tuned:")}
-    keys = leaves.keys() - left if left else leaves.keys() & typed
-    return {key: leaves[key] for key in keys if leaves[key] is not None}
+def _chosen(written: dict[str, Any], typed: set[str], layer: PresetLayer | None) -> dict[str, Any]:
+    """The values that the user set, by dotted key. A stored config tells only of those that were typed."""
+    return {
+        key: value
+        for key, value in flatten({key: written[key] for key in written if key != "hydra"}).items()
+        if value is not None and (layer.is_chosen(key) if layer else key in typed)
+    }
 
 
 def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
@@ -175,12 +181,14 @@ def _settle_pacing(algo: dict[str, Any], chosen: dict[str, Any], typed: set[str]
         if algo.get(theirs) is None or ours not in algo:
             continue
         typed_ours, typed_theirs = f"algo.{ours}" in typed, f"algo.{theirs}" in typed
-        if f"algo.{ours}" in chosen and typed_ours == typed_theirs:  # otherwise the command line wins
+        chose_ours, chose_theirs = f"algo.{ours}" in chosen, f"algo.{theirs}" in chosen
+        if chose_ours and chose_theirs and typed_ours == typed_theirs:  # otherwise the command line wins
             raise UsageError(
                 f"algo.{ours} and algo.{theirs} set the same thing. Keep algo.{ours}, which means the same "
                 f"at any env.n, and set algo.{theirs}=null; or the other way round."
             )
-        algo[theirs if typed_ours and algo[ours] is not None else ours] = None
+        ours_wins = typed_ours or (chose_ours and not chose_theirs)
+        algo[theirs if ours_wins and algo[ours] is not None else ours] = None
 
 
 def _settle_env(env: dict[str, Any]) -> None:

@@ -233,7 +233,7 @@ class Settings(Section):
     name: Text | None = None
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 0
     total_timesteps: Count
-    preset: Literal["auto", "revised", "none"] = "auto"
+    preset: Literal["auto", "none"] = "auto"
     engine: Literal["fast", "sb3"] = "fast"
     continue_from: Source | None = None
     init_from: Source | None = None
@@ -249,6 +249,8 @@ class Settings(Section):
     wandb: WandbSettings = Field(default_factory=WandbSettings)
     hydra_paths: dict[str, str] = Field(default_factory=dict)
     """What ${hydra:runtime.cwd} and ${hydra:runtime.output_dir} stand for in the other settings."""
+    preset_files: list[str] | None = None
+    """The presets whose values are among these settings, if that is known."""
 
     algo: AlgoSettings
     env: EnvSettings

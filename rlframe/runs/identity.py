@@ -26,6 +26,7 @@ OUTSIDE = (
     "log_every",
     "wandb",
     "preset",
+    "preset_files",
     "hydra_paths",
     "algo.on_policy",
     "algo.stats_window_size",

@@ -7,8 +7,6 @@ from rlframe.algos.build import BuiltModel
 from rlframe.algos.devices import is_wide
 from rlframe.buffers.sizing import BufferPlan, HeadStart
 from rlframe.checkpoint.run import Run
-from rlframe.config.concealing import revealed
-from rlframe.config.presets import find_preset, project_config_dirs, revised_preset
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.config.values import format_bytes
 from rlframe.envs.spaces import env_action_space, is_integer_box
@@ -37,7 +35,7 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
         + (", normalised" if env.normalize else ""),
         "device": f"{device}, {threads}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
-        "preset": _preset(revealed(settings)),
+        "preset": _preset(settings),
         "updates": _updates(built, head_start),
         "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, head_start),
         "best": best and _best(best),
@@ -92,18 +90,10 @@ def _best(best: BestModelSettings) -> str | None:
     return f"by the {'highest' if best.mode == 'max' else 'lowest'} {best.metric} in {source}"
 
 
-def _preset(settings: Settings) -> str:
-    algo, env_id = settings.algo.name, settings.env.id
-    built_in, found = (find_preset(algo, env_id, folders) for folders in ([], project_config_dirs()))
-    if settings.preset == "none" or not found:
-        return "none: SB3's defaults"
-    if found != built_in:
-        return f"your own for {algo} on {env_id}"
-    if not revised_preset(algo, env_id):
-        return f"tuned for {algo} on {env_id}"
-    if settings.preset == "revised":
-        return f"revised for {algo} on {env_id}"
-    return f"tuned for {algo} on an older version of {env_id}; preset=revised has learned faster here"
+def _preset(settings: Settings) -> str | None:
+    if settings.preset_files is None:
+        return None
+    return ", then ".join(settings.preset_files) or "none: SB3's defaults"
 
 
 def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:

@@ -52,7 +52,7 @@ def test_precedence_is_defaults_preset_experiment_command_line():
     assert (algo.batch_size, algo.learning_rate, algo.gamma, algo.tau) == (256, 3e-3, 0.5, 0.25)
 
 
-@pytest.mark.parametrize("override", ["env.id=Hopper-v5", "preset=none"])
+@pytest.mark.parametrize("override", ["env.id=Ant-v5", "preset=none"])
 def test_a_preset_follows_the_env_id(override):
     algo = settings(override).algo
     assert (algo.learning_rate, algo.replay_ratio, algo.policy_kwargs.net_arch) == (3e-4, 1, None)
@@ -80,7 +80,7 @@ def test_known_identities():
         ("buffer=memory buffer.limit=8GB", "buffer=memory buffer.limit=8e9"),
         ("algo.learning_rate=lin_3e-4", "algo.learning_rate={schedule:linear,start:0.0003}"),
         ("algo.buffer_size=5000", "buffer.size=5e3"),
-        ("algo.action_noise=normal", "algo.action_noise.sigma=0.1"),
+        ("algo.action_noise.type=normal", "algo.action_noise.sigma=0.1"),
         ("algo=ppo buffer=fraction", "algo=ppo"),
         ("algo.gamma=0.98 env.clip_obs=5", ""),
         ("output_dir=x device=cpu threads=2 env.workers=1 restart=true log_every=5 callbacks=[]", ""),
@@ -149,6 +149,7 @@ def test_an_experiment_reads_the_same_however_it_was_saved(header, encoding):
         ),
         ("conf/experiment/mine.yaml", "a: [1", "experiment=mine", "not valid YAML"),
         ("conf/algo/ppo.yaml", "gamma: 0.5", "algo=ppo", "name of a built-in config"),
+        ("conf/config.yaml", "algo: {gamma: 0.5}", "algo=ppo", "use --config-name"),
         ("conf/callbacks/mine.yaml", "_target_: a.B", "callbacks=[mine]", "sits under a name"),
     ],
 )

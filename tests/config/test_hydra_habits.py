@@ -15,6 +15,7 @@ from rlframe import app
 from rlframe.config.compose import compose_job
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.python_objects import id_for_env
+from rlframe.runs.identity import run_id
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_a_whole_config_inside_another_keeps_its_preset(asked):
     whole = create_hydra().compose_config("config", ["algo=ppo", "env=cartpole"], RunMode.RUN)
     whole = {key: value for key, value in OmegaConf.to_container(whole).items() if key != "hydra"}
     rlframe.train(OmegaConf.create({"trial": 3, "rl": whole | {"seed": "${trial}"}}).rl)
-    assert asked == [compose_job(["algo=ppo", "env=cartpole", "seed=3"]).settings]
+    assert run_id(*asked) == run_id(compose_job(["algo=ppo", "env=cartpole", "seed=3"]).settings)
 
 
 def test_a_script_that_changes_directory_finds_its_runs(asked, monkeypatch, tmp_path):
@@ -51,7 +52,7 @@ def test_a_script_that_changes_directory_finds_its_runs(asked, monkeypatch, tmp_
 
 
 def test_an_experiment_chooses_among_the_users_own_groups():
-    write("conf/mine.yaml", "defaults: [config, {net: small}, _self_]")
+    write("conf/mine.yaml", "defaults: [{net: small}, config, _self_]")
     write("conf/net/small.yaml", "width: 4")
     write("conf/net/big.yaml", "width: 6")
     write("conf/experiment/wide.yaml", "defaults: [{override /net: big}]")

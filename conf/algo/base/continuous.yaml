@@ -2,7 +2,7 @@
 defaults: [off_policy, _self_]
 
 action_noise:
-  type: ${tuned:action_noise.type,null}  # normal | ornstein_uhlenbeck
-  sigma: ${tuned:action_noise.sigma,null}
+  type: null  # normal | ornstein_uhlenbeck
+  sigma: null
 policy_kwargs:
-  n_critics: ${tuned:policy_kwargs.n_critics,null}
+  n_critics: null

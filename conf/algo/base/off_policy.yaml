@@ -1,13 +1,13 @@
 # @package algo
 defaults: [common, _self_]
 
-replay_ratio: ${tuned:replay_ratio,1}  # updates per transition
-train_every: ${tuned:train_every,1}  # transitions between updates
-learning_starts: ${tuned:learning_starts,100}
-batch_size: ${tuned:batch_size,256}
-gamma: ${tuned:gamma,0.99}
-n_steps: ${tuned:n_steps,1}  # n-step returns
-optimize_memory_usage: ${tuned:optimize_memory_usage,false}
+replay_ratio: 1  # updates per transition
+train_every: 1  # transitions between updates
+learning_starts: 100
+batch_size: 256
+gamma: 0.99
+n_steps: 1  # n-step returns
+optimize_memory_usage: false
 
 # Derived from the keys above and from `buffer`. One that you set keeps SB3's meaning.
 gradient_steps: null

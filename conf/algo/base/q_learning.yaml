@@ -1,9 +1,9 @@
 # @package algo
 defaults: [off_policy, _self_]
 
-replay_ratio: ${tuned:replay_ratio,0.25}
-train_every: ${tuned:train_every,4}
-batch_size: ${tuned:batch_size,32}
-tau: ${tuned:tau,1.0}
-target_update_interval: ${tuned:target_update_interval,10_000}  # transitions
-exploration_initial_eps: ${tuned:exploration_initial_eps,1.0}
+replay_ratio: 0.25
+train_every: 4
+batch_size: 32
+tau: 1.0
+target_update_interval: 10_000  # transitions
+exploration_initial_eps: 1.0

@@ -1,6 +1,6 @@
 # @package env
 id: ???  # a Gymnasium id, module:Id-v0, or the import path of a class or a factory
-n: ${tuned:env.n,1}
+n: 1
 workers: auto  # processes that host the envs; 0 is in-process
 vector: false  # use the registered id's own vector implementation
 restore: auto  # how envs come back on a resume: auto | replay | snapshot | reset
@@ -11,15 +11,15 @@ kwargs: {}
 eval_kwargs: {}  # laid over kwargs for evaluation
 metrics: {}  # keys of info, and how each is reduced over an episode: sum | mean | max | min | last
 atari: auto  # the standard Atari preprocessing; auto follows the id
-wrappers: ${tuned:env.wrappers,[]}
-vec_wrappers: ${tuned:env.vec_wrappers,[]}
-frame_stack: ${tuned:env.frame_stack,null}  # null is 4 for Atari, and otherwise 1
+wrappers: []
+vec_wrappers: []
+frame_stack: null  # null is 4 for Atari, and otherwise 1
 
 # VecNormalize
-normalize: ${tuned:env.normalize,false}
-norm_obs: ${tuned:env.norm_obs,true}
-norm_reward: ${tuned:env.norm_reward,true}
-norm_obs_keys: ${tuned:env.norm_obs_keys,null}  # of a Dict: null is every Box that is not an image
-norm_gamma: ${tuned:env.norm_gamma,null}  # null is algo.gamma
-clip_obs: ${tuned:env.clip_obs,10.0}
-clip_reward: ${tuned:env.clip_reward,10.0}
+normalize: false
+norm_obs: true
+norm_reward: true
+norm_obs_keys: null  # of a Dict: null is every Box that is not an image
+norm_gamma: null  # null is algo.gamma
+clip_obs: 10.0
+clip_reward: 10.0

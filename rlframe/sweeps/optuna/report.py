@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
+from rlframe.config.preset_layer import SELECTORS, with_current_preset
 from rlframe.config.presets import options
 from rlframe.config.secrets import is_secret
 from rlframe.errors import RunError
@@ -51,13 +52,20 @@ def trial_row(trial: FrozenTrial) -> str:
 
 def experiment_text(planner: Planner, overrides: Sequence[str], comment: str) -> str:
     """The groups, and whatever differs from them. `experiment=` this file then names the same run."""
-    values: Any = OmegaConf.to_container(planner.compose(overrides))
+    config = planner.compose(overrides)
+    values: Any = OmegaConf.to_container(config)
     hydra = values.pop("hydra")
     choices = hydra["runtime"]["choices"]
     groups: dict[str, Any] = {group: choices[group] for group in _GROUPS if choices.get(group)}
     groups["callbacks"] = [name for name in values.get("callbacks") or {} if name in options("callbacks")]
     chosen = [f"{group}={choice}".replace("'", "") for group, choice in groups.items()]
     plain = planner.loader.load_configuration("config", chosen, RunMode.RUN)
+    selectors = [key for key in SELECTORS if OmegaConf.select(plain, key) != OmegaConf.select(config, key)]
+    for key in selectors:
+        OmegaConf.update(plain, key, OmegaConf.select(config, key))
+    plain = with_current_preset(plain)
+    for key in selectors:  # so that the file sets them
+        OmegaConf.update(plain, key, None)
 
     changed = _difference(values, OmegaConf.to_container(plain))
     changed.pop("output_dir", None)

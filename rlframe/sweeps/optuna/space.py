@@ -11,6 +11,7 @@ from pydantic import Field
 
 from rlframe.config.nested import is_under
 from rlframe.config.overrides import choices_of, key_of, parse
+from rlframe.config.preset_layer import PresetLayer
 from rlframe.config.schema import Mode
 from rlframe.config.values import Auto, Count, CountOrZero, Kwargs, Text, expecting
 from rlframe.errors import UsageError
@@ -97,9 +98,12 @@ def make_space(planner: Planner, overrides: Sequence[str], options: TuningOption
 
 def _default_space(planner: Planner, fixed: list[str], options: TuningOptions) -> dict[str, Distribution]:
     algo, given = planner.run(fixed).job.settings.algo.name, set(map(key_of, fixed))
+    layer = PresetLayer.of(planner.compose(fixed))
+    lineage = [algo, *reversed(layer.algos if layer else [])]  # a variant has the space of what it builds on
+    space = next((options.default_spaces[name] for name in lineage if name in options.default_spaces), {})
     defaults = [
         text
-        for text in as_overrides(options.default_spaces.get(algo, {}))
+        for text in as_overrides(space)
         if not is_under(key_of(text), *given - {"algo"}) and _RIVALS.get(key_of(text)) not in given
     ]
     if not defaults:

@@ -5,6 +5,7 @@ So whatever it keeps on its class or in its module starts the same each time.
 """
 
 import copy
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,10 +37,12 @@ class IsolatedHosts:
         self._is_reusable = not (self.is_users or recipe.is_vector)
         self._idle: list[AnyHost] = []
         self._templates: list[Worker] = []
-        uses_cuda = "torch" in code.packages and sys.modules["torch"].cuda.is_initialized()
+        needs_new_interpreter = code.has_ties or code.packages & _AVERSE_TO_FORKS
         if not (self.is_users or in_parallel):
             self._new_host: Any = partial(InProcess, recipe)
-        elif (uses_cuda or code.has_ties or code.packages & _AVERSE_TO_FORKS) and _can_be_sent(recipe):
+        elif (needs_new_interpreter or ("torch" in code.packages and _forks_lack_cuda())) and _can_be_sent(
+            recipe
+        ):
             self._new_host = partial(Worker.spawn, recipe, description)
         else:
             self._templates = [Worker.fork_this_process(recipe, description)]
@@ -96,6 +99,25 @@ class IsolatedHosts:
         for hosts in (self._idle, self._templates):
             while hosts:
                 hosts.pop().close()
+
+
+def _forks_lack_cuda() -> bool:
+    """Whether this machine has a GPU that a fork of this process could not use.
+
+    A call of `torch.cuda.is_available()` causes that and leaves `is_initialized()` false, so this tries.
+    """
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized():
+        return True
+    if not cuda.device_count():  # which asks the driver without starting CUDA
+        return False
+    if (child := os.fork()) == 0:
+        try:
+            cuda.init()
+        except BaseException:
+            os._exit(1)
+        os._exit(0)
+    return os.waitpid(child, 0)[1] != 0
 
 
 def _can_be_sent(recipe: Recipe) -> bool:

@@ -47,3 +47,27 @@ def test_a_modules_threads_and_files_are_neither_lost_nor_shared(train_anew):
 
 def test_an_info_may_hold_what_does_not_pickle(train_anew):
     assert status(train_anew("env.id=tied.OddInfos"))["eval_return"] < 0
+
+
+GPU_MODULE = """
+import os, toys, torch
+
+def init(importer=os.getpid()):
+    if os.getpid() != importer:
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+torch.cuda.init = init  # as it behaves once this module has called torch.cuda.is_available()
+
+class OnTheGpu(toys.Walk):
+    def __init__(self):
+        super().__init__()
+        torch.cuda.init()
+"""
+
+
+@pytest.mark.slow
+def test_an_env_is_evaluated_where_it_can_use_cuda(train_anew, tmp_path, monkeypatch):
+    (tmp_path / "tied.py").write_text(GPU_MODULE)
+    monkeypatch.setattr("torch.cuda.init", None)  # so that it is put back
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    assert status(train_anew("env.id=tied.OnTheGpu", "env.n=1", "device=cpu"))["eval_return"] < 0

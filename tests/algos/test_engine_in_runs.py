@@ -1,8 +1,9 @@
 """The fast engine as a run sees it: its threads, its falling back, and the presets that it covers."""
 
 import pytest
-from cases import CASES, INTERRUPTIBLE, SAC, WALK
+from cases import CASES, INTERRUPTIBLE, SAC, TINY, WALK
 from comparing import differences, status
+from processes import cli
 
 from rlframe.config.compose import compose_job
 from rlframe.config.presets import options, presets_of
@@ -50,3 +51,9 @@ def test_three_in_four_presets_without_images_run_fast():
                 if not has_images(run.model.observation_space):
                     is_fast.append(run.built.engine is not None)
     assert sum(is_fast) / len(is_fast) >= 0.75
+
+
+@pytest.mark.slow
+def test_with_numbas_jit_disabled_a_run_trains_on_sb3(tmp_path):
+    result = cli(*TINY, *SAC, *WALK, cwd=tmp_path, env={"NUMBA_DISABLE_JIT": "1"})
+    assert result.returncode == 0 and "sb3 (NUMBA_DISABLE_JIT is set)" in result.stdout, result.stderr

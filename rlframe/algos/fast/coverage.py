@@ -88,7 +88,13 @@ def why_not_fast(model: Algorithm) -> str | None:
     named_class: Any = getattr(model, "_users_class", type(model))
     if not is_library_code(named_class.train):  # which may read the gradients
         return "an overridden train runs in torch"
-    return why_not_its_parts(model)
+    return why_not_its_parts(model) or _why_not_numba()
+
+
+def _why_not_numba() -> str | None:
+    import numba  # only now, since it is slow to import
+
+    return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None  # type: ignore[attr-defined]
 
 
 def why_not_its_parts(model: Algorithm) -> str | None:

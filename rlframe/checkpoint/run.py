@@ -67,7 +67,7 @@ class Run:
         """Opens the logs where `history` left them."""
         self.folder, self.digests = folder, WeightDigests(folder.digests_file, self.model)
         self.state_writer = StateWriter(folder.blobs)
-        self.history = store.patient(History)(folder, self.settings, history)
+        self.history = store.retrying(History)(folder, self.settings, history)
         self.model.set_logger(self.history.logger)
         self.pool.on_episode = self.history.add_episode
         try:
@@ -112,7 +112,7 @@ class Run:
             log.warning(f"This resume is not exact: {'; '.join(reasons)}.")
         self.inexact_reasons += [reason for reason in reasons if reason not in self.inexact_reasons]
 
-    @store.patient
+    @store.retrying
     def save(self, *, with_buffer: bool, with_statistics: bool) -> None:
         model, step = self.model, self.model.num_timesteps
         facts = {
@@ -129,7 +129,7 @@ class Run:
                 learner["unsaved"] += self.buffer.save(staging) if self.buffer and with_buffer else []
                 envs = self.pool.journal.state_dict()
                 # Last, so that the disk syncs the shared files meanwhile.
-                write_policy(staging, model, with_statistics=with_statistics)
+                write_policy(staging, model, self.settings, with_statistics=with_statistics)
             state = {
                 "learner": learner,
                 "envs": envs,

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 
 from rlframe.config.schema import Settings
+from rlframe.config.secrets import conceal_override, reveal
 from rlframe.envs.seeding import preserving_globals
 from rlframe.errors import UsageError
 from rlframe.runs import store
@@ -35,7 +37,7 @@ class WandbWriter(KVWriter):
         id_file = folder.path / "wandb_id.txt"
         if not id_file.exists():
             store.write_atomically(id_file, secrets.token_hex(8).encode())
-        arguments: dict[str, Any] = settings.wandb.model_dump() | {
+        arguments: dict[str, Any] = reveal(settings.wandb.model_dump()) | {
             "id": store.read_bytes(id_file).decode().strip(),
             "resume": "allow",
             "name": f"{settings.algo.name}/{folder.path.name}",
@@ -53,7 +55,7 @@ class WandbWriter(KVWriter):
         for mode in dict.fromkeys([settings.wandb.mode, "offline"]):
             arguments["mode"] = mode
             try:
-                with preserving_globals():
+                with preserving_globals(), _concealing_the_command():
                     self._run = wandb.init(**arguments, settings=wandb.Settings(**options))
                 return
             except Exception as error:
@@ -98,3 +100,13 @@ class WandbWriter(KVWriter):
             if not self._has_warned:
                 log.warning(f"wandb: {error!r}. The run goes on, and W&B may lack some of its scalars.")
             self._has_warned = True
+
+
+@contextmanager
+def _concealing_the_command() -> Iterator[None]:
+    """W&B records the command line, which may hold the text of hydra.job.env_set."""
+    typed, sys.argv = sys.argv, list(map(conceal_override, sys.argv))
+    try:
+        yield
+    finally:
+        sys.argv = typed

@@ -2,14 +2,19 @@
 
 import io
 import pickle
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
+from rlframe.config import secrets
+from rlframe.config.nested import map_text
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.runs import store
@@ -27,15 +32,46 @@ FOR_PREDICTION: dict[str, Any] = {
 }
 
 
-def write_policy(folder: Path, model: BaseAlgorithm, *, with_statistics: bool = True) -> None:
+def write_policy(
+    folder: Path, model: BaseAlgorithm, settings: Settings | None = None, *, with_statistics: bool = True
+) -> None:
     env, statistics = model.get_env(), model.get_vec_normalize_env()
     assert env is not None
-    model.save(zipped := io.BytesIO())  # given a path, SB3 answers some errors by writing under another name
+    zipped = io.BytesIO()  # given a path, SB3 answers some errors by writing under another name
+    with _concealing_arguments(model, _secrets_of_model(settings) if settings else []):
+        model.save(zipped)
     (folder / MODEL).write_bytes(zipped.getbuffer())
     if statistics is not None and with_statistics:
         (folder / STATISTICS).write_bytes(pickle.dumps(statistics))
     pool: Any = env.unwrapped
     (folder / SPACES).write_bytes(pickle.dumps(tuple(pool.description[:2])))
+
+
+def _secrets_of_model(settings: Settings) -> list[str]:
+    """The placeholders among the arguments of the algorithm, its policy and its buffer."""
+    return [match[0] for match in secrets.PLACEHOLDER.finditer(f"{settings.algo!r} {settings.buffer!r}")]
+
+
+@contextmanager
+def _concealing_arguments(model: BaseAlgorithm, placeholders: list[str]) -> Iterator[None]:
+    """SB3 saves a model's attributes, such as `policy_kwargs`, in the zip."""
+    by_text = {secrets.reveal(placeholder): placeholder for placeholder in placeholders}
+    plain = _attributes_holding(vars(model), by_text)
+    vars(model).update(map_text(plain, lambda text: secrets.replace_texts(text, by_text)))
+    try:
+        yield
+    finally:
+        vars(model).update(plain)
+
+
+def _attributes_holding(attributes: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    found = {}
+    for name, value in attributes.items() if wanted else ():
+        texts: list[str] = []
+        map_text(value, texts.append)
+        if any(part in text for text in texts for part in wanted):
+            found[name] = value
+    return found
 
 
 class SavedPolicy:
@@ -52,9 +88,15 @@ class SavedPolicy:
                 f"{self.folder} has no {STATISTICS}, without which its policy cannot read observations. "
                 "It was saved with callbacks.checkpoint.save_vecnormalize=false; use best or final."
             )
+        replaced = FOR_PREDICTION
+        if placeholders := _secrets_of_model(settings):
+            saved = load_from_zip_file(io.BytesIO(self.files[MODEL]), custom_objects=replaced, device="cpu")[
+                0
+            ]
+            replaced = replaced | secrets.reveal(_attributes_holding(saved or {}, placeholders))
         with ignoring_schedule_warnings():
             zipped = io.BytesIO(self.files[MODEL])
-            model = algorithm_class(settings).load(zipped, device=device, custom_objects=FOR_PREDICTION)
+            model = algorithm_class(settings).load(zipped, device=device, custom_objects=replaced)
         return model, pickle.loads(self.files[STATISTICS]) if STATISTICS in self.files else None
 
     def raw_spaces(self) -> tuple[spaces.Space, spaces.Space]:
@@ -67,7 +109,7 @@ class SavedPolicy:
             (folder / name).write_bytes(content)
 
 
-@store.patient
+@store.retrying
 def saved_policies(run: RunFolder) -> dict[str, Path]:
     """By name: best, final, and then steps, newest first. A copy of one such folder holds only itself."""
     if (run.path / MODEL).is_file():

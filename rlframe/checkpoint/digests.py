@@ -41,7 +41,7 @@ class WeightDigests:
         self._updates_at_resume = update_count(self._model)
         self.start_from_checkpoint()
 
-    @store.patient
+    @store.retrying
     def start_from_checkpoint(self) -> None:
         step = self._model.num_timesteps
         self._expected = {later: digest for later, digest in self._expected.items() if later > step}

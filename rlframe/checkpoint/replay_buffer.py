@@ -76,7 +76,7 @@ class BufferState:
             self._saved, self._saved_step, self._staged = self._staged, self._model.num_timesteps, None
             self._rewritten = None
 
-    @store.patient
+    @store.retrying
     def load(self, checkpoint: Path, damaged: list[Segment]) -> str | None:
         """Returns the reason if the buffer is not as it was."""
         self._follow_the_model()

@@ -177,7 +177,7 @@ class Journal:
             "hash_seed": hash("rlframe"),
         }
 
-    @store.patient
+    @store.retrying
     def load_state_dict(self, state: dict[str, Any], folder: Path) -> None:
         """Goes on with a journal whose envs have been brought back. `folder` may be another run's."""
         self._kept, self._count, self._has_ever_reset = (

@@ -14,7 +14,7 @@ _BUFFER_FILES = "buffer.*"
 _SUSPECT_ROWS = "rows.txt"
 
 
-@store.patient
+@store.retrying
 def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
     for step in steps:
         store.discard(folder.checkpoint(step))
@@ -26,7 +26,7 @@ def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
         file.unlink()
 
 
-@store.patient
+@store.retrying
 def set_damage_aside(folder: RunFolder, resumed_step: int, has_damaged_rows: bool) -> None:
     """The checkpoints after the one that a run resumes from go to damaged/, and so do their rows.
 
@@ -70,7 +70,7 @@ def has_buffer(checkpoint: Path) -> bool:
     return bool(store.entries(checkpoint, _BUFFER_FILES))
 
 
-@store.patient
+@store.retrying
 def freeable_bytes(folder: RunFolder) -> int:
     """Of the buffer, the envs' journal, every checkpoint but the last, and what a kill left half deleted."""
     steps = folder.checkpoint_steps()
@@ -82,7 +82,7 @@ def freeable_bytes(folder: RunFolder) -> int:
     return sum(file.stat().st_size for file in files if file.is_file()) or len(leftovers)
 
 
-@store.patient
+@store.retrying
 def free_disk(folder: RunFolder) -> None:
     with folder.claimed():
         folder.clean_up()

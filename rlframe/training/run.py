@@ -27,7 +27,13 @@ from rlframe.runs.identity import as_stored_in
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.log_file import logging_to
 from rlframe.runs.queue import known_to_slurm
-from rlframe.runs.repeating import start_over, warn_of_other_scoring, warn_of_other_variables
+from rlframe.runs.repeating import (
+    set_unresumable_progress_aside,
+    start_over,
+    warn_of_other_scoring,
+    warn_of_other_variables,
+    with_stored_retention,
+)
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
 from rlframe.system.output import ignoring_output_errors
@@ -44,6 +50,7 @@ def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status
     job = replace(job, settings=settings, overrides=list(map(conceal_override, job.overrides)))
     if job.settings.restart:
         start_over(folder)
+    job = with_stored_retention(job, folder)
     warn_of_other_variables(job, folder)
     status = _read_status(folder)
     if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only
@@ -62,12 +69,13 @@ def _train(
     with logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
         python_objects.pickled_env(job.settings.env.id)
         folder.clean_up()
+        set_unresumable_progress_aside(folder, status)
         folder.write_hydra_files(job)
         with _importing_quickly():
             from rlframe.training.trainer import train
 
         train(job, folder, status, stop, on_progress)
-        store.patient(folder.queue_file.unlink)(missing_ok=True)
+        store.retrying(folder.queue_file.unlink)(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status
 

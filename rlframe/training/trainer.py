@@ -31,6 +31,7 @@ from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.policy.files import write_policy
 from rlframe.runs import lock, provenance, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.repeating import set_unresumable_progress_aside
 from rlframe.runs.retention import set_damage_aside
 from rlframe.runs.status import OnProgress, Status
 from rlframe.system.signals import StopRequest, TrialPruned
@@ -66,6 +67,7 @@ def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_pro
                 log.warning(f"{cause} The signal may have ended its simulator, so the run stops unsaved.")
                 raise stop.interruption from None
             log.warning(f"{cause} Restart {restart} of {env.max_restarts}.")
+            set_unresumable_progress_aside(folder, status)
     return None
 
 
@@ -296,24 +298,19 @@ def _announce(job: Job, folder: RunFolder, status: Status, run: Run, start: Chec
     if type(start) is Checkpoint:
         status.resumes += 1
         log.info(f"Resuming from step {start.step:,}.")
-    elif status.step and isinstance(start, WarmStart):
-        log.warning(
-            f"This run reached step {status.step:,} but has no checkpoint. "
-            f"Starting from step {run.head_start.step:,}."
-        )
     status.mark_running()
     folder.write_settings(job.settings)
     status.write(folder.status_file)
     provenance.record_start(folder.provenance_file, **run.conditions)
 
 
-@store.patient
+@store.retrying
 def _finish(run: Run, status: Status) -> None:
     refuse_if_diverged(run.model)
     finished = status.model_copy()
     finished.mark_finished()
     with store.committing(run.folder.final, step=finished.step, status=finished.model_dump()) as staging:
-        write_policy(staging, run.model)
+        write_policy(staging, run.model, run.settings)
         run.folder.copy_settings_to(staging)
     status.mark_finished()
     status.write(run.folder.status_file)

@@ -22,7 +22,7 @@ import numpy as np
 import zstandard
 
 from rlframe.buffers.frames import FrameArray, FrameCodec, copy_rows
-from rlframe.runs import store
+from rlframe.runs import migrations, store
 from rlframe.runs.retention import BUFFER_INDEX
 from rlframe.snapshot import pickling
 
@@ -108,9 +108,10 @@ class RowIndex:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         record = np.dtype([(name, dtype, tuple(shape)) for name, dtype, shape in values["record"]])
-        segments = (Segment(**{"size": s["rows"] * record.itemsize} | s) for s in values["segments"])
+        values = migrations.upgrade_buffer_index(values, record.itemsize)
+        segments = (Segment(**segment) for segment in values["segments"])
         codecs: dict[str, FrameCodec] = {}
-        for each in values.get("frames", ()):
+        for each in values["frames"]:
             shape, dtype, count, axis = each["layout"]
             background = zstandard.decompress(base64.b64decode(each["background"]))
             codec = FrameCodec(tuple(shape), np.dtype(dtype), count, axis, background)
@@ -275,7 +276,10 @@ def read_index(checkpoint: Path) -> RowIndex | None:
 
 
 def read_attributes(opened: BinaryIO, resolve: Callable[[str], Any]) -> dict[str, Any] | None:
-    """Of a buffer that was pickled whole, less those with names that `resolve` lacks. None for format 1."""
+    """The attributes in a buffer.pkl, less those that refer to an object which `resolve` does not know.
+
+    Returns None if the file has an older layout, which `migrations` reads.
+    """
     if opened.read(len(ATTRIBUTES_MARK)) != ATTRIBUTES_MARK:
         opened.seek(0)
         return None

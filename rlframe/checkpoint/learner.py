@@ -18,10 +18,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rlframe.buffers.frames import FrameArray
 from rlframe.buffers.rows import STOCK_CLASSES
 from rlframe.buffers.storage import ATTRIBUTES_MARK, read_attributes
-from rlframe.checkpoint.model import keep_window_size
-from rlframe.envs import fields
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.vec_wrappers import vec_wrappers
+from rlframe.runs import migrations
 from rlframe.snapshot import Baseline, Snapshot
 from rlframe.snapshot.contents import CONTENT, offers_state
 from rlframe.snapshot.tracked import OWN_STATE
@@ -104,10 +103,10 @@ class LearnerState:
             snapshot = self._baseline.save(only=parts, constants=True, optional=optional)
         return snapshot
 
-    def load_state_dict(self, state: dict[str, Any], wanted: Wanted) -> list[str]:
-        """`state` is all of state.pkl. Returns the parts that could not be saved, or have no place now."""
-        if "learner" not in state:
-            self._load_format_1(state, wanted)
+    def load_state_dict(self, state: Snapshot | migrations.OldLearner, wanted: Wanted) -> list[str]:
+        """Returns the parts that could not be saved, or have no place now."""
+        if isinstance(state, migrations.OldLearner):
+            state.load_into(self._model, self._callbacks, self._wrappers, wanted)
             return []
 
         def is_wanted(name: str, key: str, how: str) -> bool:
@@ -116,7 +115,7 @@ class LearnerState:
             return wanted(part if part in _PARTS else "shared", attribute, how != "constant")
 
         try:
-            misplaced = self._baseline.load(state["learner"], wanted=is_wanted)
+            misplaced = self._baseline.load(state, wanted=is_wanted)
         except (AttributeError, ImportError) as error:  # a class has been renamed since
             log.debug("Restoring the learner failed.", exc_info=True)
             return [f"some of the state of your callbacks or networks could not be loaded ({error})"]
@@ -125,7 +124,7 @@ class LearnerState:
         if self._rollout_buffer is not None:
             vars(self._rollout_buffer).update(vars(self._last_rollout))
         return [
-            *(f"{text} could not be saved" for text in state["learner"]["unsaved"]),
+            *(f"{text} could not be saved" for text in state["unsaved"]),
             *(f"{name} was saved, and is not there to be restored" for name in misplaced[:3]),
         ]
 
@@ -146,34 +145,11 @@ class LearnerState:
         with file.open("rb") as opened:
             attributes = read_attributes(opened, self._baseline.resolve)
         if attributes is None:
-            self._load_attributes(file.read_bytes(), {"model.replay_buffer": buffer})
+            migrations.load_old_buffer(file.read_bytes(), self._model, self._wrappers)
         elif OWN_STATE in attributes:
             buffer.load_state_dict(attributes[OWN_STATE])
         else:
             vars(buffer).update(attributes)
-
-    def _load_format_1(self, state: dict[str, Any], wanted: Wanted) -> None:
-        self._load_attributes(state["model"], {"model": self._model}, lambda key: wanted("model", key, True))
-        keep_window_size(self._model)
-        if wanted("callbacks", "", True):
-            self._load_attributes(state["callbacks"], self._callbacks)
-        if wanted("wrappers", "", True):
-            self._load_attributes(state["envs"]["wrappers"], self._wrappers_of_format_1())
-
-    def _load_attributes(
-        self, saved: bytes, owners: dict[str, Any], wanted: Callable[[str], bool] = lambda key: True
-    ) -> None:
-        model, policy = self._model, self._model.policy
-        context = {"model": model, "pool": self._pool, **self._wrappers_of_format_1()}
-        context |= {
-            f"model.{name}": vars(model).get(name) for name in ("_logger", "replay_buffer", "rollout_buffer")
-        }
-        for name, part in [*policy.named_modules(), *policy.named_parameters(), *policy.named_buffers()]:
-            context |= {f"policy.{name}": part, f"optimizer.{name}": getattr(part, "optimizer", None)}
-        fields.load_attributes(saved, owners, context, wanted, model.device)
-
-    def _wrappers_of_format_1(self) -> dict[str, Any]:
-        return {f"env.{depth}": wrapper for depth, wrapper in enumerate(self._wrappers)}
 
 
 class _CallbackLocals:

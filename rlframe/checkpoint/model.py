@@ -90,13 +90,6 @@ def set_elapsed(model: BaseAlgorithm, seconds: float) -> None:
     model.start_time = time.time_ns() - int(seconds * 1e9)
 
 
-def keep_window_size(model: BaseAlgorithm) -> None:
-    """Format 1 brings the recent episodes back with the `stats_window_size` of their time."""
-    for name in ("ep_info_buffer", "ep_success_buffer"):
-        if getattr(model, name).maxlen != model._stats_window_size:
-            setattr(model, name, deque(getattr(model, name), maxlen=model._stats_window_size))
-
-
 def digest_of_learning(model: BaseAlgorithm) -> str:
     """Of the weights, and of the observations, which move even while the weights wait for an update."""
     weights = [tensor_memory(parameter).get(CONTENT) for parameter in model.policy.parameters()]

@@ -22,7 +22,7 @@ from rlframe.checkpoint.state_file import SavedState, damaged_blob_files, read_s
 from rlframe.envs.restore import EnvRestorer, Restored
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import RunError
-from rlframe.runs import store
+from rlframe.runs import migrations, store
 from rlframe.runs.folder import MODEL, STATISTICS, RunFolder
 from rlframe.runs.provenance import changed_modules
 from rlframe.runs.status import Origin, Verified
@@ -103,7 +103,7 @@ class Checkpoint:
         is_edited = changed_modules(self.conditions["code"], run.conditions["code"])
         keeps_constants = self.keeps_constants and not is_edited
         problems = run.learner.load_state_dict(
-            state, lambda part, key, is_change: is_change or keeps_constants
+            state["learner"], lambda part, key, is_change: is_change or keeps_constants
         )
         model_state.load_parameters(model, store.read_bytes(self.path / MODEL))
         for name, parameter in model.policy.named_parameters():
@@ -136,8 +136,8 @@ class Checkpoint:
         saved, workers = self.state["envs"], run.pool.workers
         if run.pool.metrics:
             run.pool.metrics.load_state_dict(self.state.get("metrics"))
-        if "pool" in saved:
-            return restorer.restore_format_1(saved["pool"])
+        if isinstance(saved, migrations.OldEnvs):
+            return restorer.restore_by_call(*saved.call)
         end = saved["end"]
         is_regrouped = end["shares_state"] and max(end["workers"], 1) != max(workers, 1)
         is_moved = end["workers"] != workers and (end["draws"] or is_regrouped)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlframe.runs import store
+from rlframe.runs import migrations, store
 from rlframe.runs.retention import BLOB_INDEX
 from rlframe.snapshot.blobs import Blobs
 
@@ -88,7 +88,7 @@ def read_state(checkpoint: Path, folder: Path) -> SavedState:
             files.append(BlobFile(name, len(content), zlib.crc32(content), frozenset(held)))
     unpickler = _StateUnpickler(io.BytesIO(store.read_bytes(checkpoint / STATE)))
     unpickler.blobs = blobs
-    state = unpickler.load()
+    state = migrations.upgrade_state(unpickler.load())
     if damaged:
         _mark_envs_incomplete(state["envs"], f"its large data, since {damaged[0]} is damaged")
     return SavedState(state, files)

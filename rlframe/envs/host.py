@@ -7,7 +7,7 @@ import math
 import pickle
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import psutil
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
-from rlframe.envs import fields, mistakes
+from rlframe.envs import mistakes
 from rlframe.envs.batches import batch, from_zero, join, start_of
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe, creator_of
@@ -38,7 +38,8 @@ from rlframe.envs.wrappers import (
     layers_of,
 )
 from rlframe.errors import RlframeError, RunError
-from rlframe.snapshot import Baseline
+from rlframe.runs import migrations
+from rlframe.snapshot import Baseline, blobs
 
 log = logging.getLogger(__name__)
 
@@ -354,19 +355,20 @@ class Host:
         ]
         return is_users, uses_torch
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self, known_blobs: Collection[str]) -> dict[str, Any]:
+        """The pool has the `known_blobs` already, so their contents are left out."""
         assert self._baseline is not None
+        # Each episode of these envs has a new Box2D world, which playing the open episode again restores.
+        is_box2d = bool(self._envs) and is_gymnasiums_box2d(self._envs[0].bare)
         with preserving_globals():  # a user's state_dict must not make checkpoints change the run
-            objects = self._baseline.save()
-        unsaved = objects["unsaved"] + objects["outside"]
-        if self._envs and is_gymnasiums_box2d(self._envs[0].bare):  # each of whose episodes has a new world
-            unsaved = [text for text in unsaved if "SwigPyObject" not in text]
+            objects = self._baseline.save(optional_classes=["SwigPyObject"] if is_box2d else [])
+        objects["blobs"] = blobs.without(objects["blobs"], known_blobs)
         generators = global_states()
         return {
             "objects": objects,
             "episodes": {name: episode.state_dict() for name, episode in self._open_episodes().items()},
             "generators": None if generators == self._generators_at_start else generators,
-            "unsaved": unsaved,
+            "unsaved": objects["unsaved"] + objects["outside"],
         }
 
     def load(self, snapshots: Sequence[dict[str, Any]], generators: Any, how: str) -> None:
@@ -389,7 +391,7 @@ class Host:
 
     def load_format_1(self, states: Sequence[bytes], generators: Any) -> None:
         for env, state in zip(self._envs, states, strict=True):
-            fields.load_env(env.layers(), env.simulator, state)
+            migrations.load_old_env(env.layers(), env.simulator, state, set_global_states)
         if generators:
             set_global_states(generators)
 

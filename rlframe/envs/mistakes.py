@@ -1,12 +1,13 @@
 """Plain words for an env that breaks Gymnasium's API: who did, what was expected, what came, and the fix."""
 
+import dis
 import inspect
 import math
-import re
 import reprlib
 import traceback
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import gymnasium as gym
@@ -77,9 +78,10 @@ def explain_creation(env_id: str, error: Exception) -> None:
 
 def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> None:
     """Raises if a mistake lies behind `error`. Wrappers hide the reply, so each layer is asked again."""
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    is_about_api = re.search("values to unpack|cannot unpack|unexpected keyword argument", str(error))
-    if not (is_about_api or _is_libraries(innermost)):
+    innermost, instruction = _where_raised(error)
+    is_unpacking = instruction.opname == "UNPACK_SEQUENCE"
+    is_bad_signature = isinstance(error, TypeError) and not all(map(_takes_seed_and_options, layers_of(env)))
+    if not (is_unpacking or is_bad_signature or _is_libraries(innermost)):
         return
     for layer in reversed(list(layers_of(env))):
         is_bare = layer is env.unwrapped
@@ -91,8 +93,8 @@ def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> No
             raise mistake from None
         except Exception:
             return
-    if _is_libraries(innermost) and (count := re.search(r"unpack \(expected 5, got (\d+)", str(error))):
-        finding = f"{env_id}: step must return {FIVE_VALUES}, and at one step returned {count[1]} values"
+    if _is_libraries(innermost) and is_unpacking and instruction.arg == 5:
+        finding = f"{env_id}: step must return {FIVE_VALUES}, and at one step did not ({error})"
         raise EnvError(finding, "Mend every return statement in step.") from None
 
 
@@ -241,14 +243,27 @@ def refuse_diverged_actions(actions: Any) -> None:
         raise RunError("Training diverged: the policy chose NaN. Try a lower algo.learning_rate.")
 
 
-def _try_layer(who: str, layer: gym.Env, action: Any) -> None:
-    try:
+def _where_raised(error: Exception) -> tuple[FrameType, dis.Instruction]:
+    place = error.__traceback__
+    assert place is not None
+    while place.tb_next:
+        place = place.tb_next
+    instructions = dis.get_instructions(place.tb_frame.f_code)
+    *_, last = (each for each in instructions if each.offset <= max(place.tb_lasti, 0))
+    return place.tb_frame, last
+
+
+def _takes_seed_and_options(layer: gym.Env) -> bool:
+    with suppress(TypeError):
         inspect.signature(layer.reset).bind(seed=0, options=None)
-    except TypeError:
+        return True
+    return False
+
+
+def _try_layer(who: str, layer: gym.Env, action: Any) -> None:
+    if not _takes_seed_and_options(layer):
         came = f"reset{inspect.signature(layer.reset)}"
-        raise EnvError(
-            f"{who}: reset must take seed and options, and is defined as {came}", PORTING
-        ) from None
+        raise EnvError(f"{who}: reset must take seed and options, and is defined as {came}", PORTING)
     check_reset(who, layer.reset(seed=0))
     if action is not None:
         check_step(who, layer.step(action if action in layer.action_space else layer.action_space.sample()))

@@ -19,6 +19,8 @@ from rlframe.envs.journal import Journal
 from rlframe.envs.seeding import GeneratorWatch
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
 from rlframe.errors import UsageError
+from rlframe.runs import migrations
+from rlframe.snapshot import blobs
 from rlframe.snapshot.contents import Kind, kind_of
 
 # By Gymnasium's rules these change nothing. HER calls the first with a whole batch at each update.
@@ -170,6 +172,8 @@ class Hosts:
         self._code = None if workers else code_of(recipe)
         self.undo_building = self._code.remember() if self._code else lambda: None
         self._redo_callbacks: Callable[[], None] | None = None
+        self._blobs: dict[str, bytes] = {}
+        """Those of the last snapshot, which a worker need not send again."""
 
     def build(self) -> Description:
         for share in self._shares:
@@ -255,7 +259,10 @@ class Hosts:
         return self._watch
 
     def snapshot(self) -> dict[str, Any]:
-        hosts = self._ask_all("snapshot")
+        hosts = self._ask("snapshot", [(set(self._blobs),)] * len(self._hosts))
+        for host in hosts:
+            host["objects"]["blobs"] = blobs.filled_in(host["objects"]["blobs"], self._blobs)
+        self._blobs = {name: blob for host in hosts for name, blob in host["objects"]["blobs"].items()}
         if not self._workers:  # the generators are the learner's too, and the journal notes them call by call
             hosts[0]["generators"] = None
         draws = any(host["generators"] for host in hosts) or bool(self._watch and self._watch.has_seen_draws)
@@ -283,10 +290,7 @@ class Hosts:
         return _chain(self._ask("unseeded_generators", [(hosts,) for hosts in self._sources(snapshot)]))
 
     def load_format_1(self, state: dict[str, Any]) -> None:
-        generators = state["generators"] if state["workers"] == self._workers else [None] * len(self._hosts)
-        self._ask(
-            "load_format_1", zip((state["envs"][share] for share in self._shares), generators, strict=True)
-        )
+        self._ask("load_format_1", migrations.old_envs_by_host(state, self._shares, self._workers))
 
     def layers(self) -> dict[str, Any]:
         """The envs and wrappers that are in this process, by name."""

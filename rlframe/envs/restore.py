@@ -82,12 +82,13 @@ class EnvRestorer:
             return Restored("snapshot", unproven=self._changed_from_outside())
         return Restored(problems=[self._why_reset(failures, unseeded, has_changed)])
 
-    def restore_format_1(self, state: dict[str, Any]) -> Restored:
+    def restore_by_call(self, method: str, state: Any) -> Restored:
+        """For a checkpoint that has no journal, and only a state for that method of the envs to load."""
         self._is_used = True
         try:
-            self._journal.call("load_format_1", state)
+            self._journal.call(method, state)
         except Exception as error:
-            log.debug("Restoring a checkpoint of format 1 failed.", exc_info=True)
+            log.debug(f"Restoring by {method} failed.", exc_info=True)
             problem = f"{self._env_id} could not be restored ({error}), so its episodes were cut short"
             return Restored(problems=[problem])
         self._is_used = False

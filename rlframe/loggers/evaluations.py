@@ -18,15 +18,13 @@ _ALWAYS_WRITTEN_BYTES = 1 << 16
 class Evaluations:
     """The file can only be written whole. Once it is large, that waits until it has grown by a hundredth."""
 
-    def __init__(self, path: Path, saved: list[dict[str, Any]] | dict[str, np.ndarray]) -> None:
+    def __init__(self, path: Path, saved: dict[str, np.ndarray]) -> None:
         self._path = path
         self._unwritten: list[dict[str, Any]] = []
-        self._arrays = dict(saved) if isinstance(saved, dict) else {}
+        self._arrays = dict(saved)
         self.steps: list[int] = self._arrays["timesteps"].tolist() if self._arrays else []
         self.means = [float(np.mean(row[~np.isnan(row)])) for row in self._arrays.get("results", ())]
         self._is_stale = True
-        for evaluation in saved if isinstance(saved, list) else ():  # format 1
-            self._note({"timesteps" if key == "step" else key: value for key, value in evaluation.items()})
         self.write()
 
     @property

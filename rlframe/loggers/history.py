@@ -35,7 +35,7 @@ class History:
         self._saved = saved = saved or {}
         self._origin = time.monotonic() - saved.get("seconds", 0.0)
         self.logged_step: int = saved.get("logged_step", 0)
-        self.evaluations = Evaluations(folder.evaluations_file, saved.get("evaluations", []))
+        self.evaluations = Evaluations(folder.evaluations_file, saved.get("evaluations", {}))
         best_model = settings.callbacks.best_model
         self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
         self._reductions = dict(settings.env.metrics)

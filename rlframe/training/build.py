@@ -112,7 +112,8 @@ def own_callbacks(settings: Settings) -> dict[str, BaseCallback]:
         try:
             callbacks[name] = factory(spec, f"callbacks.{name}")()
         except Exception as error:
-            if "wandb.init()" not in str(error):
+            wandb = sys.modules.get("wandb")
+            if not (wandb and type(error) is wandb.Error and wandb.run is None):
                 raise
             raise UsageError(f"callbacks.{name} needs a run of W&B. Add wandb.project=NAME.") from None
         if not isinstance(callbacks[name], BaseCallback):

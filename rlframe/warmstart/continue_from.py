@@ -139,7 +139,7 @@ class Continuation:
 
         normalizer = model.get_vec_normalize_env()
         gamma = normalizer.gamma if normalizer else None  # which follows algo.gamma
-        for problem in run.learner.load_state_dict(checkpoint.state, wanted):
+        for problem in run.learner.load_state_dict(checkpoint.state["learner"], wanted):
             log.warning(f"continue_from: {problem}.")
         if normalizer and gamma is not None:
             normalizer.gamma = gamma

@@ -17,7 +17,7 @@ from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_attributes, re
 from rlframe.config.sources import Source, run_folder_of
 from rlframe.errors import UsageError
 from rlframe.policy.model_zip import read_spaces
-from rlframe.runs import store
+from rlframe.runs import migrations, store
 from rlframe.runs.folder import MODEL, SPACES, RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.runs.retention import BUFFER_INDEX
@@ -134,8 +134,7 @@ class SourceRun:
         file = io.BytesIO(self._files[WHOLE])
         if (attributes := read_attributes(file, {pickling.DEVICE: "cpu"}.__getitem__)) is not None:
             return attributes
-        (entries,) = _WithoutReferences(file).load().values()  # format 1
-        return {name: value for name, (_, value) in entries.items()}
+        return migrations.read_old_buffer(self._files[WHOLE])
 
     def _why_no_checkpoint(self) -> str:
         if steps := self.folder.checkpoint_steps():
@@ -147,8 +146,3 @@ class SourceRun:
     def _what_remains(self) -> str:
         override = f"init_from={RunFolder(self.folder.final)}/{MODEL}"
         return f" Its weights remain: {shlex.quote(override)}" * self.folder.final.is_dir()
-
-
-class _WithoutReferences(pickle.Unpickler):
-    def persistent_load(self, reference: Any) -> None:
-        return None

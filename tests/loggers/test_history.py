@@ -24,7 +24,7 @@ def test_a_clock_that_was_set_back_does_not_reorder_the_curve(interrupt, train, 
 def test_the_bytes_written_for_an_evaluation_do_not_grow_with_the_run(tmp_path, monkeypatch):
     written = []
     monkeypatch.setattr(store, "write_atomically", lambda path, content: written.append(len(content)))
-    evaluations, thousands = Evaluations(tmp_path / "evaluations.npz", []), []
+    evaluations, thousands = Evaluations(tmp_path / "evaluations.npz", {}), []
     for step in range(10_000):
         evaluations.add(step, 0.0, [1.0] * 100, [5] * 100, [])
         if step % 1_000 == 999:
@@ -36,7 +36,7 @@ def test_the_bytes_written_for_an_evaluation_do_not_grow_with_the_run(tmp_path, 
 @given(st.lists(st.tuples(st.integers(1, 4), st.booleans(), st.booleans()), min_size=1, max_size=8))
 def test_rows_are_padded_whatever_changes_between_resumes(tmp_path_factory, evaluated):
     path = tmp_path_factory.mktemp("evaluations") / "evaluations.npz"
-    evaluations = Evaluations(path, [])
+    evaluations = Evaluations(path, {})
     for step, (episodes, has_successes, resumes) in enumerate(evaluated):
         evaluations.add(
             step, 0.0, [float(step)] * episodes, [5] * episodes, [True] * episodes * has_successes

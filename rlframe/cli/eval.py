@@ -186,6 +186,7 @@ def _evaluate_foreign(zip_file: Path, options: argparse.Namespace) -> dict[str, 
     policy = ForeignPolicy(zip_file, options.vecnormalize)
     algo = [] if "algo" in keys else [f"algo={policy.algo}"]
     settings = compose_job([*algo, "preset=none", *overrides_from({"env": env}), *options.overrides]).settings
+    policy.look_for_statistics(settings.env)
     if settings.env.normalize and settings.env.norm_obs and not policy.statistics_file:
         raise UsageError(f"{zip_file} reads normalised observations. Add --vecnormalize FILE.")
     result = {"run": str(RunFolder(options.run).path), "model": zip_file.name, "algo": settings.algo.name}

@@ -84,10 +84,10 @@ def wrap_for_training(
 
 
 def wrap_frozen(
-    env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None, model: BaseAlgorithm | None = None
+    env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None, model: BaseAlgorithm
 ) -> VecEnv:
     """`env` as a trained model needs it. The statistics stand still, and the rewards are raw."""
-    saved = spaces_of(model) if model else None
+    saved = spaces_of(model)
     if statistics is not None and vars(statistics).get(BEFORE_STACKING):
         single = shape_observations(env, settings.model_copy(update={"frame_stack": 1}), is_frozen=True)
         env, statistics = _stack(_frozen(statistics, single), settings.frame_stack, saved), None
@@ -100,8 +100,6 @@ def wrap_frozen(
             raise UsageError("env.vec_wrappers has a VecNormalize, and the model has no statistics for it.")
         _freeze(own, statistics or own)
         statistics = None
-    if model is None or saved is None:
-        return env if statistics is None else _frozen(statistics, env)
     with about(settings.id):
         check_model_suits(saved, spaces_of(env), AS_IN_TRAINING, is_normalized=is_normalized)
     env = _adapt(env, settings, type(model), saved, model_action_space(env.action_space, saved.actions))

@@ -167,7 +167,7 @@ class Evaluator:
                 try:
                     episodes += self._play(
                         model,
-                        wrap_frozen(self.pool, self._env, statistics),
+                        wrap_frozen(self.pool, self._env, statistics, model),
                         rows,
                         each_step,
                         None if done else watch,

@@ -1,6 +1,6 @@
 """A model that stock SB3 or RL Zoo saved, to be scored like a run's own."""
 
-import logging
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,14 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
 from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
-from rlframe.config.schema import Settings
-from rlframe.config.sources import statistics_of
-from rlframe.envs.vec_wrappers import BEFORE_STACKING, parts_of, wrap_frozen
+from rlframe.config.schema import EnvSettings, Settings
+from rlframe.envs.mistakes import refuse_unsaved_statistics
+from rlframe.envs.spaces import Spaces, check_model_suits, model_action_space, parts_of, spaces_of
+from rlframe.envs.vec_wrappers import AS_IN_TRAINING, BEFORE_STACKING, shape_observations
 from rlframe.errors import UsageError, about
 from rlframe.policy.files import FOR_PREDICTION
-from rlframe.policy.model_zip import read_description, read_spaces
-
-log = logging.getLogger(__name__)
+from rlframe.policy.model_zip import read_description, spaces_if_readable
+from rlframe.policy.normalization import find_statistics
 
 # Pickled functions, which only the Python that wrote them can load, and only training calls.
 _OF_TRAINING: dict[str, Any] = dict.fromkeys(
@@ -29,20 +29,18 @@ _OF_TRAINING |= dict.fromkeys(("_last_obs", "_last_original_obs", "_last_episode
 
 class ForeignPolicy:
     def __init__(self, zip_file: Path, statistics_file: Path | None) -> None:
-        """Without a `statistics_file`, it takes the one beside the model, unless that must be another's."""
         self.zip_file = zip_file
         with about(zip_file):
             self._description = read_description(zip_file)
         self.step: int = self._description.get("num_timesteps", 0)
-        is_known_to_be_raw = self.was_normalized is False and self._description.get("_last_obs")
-        self.statistics_file = statistics_file or (None if is_known_to_be_raw else statistics_of(zip_file))
+        self.statistics_file = statistics_file
 
-    @property
-    def was_normalized(self) -> bool | None:
-        """None for an off-policy model, which keeps this attribute in any case."""
-        return (
-            bool(self._description.get("_last_original_obs")) if "gae_lambda" in self._description else None
-        )
+    def look_for_statistics(self, env: EnvSettings) -> None:
+        """Unless a file was given. Refuses a model that needs statistics and has none."""
+        with about(self.zip_file):
+            self.statistics_file = self.statistics_file or find_statistics(
+                self.zip_file, env, "Add --vecnormalize FILE."
+            )
 
     @property
     def algo(self) -> str:
@@ -69,11 +67,18 @@ class ForeignPolicy:
     def load(
         self, settings: Settings, device: str, pool: VecEnv
     ) -> tuple[BaseAlgorithm, VecNormalize | None]:
+        refuse_unsaved_statistics(vars(pool)["description"].warnings)
         with about(self.zip_file):
-            statistics = self._statistics(settings, pool)
-            env = wrap_frozen(pool, settings.env, statistics)
-            self._check_spaces(env)
-            own = {"observation_space": env.observation_space, "action_space": env.action_space}
+            saved = spaces_if_readable(self.zip_file)
+            env = shape_observations(pool, settings.env, saved, is_frozen=True)
+            if saved:
+                has_statistics = self.statistics_file is not None
+                check_model_suits(saved, spaces_of(env), AS_IN_TRAINING, is_normalized=has_statistics)
+            statistics = self._statistics(settings.env, pool, env)
+            if not saved:  # the shapes of the layers have to do
+                seen = env if statistics is None or vars(statistics)[BEFORE_STACKING] else statistics
+                saved = Spaces(seen.observation_space, model_action_space(env.action_space))
+            own = {"observation_space": saved.observations, "action_space": saved.actions}
             try:
                 with ignoring_schedule_warnings():
                     model = algorithm_class(settings).load(
@@ -94,19 +99,14 @@ class ForeignPolicy:
                 ) from None
         return model, statistics
 
-    def _statistics(self, settings: Settings, pool: VecEnv) -> VecNormalize | None:
+    def _statistics(self, settings: EnvSettings, pool: VecEnv, env: VecEnv) -> VecNormalize | None:
+        """`env` is `pool` with its observations shaped."""
         if self.statistics_file is None:
-            if self.was_normalized:
-                log.warning(
-                    f"{self.zip_file} was trained under VecNormalize, and has no statistics beside it. "
-                    "Unless only its rewards were normalised, this score is wrong: add --vecnormalize FILE."
-                )
             return None
         saved = unpickle_statistics(self.statistics_file)
         options: dict[str, Any] = {"norm_obs": saved.norm_obs, "clip_obs": saved.clip_obs}
         options["epsilon"] = vars(saved).get("epsilon", 1e-8)
         moments = saved.obs_rms if saved.norm_obs else {}
-        env = wrap_frozen(pool, settings.env, None)
         if isinstance(moments, dict):
             options["norm_obs_keys"] = (
                 list(moments) if isinstance(env.observation_space, spaces.Dict) else None
@@ -115,26 +115,14 @@ class ForeignPolicy:
             key: each.mean.shape
             for key, each in (moments if isinstance(moments, dict) else {None: moments}).items()
         }
-        single = wrap_frozen(pool, settings.env.model_copy(update={"frame_stack": 1}), None)
-        is_first = settings.env.frame_stack > 1 and shapes.items() <= {
+        single = shape_observations(pool, settings.model_copy(update={"frame_stack": 1}), is_frozen=True)
+        is_first = settings.frame_stack > 1 and shapes.items() <= {
             (key, part.shape) for key, part in parts_of(single.observation_space).items()
         }
-        normalizer = VecNormalize(single if is_first else env, **options)
+        inner = single if is_first else env
+        raw_space = copy.deepcopy(inner.observation_space)
+        normalizer = VecNormalize(inner, **options)
+        inner.observation_space = raw_space  # VecNormalize edits the image spaces of a Dict in place
         adopt_statistics(normalizer, read_statistics(self.statistics_file, normalizer))
         vars(normalizer)[BEFORE_STACKING] = is_first and bool(shapes)  # as RL Zoo has it
         return normalizer if shapes else None
-
-    def _check_spaces(self, env: VecEnv) -> None:
-        try:
-            observations, actions = read_spaces(self.zip_file)
-        except (ImportError, AttributeError, KeyError, TypeError, ValueError):
-            return  # with the spaces of an old gym or NumPy, the layers' shapes must do
-        theirs, ours = (
-            {key: (part.shape, getattr(part, "n", None)) for key, part in parts_of(space).items()}
-            for space in (observations, env.observation_space)
-        )
-        if theirs != ours or actions != env.action_space:
-            raise UsageError(
-                f"it reads {observations} and gives {actions}, and the env has {env.observation_space} and "
-                f"{env.action_space}. Give the env.id, env.wrappers and env.frame_stack of its training."
-            )

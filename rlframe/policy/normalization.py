@@ -90,26 +90,40 @@ def _differs_from_the_env(description: dict[str, Any], env: EnvSettings) -> bool
         return False
     if len(episodes) < 2 or episodes[0].shape[1] != seen.shape[1]:
         return False
-    return any(is_unlike_raw(row, previous, episodes) for row, previous in zip(seen, before, strict=True))
+    return 2 * sum(map(RawObservations(episodes).exclude, seen, before)) >= len(seen)  # a row for each env
 
 
-def is_unlike_raw(seen: np.ndarray, before: np.ndarray, episodes: list[np.ndarray]) -> bool:
-    """A raw observation is either one step away from the one `before` it, or the first of an episode."""
-    everything, firsts = np.concatenate(episodes), np.array([episode[0] for episode in episodes])
-    varies = np.ptp(everything, axis=0) > 0  # of the other features, random play tells nothing
-    mean, std = everything.mean(axis=0), np.where(varies, everything.std(axis=0), np.inf)
+class RawObservations:
+    """Judges observations by flat ones from episodes of random play, in units of their spread."""
 
-    def distance(differences: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(differences / std, axis=-1)
+    def __init__(self, episodes: list[np.ndarray]) -> None:
+        self._all = everything = np.concatenate(episodes)
+        self._firsts = np.array([episode[0] for episode in episodes])
+        varies = np.ptp(everything, axis=0) > 0  # of the other features, random play tells nothing
+        self._mean, self._std = everything.mean(axis=0), np.where(varies, everything.std(axis=0), np.inf)
+        self._longest_step = max(self._length(np.diff(each, axis=0)).max(initial=0) for each in episodes)
+        # How far a raw observation may lie from those of all other episodes.
+        self._gap = self._gap_of_firsts = 0.0
+        owners = np.repeat(np.arange(len(episodes)), [len(episode) for episode in episodes])
+        for index, episode in enumerate(episodes):
+            others = self._length(everything[owners != index] - episode[-1]).min()
+            other_firsts = self._length(np.delete(self._firsts, index, axis=0) - episode[0]).min()
+            self._gap, self._gap_of_firsts = max(self._gap, others), max(self._gap_of_firsts, other_firsts)
 
-    longest_step = max(distance(np.diff(episode, axis=0)).max(initial=0) for episode in episodes)
-    widest_gap = max(np.partition(distance(firsts - first), 1)[1] for first in firsts)
-    as_a_step, as_a_start = distance(seen - before), distance(firsts - seen).min()
-    if as_a_step > _MARGIN * longest_step and as_a_start > _MARGIN * widest_gap:
-        return True
-    # It may also be far better explained as `before` normalised than as anything raw.
-    as_normalized = distance(seen - (before - mean) / std)
-    return bool(2 * _MARGIN * as_normalized < min(as_a_step, as_a_start))
+    def exclude(self, seen: np.ndarray, before: np.ndarray) -> bool:
+        """Whether `seen` can hardly be the raw observation that followed the raw observation `before`."""
+        # A trained policy reaches states that random play does not, and `before` shows how far out they lie.
+        strangeness, usual = (self._length(self._all - each).min() for each in (seen, before))
+        as_a_step, as_a_start = self._length(seen - before), self._length(self._firsts - seen).min()
+        is_no_state = strangeness > max(_MARGIN * usual, self._gap) and as_a_start > self._gap_of_firsts
+        is_no_step = as_a_step > _MARGIN * self._longest_step * (1 + usual)
+        is_no_start = as_a_start > _MARGIN * self._gap_of_firsts
+        as_normalized = self._length(seen - (before - self._mean) / self._std)
+        is_better_explained = 1.5 * _MARGIN * as_normalized < min(as_a_step, as_a_start)
+        return bool(is_no_state or (is_no_step and is_no_start) or is_better_explained)
+
+    def _length(self, differences: np.ndarray) -> Any:
+        return np.linalg.norm(differences / self._std, axis=-1)
 
 
 def _is_next_stack(stacks: np.ndarray, before: np.ndarray, depth: int) -> bool:

@@ -15,7 +15,9 @@ from rlframe.callbacks.metrics import no_success
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.envs.isolated import EpisodePool
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.errors import RunError, UsageError
+from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
+from rlframe.envs.vec_wrappers import AS_IN_TRAINING
+from rlframe.errors import RunError, UsageError, about
 from rlframe.policy.evaluate import Evaluator, Scores
 from rlframe.policy.files import TOP, SavedPolicy, find_policy, saved_policies
 from rlframe.policy.foreign import ForeignPolicy
@@ -62,7 +64,7 @@ def score_held_out(
         if isinstance(policy, ForeignPolicy):
             loaded = policy.load(settings, options.device, evaluator.pool)
         else:
-            loaded = policy.load(settings, options.device)
+            loaded = _load(policy, settings, options, evaluator)
         scores = evaluator.evaluate(*loaded, lambda: each_step(evaluator.pool))
     if problem := evaluator.metrics.problem():
         # Only a key that training has seen can be a rare event, whose sum really is 0.
@@ -94,7 +96,7 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
         records: dict[int, Record] = {}
         for policy in _usable_policies(run, stored):
             if policy.step not in records:
-                scores = evaluator.evaluate(*policy.load(settings, options.device))
+                scores = evaluator.evaluate(*_load(policy, settings, options, evaluator))
                 records[policy.step] = record_of(policy.step, scores, settings)
                 if metric == "success_rate" and not (scores.successes or scores.are_all_cut):
                     raise RunError(no_success("callbacks.best_model.metric"))
@@ -118,6 +120,12 @@ def _record_in_own_env(stored: Settings, policy: SavedPolicy, options: EvalOptio
     settings = _with_options(stored, replace(options, env_kwargs={}))
     with closing(_evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))) as evaluator:
         return record_of(policy.step, evaluator.evaluate(*policy.load(settings, options.device)), settings)
+
+
+def _load(policy: SavedPolicy, settings: Settings, options: EvalOptions, evaluator: Evaluator) -> Any:
+    with about(settings.env.id):
+        check_env_suits(Spaces(*policy.raw_spaces()), spaces_of(evaluator.pool.description), AS_IN_TRAINING)
+    return policy.load(settings, options.device)
 
 
 def _usable_policies(run: RunFolder, settings: Settings) -> Iterator[SavedPolicy]:

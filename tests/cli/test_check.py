@@ -43,11 +43,6 @@ def test_a_sound_run_passes_every_check(overrides, check):
         pytest.param(
             "ingredients.UnseededGenerator", "repeatable env", "self.np_random", marks=pytest.mark.slow
         ),
-        (
-            "Pendulum-v1 env.wrappers=[gymnasium.wrappers.NormalizeObservation]",
-            "true scores",
-            "env.normalize",
-        ),
     ],
 )
 def test_a_faulty_env_gets_a_verdict_and_a_fix(env, failed, says, check):

@@ -45,14 +45,15 @@ def test_a_copy_of_best_needs_nothing_else(train, score, tmp_path):
     assert rlframe.load("shipped").predict(observation)[0] == action
 
 
-def test_a_bare_zip_scores_as_its_run_does_given_the_env(train, score, caplog):
+def test_a_bare_zip_scores_as_its_run_does_given_the_env(train, score):
     run = train(*PPO, *WALK, NORMALIZED)
     shutil.copy(run / "best/model.zip", "agent.zip")
     with pytest.raises(UsageError, match=r"Add env\.id"):
         score("agent.zip")
-    with pytest.raises(UsageError, match=r"it reads Box.*env\.frame_stack"):
-        score("agent.zip", *WALK, "env.frame_stack=2")
-    assert score("agent", "--env", "toys.Walk")["statistics"] is None and "this score is wrong" in caplog.text
+    with pytest.raises(UsageError, match=r"observations are Box.*\n.*env\.frame_stack"):
+        score("agent.zip", *WALK, "env.frame_stack=2", "--vecnormalize", run / "best/vecnormalize.pkl")
+    with pytest.raises(UsageError, match="Add --vecnormalize FILE"):
+        score("agent", "--env", "toys.Walk")
     expected = score(run)["returns"]
     assert score("agent.zip", *WALK, "--vecnormalize", run / "best/vecnormalize.pkl")["returns"] == expected
 

@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from rlframe.envs.batches import row_of
 from rlframe.envs.host import Description, Host, step_limit_of, warning_if_it_cannot_close
-from rlframe.envs.mistakes import EnvError, check_observation, unsaved_statistics
+from rlframe.envs.mistakes import EnvError, check_observation, describe_unsaved_statistics, unsaved_statistics
 from rlframe.envs.vector.base import HostedVector, Step
 from rlframe.envs.vector.gymnasium import AtariVector, GymnasiumVector
 from rlframe.envs.wrappers import layers_of
@@ -93,7 +93,8 @@ class VectorHost(Host):
                 raise EnvError(
                     f"{recipe.spec.id} takes num_envs, so it must give a Gymnasium VectorEnv or an SB3 "
                     f"VecEnv, and it gave a {type(made).__name__}",
-                    "Return one of those, or for a single env rename the argument.",
+                    "Return one of those. For a single env, register the function with gymnasium.register, "
+                    "or name one that does not take num_envs.",
                 )
             if vector.num_envs != len(indices):
                 raise EnvError(
@@ -108,8 +109,6 @@ class VectorHost(Host):
         self._vector, envs = vector, vector.sub_envs()
         limit = getattr(vector.layers()[-1], "max_episode_steps", recipe.max_episode_steps)
         limit = step_limit_of(envs[0]) if envs else limit
-        layers = [*vector.layers(), *(layers_of(envs[0]) if envs else ())]
-        own = itertools.dropwhile(lambda layer: layer is not made, layers)
         return Description(
             vector.observation_space,
             vector.action_space,
@@ -118,8 +117,33 @@ class VectorHost(Host):
             limit if isinstance(limit, int) else None,
             vector.has_reset_steps and len(indices) > 1,
             vector.has_independent_rows(),
-            vector.warnings + unsaved_statistics(recipe.spec.id, layers, own),
+            vector.warnings + self._unsaved_statistics(made),
         )
+
+    def _unsaved_statistics(self, made: Any) -> list[str]:
+        """`made` is what the factory returned, beneath env.wrappers."""
+        env_id, envs = self.recipe.spec.id, self.gym_envs()
+        layers = [*self._vector.layers(), *(layers_of(envs[0]) if envs else ())]
+        # An SB3 VecEnv's returns are those that its Monitor sums.
+        monitors = [each for each in layers if type(each).__name__ == "Monitor"]
+        scorer = monitors[0] if monitors and not isinstance(made, VectorEnv) else made
+        found = unsaved_statistics(
+            env_id, layers, itertools.dropwhile(lambda each: each is not scorer, layers)
+        )
+        are_in_workers = any(
+            cls.__name__ in ("AsyncVectorEnv", "SubprocVecEnv") for cls in type(layers[-1]).__mro__
+        )
+        if found or not are_in_workers:
+            return found
+        # Wrappers in other processes show only through their attributes.
+        signs = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}
+        return [
+            describe_unsaved_statistics(env_id, wrapper)
+            for wrapper, attribute in signs.items()
+            if not any(hasattr(layer, attribute) for layer in layers[:-1] if isinstance(layer, VectorEnv))
+            and all(self.has_attr([0], name)[0] for name in (attribute, "update_running_mean"))
+            and self.get_attr([0], "update_running_mean")[0]
+        ]
 
     def _render_mode(self) -> str | None:
         return self.recipe.kwargs.get("render_mode") or getattr(self._vector.env, "render_mode", None)

@@ -20,7 +20,7 @@ from rlframe.config.job import Job
 from rlframe.config.limits import check_yaml_file
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, unwritable_output_dir
-from rlframe.runs import lock, store
+from rlframe.runs import lock, migrations, store
 from rlframe.runs.identity import as_stored_in, find_by_id, holds_a_run, run_id
 from rlframe.runs.status import Status
 from rlframe.runs.store import DamagedError
@@ -91,7 +91,7 @@ class RunFolder:
         status = None
         with suppress(DamagedError):
             status = self.read_status()  # first, since a newer format explains any key that is unknown here
-        settings = Settings.from_dict(values)
+        settings = Settings.from_dict(migrations.upgrade_settings(values))
         if status and status.id != run_id(settings):
             raise UsageError(
                 f"{self.config_file} no longer holds the settings of this run. Undo the edit, or repeat "

@@ -31,6 +31,13 @@ def current_name(module: str, name: str) -> tuple[str, str]:
 # Keys that later releases added
 
 
+def upgrade_settings(values: Any) -> Any:
+    """config.yaml. It holds every value, so a run keeps its settings whatever the presets are today."""
+    if isinstance(values, dict) and values.get("preset") == "revised":  # an option of version 0.4
+        return values | {"preset": "auto"}
+    return values
+
+
 def upgrade_status(values: dict[str, Any]) -> dict[str, Any]:
     return {"stopped_by_callback": _was_stopped_by_callback(values)} | values
 

@@ -170,7 +170,8 @@ def env_section(entry: Entry, algo: str) -> dict[str, Any]:
 
 def _env_id(entry: Entry) -> str:
     name = entry.name
-    if is_atari(name) or ":" in name:
+    is_import_path = "." in name and all(map(str.isidentifier, name.split(".")))
+    if is_atari(name) or ":" in name or is_import_path:
         return name
     # Gymnasium keeps some retired ids as functions that only raise.
     working = [spec for spec in gym.registry.values() if isinstance(spec.entry_point, str)]

@@ -21,6 +21,7 @@ from rlframe.config.job import make_job
 from rlframe.config.nested import flatten, select
 from rlframe.config.preset_layer import with_current_preset
 from rlframe.config.presets import builtin_config_dir, find_presets, options, presets_of
+from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 
 ALGOS = options("presets")
@@ -115,6 +116,14 @@ def test_a_users_preset_that_would_be_ignored_is_refused(text, says):
 def test_ppo_on_hopper_has_the_horizon_with_which_it_hops():
     settings = compose_job(["algo=ppo", "env=hopper"]).settings
     assert (settings.algo.gamma, settings.algo.gae_lambda, settings.env.n) == (0.99, 0.95, 8)
+
+
+def test_a_run_that_was_stored_with_the_revised_presets_opens(tmp_path):
+    settings = compose_job([]).settings
+    stored = settings.to_dict() | {"preset": "revised"}
+    del stored["preset_files"]
+    write("config.yaml", OmegaConf.to_yaml(stored))
+    assert run_id(RunFolder(tmp_path).read_settings()) == run_id(settings)
 
 
 def test_a_variant_inherits_presets_whatever_its_name():

@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 
+from rlframe.config import secrets
 from rlframe.config.limits import Extent
 from rlframe.config.nested import flatten, is_under, map_text
 from rlframe.config.schema import Settings
@@ -96,7 +97,10 @@ def detached(node: DictConfig | ListConfig) -> Any:
         if isinstance(value, dict | list):
             written[key] = detached(node[key])
         elif any(target.partition(".")[0] in around for target in _REFERENCE.findall(str(value))):
-            found = node[key]
+            with secrets.recording_variables() as read:
+                found = node[key]
+            if isinstance(found, str):  # text from a variable stays a reference, or it would pass for typed
+                found = secrets.as_references(found, read)
             written[key] = detached(found) if OmegaConf.is_config(found) else found
     return written
 

@@ -29,6 +29,7 @@ _SHORTEST_IN_MESSAGES = 4
 
 _known: dict[str, str] = {}
 """The text behind each placeholder that this process has made or revealed."""
+_of_this_run: set[str] = set()
 _public_paths: set[str] = set()
 
 
@@ -89,6 +90,26 @@ def conceal_override(override: str) -> str:
         return conceal(override)
     name, text = key.rpartition(".")[2], value.strip("'\"")
     return f"{key}{equals}${{secret:{name}@{_digest(text)}}}"
+
+
+def as_references(text: str, variables: Mapping[str, str]) -> str:
+    """`text` with ${oc.env:NAME} in place of the value of each of these variables."""
+    references = {value: f"${{oc.env:{name}}}" for name, value in variables.items() if is_secret(value)}
+    return replace_texts(text, references)
+
+
+def begin_run(settings: Any) -> None:
+    """Notes the placeholders in these values as those of the run that this process is about to train."""
+    _of_this_run.clear()
+    _of_this_run.update(match[0] for match in PLACEHOLDER.finditer(repr(settings)))
+
+
+def conceal_for_resume(text: str) -> str:
+    """As `conceal`, with only the secrets in this run's settings, which a resume is sure to have again."""
+    if not _of_this_run:
+        return text
+    held = {_known[made]: made for made in _of_this_run if made in _known and _known[made] in text}
+    return replace_texts(text, held)
 
 
 def replace_texts(message: str, placeholders: Mapping[str, str], whole_words: bool = True) -> str:

@@ -207,7 +207,7 @@ def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
     ids, source = set(), None
     for run in group.runs:
         reasons = {
-            "set aside by restart=true": run.folder.is_set_aside,
+            "set aside when the run started again": run.folder.is_set_aside,
             "a tuning trial": run.is_trial and not scoring.trials,
             run.state: run.state != "finished",
             "a second copy of this run": run.copy_of in ids,

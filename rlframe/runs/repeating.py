@@ -83,8 +83,9 @@ def set_unresumable_progress_aside(folder: RunFolder, status: Status) -> None:
         shutil.copytree(folder.path, copy, symlinks=True, ignore=unwanted, copy_function=_copy_to_disk)
     for path in models:
         store.discard(path)
-    for name in ("progress.csv", "held_out.json", "wandb_id.txt"):  # W&B would drop the repeated steps
-        (folder.path / name).unlink(missing_ok=True)
+    for pattern in ("progress.csv", "held_out*.json", "wandb_id.txt"):  # W&B gets a new run too
+        for file in store.entries(folder.path, pattern):
+            file.unlink()
     status.forget_progress()
     status.write(folder.status_file)
     log.warning(f"This run has no checkpoint, so it starts again. What it had is in {RunFolder(aside)}")

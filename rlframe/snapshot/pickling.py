@@ -22,11 +22,13 @@ import numpy as np
 from gymnasium.utils import EzPickle
 from numpy.lib.array_utils import byte_bounds
 
+from rlframe.config import secrets
 from rlframe.runs import migrations
 from rlframe.snapshot.blobs import LEAST_BYTES, LEAST_ITEMS, BlobCache, Reference, Splitter, items_of
 from rlframe.snapshot.contents import ITEMS, Block, Items, Kind, flat_bytes, kind_of, read, write
 
 DEVICE = "the run's device"
+_WITH_SECRET = "text with a secret: "
 _LARGE_BYTES = 1 << 20
 _LEAST_LENGTH_TO_SPLIT: dict[type, int] = {bytes: LEAST_BYTES, str: LEAST_BYTES}
 _LEAST_LENGTH_TO_SPLIT |= dict.fromkeys([Items, list, dict, deque, OrderedDict, defaultdict], LEAST_ITEMS)
@@ -110,6 +112,8 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, name: str | tuple[Any]) -> Any:
         if isinstance(name, tuple):  # it holds what a `_Large` stood for
             return name[0]
+        if name.startswith(_WITH_SECRET):
+            return secrets.reveal(name.removeprefix(_WITH_SECRET))
         try:
             return self.resolve(name)
         except KeyError:
@@ -161,6 +165,8 @@ class _Pickler(cloudpickle.Pickler):
         cls = type(value)
         if cls is Reference:
             return str(value.name)
+        if cls is str and (concealed := secrets.conceal_for_resume(value)) != value:
+            return _WITH_SECRET + concealed
         least = _LEAST_LENGTH_TO_SPLIT.get(cls)
         if least is None or len(value) < least or self._splitter is None or id(value) in self._small:
             return None

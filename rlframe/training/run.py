@@ -18,7 +18,7 @@ from hydra.core.utils import env_override
 from rlframe.config import python_objects
 from rlframe.config.interpolation import relocated
 from rlframe.config.job import Job
-from rlframe.config.secrets import conceal_override
+from rlframe.config.secrets import begin_run, conceal_override
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import provenance, store
@@ -51,6 +51,7 @@ def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status
     if job.settings.restart:
         start_over(folder)
     job = with_stored_retention(job, folder)
+    begin_run(job.settings.to_dict())
     warn_of_other_variables(job, folder)
     status = _read_status(folder)
     if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only

@@ -6,6 +6,7 @@ import os
 import zipfile
 from pathlib import Path
 
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from toys import Walk
 
@@ -30,6 +31,17 @@ class TokenExtractor(FlattenExtractor):
     def __init__(self, observation_space, token):
         super().__init__(observation_space)
         assert token == TOKEN
+
+
+class TokenCallback(BaseCallback):
+    def __init__(self, token):
+        super().__init__()
+        self.token, self.headers = token, {}
+
+    def _on_step(self):
+        self.headers = self.headers or {"Authorization": f"Bearer {self.token}"}
+        assert self.headers == {"Authorization": f"Bearer {TOKEN}"} and self.token == TOKEN
+        return True
 
 
 def leaks(folder, text=TOKEN):

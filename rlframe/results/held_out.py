@@ -54,9 +54,8 @@ def score_held_out(
     seed = first_seed(settings.seed, Stream.HELD_OUT, options.seed)
     if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
-    first_task = (
-        stored.callbacks.eval.episodes if stored.callbacks.eval else 0
-    )  # after those that chose best/
+    selection = stored.callbacks.eval if isinstance(policy, SavedPolicy) else None
+    first_task = selection.episodes if selection else 0  # after the tasks that chose best/
     first_task += options.seed % _SETS_OF_TASKS * options.episodes
     with closing(_evaluator(stored, settings, options, seed, first_task)) as evaluator:
         for doubt in filter(None, [*evaluator.pool.description.warnings, evaluator.try_env()]):

@@ -23,9 +23,10 @@ def checkpoints(run):
     return sorted(int(path.name) for path in run.glob("checkpoints/*"))
 
 
-def episode_return(agent, seed):
+def episode_return(agent, seed, episode):
     env, total, done = agent.make_env(), 0.0, False
-    observation, _ = env.reset(seed=seed)
+    for _ in range(episode + 1):  # each reset moves the goal
+        observation, _ = env.reset(seed=seed + episode)
     agent.reset()
     while not done:
         observation, reward, terminated, truncated, _ = env.step(agent.predict(observation)[0])
@@ -78,7 +79,7 @@ def test_the_loaded_best_earns_its_recorded_score_from_raw_observations(case, tr
     assert best(run)["mean_return"] == status(run)["best_return"] == pytest.approx(means.max())
     assert best(run)["step"] == evaluations(run)["timesteps"][means.argmax()]
     agent = rlframe.load(run)
-    returns = [episode_return(agent, first_seed(0, Stream.EVAL) + episode) for episode in range(3)]
+    returns = [episode_return(agent, first_seed(0, Stream.EVAL), episode) for episode in range(3)]
     assert np.mean(returns) == pytest.approx(best(run)["mean_return"], rel=1e-4)
 
 

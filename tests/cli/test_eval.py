@@ -48,6 +48,8 @@ def test_eval_scores_fresh_episodes_with_the_models_own_statistics(train, evalua
     result = evaluate(run, "--episodes", 25, "--save")
     agent = rlframe.load(run, "best")
     env = agent.make_env()
+    for _ in range(2 + 24):  # each reset moves the goal, and two episodes have chosen the model
+        env.reset()
     observation, total, done = env.reset(seed=result["first_seed"] + 24)[0], 0, False
     while not done:
         observation, reward, *ends, _ = env.step(agent.predict(observation)[0])

@@ -104,7 +104,9 @@ def test_an_episode_is_scored_beneath_the_wrappers_and_ends_where_they_end_it():
     wrappers = ["toys.noisy_rewards", {"_target_": "gymnasium.wrappers.TimeLimit", "max_episode_steps": 5}]
     with pool("CartPole-v1", 1, wrappers=wrappers) as env:
         env.reset()
-        assert play(env, 5)[-1][3][0]["episode"] == {"r": 5, "l": 5}
+        replies = play(env, 5)
+        wrapped = pytest.approx(sum(reply[1][0] for reply in replies))
+        assert replies[-1][3][0]["episode"] == {"r": 5, "l": 5, "wrapped_r": wrapped}
 
 
 def test_an_atari_episode_is_a_whole_game():

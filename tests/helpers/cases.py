@@ -81,7 +81,7 @@ ENVS = {
     "pendulum": [*SAC, "env=pendulum"],
     "cartpole-workers": [*PPO, "env=cartpole", "env.workers=2"],
     "hopper": [*PPO, "env.id=Hopper-v5"],
-    "ant": [*SAC, "env.id=Ant-v5", "env.n=2"],
+    "ant": [*SAC, "env.id=Ant-v5", "env.n=2", "env.eval_kwargs.max_episode_steps=40"],
     "lunar-lander": [*DQN, "env.id=LunarLander-v3", "env.kwargs.enable_wind=true"],
     "bipedal-walker": [*PPO, "env.id=BipedalWalker-v3", "env.kwargs.max_episode_steps=31"],
     "atari": [

@@ -10,7 +10,6 @@ from processes import cli
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "cli",
-    "zoo",
     "results",
     "sweeps",
     "training",

@@ -172,9 +172,9 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _evaluate_foreign(zip_file: Path, options: argparse.Namespace) -> dict[str, Any]:
+    from rlframe.cli.zoo.agent import saved_env
     from rlframe.config.compose import compose_job
     from rlframe.policy.foreign import ForeignPolicy
-    from rlframe.zoo.agent import saved_env
 
     env, keys = saved_env(zip_file), set(map(key_of, options.overrides))
     if others := [key for key in keys if not is_under(key, "env", "algo._target_") and key != "algo"]:

@@ -15,6 +15,8 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
+from rlframe.cli.zoo.algorithm import ALGORITHMS
+from rlframe.cli.zoo.entry import ClassName, Entry, as_data, as_mapping, checked
 from rlframe.config.algo import AlgoSettings
 from rlframe.config.compose import composing
 from rlframe.config.job import make_job
@@ -22,8 +24,6 @@ from rlframe.config.presets import is_atari
 from rlframe.config.targets import locate
 from rlframe.config.values import Count, Integer, NonNegative, OneOrMore, expecting
 from rlframe.errors import UsageError, did_you_mean
-from rlframe.zoo.algorithm import ALGORITHMS
-from rlframe.zoo.entry import ClassName, Entry, as_data, as_mapping, checked
 
 _HER_ALGORITHMS = ("ddpg", "dqn", "qrdqn", "sac", "td3", "tqc")
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from rlframe.cli.zoo.entry import Entry
+from rlframe.cli.zoo.experiment import env_section
+from rlframe.cli.zoo.hyperparams import read_zoo_file
 from rlframe.config.sources import zoo_folders
-from rlframe.zoo.entry import Entry
-from rlframe.zoo.experiment import env_section
-from rlframe.zoo.hyperparams import read_zoo_file
 
 
 def saved_env(model: Path) -> dict[str, Any]:

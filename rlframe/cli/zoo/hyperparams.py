@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
+from rlframe.cli.zoo.entry import ClassName
 from rlframe.config.limits import check_yaml_file
 from rlframe.errors import UsageError
-from rlframe.zoo.entry import ClassName
 
 _FLAGS_LEFT_OUT = {
     "eval_env_kwargs": "Set them in env.eval_kwargs.",

@@ -9,7 +9,7 @@ from rlframe.algos.on_policy import OnPolicy, standardized
 
 
 class A2C(OnPolicy, sb3.A2C):
-    update_methods = ("train_on_rollout", "loss", "evaluate_batch")
+    update_methods = ("loss", "evaluate_batch")
 
     def train_on_rollout(self) -> None:
         for batch in self.rollout_buffer.get(batch_size=None):

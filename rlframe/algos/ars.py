@@ -10,6 +10,7 @@ from rlframe.algos.base import Algorithm
 
 class ARS(Algorithm, sb3_contrib.ARS):
     samples_actions = False
+    explores_in_weights = True
     supports_many_envs = False
     tracks_success = False
 
@@ -17,7 +18,7 @@ class ARS(Algorithm, sb3_contrib.ARS):
 
     def _do_one_update(self, *args: Any, **kwargs: Any) -> None:
         """Plays the candidates and updates the weights, so the boundary comes before it."""
-        with self.collection():
+        with self._one_collection():
             super()._do_one_update(*args, **kwargs)
 
     def after_collection(self, first_step: int) -> None:

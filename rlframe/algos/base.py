@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from rlframe.algos.dynamo import without_importing_dynamo
@@ -28,6 +29,8 @@ class Algorithm(BaseAlgorithm):
     required_action_space: ClassVar[type[spaces.Space] | None] = None
     samples_actions: ClassVar[bool] = True
     """`predict` can draw its actions at random."""
+    explores_in_weights: ClassVar[bool] = False
+    """It tries other weights, and adds no noise to its actions."""
     uses_action_masks: ClassVar[bool] = False
     is_recurrent: ClassVar[bool] = False
     supports_many_envs: ClassVar[bool] = True
@@ -65,6 +68,8 @@ class Algorithm(BaseAlgorithm):
 
         def start() -> None:
             self._boundary_callback = at_boundary
+            if "collect_rollouts" in vars(self):
+                self._put_boundary_before_patch()
             at_start()
 
         assert self.env is not None
@@ -75,8 +80,18 @@ class Algorithm(BaseAlgorithm):
         except StopLearning:
             callback.on_training_end()
 
+    def _put_boundary_before_patch(self) -> None:
+        """A callback has replaced `collect_rollouts` on this model, and its version may not call ours."""
+        patch = vars(self)["collect_rollouts"]
+
+        def collect_rollouts(*args: Any, **kwargs: Any) -> Any:
+            with self._one_collection():
+                return patch(*args, **kwargs)
+
+        vars(self)["collect_rollouts"] = collect_rollouts
+
     @contextmanager
-    def collection(self) -> Iterator[None]:
+    def _one_collection(self) -> Iterator[None]:
         """Encloses `collect_rollouts`. Where an override calls `super()`, only the outermost one counts."""
         if self._is_collecting:
             yield
@@ -101,6 +116,9 @@ class Algorithm(BaseAlgorithm):
 
     def after_collection(self, first_step: int) -> None:
         """Called when the transitions since `first_step` are stored, and before the updates on them."""
+
+    def get_replay_buffer(self) -> ReplayBuffer | None:
+        return None
 
     def write_log_row(self) -> None:
         """Records SB3's `rollout/` and `time/` values, and dumps the logger."""

@@ -50,10 +50,6 @@ class BuiltModel:
     notes: list[str]
     why_this_device: str | None
 
-    @property
-    def pace(self) -> UpdateSchedule:
-        return self.schedule
-
 
 def algorithm_class(settings: Settings) -> type[Algorithm]:
     algorithm = locate(settings.algo.target, "algo._target_")

@@ -15,10 +15,6 @@ from rlframe.errors import UsageError
 _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
 
 
-def can_sample_actions(algorithm: type[Algorithm]) -> bool:
-    return algorithm.samples_actions
-
-
 def check_schedule_keys(algorithm: type[Algorithm], algo: AlgoSettings) -> None:
     for key in ("replay_ratio", "train_every", "rollout_size"):
         if getattr(algo, key) is not None and key not in algorithm.schedule_keys:

@@ -19,6 +19,7 @@ class EntropyBonus(OffPolicy):
         "ent_coef_loss",
         "current_ent_coef",
         "td_target",
+        "_actions_for",
     )
 
     actor: Any

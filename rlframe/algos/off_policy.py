@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn
 
@@ -45,6 +46,9 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
         """The reward plus the discounted next value. A buffer of n-step returns has its own discounts."""
         discounts = self.gamma if batch.discounts is None else batch.discounts
         return batch.rewards + (1 - batch.dones) * discounts * next_values
+
+    def get_replay_buffer(self) -> ReplayBuffer | None:
+        return self.replay_buffer
 
     # How many updates a collection earns
 
@@ -92,7 +96,7 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
     # Collecting, which is SB3's own loop
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        with self.collection():
+        with self._one_collection():
             if self.fast_engine:
                 return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
             return super().collect_rollouts(*args, **kwargs)

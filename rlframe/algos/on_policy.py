@@ -76,7 +76,7 @@ class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
         return UpdateSchedule({"n_steps": n_steps}, n_steps * n_envs, note=note)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
-        with self.collection():
+        with self._one_collection():
             if self.fast_engine:
                 return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
             return super().collect_rollouts(*args, **kwargs)

@@ -1,9 +1,8 @@
-"""Proximal Policy Optimization (Schulman et al., 2017), also with action masks or an LSTM."""
+"""Proximal Policy Optimization (Schulman et al., 2017)."""
 
 from typing import Any
 
 import numpy as np
-import sb3_contrib
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
@@ -15,7 +14,7 @@ from rlframe.algos.on_policy import Evaluated, OnPolicy, standardized
 class ClippedObjective(OnPolicy):
     """Several epochs of minibatches on each rollout, with a loss that discourages large steps."""
 
-    update_methods = ("train_on_rollout", "loss", "evaluate_batch")
+    update_methods = ("loss", "evaluate_batch", "_clip_ranges")
 
     batch_size: Any
     n_epochs: int
@@ -104,36 +103,4 @@ class ClippedObjective(OnPolicy):
 
 
 class PPO(ClippedObjective, sb3.PPO):
-    pass
-
-
-class MaskablePPO(ClippedObjective, sb3_contrib.MaskablePPO):
-    uses_action_masks = True
-
-    def evaluate_batch(self, batch: Any) -> Evaluated:
-        actions, masks = self._actions_of(batch), batch.action_masks
-        return Evaluated.of(*self.policy.evaluate_actions(batch.observations, actions, action_masks=masks))
-
-
-class RecurrentPPO(ClippedObjective, sb3_contrib.RecurrentPPO):
-    """A batch holds sequences that are padded to one length. `batch.mask` is 0 for the padding."""
-
-    is_recurrent = True
-
-    policy: Any
-
-    def evaluate_batch(self, batch: Any) -> Evaluated:
-        memory = batch.lstm_states, batch.episode_starts
-        return Evaluated.of(
-            *self.policy.evaluate_actions(batch.observations, self._actions_of(batch), *memory)
-        )
-
-    def _without_padding(self, batch: Any, evaluated: Evaluated) -> tuple[Any, Evaluated]:
-        is_real = batch.mask > 1e-8
-        fields = ("old_values", "old_log_prob", "advantages", "returns")
-        batch = batch._replace(**{name: getattr(batch, name)[is_real] for name in fields})
-        return batch, Evaluated(*(each[is_real] for each in evaluated))
-
-    def _squared_error(self, returns: th.Tensor, values: th.Tensor) -> th.Tensor:
-        """As sb3-contrib writes it, since the gradient of `mse_loss` is rounded differently."""
-        return ((returns - values) ** 2).mean()
+    """The clipped objective on SB3's usual rollouts."""

@@ -12,8 +12,8 @@ from rlframe.algos.entropy import EntropyBonus
 from rlframe.algos.off_policy import lowest
 
 
-class SoftUpdate(EntropyBonus):
-    """The order of SAC's update, which TQC shares."""
+class TargetCritics(EntropyBonus):
+    """Critics that learn from slowly moving copies of themselves. TQC shares this update with SAC."""
 
     update_methods = (*EntropyBonus.update_methods, "update_targets")
 
@@ -43,7 +43,7 @@ class SoftUpdate(EntropyBonus):
         polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
 
-class SAC(SoftUpdate, sb3.SAC):
+class SAC(TargetCritics, sb3.SAC):
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         with th.no_grad():
             next_actions, next_log_prob = self.actor.action_log_prob(batch.next_observations)

@@ -83,13 +83,13 @@ def new_model(cls: type[BaseAlgorithm]) -> Algorithm:
 
 class _BoundaryBeforeCollecting:
     def collect_rollouts(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.collection():
+        with self._one_collection():
             return super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
 
 
 class _BoundaryBeforeSearching:
     def _do_one_update(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.collection():
+        with self._one_collection():
             return super()._do_one_update(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -1,4 +1,4 @@
-"""Twin Delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as a special case of it."""
+"""Twin Delayed DDPG (Fujimoto et al., 2018)."""
 
 import stable_baselines3 as sb3
 import torch as th
@@ -41,7 +41,3 @@ class TD3(OffPolicy, sb3.TD3):
 
     def _scheduled_optimizers(self) -> list[th.optim.Optimizer]:
         return [self.actor.optimizer, self.critic.optimizer]
-
-
-class DDPG(TD3, sb3.DDPG):
-    """SB3's constructor makes it TD3 with one critic, no delay and no smoothing of the target policy."""

@@ -5,10 +5,10 @@ import torch as th
 from sb3_contrib.common.utils import quantile_huber_loss
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from rlframe.algos.sac import SoftUpdate
+from rlframe.algos.sac import TargetCritics
 
 
-class TQC(SoftUpdate, sb3_contrib.TQC):
+class TQC(TargetCritics, sb3_contrib.TQC):
     """The critic's outputs have the shape (batch, critics, quantiles)."""
 
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:

@@ -14,10 +14,10 @@ from rlframe.errors import UsageError
 
 
 class GradientUpdates(Algorithm):
-    """For algorithms whose `train` is a loop over `gradient_step`."""
+    """For algorithms that learn by minimising losses."""
 
     update_methods: ClassVar[tuple[str, ...]] = ()
-    """The losses, and the other methods that `gradient_step` calls."""
+    """The losses, and the other methods that an update calls. The fast engine steps aside for overrides."""
 
     _recorded: dict[str, list[float]] | None = None
 
@@ -70,11 +70,15 @@ class GradientUpdates(Algorithm):
 
     def overridden_update_methods(self) -> list[str]:
         """Those that a subclass or a patch has replaced."""
-        names = ("gradient_step", "minimize", *self.update_methods)
-        return [name for name in names if hasattr(self, name) and not is_library_code(getattr(self, name))]
+        return [name for name in self._steps_of_update() if not is_library_code(getattr(self, name))]
+
+    def _steps_of_update(self) -> tuple[str, ...]:
+        return ("gradient_step" if self.off_policy else "train_on_rollout", "minimize", *self.update_methods)
 
     def _must_defer_to(self, sb3_train: Any) -> bool:
-        """Whether SB3's `train` has been patched, and so has to run in place of rlframe's."""
+        """Whether SB3's `train` has to run in place of rlframe's, usually because it has been patched."""
+        if not all(callable(getattr(self, name)) for name in self._steps_of_update()):
+            return True  # code written for SB3 keeps a value in an attribute such as `model.loss`
         if not is_patched(sb3_train):
             return False
         if overridden := self.overridden_update_methods():

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rlframe.algos.generators import preserving_generators
-from rlframe.algos.pace import multiples_between
+from rlframe.algos.schedule import multiples_between
 from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import BestModelSettings, Settings

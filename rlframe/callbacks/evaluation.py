@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
 
-from rlframe.algos.pace import multiples_between
+from rlframe.algos.schedule import multiples_between
 from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.metrics import check_evaluation
 from rlframe.checkpoint.model import refuse_if_diverged
@@ -45,6 +45,11 @@ class Evaluation:
         if not (is_due or (is_last and step > evaluated)):
             return
         refuse_if_diverged(model)
+        with history.logger.unseen_by_callbacks():
+            self._evaluate(step, is_extra=not is_due)
+
+    def _evaluate(self, step: int, *, is_extra: bool) -> None:
+        model, history = self._run.model, self._run.history
         pool = self._evaluator.pool
         film = Film(frames_per_second(pool)) if self._is_filmed else None
         watch = (lambda: film.add_step(lambda: first_frame(pool))) if film else lambda: None
@@ -68,4 +73,4 @@ class Evaluation:
             history.logger.record("time/time_elapsed", 0, exclude="tensorboard")
             history.logger.dump(0)
         if self._best:
-            self._best.offer_scores(scores, is_extra=not is_due)
+            self._best.offer_scores(scores, is_extra=is_extra)

@@ -24,7 +24,7 @@ class MetricChecks:
         metrics, model = self._run.pool.metrics, self._run.model
         if metrics and (problem := metrics.problem()):
             raise _error(self._run, problem)
-        has_ended_an_episode = self._run.pool.episodes.envs and hasattr(model, "collect_rollouts")
+        has_ended_an_episode = self._run.pool.episodes.envs and model.tracks_success
         if self._success_key and has_ended_an_episode and not model.ep_success_buffer:
             raise _error(self._run, no_success(self._success_key))
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from rlframe.algos.base import Algorithm
 from rlframe.envs.spaces import env_action_space, is_integer_box, to_env_actions
 
 
@@ -16,8 +15,8 @@ class PlayedActions(BaseCallback):
     """
 
     @staticmethod
-    def is_needed(model: BaseAlgorithm) -> bool:
-        return isinstance(model, OffPolicyAlgorithm) and is_integer_box(env_action_space(model.action_space))
+    def is_needed(model: Algorithm) -> bool:
+        return model.off_policy and is_integer_box(env_action_space(model.action_space))
 
     def _on_step(self) -> bool:
         actions: Any = self.locals["actions"]

@@ -4,7 +4,6 @@ import logging
 import time
 
 import numpy as np
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.callbacks.best_model import BestModel
 from rlframe.checkpoint.model import recent_returns, update_count
@@ -42,7 +41,7 @@ class Progress:
         status.eval_step = evaluations.last_step
         if self._best:
             status.best_return = self._best.record["mean_return"] if self._best.record else None
-        if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
+        if (buffer := model.get_replay_buffer()) is not None:
             status.buffer_capacity = buffer.buffer_size * buffer.n_envs
             status.buffer_rows = buffer.size() * buffer.n_envs
         status.exact, status.inexact_reasons = not run.reasons_so_far, run.reasons_so_far

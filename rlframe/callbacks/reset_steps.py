@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from rlframe.buffers.frames import rows_of
@@ -37,6 +36,8 @@ def check_reset_steps_can_be_left_out(settings: Settings, env: VecEnv) -> None:
 class ResetSteps(BaseCallback):
     """Goes before the user's callbacks. It holds nothing at a boundary, and so has no state to save."""
 
+    model: Any
+
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed
@@ -51,16 +52,16 @@ class ResetSteps(BaseCallback):
     def _on_rollout_end(self) -> None:
         is_reset, self._rows = np.array(self._rows), []
         if is_reset.any():
-            model: Any = self.model
+            model = self.model
             generator = np.random.default_rng([self._seed, model.num_timesteps])
-            if isinstance(model, OffPolicyAlgorithm):
+            if model.off_policy:
                 mend_replay_buffer(model.replay_buffer, is_reset, generator)
             else:
                 mend_rollout(model.rollout_buffer, is_reset, generator)
 
     def _on_training_end(self) -> None:
         """A callback has stopped the run, and the last step was never stored."""
-        if self._rows and isinstance(self.model, OffPolicyAlgorithm):
+        if self._rows and self.model.off_policy:
             self._rows.pop()
             self._on_rollout_end()
 

@@ -1,9 +1,7 @@
 """A row of scalars every so many transitions. SB3 counts episodes or rollouts, which env.n changes."""
 
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-
-from rlframe.algos.pace import multiples_between
+from rlframe.algos.generators import preserving_generators
+from rlframe.algos.schedule import multiples_between
 from rlframe.buffers.rows import bytes_in_use
 from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
@@ -22,7 +20,14 @@ class Scalars:
         if not due or step == history.logged_step:
             return
         refuse_if_diverged(model)
-        if isinstance(model, OffPolicyAlgorithm) and (buffer := model.replay_buffer) is not None:
+        with history.logger.unseen_by_callbacks(), preserving_generators(model):  # dump_logs may be a user's
+            self._record(step)
+            model.write_log_row()
+        history.mark_logged(step)
+
+    def _record(self, step: int) -> None:
+        model, history = self._run.model, self._run.history
+        if (buffer := model.get_replay_buffer()) is not None:
             model.logger.record("buffer/fill", buffer.size() / buffer.buffer_size)
             model.logger.record("buffer/transitions", buffer.size() * buffer.n_envs)
             model.logger.record("buffer/bytes", bytes_in_use(buffer))
@@ -32,8 +37,3 @@ class Scalars:
             model.logger.record("rollout/ep_wrapped_rew_mean", wrapped)
         for name, mean in history.recent_metrics().items():
             model.logger.record(f"rollout/{name}", mean)
-        if isinstance(model, OnPolicyAlgorithm):
-            model.dump_logs(iteration=step // (model.n_steps * model.n_envs))
-        else:
-            model.dump_logs()
-        history.mark_logged(step)

@@ -14,9 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from gymnasium import spaces
-from sb3_contrib import ARS, MaskablePPO
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import (
     VecEnv,
@@ -64,16 +62,16 @@ def vec_wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
 def wrap_for_training(
     env: VecEnv,
     settings: Settings,
-    algorithm: type[BaseAlgorithm],
+    algorithm: Any,
     saved: Spaces | None = None,
     *,
     is_resumed: bool = False,
 ) -> VecEnv:
-    """`saved` are the spaces of the model that the run starts from or resumes, if there is one."""
+    """`algorithm` is a class of `rlframe.algos`. `saved` are the spaces of the run's source, if any."""
     env = shape_observations(env, settings.env, saved)
     if not is_resumed:
         _check_own_normalizer(env, settings.env)
-    has_buffer, initial_std = issubclass(algorithm, OffPolicyAlgorithm), _initial_std(algorithm, settings)
+    has_buffer, initial_std = algorithm.off_policy, _initial_std(algorithm, settings)
     with about(f"algo={settings.algo.name} with env.id={settings.env.id}"):
         check_action_bounds(env.action_space, initial_std, has_buffer=has_buffer)
     actions = model_action_space(env.action_space, saved and saved.actions, initial_std)
@@ -109,24 +107,28 @@ def wrap_frozen(
 def _adapt(
     env: VecEnv,
     settings: EnvSettings,
-    algorithm: type[BaseAlgorithm],
+    algorithm: Any,
     saved: Spaces | None,
     actions: spaces.Space,
 ) -> VecEnv:
     observations = in_order_of(saved.observations, env.observation_space) if saved else env.observation_space
     if observations is not env.observation_space or actions is not env.action_space:
         env = VecModelSpaces(env, observations, actions)
-    return VecCheckMasks(env, settings.id) if issubclass(algorithm, MaskablePPO) else env
+    return VecCheckMasks(env, settings.id) if algorithm.uses_action_masks else env
 
 
-def _initial_std(algorithm: type[BaseAlgorithm], settings: Settings) -> float | None:
+def _initial_std(algorithm: Any, settings: Settings) -> float | None:
     """Of the first actions of a policy that starts around 0. None if it squashes them into their bounds."""
-    kwargs, is_ars = settings.algo.policy_kwargs.model_dump(exclude_none=True), issubclass(algorithm, ARS)
-    squashes_by_default = is_ars and settings.algo.policy != "LinearPolicy"
-    if issubclass(algorithm, OffPolicyAlgorithm) or kwargs.get("squash_output", squashes_by_default):
+    kwargs = settings.algo.policy_kwargs.model_dump(exclude_none=True)
+    squashes_by_default = algorithm.explores_in_weights and settings.algo.policy != "LinearPolicy"
+    if algorithm.off_policy or kwargs.get("squash_output", squashes_by_default):
         return None
     log_std = kwargs.get("log_std_init", 0.0)
-    return 0.0 if is_ars else math.exp(min(log_std, 100) if isinstance(log_std, int | float) else 0.0)
+    return (
+        0.0
+        if algorithm.explores_in_weights
+        else math.exp(min(log_std, 100) if isinstance(log_std, int | float) else 0.0)
+    )
 
 
 def _check_own_normalizer(env: VecEnv, settings: EnvSettings) -> None:

@@ -17,7 +17,6 @@ from rlframe.loggers.wandb import WandbWriter
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
-_PENDING = ("name_to_value", "name_to_count", "name_to_excluded")
 _PROGRESS, _MONITOR, _EVENTS = "progress.csv", "train.monitor.csv", "tb"
 
 
@@ -95,7 +94,6 @@ class History:
         self._monitor.flush()
 
     def state_dict(self) -> dict[str, Any]:
-        scalars = [key for key, value in self.logger.name_to_value.items() if not hasattr(value, "__dict__")]
         return {
             "seconds": self.seconds,
             "logged_step": self.logged_step,
@@ -108,17 +106,11 @@ class History:
             "progress": self._progress.position(),
             "monitor": self._monitor.position(),
             "events": self._tensorboard.position(),
-            "pending": {
-                name: {key: value for key, value in getattr(self.logger, name).items() if key in scalars}
-                for name in _PENDING
-            },
+            **self.logger.state_dict(),
         }
 
     def restore_pending_scalars(self) -> None:
-        """Those recorded since the last row. They replace any that callbacks record on starting again."""
-        for name, values in self._saved["pending"].items():
-            getattr(self.logger, name).clear()
-            getattr(self.logger, name).update(values)
+        self.logger.load_state_dict(self._saved)
 
     def close(self) -> None:
         try:

@@ -8,11 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sb3_contrib import MaskablePPO
 from sb3_contrib.common.maskable.utils import get_action_masks
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from rlframe.algos.base import Algorithm
 from rlframe.algos.generators import preserving_generators, seed_generators
 from rlframe.config.schema import MAX_ENVS, EnvSettings, EvalSettings
 from rlframe.config.targets import locate
@@ -25,9 +24,7 @@ from rlframe.envs.seeding import preserving_globals
 from rlframe.envs.tasks import NextTask, find_next_task, find_own_limit
 from rlframe.envs.vec_wrappers import wrap_frozen
 from rlframe.errors import RunError
-from rlframe.snapshot import Baseline
-from rlframe.snapshot.contents import CONTENT
-from rlframe.snapshot.walk import OwnCode
+from rlframe.policy.side_effects import remember_model
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +137,7 @@ class Evaluator:
 
     def evaluate(
         self,
-        model: BaseAlgorithm,
+        model: Algorithm,
         statistics: VecNormalize | None,
         each_step: Callable[[], None] = lambda: None,
         watch: Callable[[], None] | None = None,
@@ -153,7 +150,8 @@ class Evaluator:
         is_in_turn = self.pool.reuses_env or (self._two_copies.conflict and not self._hosts.recipe.is_vector)
         max_envs = 1 if is_in_turn else self._max_envs
         with preserving_generators(model), closing(self.pool):
-            undo = self._remember_users_code(model)
+            wrappers = [locate(wrapper["_target_"], "env.vec_wrappers") for wrapper in self._env.vec_wrappers]
+            undo = remember_model(model, wrappers)
             while (done := len(episodes)) < total:
                 # An episode keeps its row and its batch's seed, however few are played at once.
                 first_row = 0 if self._hosts.recipe.is_vector else done % batch
@@ -224,20 +222,9 @@ class Evaluator:
             return False
         return steps >= _HEADROOM * (self.pool.description.max_episode_steps or self._undeclared_limit or 0)
 
-    def _remember_users_code(self, model: BaseAlgorithm) -> Callable[[], None]:
-        """Networks and vector wrappers run in this process, and a user's may keep statistics."""
-        wrappers = [locate(wrapper["_target_"], "env.vec_wrappers") for wrapper in self._env.vec_wrappers]
-        modules = list(model.policy.modules())
-        if not any(OwnCode([part]).is_own(part) for part in (*wrappers, *modules)):
-            return lambda: None
-        skip = {id(weights): (CONTENT, "grad") for weights in model.policy.parameters()}
-        skip |= {id(module): ("optimizer",) for module in modules}  # type: ignore[misc]
-        roots = {f"part{index}": part for index, part in enumerate([*wrappers, *modules])}
-        return Baseline(roots, {"model": model, "env": model.get_env()}, skip).remember()
-
     def _play(
         self,
-        model: BaseAlgorithm,
+        model: Algorithm,
         env: VecEnv,
         rows: range,
         each_step: Callable[[], None],
@@ -256,7 +243,7 @@ class Evaluator:
             each_step()
             if watch and 0 not in episodes:
                 watch()
-            masks = {"action_masks": get_action_masks(env)} if isinstance(model, MaskablePPO) else {}
+            masks = {"action_masks": get_action_masks(env)} if model.uses_action_masks else {}
             actions, state = model.predict(observations, state, starts, self._settings.deterministic, **masks)
             observations, rewards, starts, infos = env.step(actions)
             wrapped_returns, steps = wrapped_returns + rewards, steps + 1

@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecNormalize
 
+from rlframe.algos.base import Algorithm
 from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
 from rlframe.config import secrets
 from rlframe.config.nested import map_text
@@ -82,7 +83,7 @@ class SavedPolicy:
         manifest, self.files = store.read_committed(folder, (MODEL, STATISTICS, SPACES))
         self.step: int = manifest["step"]
 
-    def load(self, settings: Settings, device: str) -> tuple[BaseAlgorithm, VecNormalize | None]:
+    def load(self, settings: Settings, device: str) -> tuple[Algorithm, VecNormalize | None]:
         if settings.env.normalize and STATISTICS not in self.files:
             raise UsageError(
                 f"{self.folder} has no {STATISTICS}, without which its policy cannot read observations. "

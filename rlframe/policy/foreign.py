@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from rlframe.algos.base import Algorithm
 from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
 from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.config.schema import EnvSettings, Settings
@@ -64,9 +64,7 @@ class ForeignPolicy:
             raise UsageError(f"{self.zip_file} does not show which algorithm saved it. Add algo=NAME.")
         return next(name for name, applies in signs.items() if applies)
 
-    def load(
-        self, settings: Settings, device: str, pool: VecEnv
-    ) -> tuple[BaseAlgorithm, VecNormalize | None]:
+    def load(self, settings: Settings, device: str, pool: VecEnv) -> tuple[Algorithm, VecNormalize | None]:
         refuse_unsaved_statistics(vars(pool)["description"].warnings)
         with about(self.zip_file):
             saved = spaces_if_readable(self.zip_file)

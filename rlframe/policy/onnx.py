@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
 from rlframe.envs.batches import start_of
@@ -95,11 +94,11 @@ class _Graph(torch.nn.Module):
             key: _Part(key, space, wrappers) for key, space in parts_of(self.observation_space).items()
         }
         ports = [pair for part in self.parts.values() for pair in part.ports.items()]
-        if isinstance(agent.model, RecurrentPPO):
+        if agent.model.is_recurrent:
             layers, _, width = vars(agent.model.policy)["lstm_hidden_state_shape"]
             ports += [(name, Port((layers, width), np.dtype(np.float32), is_state=True)) for name in _LSTM]
-        if isinstance(agent.model, MaskablePPO):
-            ports.append((MASKS, Port((agent.model.policy.action_net.out_features,), np.dtype(bool))))  # type: ignore[arg-type]
+        if agent.model.uses_action_masks:
+            ports.append((MASKS, Port((agent.model.policy.action_net.out_features,), np.dtype(bool))))  # type: ignore[arg-type,union-attr]
         self.ports = dict(ports)
         if len(self.ports) < len(ports) or ACTION in self.ports:
             raise UsageError("A key of the observations has the name of another input or output of the file.")
@@ -113,7 +112,7 @@ class _Graph(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs, policy = dict(zip(self.ports, tensors, strict=True)), self.policy
         seen, state = self.observe(inputs)
-        if isinstance(self._model, RecurrentPPO):
+        if self._model.is_recurrent:
             memory = tuple(inputs[name].transpose(0, 1) for name in _LSTM)
             starts = torch.zeros_like(memory[0][0, :, 0])
             actions, memory = policy._predict(seen, memory, starts, deterministic=True)  # type: ignore[misc,call-arg,arg-type]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rlframe.algos.build import algorithm_class
-from rlframe.algos.checks import can_sample_actions
 from rlframe.callbacks.best_model import Ranking, Record, record_of
 from rlframe.callbacks.metrics import no_success
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
@@ -52,7 +51,7 @@ def score_held_out(
     settings = _with_options(stored, options)
     assert settings.callbacks.eval is not None
     seed = first_seed(settings.seed, Stream.HELD_OUT, options.seed)
-    if options.deterministic is False and not can_sample_actions(algorithm_class(stored)):
+    if options.deterministic is False and not algorithm_class(stored).samples_actions:
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
     selection = stored.callbacks.eval if isinstance(policy, SavedPolicy) else None
     first_task = selection.episodes if selection else 0  # after the tasks that chose best/
@@ -143,7 +142,7 @@ def _usable_policies(run: RunFolder, settings: Settings) -> Iterator[SavedPolicy
 
 def _evaluation(settings: Settings, options: EvalOptions) -> EvalSettings:
     own = settings.callbacks.eval or EvalSettings()
-    has_a_say = options.deterministic is not None and can_sample_actions(algorithm_class(settings))
+    has_a_say = options.deterministic is not None and algorithm_class(settings).samples_actions
     deterministic = options.deterministic if has_a_say else own.deterministic
     return own.model_copy(update={"episodes": options.episodes, "deterministic": deterministic})
 

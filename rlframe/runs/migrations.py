@@ -64,6 +64,7 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     state = added | {"stopped_by_callback": _was_stopped_by_callback(state)} | state
     if isinstance(evaluations := state["history"].get("evaluations"), list):
         state["history"]["evaluations"] = _evaluations_as_arrays(evaluations)
+    state["history"].setdefault("visible", state["history"]["pending"])  # the logger had one set of values
     if "learner" not in state:
         state["learner"] = OldLearner(state["model"], state["callbacks"], state["envs"]["wrappers"])
         state["envs"] = OldEnvs(state["envs"]["pool"])

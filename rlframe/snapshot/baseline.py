@@ -168,14 +168,23 @@ class Baseline:
                 owner.load_state_dict(state)
         return misplaced
 
-    def remember(self, *, only_atoms: bool = False, only_shared: bool = False) -> Callable[[], None]:
-        """Returns a function that undoes, in this process, what changes from now on. Large arrays stay."""
+    def remember(
+        self, *, only_atoms: bool = False, only_shared: bool = False, large_arrays: bool = False
+    ) -> Callable[[], None]:
+        """Returns a function that undoes, in this process, what changes from now on.
+
+        Arrays of more than a megabyte are left as they are, unless `large_arrays` is set.
+        """
         kept, iterators = [], {}
         for each in self._by_name.values():
             if only_shared and each.root is not None:
                 continue
             if each.kind is not Kind.NATIVE:
-                if each.kind is not Kind.ARRAY or each.value.nbytes <= _MOST_BYTES_TO_REMEMBER:
+                if (
+                    large_arrays
+                    or each.kind is not Kind.ARRAY
+                    or each.value.nbytes <= _MOST_BYTES_TO_REMEMBER
+                ):
                     kept.append((each, {key: _detached(part) for key, part in each.read().items()}))
             elif each.marks[CONTENT] and isinstance(each.value, Iterator):  # such as itertools.count
                 iterators[id(each.value)] = copy.copy(each.value)

@@ -1,7 +1,6 @@
 """The opening summary: what this run is about to do."""
 
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from typing import Any
 
 from rlframe.algos.build import BuiltModel
 from rlframe.algos.devices import is_wide
@@ -97,27 +96,28 @@ def _preset(settings: Settings) -> str | None:
 
 
 def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:
-    model, pace = built.model, built.pace
-    if isinstance(model, OnPolicyAlgorithm):
+    model: Any = built.model
+    schedule = built.schedule
+    if model.on_policy:
         return (
             f"after each rollout of {model.n_steps * model.n_envs:,} transitions ({model.n_steps:,} per env)"
         )
-    if not isinstance(model, OffPolicyAlgorithm):
+    if not model.off_policy:
         return None
     warm_up = f"after a warm-up of {model.learning_starts:,}"
     if head_start.prefilled:
         warm_up += f" (the prefill covers {min(head_start.prefilled, model.learning_starts):,})"
-    if pace.interval is None:
+    if schedule.interval is None:
         amount = (
-            f"{float(pace.ratio):g} per transition"
-            if pace.ratio
+            f"{float(schedule.ratio):g} per transition"
+            if schedule.ratio
             else f"gradient_steps={model.gradient_steps}"
         )
         return f"{amount}, between episodes, {warm_up}"
-    updates = pace.ratio * pace.interval if pace.ratio else model.gradient_steps
-    updates = pace.interval if updates == -1 else updates
-    bursts = f" ({float(updates):g} every {pace.interval:,} transitions)" if pace.interval > 1 else ""
-    return f"{float(updates / pace.interval):g} per transition{bursts}, {warm_up}"
+    updates = schedule.ratio * schedule.interval if schedule.ratio else model.gradient_steps
+    updates = schedule.interval if updates == -1 else updates
+    bursts = f" ({float(updates):g} every {schedule.interval:,} transitions)" if schedule.interval > 1 else ""
+    return f"{float(updates / schedule.interval):g} per transition{bursts}, {warm_up}"
 
 
 def _buffer(plan: BufferPlan, total_timesteps: int, head_start: HeadStart) -> str:

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from sb3_contrib import ARS
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.vec_env import VecNormalize
 
+from rlframe.algos.base import Algorithm
 from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source, verify
@@ -32,7 +31,7 @@ _FROM_SETTINGS = ("ent_coef_tensor",)  # saved as a variable, and yet a hyperpar
 
 
 class InitialWeights:
-    def __init__(self, source: Source, settings: Settings, model: BaseAlgorithm) -> None:
+    def __init__(self, source: Source, settings: Settings, model: Algorithm) -> None:
         self._settings, self._model = settings, model
         self._path = verify(
             source, "normalised weights" if settings.env.normalize else "weights", "init_from"
@@ -77,7 +76,7 @@ class InitialWeights:
 class SavedWeights:
     """Refuses a model whose weights would not mean the same in `model`."""
 
-    def __init__(self, zip_file: Path, model: BaseAlgorithm) -> None:
+    def __init__(self, zip_file: Path, model: Algorithm) -> None:
         self._model = model
         self._parameters: dict[str, Any]
         description = read_description(zip_file)
@@ -106,8 +105,7 @@ class SavedWeights:
             if value is not None and name not in _FROM_SETTINGS and (own := _part(model, name)) is not None:
                 with torch.no_grad():
                     own.copy_(value)
-        if isinstance(model, ARS):  # which keeps a flat copy
-            vars(model)["weights"] = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
+        model.after_loading_weights()
 
     def load_optimizers(self) -> list[str]:
         """Their moments and not their settings. Returns the names of those that have to start afresh."""
@@ -122,7 +120,7 @@ class SavedWeights:
         return afresh
 
 
-def _part(model: BaseAlgorithm, name: str) -> Any:
+def _part(model: Algorithm, name: str) -> Any:
     with suppress(AttributeError):
         return recursive_getattr(model, name)
     return None
@@ -157,7 +155,7 @@ def _check_layers(saved: Any, own: Any, description: dict[str, Any]) -> None:
             )
 
 
-def _check_options(saved_kwargs: dict[str, Any], model: BaseAlgorithm) -> None:
+def _check_options(saved_kwargs: dict[str, Any], model: Algorithm) -> None:
     arguments = inspect.signature(type(model.policy)).parameters
     has_images = any(map(is_image_space, parts_of(model.observation_space).values()))
     for name in _UNSEEN_OPTIONS:

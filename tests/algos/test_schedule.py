@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.algos import OffPolicy, OnPolicy
 from rlframe.algos.q_learning import QLearning
-from rlframe.algos.sac import SoftUpdate
+from rlframe.algos.sac import TargetCritics
 from rlframe.algos.schedule import updates_between
 from rlframe.config.algo import AlgoSettings
 from rlframe.envs.seeding import Stream, first_seed
@@ -78,9 +78,9 @@ def test_the_target_network_is_updated_where_one_env_would_update_it(n, target, 
 
 @pytest.mark.parametrize("engine", ["fast", "sb3"])
 def test_sacs_target_interval_counts_the_updates_of_the_whole_run(engine, train, monkeypatch):
-    due, is_due = [], SoftUpdate.is_target_update_due
+    due, is_due = [], TargetCritics.is_target_update_due
     monkeypatch.setattr(
-        SoftUpdate, "is_target_update_due", lambda *args: due.append(is_due(*args)) or due[-1]
+        TargetCritics, "is_target_update_due", lambda *args: due.append(is_due(*args)) or due[-1]
     )
     run = train(*SAC, *WALK, "algo.target_update_interval=3", f"engine={engine}")
     assert due == [update % 3 == 0 for update in range(status(run)["n_updates"])]

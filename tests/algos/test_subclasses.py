@@ -1,9 +1,13 @@
 """In a run, a user's subclass, callback or patch does what it does in SB3."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import stable_baselines3 as sb3
-from cases import DISCRETE, DQN, INTERRUPTIBLE, PPO, SAC, WALK
-from comparing import differences, status, weights
+from cases import DISCRETE, DQN, INTERRUPTIBLE, PPO, SAC, TINY, WALK
+from comparing import differences, progress, status, weights
 
 import rlframe
 
@@ -39,6 +43,17 @@ def test_a_users_own_learn_keeps_the_replay_ratio(train):
     assert status(train(*SAC, *WALK, f"{TARGET}.OwnLearn"))["n_updates"] == int(0.13 * 420)
 
 
+def test_a_patched_collect_rollouts_keeps_the_boundaries_and_the_replay_ratio(train):
+    run = train(*SAC, *WALK, "algo.learning_starts=0", f"{MINE}.OwnCollecting")
+    assert status(run)["n_updates"] == int(0.13 * 420)
+    assert [row["time/total_timesteps"] for row in progress(run)][:2] == ["42", "84"]
+
+
+def test_an_attribute_with_the_name_of_a_loss_does_no_harm(train):
+    runs = [train(*SAC, *WALK, "engine=sb3", *mine) for mine in ([], [f"{MINE}.KeepsALoss"])]
+    assert weights(runs[0] / "final") == weights(runs[1] / "final")
+
+
 def test_the_boundary_comes_before_an_override_of_collect_rollouts(train, interrupt):
     overrides = [*PPO, *WALK, f"{TARGET}.CountsRollouts", INTERRUPTIBLE]
     interrupt(200, *overrides)
@@ -57,3 +72,52 @@ def test_other_envs_are_refused_by_name(how, named, train, monkeypatch):
     monkeypatch.setenv("SWAP", how)
     with pytest.raises(rlframe.RlframeError, match=f"{named} cannot give a run other envs"):
         train(*PPO, *WALK, f"{MINE}.SwapsEnvs")
+
+
+def test_the_documented_algorithm_takes_one_python_file_and_one_yaml_file(
+    train, interrupt, tmp_path, monkeypatch, capsys
+):
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    for name in ("my_algos.py", "conf/algo/double_dqn.yaml"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(page.split(f"# {name}\n")[1].split("```")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_algos", raising=False)
+    overrides = ["algo=double_dqn", *DQN[1:], *DISCRETE, INTERRUPTIBLE]
+    calm = train(*overrides, out="calm")
+    assert "an overridden loss runs in torch" in capsys.readouterr().out
+    assert progress(calm)[-1]["train/q_mean"] and status(calm)["n_updates"] == int(0.13 * 420) - int(
+        0.13 * 48
+    )
+    assert sb3.DQN.load(calm / "final/model.zip").num_timesteps == 420
+
+    interrupt(200, *overrides)
+    resumed = train(*overrides)
+    assert status(resumed)["exact"] and not differences(resumed, calm)
+
+
+def test_an_algorithm_with_no_parent_needs_only_its_update(train):
+    settings = [
+        *PPO[1:2],
+        "algo=a2c",
+        *WALK,
+        f"{TARGET}.Reinforce",
+        "algo.use_rms_prop=null",
+        "algo.rms_prop_eps=null",
+        "algo.normalize_advantage=null",
+        "algo.use_sde=false",
+    ]
+    run = train(*settings)
+    assert status(run)["n_updates"] == 9 and progress(run)[-1]["train/explained_variance"]
+
+
+@pytest.mark.slow
+def test_the_classes_come_with_rlframe_and_a_fast_run_does_not_import_torchs_compiler():
+    script = f"""
+import sys, rlframe
+assert "torch" not in sys.modules
+assert issubclass(rlframe.algos.SAC, sys.modules["stable_baselines3"].SAC)
+rlframe.load(rlframe.train({[*TINY, *SAC, "env=pendulum"]}))
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

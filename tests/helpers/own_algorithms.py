@@ -1,6 +1,7 @@
 """Subclasses and callbacks that lean on what SB3 does."""
 
 import os
+from functools import partial
 
 import numpy as np
 import stable_baselines3 as sb3
@@ -9,6 +10,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import polyak_update
 from toys import Walk
+
+import rlframe
 
 
 class CountsSteps(sb3.DQN):
@@ -106,6 +109,16 @@ class ReadsTheLogger(Callback):
         return True
 
 
+class OwnCollecting(Callback):
+    def _on_training_start(self):
+        self.model.collect_rollouts = partial(sb3.SAC.collect_rollouts, self.model)
+
+
+class KeepsALoss(Callback):
+    def _on_rollout_start(self):
+        self.model.critic_loss = self.logger.name_to_value.get("train/critic_loss")
+
+
 class TrainsMore(Callback):
     def _on_training_end(self):
         self.model.train(gradient_steps=500, batch_size=4)
@@ -131,3 +144,14 @@ class SwapsEnvs(Callback):
             self.model.env = make_vec_env(Walk, self.model.n_envs)
         else:
             self.model.set_env(self.training_env, force_reset=False)
+
+
+class Reinforce(rlframe.algos.OnPolicy):
+    policy_aliases = sb3.A2C.policy_aliases
+
+    def train_on_rollout(self):
+        for batch in self.rollout_buffer.get():
+            self.minimize(
+                -(batch.returns * self.evaluate_batch(batch).log_prob).mean(), self.policy.optimizer
+            )
+        self._n_updates += 1

@@ -19,7 +19,6 @@ class FastAlgorithm:
         self._weights: list[FlatWeights] = []
         self._optimizers: list[FlatOptimizer] = []
         self.set_up()
-        self._stock_optimizers = [each.optimizer for each in self._optimizers]
 
     def set_up(self) -> None:
         raise NotImplementedError
@@ -43,7 +42,7 @@ class FastAlgorithm:
         """Catches up with whatever was loaded into the optimisers, and sets the learning rate."""
         for optimizer in self._optimizers:
             optimizer.adopt()
-        self.model._update_learning_rate(self._stock_optimizers)
+        self.model._update_learning_rate(self.model._scheduled_optimizers())
 
     def record(self, **series: list[float]) -> None:
         """Logs the mean of each."""

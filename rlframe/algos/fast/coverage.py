@@ -130,12 +130,12 @@ def is_plain(buffer: Any, *methods: str) -> bool:
 
 
 def optimizer_owners(model: Any) -> list[Any]:
-    return [model.actor, model.critic] if hasattr(model, "actor") else [model.policy]
+    return [model.actor, model.critic] if isinstance(model, SAC | TQC | TD3) else [model.policy]
 
 
 def optimizers_of(model: Any) -> list[Any]:
     """Those that the algorithm steps."""
-    of_entropy = getattr(model, "ent_coef_optimizer", None)
+    of_entropy = model.ent_coef_optimizer if isinstance(model, SAC | TQC) else None
     return [owner.optimizer for owner in optimizer_owners(model)] + ([of_entropy] if of_entropy else [])
 
 
@@ -231,7 +231,7 @@ def _why_not_optimizers(model: Any) -> str | None:
         (module.optimizer, [each for name, each in module.named_parameters() if "_target." not in name])
         for module in optimizer_owners(model)
     ]
-    if getattr(model, "ent_coef_optimizer", None):
+    if isinstance(model, SAC | TQC) and model.ent_coef_optimizer:
         pairs.append((model.ent_coef_optimizer, [model.log_ent_coef]))
     for optimizer, trained in pairs:
         if sorted(map(id, optimizer.param_groups[0]["params"])) != sorted(map(id, trained)):

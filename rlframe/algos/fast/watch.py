@@ -106,11 +106,9 @@ class ModelWatch(NetworkWatch):
         containers = [owner["q_networks"] for owner in owners if "q_networks" in owner]
         entries = [(owner, key) for owner in owners for key in {"optimizer", "q_networks"} & owner.keys()]
         entries += [(vars(model), "log_ent_coef"), (vars(model), "ent_coef_optimizer")]
-        updating = ("gradient_step", "minimize", *model.update_methods)
+        updating = model._steps_of_update()
         entries += [(vars(model), name) for name in updating]
-        methods = [
-            (type(model), name) for name in updating if hasattr(type(model), name)
-        ] + bypassed_in_updates(model)
+        methods = [(type(model), name) for name in updating] + bypassed_in_updates(model)
         containers += filter(None, GLOBAL_OPTIMIZER_HOOKS)
         self._parameters: list[th.Tensor] = []
         for optimizer in (each for each in optimizers_of(model) if type(each) in UNCOVERED_OPTIONS):

@@ -1,0 +1,9 @@
+"""Deep Deterministic Policy Gradient (Lillicrap et al., 2016)."""
+
+import stable_baselines3 as sb3
+
+from rlframe.algos.td3 import TD3
+
+
+class DDPG(TD3, sb3.DDPG):
+    """SB3's constructor makes it TD3 with one critic, no delay and no smoothing of the target policy."""

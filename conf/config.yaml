@@ -22,6 +22,7 @@ output_dir: outputs
 device: auto
 threads: auto
 log_every: auto  # transitions between rows of progress.csv and points in TensorBoard
+any_code: false  # take the existing run of these settings although code or data have changed
 restart: false  # move the existing run aside and start again
 wandb:
   project: null  # set it to log to Weights & Biases too

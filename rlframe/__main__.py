@@ -7,7 +7,7 @@ from rlframe.cli.terminal import reporting_errors
 from rlframe.errors import UsageError, did_you_mean
 
 # Each is a module of rlframe.cli with a main(arguments).
-VERBS = ("check", "status", "resume", "prune", "export", "eval", "report", "import-zoo")
+VERBS = ("check", "status", "resume", "reproduce", "prune", "export", "eval", "report", "import-zoo")
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import os
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,15 @@ from omegaconf.errors import OmegaConfBaseException
 from rlframe.cli.terminal import printing_messages, showing_progress
 from rlframe.config.compose import AS_RLFRAME, checked_job, composing
 from rlframe.config.hydra_internals import Hydra, run_alone
-from rlframe.config.job import Job
 from rlframe.config.limits import check_sweep
 from rlframe.config.overrides import first_job, key_of, parse
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import UsageError
+from rlframe.runs.finding import find_run
 from rlframe.runs.folder import RunFolder, leaving_no_empty_folder
-from rlframe.runs.identity import path_for, run_id
+from rlframe.runs.identity import run_id
+from rlframe.runs.inputs.declared import project_of
+from rlframe.runs.inputs.project import Project
 from rlframe.runs.status import Status
 from rlframe.sweeps.job import Submitter, current_assignment
 from rlframe.sweeps.plan import refuse_minimising
@@ -50,14 +52,15 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
             refuse_minimising(config.hydra.sweeper, typed)
             if _is_silenced_sweeper(config):
                 overrides.insert(1, "hydra/hydra_logging=default")  # before the user's, which still win
-            hydra.multirun(config_name, Task(), [*overrides, *corrections, "hydra.mode=MULTIRUN"])
+            task = Task(project=None if _has_own_sweeper(config) else _project_now(config))
+            hydra.multirun(config_name, task, [*overrides, *corrections, "hydra.mode=MULTIRUN"])
             return None
         _refuse_settings_of_a_sweep(typed)
         with composing(typed):  # bad input is reported before Hydra makes a folder or calls a callback
             if corrections or first_job(overrides) != overrides:
                 config = hydra.compose_config(config_name, [*overrides, *corrections], RunMode.RUN)
             config.hydra.mode = RunMode.RUN
-            folder = path_for(checked_job(config))
+            folder = _folder_of(config)
         with leaving_no_empty_folder(folder):
             run_alone(hydra, config, task := Task())
         return task.last_run
@@ -68,39 +71,55 @@ class Task:
     """Hydra's task function."""
 
     submitter: Submitter = field(default_factory=Submitter)
+    project: Project | None = None
+    """The code as it was when a sweep began, for sweepers that do not store it with their runs."""
     last_run: Path | None = None
 
     def __call__(self, config: DictConfig) -> float | None:
         """Returns the objective for a sweeper: the last evaluation's return, or else that of training."""
         self.submitter.stand_in_for()
         assignment = current_assignment.get()
-        folder, status = (assignment.folder, assignment.run()) if assignment else train_config(config)
+        folder, status = (
+            (assignment.folder, assignment.run()) if assignment else train_config(config, self.project)
+        )
         self.last_run = folder.path
         return status.train_return if status.eval_return is None else status.eval_return
 
 
-def train_config(config: DictConfig) -> tuple[RunFolder, Status]:
+def train_config(config: DictConfig, project: Project | None = None) -> tuple[RunFolder, Status]:
     """Trains, resumes or finds finished the run of a composed config."""
     job, assignment = checked_job(config), current_assignment.get()
     if assignment and run_id(job.settings) == run_id(assignment.folder.read_settings()):
         return assignment.folder, assignment.run()  # the user's own script, under one of rlframe's sweepers
-    folder = RunFolder(path_for(job))
-    with showing_progress() as show:
-        if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
-            job = _after_any_other_job(job, folder)
-            with holding_a_slot():
-                return folder, run_job(job, folder, show)
-        return folder, run_job(job, folder, show)
+    import_from_working_directory()
+    project = project or Project.at(project_of(job))
+    project.look_at_data_again()
+    is_in_a_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    found = find_run(job, project)
+    # Another sweeper may well ask for one run twice in a batch, and it needs a score for both.
+    while is_in_a_sweep and _waited_for(found.folder):
+        if (after := find_run(job, project)).folder.path == found.folder.path:
+            job = replace(job, settings=job.settings.model_copy(update={"restart": False}))
+        found = after
+    if found.older:
+        log.info(found.announcement)
+    with showing_progress() as show, holding_a_slot() if is_in_a_sweep else nullcontext():
+        return found.folder, run_job(job, found.folder, show, project)
 
 
-def _after_any_other_job(job: Job, folder: RunFolder) -> Job:
-    """Another sweeper may well ask for one run twice in a batch, and it needs a score for both."""
-    if not (holder := folder.holder()):
-        return job
-    log.info(f"Waiting for {holder}, which is training {folder}.")
-    while folder.holder():
-        time.sleep(0.5)
-    return replace(job, settings=job.settings.model_copy(update={"restart": False}))
+def _waited_for(folder: RunFolder) -> bool:
+    if holder := folder.holder():
+        log.info(f"Waiting for {holder}, which is training {folder}.")
+        while folder.holder():
+            time.sleep(0.5)
+    return holder is not None
+
+
+def _project_now(first_job: DictConfig) -> Project:
+    project = Project.at(Path.cwd())
+    with suppress(UsageError):  # the sweeper may yet fill in what this config lacks
+        project.read_code_of(checked_job(first_job).settings)
+    return project
 
 
 @contextmanager
@@ -133,8 +152,11 @@ def _keeping_to_the_run_folder(config: DictConfig) -> list[str]:
 
 def _is_silenced_sweeper(config: DictConfig) -> bool:
     """Sweepers other than rlframe's report their progress and their best trial through Hydra's log."""
-    is_ours = ".rlframe_plugins." in str(config.hydra.sweeper.get("_target_"))
-    return not is_ours and config.hydra.runtime.choices["hydra/hydra_logging"] == "none"
+    return not _has_own_sweeper(config) and config.hydra.runtime.choices["hydra/hydra_logging"] == "none"
+
+
+def _has_own_sweeper(config: DictConfig) -> bool:
+    return ".rlframe_plugins." in str(config.hydra.sweeper.get("_target_"))
 
 
 def _refuse_settings_of_a_sweep(overrides: Sequence[str]) -> None:
@@ -143,10 +165,15 @@ def _refuse_settings_of_a_sweep(overrides: Sequence[str]) -> None:
             raise UsageError(f"{override} applies only to a sweep. Add -m, also for one run.")
 
 
+def _folder_of(config: DictConfig) -> Path:
+    job = checked_job(config)
+    return find_run(job, Project.at(project_of(job))).folder.path
+
+
 def _run_folder(*, _root_: DictConfig) -> str:
     """Hydra makes this folder before the task can say what is wrong, so bad input gets the current one."""
     try:
-        path = path_for(checked_job(_root_))
+        path = _folder_of(_root_)
         nearest = next(folder for folder in (path, *path.parents) if folder.exists())
     except (UsageError, OSError):
         return "."

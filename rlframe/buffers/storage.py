@@ -154,7 +154,7 @@ def write_rows(
     return replace(index, segments=tuple(segments))
 
 
-@store.patient
+@store.retrying
 def is_intact(folder: Path, segment: Segment) -> bool:
     try:
         with (folder / segment.file).open("rb") as file:

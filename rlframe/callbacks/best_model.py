@@ -22,6 +22,7 @@ from rlframe.policy.evaluate import Scores
 from rlframe.policy.files import RECORD, TOP, SavedPolicy, write_policy
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.inputs import recording
 from rlframe.text import format_return
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,13 @@ def scoring_settings(settings: Settings) -> dict[str, Any]:
     assert settings.callbacks.eval is not None
     metrics = {"metrics": settings.env.metrics} if settings.env.metrics else {}
     own = settings.callbacks.eval.model_dump(exclude={"every", "video"})
-    return own | {"env_kwargs": settings.env.eval_kwargs, "protocol": _PROTOCOL} | metrics
+    return own | {"env_kwargs": settings.env.eval_kwargs, "protocol": _PROTOCOL} | metrics | _edits()
+
+
+def _edits() -> dict[str, int]:
+    """How often the run's code or data have changed. Scores from either side of a change do not compare."""
+    edits = len(recording.current_record().edits)
+    return {"edits": edits} if edits else {}
 
 
 def record_of(step: int, scores: Scores, settings: Settings) -> Record:
@@ -86,6 +93,14 @@ class Ranking:
             aside = store.set_aside(path, self._best.with_name("best.by_eval"))
             del self.records[path]
             log.warning(f"callbacks.best_model.source is now train, so {path.name}/ is now {aside.name}/.")
+
+    def set_outdated_aside(self) -> None:
+        """Training episodes from before a change to the code or data cannot be played again."""
+        edits = _edits().get("edits")
+        for path in [path for path, record in self.records.items() if record.get("edits") != edits]:
+            aside = store.set_aside(path, self._best.with_name("best.before_edit"))
+            del self.records[path]
+            log.info(f"Other code or data chose {path.name}/, which is now {aside.name}/.")
 
     def rank(self, record: Record) -> tuple[float, ...]:
         """Ties go to the higher return, then to the higher one after wrappers, then to the later model."""
@@ -152,10 +167,10 @@ class Ranking:
 
     def _trim(self) -> None:
         for path in self._runners()[self._settings.keep :]:
-            store.patient(store.discard)(path)
+            store.retrying(store.discard)(path)
             del self.records[path]
 
-    @store.patient
+    @store.retrying
     def _commit(self, target: Path, record: Record, write: Callable[[Path], None], **facts: Any) -> None:
         with store.committing(target, step=record["step"], **facts) as staging:
             write(staging)
@@ -172,6 +187,8 @@ class BestModel:
         self._ranking.open()
         if settings.source == "train":
             self._ranking.set_evaluated_aside()
+            if recording.current_record().edits_since(run.model.num_timesteps):
+                run.history.recent_returns.clear()
         for record in self._ranking.records.values():  # training episodes cannot be scored again
             for name, _ in record.get("reductions", {}).items() - run.settings.env.metrics.items():
                 record["metrics"].pop(name, None)
@@ -196,10 +213,14 @@ class BestModel:
                 record["mean_wrapped_return"] = wrapped
             if metrics := self._run.history.recent_metrics(settings.window):
                 record |= {"metrics": metrics, "reductions": self._run.settings.env.metrics}
-            self._offer({"step": step, **record, "source": "train", "proxy": True}, is_extra=is_last)
+            self._ranking.set_outdated_aside()
+            record |= {"source": "train", "proxy": True} | _edits()
+            self._offer({"step": step, **record}, is_extra=is_last)
 
     def offer_scores(self, scores: Scores, *, is_extra: bool) -> None:
         if self._settings.source == "eval":
+            recording.check_data()
+            self.rescore_if_stale(lambda: None)
             self._offer(
                 record_of(self._run.model.num_timesteps, scores, self._run.settings), is_extra=is_extra
             )

@@ -1,14 +1,11 @@
 """What a run's arithmetic depends on besides its settings. A resume is exact only if these hold still."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from gymnasium import spaces
 
 from rlframe.algos.build import BuiltModel
-from rlframe.config.schema import Settings
-from rlframe.envs.factory import creator_of
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.vec_wrappers import has_images
 from rlframe.runs import provenance
@@ -20,11 +17,8 @@ def default_threads(observation_space: spaces.Space) -> int:
     return min(usable_cpus(), MAX_DEFAULT_THREADS) if has_images(observation_space) else 1
 
 
-def current_conditions(
-    settings: Settings, built: BuiltModel, pool: EnvPool, new_modules: Iterable[str]
-) -> dict[str, Any]:
-    device, env_module = built.model.device, getattr(creator_of(pool.recipe.spec), "__module__", "")
-    named = [env_module, *_modules_named_in(settings.to_dict())]
+def current_conditions(built: BuiltModel, pool: EnvPool) -> dict[str, Any]:
+    device = built.model.device
     return {
         "versions": provenance.versions("numba" if built.engine else None),
         "processor": provenance.processor(),
@@ -32,7 +26,6 @@ def current_conditions(
         "threads": torch.get_num_threads(),
         "engine": "sb3" if built.why_not_fast else "fast",
         "workers": pool.workers,
-        "code": provenance.digest_modules([*named, *new_modules]),
     }
 
 
@@ -47,14 +40,4 @@ def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     ]
     if before["engine"] == after["engine"] == "fast" and "numba" not in before:  # before version 0.3
         found.append("the fast engine's arithmetic has changed")
-    return found + [
-        f"the module {name} has changed" for name in provenance.changed_modules(earlier["code"], now["code"])
-    ]
-
-
-def _modules_named_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _modules_named_in(item)
-    elif isinstance(value, str):
-        yield value.rpartition(":" if ":" in value else ".")[0]
+    return found

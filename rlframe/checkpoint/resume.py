@@ -24,7 +24,7 @@ from rlframe.envs.seeding import Stream, first_seed
 from rlframe.errors import RunError
 from rlframe.runs import migrations, store
 from rlframe.runs.folder import MODEL, STATISTICS, RunFolder
-from rlframe.runs.provenance import changed_modules
+from rlframe.runs.inputs.recording import current_record
 from rlframe.runs.status import Origin, Verified
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,8 @@ class Checkpoint:
 
     def restore(self, run: Run, each_step: Callable[[], None]) -> None:
         """Call once `learn` has set itself up. `each_step` may raise to abandon a long replay."""
-        model, state, changed = run.model, self.state, changes(self.conditions, run.conditions)
+        model, state, edits = run.model, self.state, self.edits()
+        changed = changes(self.conditions, run.conditions) + edits
         run.inexact_reasons, run.stopped_early = (
             list(self.manifest["inexact_reasons"]),
             state["stopped_early"],
@@ -100,8 +101,7 @@ class Checkpoint:
         restorer = env_restorer(run, each_step)
         envs = self.restore_envs(run, restorer, has_changed=bool(changed))
         # After an edit, what the user's new code sets at the start counts, unless training had changed it.
-        is_edited = changed_modules(self.conditions["code"], run.conditions["code"])
-        keeps_constants = self.keeps_constants and not is_edited
+        keeps_constants = self.keeps_constants and not edits
         problems = run.learner.load_state_dict(
             state["learner"], lambda part, key, is_change: is_change or keeps_constants
         )
@@ -131,6 +131,10 @@ class Checkpoint:
         run.digests.expect(run.verified)
         run.unproven = unproven + [UNPROVEN_ON_A_GPU] * (run.conditions["device"] != "cpu")
         return None
+
+    def edits(self) -> list[str]:
+        """How the run's code and data have changed since this checkpoint, as any_code=true allows."""
+        return [edit.reason for edit in current_record().edits_since(self.step)]
 
     def restore_envs(self, run: Run, restorer: EnvRestorer, *, has_changed: bool) -> Restored:
         saved, workers = self.state["envs"], run.pool.workers

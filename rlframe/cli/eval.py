@@ -23,7 +23,9 @@ from rlframe.config.targets import import_from_working_directory
 from rlframe.envs.rendering import FORMATS, check_renders, filming, prepare_rendering
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
-from rlframe.runs.provenance import changed_since
+from rlframe.runs.inputs.project import Projects
+from rlframe.runs.inputs.record import describe
+from rlframe.runs.inputs.recording import fall_back_on_stored_code
 from rlframe.text import format_return, plural
 
 if TYPE_CHECKING:
@@ -157,6 +159,13 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
 
     extras: dict[str, Any] = {}
     settings, how = run.read_settings(), _how(options)
+    fall_back_on_stored_code(run)
+    changed = Projects().changed_since(run.read_inputs())
+    if changed and (options.save or options.promote):
+        raise UsageError(
+            f"{describe(changed)} changed after {run} was trained, so a new score does not belong in it. "
+            "Leave out --save and --promote, or first repeat the run's command with any_code=true."
+        )
     if options.model == "all":
         policy, extras["candidates"] = choose_policy(run, how, options.promote)
     else:
@@ -165,7 +174,7 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
         next(iter(saved_policies(run))) if policy.folder == run.path else policy.folder.relative_to(run.path)
     )
     result = {"run": str(run.path), "model": str(name)} | _score(settings, policy, options) | extras
-    result |= {"changed_code": changed} if (changed := changed_since(run.provenance_file)) else {}
+    result |= {"changed_code": [each.label for each in changed]} if changed else {}
     if options.save:
         save_score(run, settings, result)
     return result

@@ -24,6 +24,7 @@ from rlframe.envs.spaces import env_action_space, parts_of
 from rlframe.errors import UsageError, about
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.identity import run_id
+from rlframe.runs.inputs.recording import fall_back_on_stored_code
 from rlframe.runs.store import writing_output
 from rlframe.text import printable
 from rlframe.warmstart.source_run import SourceRun
@@ -54,8 +55,9 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
         "algo": settings.algo.name,
         "env": settings.env.id,
     }
+    fall_back_on_stored_code(run)
     with env_override(run.read_env_set()):
-        content, ports, checked = export_policy(Agent(policy, settings, "cpu"), facts)
+        content, ports, checked = export_policy(Agent(policy, settings, "cpu", run), facts)
     with writing_output(out) as temporary:
         temporary.write_bytes(content)
     print(f"Wrote the policy of step {policy.step:,} to {out}, and checked {checked} actions in onnxruntime.")

@@ -17,8 +17,11 @@ from rlframe.config.overrides import is_for_hydra, parse, quote
 from rlframe.config.schema import Settings
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RlframeError, RunError, UsageError
+from rlframe.runs.finding import refuse_changes
 from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.identity import OUTSIDE, run_id
+from rlframe.runs.inputs.declared import changed_variables
+from rlframe.runs.inputs.project import Project
 from rlframe.runs.overview import count_states
 from rlframe.runs.requeue import requeueing
 from rlframe.runs.survey import RunInfo, survey
@@ -67,7 +70,7 @@ def _resume(root: Path, overrides: list[str]) -> None:
     if not infos:
         raise UsageError(f"There are no runs under {root}.")
 
-    plan, unreadable = [], 0
+    plan, unreadable, today = [], 0, Project.at(Path.cwd())
     for folder in (info.folder for info in infos if _is_wanted(info)):
         try:
             stored, env_set = folder.read_settings(), folder.read_env_set()
@@ -77,8 +80,9 @@ def _resume(root: Path, overrides: list[str]) -> None:
             continue
         env_set |= dict(master.hydra.job.env_set)
         job = Job(_changed(stored, changes, folder), env_set=env_set, is_stored=True)
+        _refuse_other_inputs(job, folder)
         variables = [f"++hydra.job.env_set.{name}={quote(value)}" for name, value in job.env_set.items()]
-        plan.append(PlannedRun(job, folder, str(folder), variables))
+        plan.append(PlannedRun(job, folder, str(folder), variables, today if job.settings.any_code else None))
     if plan:
         output_dir = Path(plan[0].job.settings.output_dir)
         context.callbacks.on_multirun_start(master, config_name=None)
@@ -88,6 +92,14 @@ def _resume(root: Path, overrides: list[str]) -> None:
         log.info(f"Nothing to resume. {count_states(infos)}.")
     if unreadable:
         raise RunError(f"{plural(unreadable, 'run')} could not be read.")
+
+
+def _refuse_other_inputs(job: Job, folder: RunFolder) -> None:
+    """The run has its own code, and depends on the data, packages and variables that are here now."""
+    record = folder.read_inputs()
+    changes = Project.stored_in(folder).changes(record) if folder.checkpoint_steps() else []
+    if changes := changes + changed_variables(record, job.env_set):
+        refuse_changes(folder, job, changes)
 
 
 def _is_wanted(info: RunInfo) -> bool:
@@ -115,7 +127,7 @@ def _parse_changes(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _changed(settings: Settings, changes: dict[str, Any], folder: RunFolder) -> Settings:
-    values: dict[str, Any] = settings.to_dict() | {"restart": False}
+    values: dict[str, Any] = settings.to_dict() | {"restart": False, "any_code": False}
     for key, value in changes.items():
         *parents, leaf = key.split(".")
         section = values

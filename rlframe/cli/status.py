@@ -5,6 +5,7 @@ import json
 
 from rlframe.config.targets import import_from_working_directory
 from rlframe.runs.folder import find_runs
+from rlframe.runs.inputs.project import Projects
 from rlframe.runs.overview import overview
 from rlframe.runs.survey import survey
 
@@ -18,6 +19,7 @@ def main(arguments: list[str]) -> None:
     import_from_working_directory()  # where the user's modules are now, which may have been edited
     infos = survey(find_runs(options.dir))
     if options.json:
-        print("[" + ",\n ".join(json.dumps(info.to_dict()) for info in infos) + "]")
+        projects = Projects()
+        print("[" + ",\n ".join(json.dumps(info.to_dict(projects)) for info in infos) + "]")
     else:
         print(overview(infos) if infos else f"There are no runs under {options.dir}.")

@@ -146,7 +146,9 @@ def relocated(settings: Settings, run: Path, *, project_too: bool = False) -> Se
     """With the paths from Hydra's runtime leading to where the run, and its project, are now."""
     paths, moves = settings.hydra_paths, {}
     old_run = paths.get("output_dir", "")
-    if old_run == _UNNAMED_RUN_FOLDER or re.search(r"-[0-9a-f]{12}$", old_run):  # not a script's own folder
+    if old_run == _UNNAMED_RUN_FOLDER or re.search(
+        r"-[0-9a-f]{12}(\.|$)", old_run
+    ):  # not a script's own folder
         moves[old_run] = str(run)
     if project_too and "cwd" in paths:
         moves[paths["cwd"]] = str(_find_project(settings, Path(paths["cwd"]), run))

@@ -7,8 +7,8 @@ import itertools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -27,9 +27,8 @@ _BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slot
 # By env.id: what `rlframe.train(env=...)` was given, or the file in a run's folder that holds it.
 _envs: dict[str, Callable[..., Any] | Path] = {}
 _pickled_envs: dict[str, bytes] = {}
-# Of the run that is being built: what its settings name, and the modules that those things refer to.
-_in_use: list[Any] = []
-_modules_in_use: set[str] = set()
+# The digest that a definition had before a run changed the counters or generators that it reads.
+_digests_before_runs: dict[str, str] = {}
 
 
 def import_path(thing: Any) -> str | None:
@@ -59,10 +58,17 @@ def id_for_env(creator: Any) -> str:
 
 def find_env(env_id: str) -> Callable[..., Any] | None:
     found = _envs.get(env_id)
-    creator = _Unpickler(io.BytesIO(found.read_bytes())).load() if isinstance(found, Path) else found
-    if creator:
-        _note_modules_behind(creator)
-    return creator
+    return _Unpickler(io.BytesIO(found.read_bytes())).load() if isinstance(found, Path) else found
+
+
+def is_given(env_id: str) -> bool:
+    """Whether the id stands for an env that was given from Python."""
+    return env_id in _envs
+
+
+def given_env(env_id: str) -> Callable[..., Any] | None:
+    """As `find_env`, without loading a stored one."""
+    return creator if callable(creator := _envs.get(env_id)) else None
 
 
 def pickled_env(env_id: str) -> bytes | None:
@@ -113,41 +119,26 @@ def offer_pickled_env(env_id: str, file: Path) -> None:
         _envs[env_id] = file
 
 
-def note_use(thing: Any) -> None:
-    if not _is_in_a_library(thing) and not any(thing is other for other in _in_use):
-        _in_use.append(thing)
-        _note_modules_behind(thing)
+def digest_of(definition: Any) -> str:
+    """Of its code, and of the global and enclosed values that it reads."""
+    digest = _Description().digest(definition)
+    return _digests_before_runs.get(digest, digest)
 
 
-def forget_uses() -> None:
-    _in_use.clear()
-    _modules_in_use.clear()
+@contextmanager
+def keeping_digests(definitions: Iterable[Any]) -> Iterator[None]:
+    """Around a run. What it does to these definitions' state is no edit."""
+    before = [(each, digest_of(each)) for each in definitions]
+    try:
+        yield
+    finally:
+        _digests_before_runs.update({_Description().digest(each): digest for each, digest in before})
 
 
-def modules_in_use() -> set[str]:
-    return set(_modules_in_use)
-
-
-def digests_of_used() -> dict[str, str]:
-    """Of the noted classes and functions and of those that they use, each by module.Name."""
+def modules_used_by(things: Any) -> set[str]:
     description = _Description()
-    description.digest(_in_use)
-    named = (each for each in description.met if isinstance(each, type | FunctionType))
-    top_level = (each for each in named if each.__qualname__.isidentifier())
-    return {f"{each.__module__}.{each.__qualname__}": _Description().digest(each) for each in top_level}
-
-
-def current_digest(name: str) -> str | None:
-    """None if this process has no such definition."""
-    module, _, attribute = name.rpartition(".")
-    thing = getattr(sys.modules.get(module), attribute, None)
-    return None if thing is None else _Description().digest(thing)
-
-
-def _note_modules_behind(thing: Any) -> None:
-    description = _Description()
-    description.digest(thing)
-    _modules_in_use.update(description.modules)
+    description.digest(things)
+    return description.modules
 
 
 def _is_in_a_library(thing: Any) -> bool:
@@ -179,6 +170,8 @@ class _Description:
         if isinstance(thing, tuple):
             return [self._of(item) for item in thing]
         if isinstance(thing, CodeType):
+            imports = (each for each in dis.get_instructions(thing) if each.opname == "IMPORT_NAME")
+            self.modules.update(each.argval for each in imports)
             return thing.co_code, thing.co_names, thing.co_varnames, self._of(thing.co_consts)
         is_inner = "<" in getattr(
             thing, "__qualname__", ""

@@ -245,6 +245,7 @@ class Settings(Section):
     ] = "auto"
     threads: Annotated[Annotated[Count, Field(le=1024)] | Auto, expecting("auto, or 1 to 1024")] = "auto"
     log_every: Annotated[Count | Auto, expecting("auto, or a number of transitions")] = "auto"
+    any_code: bool = False
     restart: bool = False
     wandb: WandbSettings = Field(default_factory=WandbSettings)
     hydra_paths: dict[str, str] = Field(default_factory=dict)

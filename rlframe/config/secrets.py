@@ -43,7 +43,7 @@ def is_secret(value: str) -> bool:
 
 def placeholder(name: str, text: str) -> str:
     """Also remembers the text, so that `conceal` finds it in messages from now on."""
-    made = f"${{secret:{name}@{_digest(text)}}}"
+    made = f"${{secret:{name}@{digest(text)}}}"
     _known[made] = text
     return made
 
@@ -89,7 +89,7 @@ def conceal_override(override: str) -> str:
     if "hydra.job.env_set" not in key or not any(is_secret(part.strip("'\"")) for part in value.split(",")):
         return conceal(override)
     name, text = key.rpartition(".")[2], value.strip("'\"")
-    return f"{key}{equals}${{secret:{name}@{_digest(text)}}}"
+    return f"{key}{equals}${{secret:{name}@{digest(text)}}}"
 
 
 def as_references(text: str, variables: Mapping[str, str]) -> str:
@@ -165,7 +165,7 @@ def _text_behind(match: re.Match[str]) -> str:
     made, name = match[0], match[1]
     if made not in _known:
         for text in texts_in(os.environ.get(name, "")):
-            if _digest(text) == match[2]:
+            if digest(text) == match[2]:
                 _known[made] = text
     if made not in _known:
         problem = "has another value now" if name in os.environ else "is not set"
@@ -177,7 +177,7 @@ def _text_behind(match: re.Match[str]) -> str:
 
 
 @cache
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     """scrypt is slow on purpose, which makes it costly to guess a password from its digest."""
     return hashlib.scrypt(os.fsencode(text), salt=b"rlframe", n=2**14, r=8, p=1, dklen=6).hex()
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 import os
 import re
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from rlframe.config.digests import file_digest
 from rlframe.config.secrets import reveal
 from rlframe.config.values import AbsolutePath, Section, Text
 from rlframe.errors import UsageError
@@ -167,18 +167,6 @@ def verify(source: Source, content: Content, key: str) -> Path:
             "Put the old content back, or repeat the command, which makes a new run of the new content."
         )
     return source.location
-
-
-def file_digest(file: Path) -> bytes:
-    stat = file.stat()
-    return _file_digest(file, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
-
-
-@cache
-def _file_digest(file: Path, version: tuple[int, ...]) -> bytes:
-    """Cached, since every job of a sweep asks."""
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").digest()
 
 
 def _is_path(given: Any) -> bool:

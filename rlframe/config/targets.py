@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rlframe.config.python_objects import note_use
 from rlframe.config.secrets import reveal
 from rlframe.errors import UsageError, did_you_mean
 
@@ -46,7 +45,6 @@ def locate(path: str, key: str) -> Any:
     module = import_module(module_name, key)
     if not hasattr(module, name):
         raise UsageError(f"{key}: {module_name} has no {name}.{did_you_mean(name, dir(module))}")
-    note_use(getattr(module, name))
     return getattr(module, name)
 
 

@@ -266,5 +266,5 @@ class _Attempts:
     def note(self, **changes: Any) -> None:
         if any(getattr(self, name) != value for name, value in changes.items()):
             vars(self).update(changes)
-            store.patient(self._file.parent.mkdir)(exist_ok=True)
+            store.retrying(self._file.parent.mkdir)(exist_ok=True)
             store.write_json(self._file, [self.seconds, self.died_in_snapshot])

@@ -23,6 +23,7 @@ from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
 from rlframe.envs.vector.host import VectorHost
 from rlframe.errors import WORKER_NOTE, RlframeError, RunError, users_traceback
+from rlframe.runs.inputs import recording
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.processes import die_with
 from rlframe.system.signals import STOP_SIGNALS, disregard, holding_signals
@@ -66,7 +67,14 @@ class Worker:
         ours, theirs = Pipe()
         with holding_signals(), theirs:
             popen = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                [
+                    sys.executable,
+                    "-m",
+                    __name__,
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                    recording.state_for_a_worker(),
+                ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=_ONE_THREAD | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (variables or {}),
@@ -260,4 +268,5 @@ def _portable(error: Exception) -> Exception:
 
 
 if __name__ == "__main__":
+    recording.set_up_worker(sys.argv[3])
     _serve(Connection(int(sys.argv[1])), parent=int(sys.argv[2]))

@@ -16,7 +16,8 @@ from rlframe.envs.spaces import check_mask, choices_of, parts_of
 from rlframe.envs.vec_wrappers import wrap_frozen
 from rlframe.errors import UsageError
 from rlframe.policy.files import SavedPolicy, find_policy
-from rlframe.runs.folder import run_and_model
+from rlframe.runs.folder import RunFolder, run_and_model
+from rlframe.runs.inputs.recording import fall_back_on_stored_code
 
 
 def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device: str) -> "Agent":
@@ -24,13 +25,15 @@ def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device:
     if named and which is not None and str(which) != named:
         raise UsageError(f"{run_dir} names a model already. Leave out `which`, or name the run's folder.")
     settings = run.read_settings()
-    return Agent(find_policy(run, named or which), settings, device)
+    return Agent(find_policy(run, named or which), settings, device, run)
 
 
 class Agent:
     """`model` is the SB3 model, and `vec_normalize` its frozen statistics, if it has any."""
 
-    def __init__(self, policy: SavedPolicy, settings: Settings, device: str) -> None:
+    def __init__(self, policy: SavedPolicy, settings: Settings, device: str, run: RunFolder) -> None:
+        fall_back_on_stored_code(run)
+        self._run = run
         self.model, self.vec_normalize = policy.load(settings, device)
         self._settings = settings
         self.raw_spaces = observations, actions = policy.raw_spaces()
@@ -78,6 +81,7 @@ class Agent:
 
         After training on a vector env it is one of those, with `env.n` envs unless `num_envs` is given.
         """
+        fall_back_on_stored_code(self._run)  # another run may have been loaded since
         env, num_envs = self._settings.env, kwargs.pop("num_envs", self._settings.env.n)
         recipe = make_recipe(env.model_copy(update={"eval_kwargs": env.eval_kwargs | kwargs}), for_eval=True)
         seed = first_seed(self._settings.seed, Stream.HELD_OUT)

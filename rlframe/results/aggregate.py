@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from rlframe.errors import UsageError
-from rlframe.results import statistics
+from rlframe.results import editions, statistics
 from rlframe.results.groups import Group, Scoring
 from rlframe.results.references import References
 from rlframe.text import plural
@@ -50,13 +50,16 @@ def aggregate(
         by_method[group.label.method][group.label.task] = group
     if max(map(len, by_method.values()), default=0) < (2 if references is None else 1):
         return None, []
+    outdated = [] if scoring.any_code else _drop_outdated(by_method)
+    if outdated and max(map(len, by_method.values())) < 2:
+        return None, outdated
     tied = _tied_tasks(by_method) if references is None else []
     comparable = _comparable(_without(by_method, tied))
     tied += _tied_tasks(comparable) if references is None else []
     comparable = _without(comparable, tied)
     tie_notes = [f"Left out, since all runs tie on it: {task}." for task in tied]
     if not (widest := next(iter(comparable.values()))):
-        return None, tie_notes
+        return None, outdated + tie_notes
     if references and len(comparable) > 1:
         tie_notes = [f"All runs tie on {task}, so it ranks no method." for task in _tied_tasks(comparable)]
     compared = {method: list(own.values()) for method, own in comparable.items()}
@@ -64,6 +67,7 @@ def aggregate(
     best = sorted(scores, key=lambda method: -statistics.aggregate_iqm(*scores[method]))[:MOST_METHODS]
     notes = [
         f"The tasks are {'; '.join(widest)}.",
+        *outdated,
         *tie_notes,
         _scale(scoring, references, {group.env_id for group in widest.values()}),
     ]
@@ -81,6 +85,21 @@ def aggregate(
     if any(len(task) < 2 for tasks in scores.values() for task in tasks):
         notes.append("An interval needs at least two seeds on every task.")
     return Aggregate(_scores(scores), _profiles(scores), _improvements(scores)), notes
+
+
+def _drop_outdated(by_method: Methods) -> list[str]:
+    """A method's scores on different envs are combined only if one code made them. Returns the notes."""
+    notes = []
+    for method, own in by_method.items():
+        tasks = sorted(own, key=lambda task: -max(each.created for each in own[task].inputs))
+        found = editions.outdated_by(editions.of_the_method(own[task].inputs) for task in tasks)
+        for task, changes in zip(tasks, found, strict=True):
+            if changes:
+                del own[task]
+                notes.append(
+                    f"Not compared across envs: {method} on {task}, as {editions.why_left_out(changes)}."
+                )
+    return notes
 
 
 def _comparable(by_method: Methods) -> Methods:

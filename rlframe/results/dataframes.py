@@ -10,13 +10,15 @@ import pandas as pd
 
 from rlframe.config.schema import Mode
 from rlframe.errors import UsageError, did_you_mean
+from rlframe.results import editions
 from rlframe.results.curves import RETURN, logged_names
 from rlframe.results.groups import Group, Scoring, gather
 from rlframe.results.labels import as_texts
 from rlframe.results.statistics import bootstrap_interval, interquartile_mean
-from rlframe.results.trials import find_trials
 from rlframe.runs.folder import RunFolder, find_runs
+from rlframe.runs.inputs.record import describe
 from rlframe.runs.survey import survey
+from rlframe.sweeps.studies import find_trials
 from rlframe.text import plural
 
 STATISTICS: dict[str, Any] = {"mean": np.mean, "iqm": interquartile_mean}
@@ -125,17 +127,24 @@ class Results:
 def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
     counted = group.counted
     inexact, left_out = sum(not run.exact for run in counted), len(group.runs) - len(counted)
-    code, versions = (_mixed([getattr(run, name) for run in counted]) for name in ("code", "versions"))
+    code = describe(editions.differences(group.inputs, group.inputs))
+    versions = _mixed([run.versions for run in counted])
+    outdated = [run for run in group.runs if run.outdated_by]
+    edited = describe(each for run in outdated for each in run.outdated_by)
+    unfinished = [run.inputs for run in group.runs if run.state != "finished" and not run.folder.is_set_aside]
+    newer = [each for each in unfinished if all(each.created > run.inputs.created for run in counted)]
     notes = {
         f"includes {inexact} inexact": inexact,
         f"{left_out} left out": left_out,
+        f"{len(outdated)} from before a change to {edited}": outdated,
+        "runs of newer code or data have not finished": editions.differences(newer, group.inputs),
         "training return: it has no evaluations": group.source == "training",
         f"from {group.source}": name_the_source and group.source,
         f"forks of {plural(seeds, 'independent seed')}": seeds < len(counted),
         "includes tuning trials": any(run.is_trial for run in counted),
         "all start from one model": len(counted) > 1 and "init_from" in group.settings,
         "extended, so not as if trained from step 0": "extended_from" in group.settings,
-        "its code differs from that of other runs on this env": "code" in group.settings,
+        "its code or data differ from those of other runs on this env": "code" in group.settings,
         f"mixes different code of {code}": code,
         f"mixes versions of {versions}": versions,
     }

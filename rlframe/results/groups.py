@@ -12,11 +12,13 @@ import numpy as np
 from rlframe.config.nested import flatten
 from rlframe.config.schema import BestModelSettings, EvalSettings, Mode, Settings
 from rlframe.errors import UsageError, did_you_mean
+from rlframe.results import editions
 from rlframe.results.curves import RETURN, UNREADABLE, Curve
 from rlframe.results.labels import Label, label_all
-from rlframe.results.lineage import Lineage, code_and_versions
+from rlframe.results.lineage import Lineage, versions_of
 from rlframe.results.saved_scores import changed_arguments, read_scores
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.inputs.record import Input, Record
 from rlframe.runs.scoring import OF_THE_CHOICE, values_under
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_setting
@@ -71,7 +73,9 @@ class ScoredRun:
     """The run that it is a fork of."""
     copy_of: str = ""
     """The same for all runs that had the same training."""
-    code: dict[str, str] = field(default_factory=dict)
+    inputs: Record = field(default_factory=Record)
+    outdated_by: list[Input] = field(default_factory=list)
+    """The code and data in which it differs from the newest run of its group."""
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -89,6 +93,10 @@ class Group:
     @property
     def counted(self) -> list[ScoredRun]:
         return [run for run in self.runs if not run.left_out_because]
+
+    @property
+    def inputs(self) -> list[Record]:
+        return [run.inputs for run in self.counted]
 
     @property
     def seeds(self) -> list[list[ScoredRun]]:
@@ -133,20 +141,20 @@ def gather(
     for key, values in scoring.only.items():
         found = _selected(found, key, values)
     found = found if scoring.trials else _without_trials(found)
-    digests = defaultdict(set)
-    for run, settings, _ in () if scoring.any_code else found:
-        for module, digest in run.code.items() if run.curve or run.score is not None else ():
-            digests[settings["env.id"], module].add(digest)
+    kinds = [json.dumps(settings, sort_keys=True) for _, settings, _ in found]
+    swept = editions.settings_from_inputs([run.inputs for run, _, _ in found], kinds)
     groups: dict[str, Group] = {}
-    for run, settings, preset in found:
-        edited = [name for name in sorted(run.code) if len(digests[settings["env.id"], name]) > 1]
-        settings |= {"code": ",".join(f"{name}@{run.code[name]}" for name in edited)} if edited else {}
+    for (run, settings, preset), from_inputs in zip(found, swept, strict=True):
+        settings |= from_inputs
         groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings, preset)).runs.append(run)
+    for group in groups.values():
+        _leave_out_misfits(group, scoring)
+    if not scoring.any_code:
+        _label_other_code(list(groups.values()))
     ordered = sorted(groups.values(), key=_order)
     labels = label_all([group.settings | {"preset": group.preset} for group in ordered])
     for group, label in zip(ordered, labels, strict=True):
         group.label = label
-        _leave_out_misfits(group, scoring)
     return ordered, unreadable
 
 
@@ -167,7 +175,7 @@ def _read(
     score = float(score) if isinstance(score, int | float) else None
     run = ScoredRun(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
     run.step = status.step if status else 0
-    run.origin, (run.code, run.versions) = lineage.origin(stored), code_and_versions(info)
+    run.origin, run.inputs, run.versions = lineage.origin(stored), folder.read_inputs(), versions_of(info)
     run.copy_of = lineage.id_without_extend(stored, identity)
     return run, settings, stored.preset
 
@@ -203,13 +211,35 @@ def _selected(
     return [each for each, text in zip(found, own, strict=True) if text in wanted]
 
 
+def _label_other_code(groups: list[Group]) -> None:
+    """Groups on one env that differ in their code or data did not face the same task."""
+    by_env = defaultdict(list)
+    for group in groups:
+        by_env[group.env_id].append(group)
+    for on_env in by_env.values():
+        records = editions.of_the_task(record for group in on_env for record in group.inputs)
+        differing = {each.key for each in editions.differences(records, records)}
+        for group in on_env if differing else ():
+            own = {
+                key: record.inputs[key] for record in group.inputs for key in differing & record.inputs.keys()
+            }
+            own = {key: each for key, each in own.items() if f"env_set.{each.name}" not in group.settings}
+            group.settings |= {"code": editions.label(own.values())} if own else {}
+
+
 def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
     ids, source = set(), None
-    for run in group.runs:
+    newest_first = sorted(group.runs, key=lambda run: -run.inputs.created)
+    results = [run for run in newest_first if run.state == "finished" and not run.folder.is_set_aside]
+    if not scoring.any_code:
+        for run, changes in zip(results, editions.outdated_by([run.inputs] for run in results), strict=True):
+            run.outdated_by = changes
+    for run in newest_first if scoring.any_code else group.runs:  # of two runs of one seed, the newer counts
         reasons = {
-            "set aside when the run started again": run.folder.is_set_aside,
+            str(run.folder.why_set_aside): run.folder.is_set_aside,
             "a tuning trial": run.is_trial and not scoring.trials,
             run.state: run.state != "finished",
+            editions.why_left_out(run.outdated_by): run.outdated_by,
             "a second copy of this run": run.copy_of in ids,
             "inexact": scoring.exact_only and not run.exact,
             scoring.why_no_score: run.score is None,

@@ -10,7 +10,7 @@ from rlframe.text import format_setting
 # Where these differ, two algorithms did not face the same task.
 _OF_THE_TASK = (
     *("env.kwargs", "env.eval_kwargs", "env.wrappers", "env.vec_wrappers", "env.atari"),
-    *("callbacks.eval.deterministic", "callbacks.eval.max_steps", "env.metrics", "code"),
+    *("callbacks.eval.deterministic", "callbacks.eval.max_steps", "env.metrics", "code", "env_set"),
 )
 _EXTENDED = "extended_from"
 _MOST_IN_A_LEGEND = 3

@@ -1,4 +1,4 @@
-"""Where runs came from: their settings, the runs that they continue, and the code that trained them."""
+"""Where runs came from: their settings, the runs that they continue, and the versions that trained them."""
 
 import json
 import re
@@ -15,11 +15,10 @@ from rlframe.config.sources import Source, run_folder_of
 from rlframe.results.curves import UNREADABLE, Curve, read_curve
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import id_of, learning_settings, run_id
+from rlframe.runs.identity import hash_of, id_of, learning_settings, run_id
 from rlframe.runs.survey import RunInfo
 
 _SEED = re.compile(rb"^seed: (\d+)$", re.MULTILINE)
-_DIGEST_LENGTH = 6
 
 
 class Lineage:
@@ -37,16 +36,16 @@ class Lineage:
         seed, key = _SEED.search(text), _SEED.sub(b"", text)
         if seed and info.status and key in self._seedless:
             stored, values = self._seedless[key]
-            if id_of(values | {"seed": int(seed[1])}) == info.status.id:
+            if id_of(values | {"seed": int(seed[1])}) == hash_of(info.status.id):
                 stored = stored.model_copy(update={"seed": int(seed[1])})
                 return stored, info.status.id, self._comparable(stored, values)
         stored = info.folder.read_settings()
         self._seedless[key] = _, values = stored, learning_settings(stored)
-        return stored, id_of(values), self._comparable(stored, values)
+        return stored, info.status.id if info.status else id_of(values), self._comparable(stored, values)
 
     def id_without_extend(self, stored: Settings, identity: str) -> str:
         """Where extend=true made no difference, a run is a copy of the one without it."""
-        return run_id(stored.model_copy(update={"extend": False})) if stored.extend else identity
+        return run_id(stored.model_copy(update={"extend": False})) if stored.extend else hash_of(identity)
 
     def curve(self, folder: RunFolder, stored: Settings, metric: str) -> Curve | None:
         """Its seconds count from step 0, as its steps do."""
@@ -87,25 +86,18 @@ class Lineage:
             folder = self._by_id.get(source.run_id) or RunFolder(run_folder_of(Path(source.path)))
             self._sources[source.run_id] = None
             with suppress(*UNREADABLE):
-                if run_id(settings := folder.read_settings()) == source.run_id:
+                if run_id(settings := folder.read_settings()) == hash_of(source.run_id):
                     self._sources[source.run_id] = folder, settings
         return self._sources[source.run_id]
 
 
-def code_and_versions(info: RunInfo) -> tuple[dict[str, str], dict[str, str]]:
-    """Digests of the user's modules and data, and versions. What changed in mid-run reads as a~b."""
+def versions_of(info: RunInfo) -> dict[str, str]:
+    """Of the packages that the run's arithmetic depends on. What changed in mid-run reads as a~b."""
     first = provenance.read_provenance(info.folder.provenance_file)
     starts = [first, *first.get("resumes", [])]
-    if info.status and info.status.exact:  # so any earlier start with other code left nothing
+    if info.status and info.status.exact:  # so any earlier start with other versions left nothing
         starts = starts[-1:]
-    code = [
-        {
-            name: entry["sha256"][:_DIGEST_LENGTH]
-            for name, entry in (start.get("code", {}) | start.get("data", {})).items()
-        }
-        for start in starts
-    ]
-    return _merged(code), _merged([start.get("versions", {}) for start in starts])
+    return _merged([start.get("versions", {}) for start in starts])
 
 
 def _merged(records: list[dict[str, str]]) -> dict[str, str]:

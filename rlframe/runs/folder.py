@@ -21,7 +21,8 @@ from rlframe.config.limits import check_yaml_file
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, unwritable_output_dir
 from rlframe.runs import lock, migrations, store
-from rlframe.runs.identity import as_stored_in, find_by_id, holds_a_run, run_id
+from rlframe.runs.identity import as_stored_in, find_by_id, hash_of, holds_a_run, id_in, run_id
+from rlframe.runs.inputs.record import Record
 from rlframe.runs.status import Status
 from rlframe.runs.store import DamagedError
 
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 MODEL, STATISTICS, SPACES = "model.zip", "vecnormalize.pkl", "spaces.pkl"
 """The files of a policy, as in best/, final/ and each checkpoint."""
+
+REPRODUCED = ".reproduced"
 
 # A config.yaml alone may be any Hydra application's.
 _BESIDE_A_CONFIG = {".lock", "provenance.json", "final"}
@@ -40,6 +43,8 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.status_file = self.path / "status.json"
         self.provenance_file = self.path / "provenance.json"
+        self.inputs_file = self.path / "inputs.jsonl"
+        self.code = self.path / "code"
         self.log_file = self.path / "train.log"
         self.evaluations_file = self.path / "evaluations.npz"
         self.lock_file = self.path / ".lock"
@@ -68,7 +73,7 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / str(step)
 
-    @store.patient
+    @store.retrying
     def read_status(self) -> Status | None:
         """None for a run that has not started. `final/` keeps a copy, in case status.json is lost."""
         try:
@@ -82,7 +87,7 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         try:
-            store.patient(check_yaml_file)(self.config_file)
+            store.retrying(check_yaml_file)(self.config_file)
             values = yaml.load(store.read_bytes(self.config_file), yaml.CSafeLoader)
         except (FileNotFoundError, NotADirectoryError):
             raise UsageError(f"{self} is not a run folder: it has no config.yaml.") from None
@@ -92,7 +97,7 @@ class RunFolder:
         with suppress(DamagedError):
             status = self.read_status()  # first, since a newer format explains any key that is unknown here
         settings = Settings.from_dict(migrations.upgrade_settings(values))
-        if status and status.id != run_id(settings):
+        if status and hash_of(status.id) != run_id(settings):
             raise UsageError(
                 f"{self.config_file} no longer holds the settings of this run. Undo the edit, or repeat "
                 "the run's command; other settings make another run."
@@ -111,13 +116,20 @@ class RunFolder:
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         store.write_atomically(self.config_file, text.encode())
 
+    def read_inputs(self) -> Record:
+        if (text := store.read_if_there(self.inputs_file)) is None:
+            return migrations.inputs_from_provenance(self)
+        record = Record()
+        record.apply_text(text)
+        return record
+
     def copy_settings_to(self, model: Path) -> None:
         """So that a copy of that folder can be loaded and evaluated on its own."""
         for file in (self.config_file, self.env_file):
             if content := store.read_if_there(file):
                 (model / file.name).write_bytes(content)
 
-    @store.patient
+    @store.retrying
     def write_hydra_files(self, job: Job) -> None:
         """.hydra/, as Hydra writes it, unless the user has set hydra.output_subdir=null.
 
@@ -177,8 +189,8 @@ class RunFolder:
 
     def under_another_label(self) -> "RunFolder | None":
         """This same run, if another command has made its folder since this one was named."""
-        identity = re.search(r"-([0-9a-f]{12})$", self.path.name)
-        found = find_by_id(self.path.parent, identity[1]) if identity and not self.exists else None
+        identity = id_in(self.path.name)
+        found = find_by_id(self.path.parent, identity) if identity and not self.exists else None
         return RunFolder(found) if found else None
 
     @contextmanager
@@ -187,7 +199,7 @@ class RunFolder:
         is_new = not self.exists
         with leaving_no_empty_folder(self.path):
             try:
-                self._create() if is_new else store.patient(self.lock_file.open)("a").close()
+                self._create() if is_new else store.retrying(self.lock_file.open)("a").close()
             except OSError as error:
                 raise unwritable_output_dir(error) from None
             doomed = None
@@ -206,7 +218,7 @@ class RunFolder:
     def _create(self) -> None:
         """Under a lock on the hash, since two commands may have chosen two labels for it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        naming = self.path.with_name(f".{self.path.name[-12:]}.lock")
+        naming = self.path.with_name(f".{id_in(self.path.name) or self.path.name[-12:]}.lock")
         with lock.holding(naming):
             try:
                 if other := self.under_another_label():
@@ -231,7 +243,14 @@ class RunFolder:
 
     @property
     def is_set_aside(self) -> bool:
-        return re.search(r"\.old\d+$", self.path.name) is not None
+        return self.why_set_aside is not None
+
+    @property
+    def why_set_aside(self) -> str | None:
+        """No command finds such a folder by its settings, and no report counts it."""
+        if re.search(rf"{re.escape(REPRODUCED)}\d+$", self.path.name):
+            return "made by `reproduce`"
+        return "set aside when the run started again" if re.search(r"\.old\d+$", self.path.name) else None
 
 
 @contextmanager

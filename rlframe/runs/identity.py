@@ -22,6 +22,7 @@ OUTSIDE = (
     "output_dir",
     "device",
     "threads",
+    "any_code",
     "restart",
     "log_every",
     "wandb",
@@ -82,27 +83,55 @@ def id_of(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def path_for(job: Job) -> Path:
-    """The hash alone decides: the label is that of the first command to ask for this run."""
-    settings, identity = job.settings, run_id(job.settings)
-    found = find_by_id(_parent(settings), identity)
-    if not found and secrets.PLACEHOLDER.search(str(settings.to_dict())):
+def paths_of(settings: Settings) -> list[Path]:
+    """The runs of these settings, which differ in their inputs. The hash finds them under any label."""
+    found = _with_hash(_parent(settings), run_id(settings))
+    if secrets.PLACEHOLDER.search(str(settings.to_dict())):
         with suppress(UsageError):  # the same text, typed out or stored by a version before 0.5
             plain = revealed(settings)
-            found = find_by_id(_parent(plain), run_id(plain))
-    return found or _parent(settings) / f"{_label(job)}-{identity}"
+            found += _with_hash(_parent(plain), run_id(plain))
+    return found
+
+
+def new_path(job: Job, version: int) -> Path:
+    return _parent(job.settings) / f"{_label(job)}-{with_version(run_id(job.settings), version)}"
+
+
+def with_version(settings_hash: str, version: int) -> str:
+    """A run's id. The first run of some settings has their hash, and later ones add .v2, .v3 and so on."""
+    return settings_hash if version == 1 else f"{settings_hash}.v{version}"
+
+
+def version_of(name: str) -> int:
+    """From a run's id, or from the name of its folder."""
+    return int(match[1]) if (match := re.search(r"[0-9a-f]{12}\.v(\d+)$", name)) else 1
+
+
+def hash_of(identity: str) -> str:
+    """The part of a run's id that stands for its settings."""
+    return identity.partition(".")[0]
+
+
+def id_in(name: str) -> str | None:
+    """The id at the end of a folder's name."""
+    return match[1] if (match := re.search(r"-([0-9a-f]{12}(\.v\d+)?)$", name)) else None
 
 
 def as_stored_in(folder: Path, settings: Settings) -> Settings:
     """A run whose id is the hash of a secret's own text keeps that id, and so that text in its config."""
     with suppress(UsageError):
-        if (plain := revealed(settings)) is not settings and folder.name.endswith(run_id(plain)):
+        if (plain := revealed(settings)) is not settings and f"-{run_id(plain)}" in folder.name:
             return settings if run_id(plain) == run_id(settings) else plain
     return settings
 
 
 def _parent(settings: Settings) -> Path:
     return Path(settings.output_dir) / _folder_name(settings.env.id) / _folder_name(settings.algo.name)
+
+
+def _with_hash(parent: Path, settings_hash: str) -> list[Path]:
+    paths = sorted(parent.glob(f"*-{settings_hash}*"))
+    return [path for path in paths if hash_of(id_in(path.name) or "") == settings_hash and holds_a_run(path)]
 
 
 def find_by_id(parent: Path, identity: str) -> Path | None:

@@ -8,11 +8,22 @@ import io
 import pickle
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from rlframe.errors import RlframeError
+from rlframe.runs import provenance
+from rlframe.runs.inputs import declared
+from rlframe.runs.inputs.record import Input, Record, by_key
+
+if TYPE_CHECKING:
+    from rlframe.runs.folder import RunFolder
 
 # Names inside stored pickles
 
@@ -292,3 +303,28 @@ def _digest_of_reply(value: Any) -> str:
         return hashlib.sha256("".join(map(_digest_of_reply, value)).encode()).hexdigest()
     array = np.asarray(value)
     return hashlib.sha256(repr(value).encode() if array.dtype == object else array.tobytes()).hexdigest()
+
+
+# Code and data
+
+
+def inputs_from_provenance(folder: "RunFolder") -> Record:
+    """Formats 1 and 2 have no stored code. They have a checksum of each module, and of some data files."""
+    if not (start := provenance.latest_start(folder.provenance_file)):
+        return Record(created=0)
+    project, inputs = Path(start.get("directory", "")), []
+
+    def relative(path: str) -> str:
+        return str(Path(path).relative_to(project)) if Path(path).is_relative_to(project) else path
+
+    for name, entry in start.get("code", {}).items():
+        path, sha256 = entry["path"], entry["sha256"]
+        module = Input("module", name, sha256, relative(path), sha256)
+        inputs.append(module if path else Input("definition", name, sha256))
+    inputs += [
+        Input("file", relative(each["path"]), each["sha256"]) for each in start.get("data", {}).values()
+    ]
+    with suppress(RlframeError, OSError):
+        inputs += declared.order_inputs(folder.read_settings())
+        inputs += declared.variable_inputs(folder.read_env_set())
+    return Record(str(project), datetime.fromisoformat(start["time"]).timestamp(), by_key(inputs))

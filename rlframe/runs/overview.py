@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from rlframe.config.nested import flatten, is_under
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import OUTSIDE
+from rlframe.runs.inputs.project import Projects
 from rlframe.runs.scoring import OF_A_SCORE
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_return, format_setting, plural, printable
@@ -20,6 +22,7 @@ from rlframe.text import format_return, format_setting, plural, printable
 _HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
 _RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
 _LABEL_LENGTH = 16
+_MOST_CHANGES_SHOWN = 6
 _ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
 _SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
 
@@ -29,10 +32,10 @@ Row = tuple[RunInfo, dict[str, Any] | None]
 def overview(infos: Sequence[RunInfo]) -> str:
     groups: dict[str, list[Row]] = defaultdict(list)
     for info in infos:
-        groups[str(info.folder).rpartition("/")[0] or "."].append((info, read_flat_settings(info.folder)))
-    lines = []
+        groups[str(info.folder).rpartition("/")[0] or "."].append((info, _with_variables(info.folder)))
+    lines, projects = [], Projects()
     for parent, rows in sorted(groups.items()):
-        lines += [f"{parent}/", *_group(rows), ""]
+        lines += [f"{parent}/", *_group(rows, projects), ""]
     return "\n".join(map(printable, [*lines, count_states(infos)]))
 
 
@@ -42,7 +45,7 @@ def count_states(infos: Sequence[RunInfo]) -> str:
     return f"{plural(len(infos), 'run')}: {listed}"
 
 
-def _group(rows: list[Row]) -> Iterator[str]:
+def _group(rows: list[Row], projects: Projects) -> Iterator[str]:
     keys = _differing_keys([settings for _, settings in rows if settings])
     cells = [_cells(info, settings, keys) for info, settings in rows]
     header = _HEADER if keys else (*_HEADER[:-1], "")
@@ -57,8 +60,8 @@ def _group(rows: list[Row]) -> Iterator[str]:
     for row, (info, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _order(pair[0])):
         yield aligned(row)
         yield from (f"      {remark}" for remark in _remarks(info, settings))
-        if changed := info.changed_code:
-            yield f"      code has changed since: {', '.join(changed)}"
+        if changed := info.changed_inputs(projects):
+            yield f"      code or data changed since: {', '.join(changed[:_MOST_CHANGES_SHOWN])}"
 
 
 def _order(row: Sequence[str]) -> list[str | int]:
@@ -89,8 +92,8 @@ def _shortened(name: str) -> str:
 
 def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
     status, entry = info.status, info.entry
-    if info.folder.is_set_aside:
-        yield "set aside when the run started again"
+    if info.folder.why_set_aside:
+        yield info.folder.why_set_aside
     if info.is_live and entry and entry.slurm_job:
         yield f"SLURM job {entry.slurm_job}{', which cannot be confirmed from here' * info.is_unconfirmed}"
     if info.error:
@@ -116,6 +119,14 @@ def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
 @cache
 def _affects_the_result(key: str) -> bool:
     return is_under(key, *OF_A_SCORE) or not is_under(key, *OUTSIDE)
+
+
+def _with_variables(folder: RunFolder) -> dict[str, Any] | None:
+    """Its settings, and the inputs that a command gives and that may tell it from other runs."""
+    settings = read_flat_settings(folder)
+    with suppress(OSError):
+        return settings and settings | folder.read_inputs().as_settings()
+    return settings
 
 
 def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:

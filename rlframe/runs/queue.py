@@ -11,9 +11,11 @@ from rlframe.config.job import Job
 from rlframe.config.secrets import conceal_override
 from rlframe.errors import RlframeError
 from rlframe.runs import lock, store
+from rlframe.runs.finding import take_up
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import as_stored_in
-from rlframe.runs.repeating import with_stored_retention
+from rlframe.runs.inputs.project import Project
+from rlframe.runs.repeating import set_unresumable_progress_aside, with_stored_retention
 from rlframe.runs.status import Status
 from rlframe.system import slurm
 
@@ -52,7 +54,9 @@ class QueueEntry:
         return self.sweep is not None and lock.holder(Path(self.sweep) / SUBMITTER_LOCK) is not None
 
 
-def enqueue(job: Job, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | None) -> bool:
+def enqueue(
+    job: Job, project: Project | None, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | None
+) -> bool:
     """Stores the run for a job of this sweep. False if another command has taken it since it was seen."""
     with suppress(lock.RunHeldError), folder.claimed():
         status = None
@@ -60,7 +64,9 @@ def enqueue(job: Job, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | N
             status = folder.read_status()
         if (status and status.state == "finished") or QueueEntry.read(folder) not in (None, entry_seen):
             return False
-        status = status or Status.of_new_run(as_stored_in(folder.path, job.settings))
+        status = status or Status.of_new_run(as_stored_in(folder.path, job.settings), folder.path)
+        set_unresumable_progress_aside(folder, status)
+        take_up(folder, job, project)
         status.mark_queued()
         status.swept = list(map(conceal_override, job.swept)) or status.swept
         folder.write_settings(with_stored_retention(job, folder).settings)

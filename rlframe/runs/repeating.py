@@ -3,7 +3,6 @@
 import itertools
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from rlframe.config.job import Job
 from rlframe.config.nested import select
 from rlframe.config.schema import BestModelSettings, CheckpointSettings, EnvSettings, Settings
 from rlframe.errors import RlframeError, UsageError
-from rlframe.runs import provenance, store
+from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.scoring import OF_A_SCORE, OF_THE_HISTORY, differing
 from rlframe.runs.status import Status
@@ -93,32 +92,6 @@ def set_unresumable_progress_aside(folder: RunFolder, status: Status) -> None:
 
 def _copy_to_disk(source: str, target: str) -> None:
     store.fsync(Path(shutil.copy2(source, target)))
-
-
-def warn_of_other_variables(job: Job, folder: RunFolder) -> None:
-    if not (job.composed and folder.hydra.is_dir()):
-        return
-    hydra_job = job.composed["hydra"]["job"]
-    # Such as ${hydra:job.num}, which is meant to differ from one command to the next.
-    passing = [name for name, value in hydra_job["env_set"].items() if re.search(r"\$\{hydra[:.]\w", value)]
-    with suppress(UsageError, OSError):
-        before = folder.read_env_set()
-        names = sorted((before | job.env_set).keys() - {*passing, *hydra_job["env_copy"]})
-        if changed := [name for name in names if before.get(name) != job.env_set.get(name)]:
-            log.warning(
-                f"hydra.job.env_set differs from this run's last command in {', '.join(changed)}, and is "
-                "outside its identity. If that changes what is learned, add name=<any text>."
-            )
-
-
-def warn_of_edited_code(finished: Iterable[RunFolder]) -> None:
-    if stale := [
-        modules for folder in finished if (modules := provenance.changed_since(folder.provenance_file))
-    ]:
-        names = ", ".join(sorted(set().union(*stale)))
-        log.warning(
-            f"{names} changed after {plural(len(stale), 'finished run')}, whose results are the old code's."
-        )
 
 
 def warn_of_other_scoring(finished: Iterable[tuple[Job, RunFolder]]) -> None:

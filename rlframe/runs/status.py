@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rlframe.config.schema import Settings
 from rlframe.config.secrets import conceal
-from rlframe.runs.identity import run_id
+from rlframe.runs.identity import run_id, version_of, with_version
 from rlframe.runs.store import FORMAT, MISSING, DamagedError, read_bytes, refuse_newer_format, write_json
 from rlframe.system import slurm
 from rlframe.text import format_return
@@ -83,9 +83,9 @@ class Status(BaseModel):
     error: str | None = None
 
     @classmethod
-    def of_new_run(cls, settings: Settings) -> Self:
+    def of_new_run(cls, settings: Settings, folder: Path) -> Self:
         return cls(
-            id=run_id(settings),
+            id=with_version(run_id(settings), version_of(folder.name)),
             state="queued",
             total_timesteps=settings.total_timesteps,
             restarted=settings.restart,

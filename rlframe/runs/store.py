@@ -24,7 +24,7 @@ from typing import Any, ParamSpec, TypeVar
 from rlframe.errors import RunError, UsageError
 from rlframe.system.retry import retry
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from rlframe.errors import RlframeError
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.provenance import changed_since
+from rlframe.runs.inputs.project import Projects
 from rlframe.runs.queue import QueueEntry
 from rlframe.runs.status import State, Status
 from rlframe.system import slurm
@@ -44,18 +44,19 @@ class RunInfo:
         own = [f"{self.folder}/{self.folder.log_file.name}"] if self.folder.log_file.exists() else []
         return own + ([self.entry.log] if self.entry and self.entry.log else [])
 
-    @property
-    def changed_code(self) -> list[str]:
-        """The user's modules that are no longer as they were when the run last started."""
-        return changed_since(self.folder.provenance_file)
+    def changed_inputs(self, projects: Projects) -> list[str]:
+        """The code and data that are no longer as the run had them."""
+        with suppress(OSError):
+            return [each.label for each in projects.changed_since(self.folder.read_inputs())]
+        return []
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, projects: Projects) -> dict[str, Any]:
         stored = self.status.model_dump(mode="json") if self.status else {}
         job: dict[str, Any] = (
             {"slurm_job": self.entry.slurm_job} if self.entry and self.entry.slurm_job else {}
         )
         job |= {"unconfirmed": True} if self.is_unconfirmed else {}
-        job |= {"changed_code": changed} if (changed := self.changed_code) else {}
+        job |= {"changed_code": changed} if (changed := self.changed_inputs(projects)) else {}
         return stored | job | {"state": self.state, "error": self.error, "path": str(self.folder.path)}
 
 

@@ -14,12 +14,12 @@ from rlframe.config.limits import check_sweep
 from rlframe.config.overrides import choices_of, parse
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
+from rlframe.runs.finding import accept, inputs_of_command
+from rlframe.runs.inputs.record import describe
 from rlframe.runs.overview import overview
 from rlframe.runs.repeating import (
     start_over,
-    warn_of_edited_code,
     warn_of_other_scoring,
-    warn_of_other_variables,
 )
 from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launch import Launch, choose_launch, wait_for
@@ -39,6 +39,7 @@ class GridOptions(SweeperOptions):
 def sweep_grid(
     context: HydraContext, task: TaskFunction, master: DictConfig, overrides: Sequence[str]
 ) -> None:
+    import_from_working_directory()
     options, launch = GridOptions.of(master), choose_launch(context, task, master)
     axes = parse(options.with_params(overrides), context.config_loader)
     check_sweep(axes)
@@ -58,7 +59,6 @@ def complete(plan: Sequence[PlannedRun], launch: Launch, options: GridOptions, o
             "hydra.sweeper.wait=false needs hydra/launcher=slurm: local jobs end with the command."
         )
     launch.check(output_dir)
-    import_from_working_directory()
     runs = list(zip(plan, survey(run.folder for run in plan), strict=True))
     due = [(run, info) for run, info in runs if _is_due(run, info)]
     _announce(runs, len(due))
@@ -93,11 +93,16 @@ def _announce(runs: Sequence[tuple[PlannedRun, RunInfo]], due: int) -> None:
     log.info(f"{plural(len(runs), 'run')}: {', '.join(f'{n:,} {kind}' for kind, n in counts.items() if n)}.")
     for note in dict.fromkeys(note for run, _ in runs for note in run.job.notes):
         log.info(f"Note: {note}")
-    for run, _ in runs:
-        if not run.job.settings.restart:
-            warn_of_other_variables(run.job, run.folder)
+    if new := [run for run, _ in runs if run.changes]:
+        changed = describe(each for run in new for each in run.changes)
+        log.info(
+            f"Starting {plural(len(new), 'new run')}: {changed} "
+            "changed after the older ones of these settings. To take those instead, add any_code=true."
+        )
     finished = [run for run, info in runs if info.state == "finished" and not run.job.settings.restart]
-    warn_of_edited_code(run.folder for run in finished)
+    accepted = [each for run in finished if run.project for each in accept(run.folder, run.job, run.project)]
+    if accepted:
+        log.info(f"With any_code=true the finished runs count, although {describe(accepted)} changed.")
     warn_of_other_scoring((run.job, run.folder) for run in finished)
 
 
@@ -106,7 +111,8 @@ def _announce_twins(new: Iterable[PlannedRun]) -> None:
     outlooks: Counter[str] = Counter()
     for run in new:
         settings = run.job.settings
-        if (twin := find_twin(settings, run.folder)) is None:
+        declared = inputs_of_command(run.job) if run.project else []
+        if (twin := find_twin(settings, run.folder, run.project, declared)) is None:
             outlooks["from step 0: extend=true finds no finished, shorter twin."] += settings.extend
         elif twin.is_taken_by(settings):
             marked = ", and be marked as extended" * bool(twin.obstacles)

@@ -67,7 +67,7 @@ class Launch:
             try:
                 for run, info in runs:
                     stop.check()
-                    if queue.enqueue(run.job, run.folder, sweep, info.entry):
+                    if queue.enqueue(run.job, run.project, run.folder, sweep, info.entry):
                         queued.append(run)
                     else:
                         run.folder = run.folder.under_another_label() or run.folder

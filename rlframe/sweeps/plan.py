@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,11 +16,11 @@ from rlframe.config.nested import flatten
 from rlframe.config.overrides import key_of, normalize_override, parse
 from rlframe.config.values import Kwargs, Section, reason_of
 from rlframe.errors import UsageError
+from rlframe.runs.finding import Found, find_run, inputs_of_command
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import path_for, run_id
-
-TRIAL_FILE = "trial.txt"
-"""Names the study in a trial's folder, so that a report knows a trial wherever it is copied."""
+from rlframe.runs.identity import run_id
+from rlframe.runs.inputs.project import Project
+from rlframe.runs.inputs.record import Input
 
 _MOST_PROBLEMS_SHOWN = 5
 # The direction's key in Nevergrad, Ax and other sweepers, its value to minimise, and what to type instead.
@@ -73,6 +73,10 @@ class PlannedRun:
     """How a message names this job among the others."""
     overrides: Sequence[str]
     """From which the launcher composes the job's config."""
+    project: Project | None = None
+    """The command's code and data. None for a run that keeps its stored code."""
+    changes: Sequence[Input] = ()
+    """For a new run, what has changed since an older one of its settings."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,9 @@ class Planner:
     loader: ConfigLoader
     master: DictConfig
     """The config of the sweep's own command."""
+    project: Project = field(default_factory=lambda: Project.at(Path.cwd()))
+    _found: dict[tuple[str, str], dict[frozenset[Input], Found]] = field(default_factory=dict)
+    """By output_dir and settings, and then by the inputs that the jobs declare."""
 
     def compose(self, overrides: Sequence[str], number: int = 0) -> DictConfig:
         with composing(overrides):
@@ -91,25 +98,24 @@ class Planner:
         self, overrides: Sequence[str], label: str = "", number: int = 0, swept: Sequence[str] = ()
     ) -> PlannedRun:
         job = replace(checked_job(self.compose(overrides, number)), swept=swept)
-        return PlannedRun(job, RunFolder(path_for(job)), label, overrides)
+        siblings = self._found.setdefault((job.settings.output_dir, run_id(job.settings)), {})
+        if (declared := frozenset(inputs_of_command(job))) not in siblings:
+            siblings[declared] = find_run(job, self.project, [each.folder.path for each in siblings.values()])
+        found = siblings[declared]
+        return PlannedRun(job, found.folder, label, overrides, self.project, found.changes)
 
     def runs(self, combinations: Sequence[Sequence[str]]) -> list[PlannedRun]:
         """One for each distinct run, or an error about every job that is not valid."""
         common = set(combinations[0]).intersection(*combinations)
-        plan: dict[tuple[str, str], PlannedRun] = {}
+        plan: dict[Path, PlannedRun] = {}
         problems: Problems = {}
         run_of: dict[tuple[str, ...], Path] = {}
         for number, overrides in enumerate(combinations):
             label = " ".join(swept := [override for override in overrides if override not in common])
             try:
                 run = self.run(overrides, label, number, swept)
-                first = plan.setdefault((run.job.settings.output_dir, run_id(run.job.settings)), run)
+                first = plan.setdefault(run.folder.path, run)
                 run_of[tuple(overrides)] = first.folder.path
-                if first.job.env_set != run.job.env_set:
-                    raise UsageError(
-                        "it differs from another job only in hydra.job.env_set, which is outside a run's "
-                        "identity, so both would be one run. Put the value in name=... too."
-                    )
             except UsageError as error:
                 problems.setdefault(str(error), []).append(label)
         refuse(problems)

@@ -17,6 +17,8 @@ import rlframe
 from rlframe.config.schema import BufferSettings, EnvSettings, Settings
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs.identity import run_id
+from rlframe.runs.inputs.project import Project
+from rlframe.runs.inputs.recording import running
 from rlframe.sweeps.job import run_with_torch
 from rlframe.sweeps.plan import PlannedRun, Problems, describe, refuse
 from rlframe.system.signals import StopRequest
@@ -31,15 +33,20 @@ def preflight(runs: Sequence[PlannedRun], stop: StopRequest, *, check_device: bo
     """Raises for bad input and for rlframe's own faults. An error in the user's code fails its job alone."""
     by_variables = defaultdict(list)  # a module may read them as it is imported, so each set gets a process
     for run in runs:
+        if run.project:
+            run.project.read_code_of(run.job.settings)
         by_variables[tuple(run.job.env_set.items())].append(run)
     problems: dict[Cause, Problems] = defaultdict(lambda: defaultdict(list))
     for variables, group in by_variables.items():
         with env_override(dict(variables)):
-            findings, code = run_with_torch(partial(_findings, group, stop, check_device), stop)
+            result, code = run_with_torch(partial(_findings, group, stop, check_device), stop)
         stop.check()
-        if findings is None:
+        if result is None:
             log.warning(f"Building the jobs crashed with exit code {code}, so some start unchecked.")
-        for (cause, message), label in findings or []:
+        findings, sources = result or ([], {})
+        if project := group[0].project:  # with the modules that only running the code has led to
+            project.code.files = sources | project.code.files
+        for (cause, message), label in findings:
             problems[cause][message].append(label)
     refuse(problems["input"])
     for problem in problems["rlframe"].items():
@@ -48,12 +55,15 @@ def preflight(runs: Sequence[PlannedRun], stop: StopRequest, *, check_device: bo
         log.warning(describe(*problem))
 
 
-def _findings(runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool) -> list[tuple[Finding, str]]:
+def _findings(
+    runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool
+) -> tuple[list[tuple[Finding, str]], dict[Path, bytes]]:
+    """With each job's label; and the user's source files that the builds have read."""
     from rlframe.envs.watchdog import watching_envs
 
     with suppress(Interrupted), watching_envs(stop, None, lambda reason: os._exit(reason.exit_code)):
-        return _build_each(runs, stop, check_device)
-    return []
+        return _build_each(runs, stop, check_device), runs[0].project.code.files if runs[0].project else {}
+    return [], {}
 
 
 def _build_each(
@@ -67,7 +77,8 @@ def _build_each(
         settings = run.job.settings.model_copy(update={"seed": 0, "name": None})
         kind = run_id(settings), f"{settings.device} {settings.env.eval_kwargs}"
         if kind not in by_kind:
-            by_kind[kind] = _build(settings, check_device)
+            with running((run.project or Project.stored_in(run.folder)).code, settings):
+                by_kind[kind] = _build(settings, check_device)
         if finding := by_kind[kind]:
             findings.append((finding, run.label))
     return findings

@@ -51,7 +51,7 @@ def build(
     stored, settings = settings, revealed(settings)  # the run keeps the placeholders, for all that it writes
     if settings.wandb.project:
         require_extra("wandb", ["wandb"], "wandb.project")
-    modules_before, eval_env = set(sys.modules), settings.env
+    eval_env = settings.env
     if is_filmed := bool(settings.callbacks.eval and settings.callbacks.eval.video):
         rendering = {"render_mode": prepare_rendering(to_file=True)}
         with about("callbacks.eval.video"):
@@ -100,8 +100,7 @@ def build(
         for name, spec in settings.callbacks.own.items():
             factory(spec, f"callbacks.{name}")
         callbacks = {} if settings.wandb.project else own_callbacks(settings)
-        new_modules = set(sys.modules) - modules_before
-        conditions = current_conditions(settings, built, pool, new_modules)
+        conditions = current_conditions(built, pool)
         yield Run(stored, built, pool, evaluator, callbacks, conditions, head_start or HeadStart())
 
 

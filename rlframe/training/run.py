@@ -21,9 +21,13 @@ from rlframe.config.job import Job
 from rlframe.config.secrets import begin_run, conceal_override
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
-from rlframe.runs import provenance, store
+from rlframe.runs import store
+from rlframe.runs.finding import accept, take_up
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import as_stored_in
+from rlframe.runs.inputs.project import Project
+from rlframe.runs.inputs.record import describe
+from rlframe.runs.inputs.recording import recording
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.log_file import logging_to
 from rlframe.runs.queue import known_to_slurm
@@ -31,7 +35,6 @@ from rlframe.runs.repeating import (
     set_unresumable_progress_aside,
     start_over,
     warn_of_other_scoring,
-    warn_of_other_variables,
     with_stored_retention,
 )
 from rlframe.runs.status import OnProgress, Status
@@ -42,40 +45,49 @@ from rlframe.system.signals import StopRequest, TrialPruned
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, folder: RunFolder, on_progress: OnProgress = lambda status: None) -> Status:
-    """Trains, resumes, or finds the run finished."""
+def run_job(
+    job: Job, folder: RunFolder, on_progress: OnProgress = lambda status: None, project: Project | None = None
+) -> Status:
+    """Trains, resumes, or finds the run finished. Without a `project`, the run's stored code is used."""
     import_from_working_directory()
-    python_objects.forget_uses()
     settings = relocated(as_stored_in(folder.path, job.settings), folder.path)
     job = replace(job, settings=settings, overrides=list(map(conceal_override, job.overrides)))
     if job.settings.restart:
         start_over(folder)
     job = with_stored_retention(job, folder)
     begin_run(job.settings.to_dict())
-    warn_of_other_variables(job, folder)
     status = _read_status(folder)
     if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only
         with ignoring_output_errors(), StopRequest() as stop, folder.claimed(), env_override(job.env_set):
             status = _read_status(folder)
             if status is None or status.state != "finished":
-                return _train(job, folder, status, stop, on_progress)
+                return _train(job, project, folder, status, stop, on_progress)
+    if project and (changes := accept(folder, job, project)):
+        log.info(f"With any_code=true this run counts as finished, although {describe(changes)} changed.")
     _report_finished(job, folder, status)
     return status
 
 
 def _train(
-    job: Job, folder: RunFolder, found: Status | None, stop: StopRequest, on_progress: OnProgress
+    job: Job,
+    project: Project | None,
+    folder: RunFolder,
+    found: Status | None,
+    stop: StopRequest,
+    on_progress: OnProgress,
 ) -> Status:
-    status = found or Status.of_new_run(job.settings)
+    status = found or Status.of_new_run(job.settings, folder.path)
     with logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
         python_objects.pickled_env(job.settings.env.id)
         folder.clean_up()
         set_unresumable_progress_aside(folder, status)
+        take_up(folder, job, project)
         folder.write_hydra_files(job)
         with _importing_quickly():
             from rlframe.training.trainer import train
 
-        train(job, folder, status, stop, on_progress)
+        with recording(folder, job.settings):
+            train(job, folder, status, stop, on_progress)
         store.retrying(folder.queue_file.unlink)(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status
@@ -166,8 +178,6 @@ def _read_status(folder: RunFolder) -> Status | None:
 def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
     for note in job.notes:
         log.info(f"Note: {note}")
-    if changed := provenance.changed_since(folder.provenance_file):
-        log.warning(f"{', '.join(changed)} changed after this run. Its results are the old code's.")
     warn_of_other_scoring([(job, folder)])
     log.info(_closing_summary(folder, status, "Already finished"))
     log.info("For another run of these settings add name=<any text>; restart=true moves this one aside.")

@@ -31,6 +31,7 @@ from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.policy.files import write_policy
 from rlframe.runs import lock, provenance, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.inputs import recording
 from rlframe.runs.repeating import set_unresumable_progress_aside
 from rlframe.runs.retention import set_damage_aside
 from rlframe.runs.status import OnProgress, Status
@@ -90,8 +91,6 @@ def _train_from(
     on_progress: OnProgress,
 ) -> None:
     resumed = start if type(start) is Checkpoint else None
-    env = job.settings.env
-    data = provenance.digest_files([env.kwargs, env.eval_kwargs, env.wrappers, env.vec_wrappers])
     with (
         ExitStack() as traces,
         build(
@@ -117,7 +116,6 @@ def _train_from(
             if job.settings.wandb.project:
                 run.callbacks = own_callbacks(job.settings)
             _Trainer(run, start, status, stop, on_progress).learn()
-            provenance.record_data(folder.provenance_file, data)
             _finish(run, status)
 
 
@@ -186,6 +184,9 @@ class _Trainer(BaseCallback):
         if self._checkpointer:
             self._checkpointer.save()
         self._run_callbacks(is_last=True)
+        recording.check_data()
+        if edits := [edit.reason for edit in recording.current_record().edits if edit.step is None]:
+            self._run.mark_inexact(list(dict.fromkeys(edits)))
         self._progress.refresh()
 
     def _restore(self) -> None:

@@ -24,7 +24,7 @@ from rlframe.envs.vec_wrappers import AS_IN_TRAINING
 from rlframe.errors import UsageError
 from rlframe.runs.folder import MODEL, STATISTICS
 from rlframe.runs.identity import OUTSIDE
-from rlframe.runs.provenance import changed_modules
+from rlframe.runs.inputs.recording import current_record
 from rlframe.warmstart.init_from import SavedWeights
 from rlframe.warmstart.source_run import SourceRun
 
@@ -124,7 +124,7 @@ class Continuation:
         carries = model_state.carried_attributes(
             model, hyperparameters=same_learning, episodes=mid_episode, noise=same_noise
         )
-        same_code = not changed_modules(checkpoint.conditions["code"], run.conditions["code"])
+        same_code = not self._source.folder.read_inputs().has_other_code_than(current_record())
         valid = {
             "policy": True,
             "optimizer": same_learning,

@@ -17,6 +17,8 @@ from rlframe.errors import UsageError, about
 from rlframe.loggers.history import copy_history
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.inputs import recording
+from rlframe.runs.inputs.record import Edit, describe
 from rlframe.runs.status import Origin
 from rlframe.warmstart.prefill import InitialBuffer
 from rlframe.warmstart.source_run import SourceRun
@@ -68,6 +70,10 @@ class Extension(Checkpoint):
         super().__init__(twin.folder.checkpoint(twin.status.step), manifest, [])
         self._twin, self._settings = twin, settings
         self._resized: InitialBuffer | None = None
+        self._edit = Edit(describe(twin.changes), self.step) if twin.changes else None
+
+    def edits(self) -> list[str]:
+        return [self._edit.reason] if self._edit else []
 
     def check(self, run: Run) -> None:
         self._give_up_for(changes(self.conditions, run.conditions))
@@ -87,7 +93,9 @@ class Extension(Checkpoint):
         twin, settings = self._twin, self._settings
         log.info(f"Starting from step {self.step:,} of its shorter twin, {twin.folder}.")
         super().restore(run, each_step)
-        self._give_up_for(run.inexact_reasons)
+        if not self._edit:  # with any_code=true the start is known to be inexact
+            self._give_up_for(run.inexact_reasons)
+        recording.inherit(twin.folder.read_inputs(), self._edit)
         update_progress(run.model)
         run.twin = Origin(id=twin.status.id, step=self.step)
         if twin.obstacles:

@@ -19,7 +19,7 @@ from rlframe.errors import UsageError
 from rlframe.policy.model_zip import read_spaces
 from rlframe.runs import migrations, store
 from rlframe.runs.folder import MODEL, SPACES, RunFolder
-from rlframe.runs.identity import run_id
+from rlframe.runs.identity import hash_of, run_id
 from rlframe.runs.retention import BUFFER_INDEX
 from rlframe.snapshot import pickling
 from rlframe.system.resources import refuse_beyond_memory
@@ -38,7 +38,7 @@ class SourceRun:
         names_a_run = path == folder.path
         try:
             self.settings = folder.read_settings()
-            if source.digest != f"{run_id(self.settings)}@{self.step}":
+            if hash_of(source.run_id or "") != run_id(self.settings):
                 raise UsageError("it is not the run that was there when this one was defined.")
             if names_a_run and not may_be_live and (holder := folder.holder()):
                 raise UsageError(
@@ -103,7 +103,7 @@ class SourceRun:
         keeps_timeouts = self.settings.buffer.kwargs.get("handle_timeout_termination", True)
         return ring.into_dataset(self.spaces()[1], keeps_timeouts, newest)
 
-    @store.patient
+    @store.retrying
     def _read_rows(self, index: RowIndex, first: int) -> RingBuffer:
         height, segments = index.end - first, [each for each in index.segments if each.end > first]
         refuse_beyond_memory(index.bytes_from(first))

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,8 +13,10 @@ from rlframe.config.schema import Settings
 from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import STATISTICS, RunFolder
-from rlframe.runs.identity import run_id
-from rlframe.runs.provenance import changed_modules, versions
+from rlframe.runs.identity import hash_of, run_id, version_of
+from rlframe.runs.inputs.project import Project
+from rlframe.runs.inputs.record import DECLARED, Input, describe
+from rlframe.runs.provenance import versions
 from rlframe.runs.retention import has_buffer
 from rlframe.runs.scoring import OF_THE_HISTORY, differing
 from rlframe.runs.status import Status
@@ -32,21 +34,39 @@ class Twin:
     obstacles: list[str]
     """Why going on from it may not give the run that training from step 0 would."""
     has_checkpoint: bool
+    changes: Sequence[Input] = ()
+    """The code and data that are no longer as the twin had them."""
 
     def is_taken_by(self, settings: Settings) -> bool:
-        return self.has_checkpoint and (settings.extend or not self.obstacles)
+        is_same_code = settings.any_code or not self.changes
+        return self.has_checkpoint and is_same_code and (settings.extend or not self.obstacles)
 
     @property
     def advice(self) -> str:
-        offer = " To go on from it all the same, add extend=true." if self.has_checkpoint else ""
-        return f"{'; '.join(self.obstacles)}.{offer}"
+        reasons = self.obstacles + [f"{describe(self.changes)} changed since"] * bool(self.changes)
+        needed = ["extend=true"] * bool(self.obstacles) + ["any_code=true"] * bool(self.changes)
+        offer = f" To go on from it all the same, add {' '.join(needed)}." if self.has_checkpoint else ""
+        return f"{'; '.join(reasons)}.{offer}"
 
 
-def find_twin(settings: Settings, folder: RunFolder) -> Twin | None:
-    """The longest that the run can start from, or failing that the longest."""
+def find_twin(
+    settings: Settings, folder: RunFolder, project: Project | None = None, declared: Sequence[Input] = ()
+) -> Twin | None:
+    """The longest that the run can start from, or failing that the longest.
+
+    For a run that is not stored yet, `project` and `declared` are the inputs of its command.
+    """
     if not settings.extend and (settings.restart or _was_restarted(folder)):
         return None
-    twins = sorted(_twins(settings, folder), key=lambda twin: -twin.status.total_timesteps)
+    twins = list(_twins(settings, folder))
+    if twins and project is None:
+        project, declared = Project.stored_in(folder), folder.read_inputs().of_kind(*DECLARED)
+    if project:
+        twins = [
+            replace(each, changes=project.changes(each.folder.read_inputs(), declared)) for each in twins
+        ]
+    twins.sort(key=lambda twin: (twin.status.total_timesteps, not twin.changes, version_of(twin.status.id)))
+    twins.reverse()
     return next((twin for twin in twins if twin.is_taken_by(settings)), twins[0] if twins else None)
 
 
@@ -81,7 +101,7 @@ def _twins(settings: Settings, folder: RunFolder) -> Iterator[Twin]:
 def _is_shorter_twin(status: Status, settings: Settings) -> bool:
     shorter = {"total_timesteps": status.total_timesteps}
     return status.total_timesteps < settings.total_timesteps and any(
-        run_id(settings.model_copy(update=shorter | {"extend": extend})) == status.id
+        run_id(settings.model_copy(update=shorter | {"extend": extend})) == hash_of(status.id)
         for extend in {False, settings.extend}
     )
 
@@ -112,7 +132,6 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
         for name, now in _versions().items()
         if then.get(name, now) != now
     ]
-    obstacles += [f"{name} has changed since" for name in changed_modules(manifest["conditions"]["code"])]
     return Twin(folder, status, obstacles, has_checkpoint=True)
 
 

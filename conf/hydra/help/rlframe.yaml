@@ -24,6 +24,7 @@ template: |
     python -m rlframe check OVERRIDES                      rehearse a run: is the env sound, is a resume exact?
     python -m rlframe status [DIR] [--json]                every run under DIR
     python -m rlframe resume DIR                           the unfinished ones, from their stored configs
+    python -m rlframe reproduce RUN [--diff]               train again from the stored code, and compare
     python -m rlframe prune DIR [--yes]                    free the disk that finished runs hold
     python -m rlframe export RUN --out FILE                a run's policy (.onnx) or replay buffer
     python -m rlframe eval RUN                             score, watch or film a saved policy

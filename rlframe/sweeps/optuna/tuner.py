@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
@@ -22,9 +23,10 @@ from rlframe.config.secrets import conceal
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
+from rlframe.runs.finding import accept, inputs_of_command
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import run_id
-from rlframe.runs.repeating import warn_of_edited_code
+from rlframe.runs.identity import run_id, version_of, with_version
+from rlframe.runs.inputs.record import Input, describe
 from rlframe.runs.scoring import OF_A_SCORE, differing
 from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launch import choose_launch, wait_for
@@ -32,8 +34,9 @@ from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_sc
 from rlframe.sweeps.optuna.report import BEST_FILE, conclude, experiment_text, trial_row
 from rlframe.sweeps.optuna.space import TuningOptions, make_space
 from rlframe.sweeps.optuna.storage import StudyFile, opened
-from rlframe.sweeps.plan import TRIAL_FILE, PlannedRun, Planner
+from rlframe.sweeps.plan import PlannedRun, Planner
 from rlframe.sweeps.preflight import preflight
+from rlframe.sweeps.studies import TRIAL_FILE, runs_of_study
 from rlframe.system.signals import StopRequest
 from rlframe.text import format_setting, plural
 
@@ -44,6 +47,7 @@ class Tuner:
     def __init__(
         self, context: HydraContext, task: TaskFunction, master: DictConfig, overrides: Sequence[str]
     ) -> None:
+        import_from_working_directory()
         self._planner, self._options = Planner(context.config_loader, master), TuningOptions.of(master)
         self._launch = choose_launch(context, task, master)
         self._space = make_space(self._planner, overrides, self._options)
@@ -63,10 +67,9 @@ class Tuner:
         self._unchecked = self._options.preflight
         self._output_dir = Path(settings.output_dir)
         self._launch.check(self._output_dir)
-        self._folder = self._output_dir / "studies" / self._name()
+        self._folder = self._find_study(self._output_dir / "studies" / self._name())
 
     def run(self) -> None:
-        import_from_working_directory()
         with StopRequest() as stop, closing(self._launch):
             if not self._folder.exists():
                 self._preflight_once(stop)  # before there is a folder to leave behind
@@ -75,12 +78,46 @@ class Tuner:
                 try:
                     while trials := self._next_round(file):
                         self._preflight_once(stop)
+                        self._refuse_changed_data()
                         self._play(trials, file.study, stop)
                 finally:
                     self._write_best(file.study)
                     if stop.interruption:
                         log.info("Interrupted. The same command goes on from here.")
                 conclude(file.study, self._folder)
+
+    def _find_study(self, first: Path) -> Path:
+        """As for a run: the study whose trials had today's code and data, or else a new one beside it."""
+        studies = sorted(first.parent.glob(f"{first.name}*"), key=lambda path: version_of(path.name))
+        changes = {study: self._changes_in(study) for study in studies}
+        if fitting := [study for study in studies if self._settings.any_code or not changes[study]]:
+            return max(reversed(fitting), key=lambda study: len(runs_of_study(study)))
+        if not studies:
+            return first
+        log.info(
+            f"Starting a new study: {describe(changes[studies[-1]])} changed after {RunFolder(studies[-1])}. "
+            "To go on with that study instead, add any_code=true."
+        )
+        return first.with_name(with_version(first.name, version_of(studies[-1].name) + 1))
+
+    def _changes_in(self, study: Path) -> list[Input]:
+        """Since the study's runs that have made progress. The search itself may vary their variables."""
+        declared = [each for each in inputs_of_command(self._extremes[0].job) if each.kind == "definition"]
+        changes = []
+        for folder in (RunFolder(self._output_dir / run) for run in runs_of_study(study)):
+            if folder.evaluations_file.exists():
+                record = folder.read_inputs()
+                changes += self._planner.project.changes(record, [*record.of_kind("variable"), *declared])
+        return changes
+
+    def _refuse_changed_data(self) -> None:
+        """The command keeps its code from round to round, and cannot keep the data."""
+        self._planner.project.look_at_data_again()
+        if not self._settings.any_code and (changes := self._changes_in(self._folder)):
+            raise RunError(
+                f"{describe(changes)} changed in mid-study, so new trials would not compare with the others. "
+                "Put it back and repeat the command, or repeat it as it is for a new study."
+            )
 
     def _preflight_once(self, stop: StopRequest) -> None:
         if self._unchecked:
@@ -90,7 +127,7 @@ class Tuner:
     def _name(self) -> str:
         """Scores compare only within one space, one set of fixed settings and one way of scoring."""
         settings, options, evaluation = self._settings, self._options, self._settings.callbacks.eval
-        identity = [
+        identity: list[Any] = [
             run_id(settings),
             {key: distribution_to_json(each) for key, each in self._space.searched.items()},
             sorted(self._space.seeds) if len(self._space.seeds) > 1 else None,
@@ -101,6 +138,9 @@ class Tuner:
         ]
         if (options.metric, options.mode) != ("return", "max"):
             identity.append(f"{options.mode} {settings.env.metrics.get(options.metric)} {options.metric}")
+        declared = inputs_of_command(self._extremes[0].job)
+        if given := sorted(f"{each.label} {each.digest}" for each in declared if each.kind != "definition"):
+            identity.append(given)
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
         label = options.study_name or f"{settings.env.id}_{settings.algo.name}"
         return f"{re.sub(r'[^A-Za-z0-9-]+', '_', label)[:70]}-{digest}"
@@ -117,11 +157,10 @@ class Tuner:
         log.info(f"  objective  {aim}, over {plural(seeds, 'seed')}")
         for note in dict.fromkeys(note for planned in self._extremes for note in planned.job.notes):
             log.info(f"Note: {note}")
-        warn_of_edited_code(
-            RunFolder(self._output_dir / run)
-            for trial in study.get_trials(states=[TrialState.COMPLETE])
-            for run in trial.user_attrs.get("runs", [])
-        )
+        if self._settings.any_code:
+            for folder in (RunFolder(self._output_dir / run) for run in runs_of_study(self._folder)):
+                if folder.final.is_dir():
+                    accept(folder, self._extremes[0].job, self._planner.project, keeping_declared=True)
 
     def _next_round(self, file: StudyFile) -> list[Trial]:
         study, options = file.study, self._options

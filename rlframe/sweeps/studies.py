@@ -11,28 +11,30 @@ from pathlib import Path
 
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.sweeps.plan import TRIAL_FILE
+
+TRIAL_FILE = "trial.txt"
+"""Names the study in a trial's folder, so that a report knows a trial wherever it is copied."""
 
 
 def find_trials(folders: Sequence[RunFolder]) -> set[Path]:
     """The folders that hold a trial, or the same run under another label or output_dir."""
     parents = {parent for folder in folders for parent in folder.path.parents}
-    journals = [journal for parent in parents for journal in parent.glob("studies/*/journal.log")]
-    trials = [path for journal in journals for path in _runs_of_study(journal)]
+    studies = [study for parent in parents for study in parent.glob("studies/*/")]
+    trials = [path for study in studies for path in runs_of_study(study)]
     trials += [folder.path for folder in folders if (folder.path / TRIAL_FILE).exists()]
     hashes = set(map(_hash_in_name, trials))
     return {folder.path for folder in folders if _hash_in_name(folder.path) in hashes}
 
 
-def _runs_of_study(journal: Path) -> list[Path]:
-    """Reads Optuna's journal, a JSON object on each line, so that a report does not need Optuna."""
+def runs_of_study(study: Path) -> list[Path]:
+    """Relative to output_dir. Optuna's journal has a JSON object on each line, so this needs no Optuna."""
     runs = []
-    for line in (store.read_if_there(journal) or b"").splitlines():
+    for line in (store.read_if_there(study / "journal.log") or b"").splitlines():
         with suppress(ValueError):  # a kill may leave half a line
             runs += json.loads(line).get("user_attr", {}).get("runs", [])
     return list(map(Path, runs))
 
 
 def _hash_in_name(folder: Path) -> str:
-    match = re.search(r"-([0-9a-f]{12})", folder.name)
+    match = re.search(r"-([0-9a-f]{12}(\.v\d+)?)", folder.name)
     return match[1] if match else str(folder)

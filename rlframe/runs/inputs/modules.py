@@ -1,0 +1,119 @@
+"""Python modules without importing them: where one lies, whose it is, and what its source says."""
+
+import ast
+import hashlib
+import sys
+import sysconfig
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any
+
+import rlframe
+
+_OWN = Path(rlframe.__file__).parent
+_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{_OWN}/", f"{_OWN.parent}/hydra_plugins/rlframe_")
+_SUFFIXES = ("/__init__.py", *EXTENSION_SUFFIXES, ".py")
+_HAVE_DOCSTRINGS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def is_installed(path: object) -> bool:
+    return "/site-packages/" in f"{path}/" or "/dist-packages/" in f"{path}/"
+
+
+def is_users(path: object) -> bool:
+    """Neither an installed package's, nor the standard library's, nor rlframe's."""
+    return str(path).startswith("/") and not (is_installed(path) or f"{path}/".startswith(_NOT_THE_USERS))
+
+
+def find_spec(name: str, path: Any = None) -> ModuleSpec | None:
+    """As Python would find it if rlframe served no stored code."""
+    finders = (each for each in sys.meta_path if not type(each).__module__.startswith("rlframe."))
+    specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
+    return next(filter(None, specs), None)
+
+
+def loaded_file(name: str) -> Path | None:
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return Path(file).absolute() if isinstance(file, str) else None
+
+
+def find_module(name: str) -> Path | None:
+    """Its file, or the directory of a package that has no __init__.py."""
+    if file := loaded_file(name):
+        return file
+    parent, _, last = name.rpartition(".")
+    if not last.isidentifier():
+        return None
+    if not parent:
+        spec = find_spec(name)
+        if spec and spec.has_location:
+            return Path(str(spec.origin)).absolute()
+        return next(map(Path, spec.submodule_search_locations or ()), None) if spec else None
+    package = find_module(parent)
+    if package is None or (package.suffix and package.stem != "__init__"):
+        return None
+    folder = package.parent if package.suffix else package
+    return next(filter(Path.exists, (folder / f"{last}{suffix}" for suffix in (*_SUFFIXES, ""))), None)
+
+
+def with_parents(name: str) -> list[str]:
+    """What importing a.b.c imports: a, a.b and a.b.c."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+@lru_cache(maxsize=4096)
+def code_digest(source: bytes) -> str:
+    """The same after any change to comments, docstrings or formatting."""
+    with suppress(SyntaxError, ValueError, RecursionError):  # such a file counts by its bytes
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, _HAVE_DOCSTRINGS) and ast.get_docstring(node, clean=False) is not None:
+                node.body = node.body[1:]
+        source = ast.unparse(tree).encode(errors="backslashreplace")
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+@dataclass
+class References:
+    """What a module's source names, outside its `if __name__ == "__main__"`."""
+
+    imports: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
+    texts_at_import: set[str] = field(default_factory=set)
+    """Those outside any function."""
+    imports_by_computed_name: bool = False
+
+
+@cache
+def references(source: bytes, package: str) -> References:
+    """`package` is the one from which the module's relative imports start."""
+    found = References()
+    with suppress(SyntaxError, ValueError, RecursionError):  # importing it reports that
+        _collect(ast.parse(source), package, found, at_import=True)
+    return found
+
+
+def _collect(node: ast.AST, package: str, found: References, at_import: bool) -> None:
+    match node:
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
+            node = ast.Module(node.orelse, [])
+        case ast.Import(aliases):
+            found.imports.update(alias.name for alias in aliases)
+        case ast.ImportFrom(module, aliases, level):
+            with suppress(ImportError):
+                base = resolve_name("." * level + (module or ""), package)
+                found.imports.update([base, *(f"{base}.{alias.name}" for alias in aliases)])
+        case ast.Constant(str(text)):
+            found.texts.add(text)
+            found.texts_at_import.update([text] if at_import else [])
+        case ast.Name("import_module" | "__import__") | ast.Attribute(_, "import_module"):
+            found.imports_by_computed_name = True
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
+            at_import = False
+    for child in ast.iter_child_nodes(node):
+        _collect(child, package, found, at_import)

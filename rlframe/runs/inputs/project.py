@@ -1,0 +1,119 @@
+"""The user's code and data as one command sees them, and how they differ from a run's record."""
+
+import hashlib
+import importlib
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from rlframe.config import secrets
+from rlframe.config.digests import file_digest, folder_digest, listing_digest
+from rlframe.config.schema import Settings
+from rlframe.errors import UsageError
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.inputs.code import Code
+from rlframe.runs.inputs.declared import named_modules
+from rlframe.runs.inputs.modules import code_digest, find_module
+from rlframe.runs.inputs.packages import package_input
+from rlframe.runs.inputs.record import DATA, DECLARED, Input, Inputs, Record, by_key, conflicts
+
+
+class Project:
+    """It looks at each input once, so all the runs of a sweep get the same answer."""
+
+    def __init__(self, code: Code) -> None:
+        self.code, self.time = code, time.time()
+        self._current: dict[Input, Input] = {}
+
+    @classmethod
+    def at(cls, directory: Path) -> Self:
+        """With the code that is on disk now."""
+        importlib.invalidate_caches()
+        return cls(Code(directory))
+
+    @classmethod
+    def stored_in(cls, folder: RunFolder) -> Self:
+        """With the run's own code, and today's data."""
+        record = folder.read_inputs()
+        return cls(Code.load(folder.code, directory_of(record), record.of_kind("module")))
+
+    def read_code_of(self, settings: Settings) -> None:
+        self.code.collect(named_modules(settings), Path(settings.output_dir))
+
+    def changes(self, record: Record, declared: Iterable[Input] | None = None) -> list[Input]:
+        """As they are now. Empty if the run is the result of these inputs. `declared` are a command's."""
+        found = [self.changes_in(inputs, declared) for inputs in record.versions]
+        return found[0] if all(found) else []
+
+    def changes_in(self, inputs: Inputs, declared: Iterable[Input] | None = None) -> list[Input]:
+        return conflicts(inputs, self.updated(inputs, declared))
+
+    def updated(self, inputs: Inputs, declared: Iterable[Input] | None = None) -> Inputs:
+        """The same inputs with their present digests."""
+        if declared is None:
+            return by_key(map(self.current, inputs.values()))
+        kept = (self.current(each) for each in inputs.values() if each.kind != "variable")
+        return by_key([*kept, *declared])
+
+    def current(self, old: Input) -> Input:
+        if old not in self._current:
+            self._current[old] = old if old.kind in DECLARED else self._look_up(old)
+        return self._current[old]
+
+    def look_at_data_again(self) -> None:
+        self._current = {old: new for old, new in self._current.items() if old.kind not in DATA}
+
+    def path_of(self, data: Input) -> Path:
+        return self.code.project / secrets.reveal(data.name)
+
+    def data_digest(self, data: Input) -> str | None:
+        with suppress(OSError, ValueError, UsageError):
+            path = self.path_of(data)
+            if data.kind != "file":
+                digest = folder_digest if data.kind == "folder" else listing_digest
+                return digest(path, data.without) if path.is_dir() else None
+            if path.is_file():  # and never a pipe, which a second reader would empty
+                return code_digest(path.read_bytes()) if path.suffix == ".py" else file_digest(path).hex()
+        return None
+
+    def _look_up(self, old: Input) -> Input:
+        if old.kind == "package":
+            return package_input(old.name, old.path) or replace(old, digest=None)
+        if old.kind in DATA:
+            return replace(old, digest=self.data_digest(old))
+        file = (self.code.find(old.name) or find_module(old.name)) if old.is_on_import_path else None
+        file = file if file and file.suffix else self.code.project / str(old.path)
+        source = self.code.read(file)
+        if (
+            source is not None
+            and old.digest != old.sha256
+            and hashlib.sha256(source).hexdigest() == old.sha256
+        ):
+            return replace(old, path=self.code.name_of(file))  # which saves parsing it
+        return replace(self.code.as_input(old.name, file), is_on_import_path=old.is_on_import_path)
+
+
+def directory_of(record: Record) -> Path:
+    """Where a run's project is now: here, if this directory has some of its files or the old one is gone."""
+    inputs = [*record.of_kind("module", *DATA), *record.expected.values()]
+    names = [each.path if each.kind == "module" else each.name for each in inputs]
+    inside = [name for name in names if name and not name.startswith(("/", ".."))]
+    is_here = any(Path(name).exists() for name in inside) or not Path(record.project).is_dir()
+    return Path.cwd() if is_here else Path(record.project)
+
+
+class Projects:
+    """For looking at runs of any project, wherever the command is given."""
+
+    def __init__(self) -> None:
+        self._projects: dict[Path, Project] = {}
+
+    def changed_since(self, record: Record) -> list[Input]:
+        """What cannot be found from here is not known to have changed."""
+        directory = directory_of(record)
+        if directory not in self._projects:
+            self._projects[directory] = Project.at(directory)
+        return [each for each in self._projects[directory].changes(record) if each.digest is not None]

@@ -1,0 +1,182 @@
+"""inputs.jsonl: the inputs that a run has used. Each of the run's processes appends what it finds."""
+
+import json
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from rlframe.config.digests import short_digest
+from rlframe.runs import store
+
+Kind = Literal["module", "package", "file", "folder", "listing", "definition", "variable", "order", "source"]
+
+DECLARED: tuple[Kind, ...] = ("definition", "variable", "order", "source")
+"""The kinds that a command gives. The others are looked up on disk."""
+DATA: tuple[Kind, ...] = ("file", "folder", "listing")
+
+_LABELS = {
+    "package": "the package {}",
+    "listing": "the list of files in {}",
+    "variable": "the variable {}",
+    "order": "the order of {}",
+    "source": "the code or data behind {}",
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    kind: Kind
+    name: str
+    digest: str | None
+    """None for something that is not there. A version or a number stands for itself."""
+    path: str | None = None
+    """A module's file, or a package's distribution. Paths inside the project are relative to it."""
+    sha256: str | None = None
+    """Of a module's bytes, whereas `digest` leaves out comments and formatting."""
+    is_on_import_path: bool = True
+    """False for a module that is found only after the user's code has changed sys.path."""
+    without: tuple[str, ...] = ()
+    """The entries of a folder that the run wrote itself."""
+    is_writable: bool = False
+    """A file that was opened for reading and writing. If it changes, the run is taken to have done that."""
+
+    @property
+    def key(self) -> tuple[Kind, str]:
+        return self.kind, self.name
+
+    @property
+    def label(self) -> str:
+        """How a message names it."""
+        return _LABELS.get(self.kind, "{}").format(self.name)
+
+    def is_same_as(self, other: "Input") -> bool:
+        return self.digest == other.digest or (self.sha256 is not None and self.sha256 == other.sha256)
+
+    def to_dict(self) -> dict[str, Any]:
+        defaults = {each.name: each.default for each in fields(self)}
+        return {key: value for key, value in vars(self).items() if value != defaults[key]}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return replace(cls(**values), without=tuple(values.get("without", ())))
+
+
+Inputs = dict[tuple[Kind, str], Input]
+
+
+def by_key(inputs: Iterable[Input]) -> Inputs:
+    return {each.key: each for each in inputs}
+
+
+def conflicts(old: Inputs, new: Inputs) -> list[Input]:
+    """Those that differ, as `new` has them. What only one side has used is no conflict, but a variable is."""
+    found = [new[key] for key in new if key in old and not new[key].is_same_as(old[key])]
+    found += [new[key] for key in new if key[0] == "variable" and key not in old]
+    return found + [replace(old[key], digest=None) for key in old if key[0] == "variable" and key not in new]
+
+
+def describe(changes: Iterable[Input], most: int = 4) -> str:
+    labels = list(dict.fromkeys(each.label for each in changes))
+    return ", ".join(labels[:most]) + (f" and {len(labels) - most:,} more" if len(labels) > most else "")
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change of inputs that a run trained across."""
+
+    changed: str
+    step: int | None = None
+    """The checkpoint from which any_code=true went on. None for data that changed under the running run."""
+
+    @property
+    def reason(self) -> str:
+        return f"{self.changed} changed {'in mid-run' if self.step is None else f'after step {self.step:,}'}"
+
+
+@dataclass
+class Record:
+    project: str = field(default_factory=lambda: str(Path.cwd()))
+    """The directory in which the command was given."""
+    created: float = field(default_factory=time.time)
+    """When the command was given. The runs of one sweep share it."""
+    inputs: Inputs = field(default_factory=dict)
+    expected: Inputs = field(default_factory=dict)
+    """The modules that its source may import. They stand in for `inputs` while it is queued or running."""
+    written: set[str] = field(default_factory=set)
+    """The paths that the run writes, which are therefore no inputs. A folder that it makes ends in /."""
+    mixed: Inputs = field(default_factory=dict)
+    """Data of which the run has read two versions, so that no version is its input."""
+    edits: list[Edit] = field(default_factory=list)
+    accepted: list[Inputs] = field(default_factory=list)
+    """Other inputs for which any_code=true has taken the finished run."""
+
+    @property
+    def versions(self) -> list[Inputs]:
+        """Each set of inputs that this run is the result of."""
+        unmatchable = {
+            key: replace(each, digest=f"mixed at {self.created}") for key, each in self.mixed.items()
+        }
+        return [self.inputs | unmatchable, *self.accepted]
+
+    @property
+    def fingerprint(self) -> str:
+        return short_digest(sorted((*key, str(each.digest)) for key, each in self.versions[0].items()))
+
+    def of_kind(self, *kinds: Kind) -> list[Input]:
+        return [each for each in self.inputs.values() if each.kind in kinds]
+
+    def as_settings(self) -> dict[str, str | None]:
+        """Its variables and orders by dotted key, for tables and labels."""
+        variables = {f"env_set.{each.name}": each.digest for each in self.of_kind("variable")}
+        return variables | {f"{each.name}.order": each.digest for each in self.of_kind("order")}
+
+    def conflicts_with(self, other: "Record") -> list[Input]:
+        """Empty if the two runs can stand for the same code and data."""
+        return min((conflicts(theirs, ours) for ours in self.versions for theirs in other.versions), key=len)
+
+    def has_other_code_than(self, other: "Record") -> bool:
+        return any(each.kind in ("module", "definition", "package") for each in self.conflicts_with(other))
+
+    def edits_since(self, step: int) -> list[Edit]:
+        return [edit for edit in self.edits if edit.step is not None and edit.step >= step]
+
+    def apply(self, line: dict[str, Any]) -> None:
+        match line:
+            case {"kind": _}:
+                each = Input.from_dict(line)
+                self.inputs[each.key] = each
+            case {"written": path, "no_inputs": keys}:
+                self.written.add(path)
+                for kind, name in keys:
+                    self.inputs.pop((kind, name), None)
+                    self.mixed.pop((kind, name), None)
+            case {"mixed": values}:
+                each = Input.from_dict(values)
+                self.mixed[each.key] = each
+            case {"edit": values}:
+                self.edits.append(Edit(**values))
+            case {"accepted": inputs}:
+                self.accepted.append(by_key(map(Input.from_dict, inputs)))
+            case {"project": project, "created": created, "expected": inputs}:
+                self.project, self.created = project, created
+                self.expected = by_key(map(Input.from_dict, inputs))
+
+    def apply_text(self, text: bytes) -> None:
+        for line in text.splitlines():
+            with suppress(ValueError):  # the half line that a kill left
+                self.apply(json.loads(line))
+
+    def write(self, file: Path) -> None:
+        expected = [each.to_dict() for each in self.expected.values()]
+        lines = [
+            {"project": self.project, "created": self.created, "expected": expected},
+            *({"written": path, "no_inputs": []} for path in sorted(self.written)),
+            *(each.to_dict() for each in self.inputs.values()),
+            *({"mixed": each.to_dict()} for each in self.mixed.values()),
+            *({"edit": asdict(edit)} for edit in self.edits),
+            *({"accepted": [each.to_dict() for each in inputs.values()]} for inputs in self.accepted),
+        ]
+        store.write_atomically(file, "".join(f"{json.dumps(line)}\n" for line in lines).encode())

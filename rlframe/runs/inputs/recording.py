@@ -1,0 +1,294 @@
+"""Running a run's stored code, and noting each input in its record before it is used."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rlframe.config import secrets
+from rlframe.config.python_objects import is_given, keeping_digests
+from rlframe.config.schema import Settings
+from rlframe.errors import RlframeError
+from rlframe.runs import store
+from rlframe.runs.folder import RunFolder
+from rlframe.runs.inputs import declared, file_access
+from rlframe.runs.inputs.code import Code, save_late_module
+from rlframe.runs.inputs.importing import StoredCodeFinder, fall_back_on, importing_from
+from rlframe.runs.inputs.modules import is_users, loaded_file
+from rlframe.runs.inputs.packages import package_input
+from rlframe.runs.inputs.project import Project
+from rlframe.runs.inputs.record import DATA, Edit, Input, Kind, Record
+
+log = logging.getLogger(__name__)
+
+# Native libraries read these unseen, so such a file counts as soon as a module's source names it.
+_READ_NATIVELY = (
+    ".xml",
+    ".mjcf",
+    ".urdf",
+    ".sdf",
+    ".sumocfg",
+    ".h5",
+    ".hdf5",
+    ".nc",
+    ".parquet",
+    ".onnx",
+    ".fmu",
+)
+_MOST_OWN_FILES = 8  # in a folder of data. With more it is a folder of outputs.
+
+_recorder: "Recorder | None" = None
+_fallback: RunFolder | None = None
+
+
+@contextmanager
+def recording(folder: RunFolder, settings: Settings) -> Iterator[None]:
+    """Around training, with the run's variables set."""
+    global _recorder
+    recorder = Recorder(folder, Path(settings.output_dir))
+    code, named = recorder.project.code, declared.named_modules(settings)
+    loaded = _loaded_modules(code, named)
+    outdated = _outdated(code, loaded)
+    definitions = declared.definitions(settings).values()
+    with importing_from(StoredCodeFinder(code, recorder.note_module), outdated), keeping_digests(definitions):
+        _recorder = recorder
+        try:
+            for name, file in () if outdated else loaded.items():
+                recorder.note_module(name, file, is_loaded=True)
+            recorder.note_packages(named)
+            variables = [each.name for each in recorder.refreshed().of_kind("variable")]
+            paths = declared.named_paths(settings, variables)
+            for path in sorted(paths):
+                recorder.note_data("folder" if Path(path).is_dir() else "file", path)
+            if paths or definitions or is_given(settings.env.id):
+                file_access.listen(recorder.note_access)
+            yield
+        finally:
+            file_access.listen(None)
+            _recorder = None
+
+
+@contextmanager
+def running(code: Code, settings: Settings) -> Iterator[None]:
+    """As `recording` without a record, for a trial build. `code` gains the modules that it lacked."""
+    outdated = _outdated(code, _loaded_modules(code, declared.named_modules(settings)))
+    with importing_from(StoredCodeFinder(code), outdated):
+        yield
+
+
+def fall_back_on_stored_code(folder: RunFolder) -> None:
+    """For using a saved model where some of the user's modules are missing."""
+    global _fallback
+    if _recorder is None:
+        with suppress(RlframeError, OSError):  # today's modules may well do
+            fall_back_on(Project.stored_in(folder).code)
+            _fallback = folder
+
+
+def state_for_a_worker() -> str:
+    """What a new interpreter needs in order to import and record as this process does."""
+    if _recorder:
+        return json.dumps([str(_recorder.folder.path), str(_recorder.outputs)])
+    return json.dumps([str(_fallback.path)] if _fallback else [])
+
+
+def set_up_worker(state: str) -> None:
+    global _recorder
+    match json.loads(state):
+        case [folder, outputs]:
+            _recorder = Recorder(RunFolder(folder), Path(outputs))
+            sys.meta_path.insert(0, StoredCodeFinder(_recorder.project.code, _recorder.note_module))
+            file_access.listen(_recorder.note_access)
+        case [folder]:
+            fall_back_on_stored_code(RunFolder(folder))
+
+
+def note_supplier(module: str) -> None:
+    """For the module behind a registered env id, which no setting names."""
+    if _recorder:
+        _recorder.note_packages([module])
+
+
+def current_record() -> Record:
+    """That of the run which is training in this process."""
+    return _recorder.refreshed() if _recorder else Record()
+
+
+def inherit(twin: Record, edit: Edit | None) -> None:
+    """A run that starts from its twin's last checkpoint is the result of the twin's inputs too."""
+    if _recorder:
+        _recorder.inherit(twin, edit)
+
+
+def check_data() -> None:
+    """Finds the changes to data that no second `open` would show."""
+    if _recorder:
+        _recorder.check_data()
+
+
+class Recorder:
+    """The trainer, its env workers and its evaluation envs each have one, and all append to one file."""
+
+    def __init__(self, folder: RunFolder, outputs: Path) -> None:
+        self.folder, self.outputs, self.project = folder, outputs, Project.stored_in(folder)
+        self._record, self._bytes_read = Record(), 0
+        self._seen: dict[tuple[Kind, str], tuple[int, int] | None] = {}
+        """The size and time that each path had when this process last looked at it."""
+
+    def note_module(self, name: str, file: Path, is_loaded: bool = False) -> None:
+        """A module that the calling program has loaded has opened its files already, unseen."""
+        code = self.project.code
+        if ("module", name) not in self.refreshed().inputs:
+            code.find(name)
+            module = code.as_input(name, file)
+            if file in code.files and file not in code.archived:
+                save_late_module(self.folder.code, code.files[file])
+            self._append(module.to_dict())
+        named = code.references_of(name, file)
+        self.note_packages(named.imports)
+        texts = {text for text in named.texts if text.endswith(_READ_NATIVELY)}
+        for text in sorted(texts | (named.texts_at_import if is_loaded else set())):
+            for path in filter(os.path.isfile, (text, f"{file.parent}/{text}")):
+                self.note_data("file", path)
+        file_access.listen(self.note_access)
+
+    def note_packages(self, modules: Iterable[str]) -> None:
+        for name in sorted({module.partition(".")[0] for module in modules}):
+            if ("package", name) not in self.refreshed().inputs and (package := package_input(name)):
+                self._append(package.to_dict())
+
+    def note_access(self, access: file_access.Access, path: str) -> None:
+        if access in ("write", "make folder"):
+            self._note_write(path, is_folder=access == "make folder")
+        elif access == "list":
+            self.note_data("listing", path)
+        elif not os.path.isdir(path):  # noqa: PTH112
+            self.note_data("file", path, is_writable=access == "read and write")
+
+    def note_data(self, kind: Kind, path: str, is_writable: bool = False) -> None:
+        version = _version_of(path)
+        if self._seen.get((kind, path), ()) == version or (name := self._name_of(path)) is None:
+            return
+        self._seen[kind, path] = version
+        record = self.refreshed()
+        if name in record.written or (kind == "folder" and f"{name}/" in record.written):
+            return
+        if known := record.inputs.get((kind, name)):
+            self._compare(known)
+        elif kind == "file" or not any(_is_inside(other.rstrip("/"), name) for other in record.written):
+            data = Input(kind, name, None, is_writable=is_writable)
+            self._append(replace(data, digest=self.project.data_digest(data)).to_dict())
+
+    def inherit(self, twin: Record, edit: Edit | None) -> None:
+        own = self.refreshed()
+        lacking = [each for each in twin.of_kind("module", "package", *DATA) if each.key not in own.inputs]
+        self._append(
+            *(self.project.current(each).to_dict() for each in lacking if each.name not in own.written),
+            *({"edit": asdict(each)} for each in (*twin.edits, edit) if each),
+        )
+
+    def check_data(self) -> None:
+        for data in self.refreshed().of_kind(*DATA):
+            if data.is_writable or data.kind == "folder" or data.name.endswith(_READ_NATIVELY):
+                self._compare(data)
+
+    def refreshed(self) -> Record:
+        """With the lines that any process has added."""
+        text = _read_from(self.folder.inputs_file, start := self._bytes_read)
+        whole_lines = text[: text.rfind(b"\n") + 1]
+        self._bytes_read = start + len(whole_lines)
+        self._record.apply_text(whole_lines)
+        return self._record
+
+    def _compare(self, known: Input) -> None:
+        now = replace(known, digest=self.project.data_digest(known))
+        if now.is_same_as(self._record.mixed.get(known.key, known)):
+            return
+        if known.is_writable:
+            self._append({"written": known.name, "no_inputs": [known.key]})
+            return
+        if known.key not in self._record.mixed:
+            log.warning(f"{known.label} has changed in mid-run. The same command will start a new run.")
+        self._append({"mixed": now.to_dict()}, {"edit": asdict(Edit(known.label))})
+
+    def _note_write(self, path: str, is_folder: bool) -> None:
+        name = self._name_of(path)
+        if name is None or (written := f"{name}/" if is_folder else name) in self._record.written:
+            return
+        record, lines, no_inputs = self.refreshed(), [], [("file", name)]
+        for folder in record.of_kind("folder", "listing"):
+            if name != folder.name and not _is_inside(name, folder.name):
+                continue
+            is_read = any(
+                _is_inside(file.name, folder.name) for file in record.of_kind("file") if file.name != name
+            )
+            if not is_read or len(folder.without) >= _MOST_OWN_FILES:
+                no_inputs.append(folder.key)
+            elif name != folder.name:  # such as a cache beside the data
+                rest = replace(folder, without=(*folder.without, name.removeprefix(f"{folder.name}/")))
+                lines.append(replace(rest, digest=self.project.data_digest(rest)).to_dict())
+        self._append({"written": written, "no_inputs": no_inputs}, *lines)
+
+    def _name_of(self, path: str) -> str | None:
+        """None for what is no data: the run's own folder, a module, and a folder that holds the project."""
+        code, full = self.project.code, Path(os.path.abspath(path))  # noqa: PTH100
+        is_own = full.is_relative_to(self.folder.path) or full.is_relative_to(self.outputs / ".sweeps")
+        is_around = any(each.is_relative_to(full) for each in (code.project, self.folder.path))
+        is_module = full in code.files and any(
+            each.path == code.name_of(full) for each in self._record.of_kind("module")
+        )
+        if is_own or is_around or is_module or not file_access.is_data(str(full)):
+            return None
+        is_relative = not Path(path).is_absolute() and Path.cwd() == code.project
+        return secrets.conceal(os.path.normpath(path) if is_relative else code.name_of(full))
+
+    def _append(self, *lines: dict[str, Any]) -> None:
+        _append_to(self.folder.inputs_file, "".join(f"\n{json.dumps(line)}\n" for line in lines).encode())
+        self.refreshed()
+
+
+@store.retrying
+def _append_to(file: Path, text: bytes) -> None:
+    with file.open("ab", buffering=0) as opened:
+        opened.write(text)
+
+
+@store.retrying
+def _read_from(file: Path, start: int) -> bytes:
+    with file.open("rb") as opened:
+        opened.seek(start)
+        return opened.read()
+
+
+def _version_of(path: str) -> tuple[int, int] | None:
+    with suppress(OSError, ValueError):
+        stat = os.stat(path)  # noqa: PTH116
+        return stat.st_size, stat.st_mtime_ns
+    return None
+
+
+def _is_inside(name: str, folder: str) -> bool:
+    return name.startswith(f"{folder}/")
+
+
+def _loaded_modules(code: Code, named: Iterable[str]) -> dict[str, Path]:
+    """Those of the run's modules that the calling program has imported, so that the run will not."""
+    modules = code.imported_by(named)
+    if any(code.references_of(*each).imports_by_computed_name for each in modules.items()):
+        others = (name for name in list(sys.modules) if is_users(loaded_file(name)) and "main__" not in name)
+        modules = code.imported_by([*named, *others])
+    return {name: file for name, file in modules.items() if name in sys.modules}
+
+
+def _outdated(code: Code, loaded: dict[str, Path]) -> list[str]:
+    """All of them if one is not the run's own version, since they refer to each other."""
+    for name, file in loaded.items():
+        on_disk = loaded_file(name)
+        if file in code.files and (not on_disk or store.read_if_there(on_disk) != code.files[file]):
+            return list(loaded)
+    return []

@@ -167,14 +167,11 @@ def test_a_notebooks_env_resumes_elsewhere_and_a_new_definition_is_a_new_run(not
 
 
 @pytest.mark.slow
-def test_a_redefined_class_that_the_settings_name_is_reported(notebook, capsys):
+def test_a_redefined_class_that_the_settings_name_is_a_new_run(notebook, capsys):
     settings = [*QUICK, "env.id=__main__.Maze"]
     notebook(CELL)
     run = rlframe.train(settings)
-    assert "__main__.Maze" in json.loads((run / "provenance.json").read_text())["code"]
     notebook(CELL)
-    assert rlframe.train(settings) == run and "changed" not in capsys.readouterr().err
+    assert rlframe.train(settings) == run
     notebook(CELL.replace("reward + ", "reward - "))
-    assert (
-        rlframe.train(settings) == run and "__main__.Maze changed after this run" in capsys.readouterr().err
-    )
+    assert rlframe.train(settings) != run and "__main__.Maze changed after" in capsys.readouterr().out

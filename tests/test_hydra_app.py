@@ -20,6 +20,7 @@ from rlframe.runs.identity import path_for
 from rlframe.runs.lock import RunHeldError
 
 RECORDER = "+hydra.callbacks.recorder._target_=sweep_toys.Recorder"
+OTHER_LENGTH = "+hydra.job.env_set.WALK_LENGTH='8'"
 LICENSED = ["env.id=sweep_toys.LicensedWalk", "+hydra.job.env_set.WALK_LENGTH='7'"]
 
 
@@ -60,7 +61,6 @@ def test_each_job_of_a_sweep_has_its_own_config_variables_and_outcome(start, tmp
         *(["start", 0, "queued"], ["COMPLETED", 0, "finished"]),
         *(["start", 1, "queued"], ["FAILED", 1, "failed"]),
     ]
-    assert "name=... too" in finish(start("-m", *PPO, LICENSED[0], *lengths[:2]), code=2)
 
 
 @pytest.mark.slow
@@ -69,8 +69,9 @@ def test_a_run_remembers_its_variables(interrupt, train, command, capsys):
     assert "1 finished" in command("resume", run)
     assert "return" in command("eval", run, "--episodes", "1")
     assert "env_set" not in capsys.readouterr().err
-    train(*PPO, LICENSED[0], "+hydra.job.env_set.WALK_LENGTH='8'", INTERRUPTIBLE)
-    assert "hydra.job.env_set differs from this run's last command in WALK_LENGTH" in capsys.readouterr().err
+    with pytest.raises(rlframe.RlframeError, match="the variable WALK_LENGTH changed"):
+        command("resume", interrupt(200, *PPO, *LICENSED, INTERRUPTIBLE, out="cut"), OTHER_LENGTH)
+    assert train(*PPO, LICENSED[0], OTHER_LENGTH, INTERRUPTIBLE) != run
 
 
 @pytest.mark.slow

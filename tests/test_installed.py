@@ -21,6 +21,8 @@ from comparing import differences, only_run, progress
 from processes import Command, wait_until
 from sweeping import write
 
+from rlframe.runs.folder import RunFolder
+
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples/thermostat"
 
@@ -80,6 +82,8 @@ def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
     assert output.count("Already finished") == 2 and "24 runs: 24 finished" in output
     assert "12 runs will start from a twin of 2,000 steps." in output
     assert re.search(r"At 12 degrees the heater is set to \+.*\nAt 28 degrees the heater is set to -", output)
+    assert "Starting 6 new runs: greenhouse changed" in output and "6 to run, 6 already finished" in output
+    assert "+        observation, reward, *rest" in output and "weights  the same" in output
     assert re.search(r"The room ends at (19|20|21) degrees", output)
     assert (tmp_path / "figure/aggregate.png").stat().st_size > 10_000
     for name in ("thermostat.py", "conf/env/thermostat.yaml", "conf/presets/ppo.yaml"):
@@ -118,7 +122,8 @@ def test_the_wheel_trains_anywhere_with_the_users_own_files(wheel_python, tmp_pa
     folder = only_run(project / "outputs")
     assert folder.parent == project / "outputs/my_envs_Walk-v0/mine"
     assert int(progress(folder)[-1]["mine/episodes"]) > 0
-    assert set(json.loads((folder / "provenance.json").read_text())["code"]) == {"my_envs", "my_callbacks"}
+    modules = RunFolder(folder).read_inputs().of_kind("module")
+    assert {each.name for each in modules} == {"my_envs", "my_callbacks"}
 
 
 @pytest.mark.slow

@@ -104,6 +104,6 @@ def _parser() -> argparse.ArgumentParser:
         help="runs with this setting; may be repeated",
     )
     add("--exact-only", action="store_true", help="leave out runs whose resume was not exact")
-    add("--any-code", action="store_true", help="average runs even if your modules differed between them")
+    add("--any-code", action="store_true", help="average runs even if their code or data differ")
     add("--trials", action="store_true", help="also count the trials of tuning studies")
     return parser

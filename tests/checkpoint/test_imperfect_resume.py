@@ -6,7 +6,6 @@ import re
 import resource
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,22 +96,6 @@ def test_a_resume_keeps_the_thread_and_worker_counts(interrupt, train):
     run = train(*case)
     resumed = json.loads((run / "provenance.json").read_text())["resumes"][0]
     assert (resumed["threads"], resumed["workers"], status(run)["exact"]) == (2, 1, True)
-
-
-@pytest.mark.slow
-def test_an_edit_to_the_users_code_is_reported(interrupt, train, tmp_path, capsys):
-    module = tmp_path / "edited_env.py"
-    module.write_text("from toys import Walk\nclass Mine(Walk): pass\n")
-    case = [*CASE, "env.id=edited_env.Mine"]
-    interrupt(210, *case)
-    module.write_text(module.read_text() + "Mine.friction = 1\n")
-    assert status(train(*case))["inexact_reasons"] == ["the module edited_env has changed"]
-
-    capsys.readouterr()
-    module.write_text(module.read_text() + "Mine.friction = 2\n")
-    train(*case)
-    assert "edited_env changed after this run" in capsys.readouterr().err
-    del sys.modules["edited_env"]
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ from rlframe.results.report_folder import replacing_report
 from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.identity import learning_settings, run_id
 from rlframe.runs.survey import survey
-from rlframe.sweeps.plan import TRIAL_FILE
+from rlframe.sweeps.studies import TRIAL_FILE
 
 CASE = [*PPO, *WALK, INTERRUPTIBLE]
 
@@ -230,19 +230,6 @@ def test_other_code_and_forks_are_not_taken_for_more_seeds(copies, capsys):
     assert capsys.readouterr().out.count("code has changed since: toys") == 1
     eval_verb.main([str(edited), "--episodes", "1"])
     assert "toys changed after training" in capsys.readouterr().out
-
-
-def test_runs_on_other_data_are_not_averaged_and_a_log_is_no_data(train, capsys):
-    case = [*PPO, "env.id=toys.Days", "env.kwargs={table:days.txt,log:log.txt}", "total_timesteps=40"]
-    for seed, scale in enumerate([1, 1, 10]):
-        np.savetxt("days.txt", scale * np.ones((3, 5)))
-        train(*case, f"seed={seed}")
-    summary = rlframe.load_results("outputs").summary
-    assert sorted(summary["runs"]) == [1, 2] and all("code=days.txt@" in each for each in summary["label"])
-    assert summary["most_steps"].tolist() == [48, 48]
-    capsys.readouterr()
-    train(*case, "seed=0")
-    assert "days.txt changed after this run" in capsys.readouterr().err
 
 
 def test_a_seed_counts_once_and_a_cut_episode_is_another_measure(copies):

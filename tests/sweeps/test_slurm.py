@@ -175,6 +175,45 @@ def test_a_sweep_survives_every_interruption(cluster, tmp_path):
     assert len(list(outputs.glob(".sweeps/*"))) == 2
 
 
+def test_edits_while_queued_and_before_a_requeue_do_not_reach_a_sweep(cluster, tmp_path):
+    def set_bonus(bonus):
+        write("bonus.py", f"BONUS = {bonus}")
+        write(
+            "mine.py",
+            f"""
+            from sweep_toys import HeldWalk
+
+            class Mine(HeldWalk):
+                def step(self, action):
+                    observation, reward, *rest = super().step(action)
+                    return observation, reward + {bonus} + __import__("bon" + "us").BONUS, *rest
+            """,
+        )
+
+    outputs, hold = tmp_path / "outputs", tmp_path / "hold"
+    settings = [*LONG, "experiment=small_ppo", "env.id=mine.Mine", "env.workers=1"]
+    sweep = [*RLFRAME, "-m", *settings, "seed=0,1", "hydra/launcher=slurm", "hydra.sweeper.wait=false"]
+    set_bonus(1)
+    hold.touch()
+    cluster.run(*sweep, "+hydra.launcher.additional_parameters.hold=true")
+    jobs = sorted(cluster.jobs())
+    assert set(cluster.jobs().values()) == {"PENDING"}
+
+    set_bonus(20)
+    cluster.run("scontrol", "release", ",".join(jobs))
+    until(lambda: len(training(outputs)) == 2)
+    set_bonus(300)
+    with resuming(outputs, 1, training_after=2):
+        cluster.run("scontrol", "requeue", jobs[0])
+    hold.unlink()
+    until(lambda: states(outputs) == ["finished"] * 2)
+
+    set_bonus(1)
+    for seed in (0, 1):
+        calm = rlframe.train([*settings, f"seed={seed}", "output_dir=calm"])
+        assert differences(twin(calm, outputs), calm) == []
+
+
 def in_front_of(command, script):
     """A prefix for a command line, under which `script` runs before each call of one of SLURM's commands."""
     write(f"bin/{command}", f'#!/bin/bash\n{script}\nexec {shutil.which(command)} "$@"\n')

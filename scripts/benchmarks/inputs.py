@@ -1,0 +1,90 @@
+"""What it costs to record a run's code and data, and to check them when a finished sweep is repeated.
+
+The project has 200 modules, of which the env imports 20, and a data file of 100 MB. A run is timed with and
+without recording, in turn, in processes that have imported torch already.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import rlframe
+import rlframe.training.trainer
+from rlframe.config.compose import compose_job
+from rlframe.runs.finding import accept, find_run
+from rlframe.runs.inputs.project import Project, Projects
+
+ENV = """
+import numpy as np
+from gymnasium.envs.classic_control import PendulumEnv
+from parts import {parts}
+
+class Mine(PendulumEnv):
+    def __init__(self, table):
+        super().__init__()
+        self.first = float(np.load(table, mmap_mode="r")[0])
+"""
+COMMON = ["env.id=mine.Mine", "env.kwargs={table:table.npy,max_episode_steps:200}", "preset=none"]
+RUN = [*COMMON, "algo=ppo", "env.n=8", "total_timesteps=200_000"]
+TINY = [*COMMON, "algo=a2c", "total_timesteps=5", "callbacks=[checkpoint]"]
+TURNS = 7
+
+
+def write_project() -> None:
+    import numpy as np
+
+    Path("parts").mkdir()
+    for number in range(200):
+        functions = (f"def function{each}(x):\n    return x * {each} + {number}\n" for each in range(100))
+        Path(f"parts/part{number}.py").write_text("\n\n".join(functions))
+    Path("mine.py").write_text(ENV.format(parts=", ".join(f"part{number}" for number in range(20))))
+    np.save("table.npy", np.zeros(100_000_000 // 8))
+
+
+def cpu_seconds_of_a_run(name: str, is_recorded: bool) -> float:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        if not is_recorded:
+            stack.enter_context(patch("rlframe.training.run.take_up"))
+            stack.enter_context(patch("rlframe.training.run.recording"))
+        start = time.process_time()
+        rlframe.train([*RUN, f"name={name}"])
+        return time.process_time() - start
+
+
+def time_runs() -> None:
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for turn in range(TURNS + 1):
+            for is_recorded, times in seconds.items():
+                times.append(pool.apply(cpu_seconds_of_a_run, (f"{turn}{is_recorded}", is_recorded)))
+    recorded, plain = (statistics.median(seconds[each][1:]) for each in (True, False))  # the first compiles
+    print(f"a run: {recorded:.2f} s recorded, {plain:.2f} s not, {recorded / plain - 1:+.1%}", flush=True)
+
+
+def time_a_repeated_sweep() -> None:
+    """The steps that a repeated sweep takes for each run's inputs, without Hydra's composing."""
+    command = [sys.executable, "-m", "rlframe", "-m", *TINY, "seed=range(100)"]
+    subprocess.run(command, check=True, capture_output=True)
+    jobs = [compose_job([*TINY, f"seed={seed}"]) for seed in range(100)]
+    sys.path.append(str(Path.cwd()))
+    start, project, projects = time.process_time(), Project.at(Path.cwd()), Projects()
+    for job in jobs:
+        folder = find_run(job, project).folder
+        assert folder.final.is_dir() and not accept(folder, job, project)
+        assert not projects.changed_since(folder.read_inputs())
+    print(f"a finished sweep of 100 runs: {time.process_time() - start:.2f} s")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
+        write_project()
+        time_runs()
+        time_a_repeated_sweep()

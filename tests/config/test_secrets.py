@@ -93,6 +93,41 @@ def test_every_way_from_a_variable_into_the_settings_gives_a_placeholder(overrid
     assert TOKEN in str(revealed(job.settings).to_dict())
 
 
+def test_a_saved_model_holds_no_secret_of_its_networks(train, tmp_path):
+    extractor = "+algo.policy_kwargs.features_extractor_"
+    own = [f"{extractor}class=secret_toys.TokenExtractor", f"{extractor}kwargs.token=${{oc.env:TOKEN}}"]
+    run = train(*PPO, *WALK, "total_timesteps=48", *own)
+    assert leaks(tmp_path) == []
+    assert rlframe.load(run).model.policy_kwargs["features_extractor_kwargs"] == {"token": TOKEN}
+
+
+@pytest.mark.slow
+def test_wandb_gets_its_project_and_no_other_secret(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    monkeypatch.setenv("PROJECT", "my-project")
+    monkeypatch.setattr(sys, "argv", ["rlframe", TYPED])
+    run = train(*CASE, TYPED, FROM_THE_SHELL, "wandb.project=${oc.env:PROJECT}", "wandb.mode=offline")
+    assert leaks(tmp_path) == [] and leaks(run / "wandb", "my-project")
+
+
+def test_a_callback_gets_its_secret_back_from_a_checkpoint_that_lacks_it(interrupt, train, tmp_path):
+    own = ["+callbacks.mine._target_=secret_toys.TokenCallback", "+callbacks.mine.token=${oc.env:TOKEN}"]
+    run = interrupt(100, *CASE, FROM_THE_SHELL, INTERRUPTIBLE, *own)
+    assert leaks(tmp_path) == []
+    as_in_a_new_process()
+    train(*CASE, FROM_THE_SHELL, INTERRUPTIBLE, *own)
+    assert (status(run)["resumes"], status(run)["exact"], leaks(tmp_path)) == (1, True, [])
+
+
+def test_a_node_of_a_larger_config_may_refer_to_a_secret_outside_it(tmp_path):
+    env = {"id": "secret_toys.TokenWalk", "kwargs": {"token": "${key}"}}
+    node = {"preset": "none", "algo": "a2c", "total_timesteps": 5, "callbacks": [], "env": env}
+    rlframe.train(OmegaConf.create({"key": "${oc.env:TOKEN}", "rl": node}).rl)
+    assert leaks(tmp_path) == []
+
+
 def test_the_value_decides_the_identity(monkeypatch):
     first = run_id(settings_of(FROM_THE_SHELL))
     assert run_id(settings_of(FROM_THE_SHELL)) == first

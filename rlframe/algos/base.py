@@ -1,6 +1,6 @@
 """What every algorithm has: its traits, and the boundary at which a run evaluates, logs and saves."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from rlframe.algos.dynamo import without_importing_dynamo
 from rlframe.algos.patches import replaced_on_instance
+from rlframe.algos.saving import attributes_tied_to_run
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
 from rlframe.errors import UsageError
@@ -159,6 +160,19 @@ class Algorithm(BaseAlgorithm):
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
         with without_importing_dynamo():
             super().set_parameters(*args, **kwargs)
+
+    def save(
+        self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """In a run, leaves out what would drag the run into the file. `load` makes those attributes anew."""
+        excluded = [*(exclude or ())]
+        if self._envs_of_run is not None:
+            in_torch_files = (
+                name.partition(".")[0] for names in self._get_torch_save_params() for name in names
+            )
+            skipped = {*excluded, *self._excluded_save_params(), *in_torch_files}
+            excluded += attributes_tied_to_run(self, self._envs_of_run, skipped)
+        super().save(path, excluded, include)
 
     def attributes_of_run(self) -> list[str]:
         """The attributes that `save` leaves out besides SB3's: rlframe's own, and patched methods."""

@@ -31,7 +31,13 @@ from rlframe.buffers.rows import (
     has_rows,
     storing_frames,
 )
-from rlframe.buffers.sizing import BufferPlan, HeadStart, plan_buffer, refuse_if_too_large, transition_bytes
+from rlframe.buffers.sizing import (
+    BufferPlan,
+    StartingPoint,
+    plan_buffer,
+    refuse_if_too_large,
+    transition_bytes,
+)
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
 from rlframe.errors import UsageError
@@ -62,10 +68,10 @@ def build_model(
     settings: Settings,
     env: VecEnv,
     max_episode_steps: int | None,
-    head_start: HeadStart | None = None,
+    starting_point: StartingPoint | None = None,
     earlier_device: str | None = None,
 ) -> BuiltModel:
-    head_start = head_start or HeadStart()
+    starting_point = starting_point or StartingPoint()
     algorithm = algorithm_class(settings)
     check_schedule_keys(algorithm, settings.algo)
     schedule = algorithm.plan_schedule(settings.algo, settings.env.n)
@@ -83,8 +89,8 @@ def build_model(
             raise UsageError(
                 f"algo: {algorithm.__name__} needs a replay buffer. Start from algo=sac or algo=dqn."
             )
-        length = _run_length(settings, schedule, max_episode_steps, head_start.step)
-        plan = _plan_buffer(settings.buffer, settings, env, length, head_start.room)
+        length = _run_length(settings, schedule, max_episode_steps, starting_point.step)
+        plan = _plan_buffer(settings.buffer, settings, env, length, starting_point.room)
         refuse_if_too_large(_with_frames(plan, codecs, settings), settings.buffer)
         arguments |= _buffer_arguments(settings.buffer, plan)
         if settings.buffer.her and max_episode_steps:

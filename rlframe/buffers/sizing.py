@@ -44,7 +44,7 @@ class BufferPlan:
 
 
 @dataclass(frozen=True)
-class HeadStart:
+class StartingPoint:
     """What a run began with. Checkpoints record it, since the sources may be gone by the time it resumes."""
 
     step: int = 0

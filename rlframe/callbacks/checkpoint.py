@@ -5,15 +5,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from rlframe.algos.schedule import multiples_between
 from rlframe.checkpoint.model import refuse_if_diverged
-from rlframe.checkpoint.run import Run
+from rlframe.checkpoint.state import RunState
 from rlframe.config.schema import CheckpointSettings
 from rlframe.runs.retention import drop_checkpoints
 
 
 class Checkpointer:
-    def __init__(self, run: Run, settings: CheckpointSettings) -> None:
-        self._run, self._settings = run, settings
-        self._saved_step = run.model.num_timesteps
+    def __init__(self, state: RunState, settings: CheckpointSettings) -> None:
+        self._state, self._settings = state, settings
+        self._saved_step = state.run.model.num_timesteps
         self._saved_at = time.monotonic()
         self._dropping: Future | None = None
 
@@ -26,11 +26,11 @@ class Checkpointer:
 
     def save(self) -> None:
         """Training goes on while older checkpoints are deleted."""
-        run, settings = self._run, self._settings
+        run, settings = self._state.run, self._settings
         if self._dropping:
             self._dropping.exception()  # which waits, and leaves any error until the run is saved
         refuse_if_diverged(run.model)
-        run.save(with_buffer=settings.save_replay_buffer, with_statistics=settings.save_vecnormalize)
+        self._state.save(with_buffer=settings.save_replay_buffer, with_statistics=settings.save_vecnormalize)
         self.wait()
         old = [] if settings.keep == "all" else run.folder.checkpoint_steps()[: -settings.keep]
         thread = ThreadPoolExecutor(1)

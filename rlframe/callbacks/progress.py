@@ -34,7 +34,7 @@ class Progress:
         run, status = self._run, self._status
         model, evaluations, returns = run.model, run.history.evaluations, recent_returns(run.model)
         status.step, status.n_updates = model.num_timesteps, update_count(model)
-        status.first_step = run.head_start.step
+        status.first_step = run.starting_point.step
         status.seconds = round(run.history.seconds, 2)
         status.train_return = float(np.mean(returns)) if returns else None
         status.eval_return = evaluations.means[-1] if evaluations.means else None
@@ -44,9 +44,14 @@ class Progress:
         if (buffer := model.get_replay_buffer()) is not None:
             status.buffer_capacity = buffer.buffer_size * buffer.n_envs
             status.buffer_rows = buffer.size() * buffer.n_envs
-        status.exact, status.inexact_reasons = not run.reasons_so_far, run.reasons_so_far
-        status.verified, status.twin, status.extended_from = run.verified, run.twin, run.extended_from
-        status.stopped_early, status.engine_fallbacks = run.stopped_early, run.engine_fallbacks
+        status.exact, status.inexact_reasons = not run.exactness.reasons_so_far, run.exactness.reasons_so_far
+        status.verified, status.twin, status.extended_from = (
+            run.exactness.verified,
+            run.twin,
+            run.extended_from,
+        )
+        status.stopped_early, status.stopped_by_callback = run.stopped_early, run.stopped_by_callback
+        status.engine_fallbacks = run.engine_fallbacks
         self._on_progress(status)
 
     def _is_due(self, task: str) -> bool:

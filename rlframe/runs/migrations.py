@@ -65,7 +65,7 @@ def upgrade_buffer_index(values: dict[str, Any], record_bytes: int) -> dict[str,
 
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's state.pkl. In format 1, its learner becomes an `OldLearner` and its envs `OldEnvs`."""
-    added = {
+    added: dict[str, Any] = {
         "engine_fallbacks": {},
         "shared_weights": [],
         "env_of_episodes": [],

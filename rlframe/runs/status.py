@@ -7,12 +7,13 @@ queued -> running -> finished
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rlframe.config.schema import Settings
 from rlframe.config.secrets import conceal
+from rlframe.runs import migrations
 from rlframe.runs.identity import run_id, version_of, with_version
 from rlframe.runs.store import FORMAT, MISSING, DamagedError, read_bytes, refuse_newer_format, write_json
 from rlframe.system import slurm
@@ -78,9 +79,15 @@ class Status(BaseModel):
     engine_fallbacks: dict[str, int] = Field(default_factory=dict)
     """Each reason for which SB3 stood in for the fast engine in mid-run, with the first step of that."""
     stopped_early: str | None = None
+    stopped_by_callback: bool = False
     pruned: str | None = None
     """Why a tuning study gave this run up."""
     error: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, values: Any) -> Any:
+        return migrations.upgrade_status(values) if isinstance(values, dict) else values
 
     @classmethod
     def of_new_run(cls, settings: Settings, folder: Path) -> Self:

@@ -91,7 +91,7 @@ def _build(settings: Settings, check_device: bool) -> Finding | None:
     try:
         if check_device:
             devices.check_device(settings.device)
-        with build(_miniature(settings), {}):
+        with build(_miniature(settings)):
             return None
     except UsageError as error:
         return "input", str(error)

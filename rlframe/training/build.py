@@ -5,17 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.algos.build import algorithm_class, build_model
-from rlframe.buffers.sizing import HeadStart
 from rlframe.callbacks.evaluation import keep_evaluations_apart
 from rlframe.callbacks.reset_steps import check_reset_steps_can_be_left_out
 from rlframe.checkpoint.conditions import current_conditions, default_threads
-from rlframe.checkpoint.run import Run
+from rlframe.checkpoint.run import Parts
 from rlframe.config.concealing import revealed
 from rlframe.config.schema import Settings
 from rlframe.config.sources import run_folder_of
@@ -33,26 +31,21 @@ from rlframe.errors import UsageError, about
 from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.model_zip import spaces_if_readable
 from rlframe.runs.folder import MODEL, RunFolder
+from rlframe.warmstart.start import Start
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def build(
-    settings: Settings,
-    earlier: dict[str, Any],
-    head_start: HeadStart | None = None,
-    resumed: Path | None = None,
-) -> Iterator[Run]:
-    """`earlier` are the conditions of the checkpoint to resume, whose thread and worker counts carry over.
-
-    `resumed` is that checkpoint's folder.
-    """
+def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
+    """Builds the evaluator, the envs, the model and the user's callbacks, and closes them on leaving."""
+    start = start or Start()
+    earlier, resumed = start.conditions, start.checkpoint_path
     stored, settings = settings, revealed(settings)  # the run keeps the placeholders, for all that it writes
     if settings.wandb.project:
         require_extra("wandb", ["wandb"], "wandb.project")
     eval_env = settings.env
-    if is_filmed := bool(settings.callbacks.eval and settings.callbacks.eval.video):
+    if records_video := bool(settings.callbacks.eval and settings.callbacks.eval.video):
         rendering = {"render_mode": prepare_rendering(to_file=True)}
         with about("callbacks.eval.video"):
             check_renders(settings.env)
@@ -83,7 +76,7 @@ def build(
             _check_evaluation_env(evaluator, pool, is_resumed=bool(resumed))
             if not earlier and (doubt := evaluator.try_env()):
                 log.warning(doubt)
-            if is_filmed:
+            if records_video:
                 evaluator.try_rendering()
         if pool.description.has_reset_steps:
             check_reset_steps_can_be_left_out(settings, env)
@@ -95,13 +88,15 @@ def build(
         torch.set_num_threads(threads)
 
         env.observation_space.seed(settings.seed)  # SB3 passes a sample through a new CNN
-        built = build_model(settings, env, recipe.max_episode_steps, head_start, earlier.get("device"))
+        built = build_model(
+            settings, env, recipe.max_episode_steps, start.starting_point, earlier.get("device")
+        )
         env.seed(env_seed)  # SB3 has just set `seed + i`
         for name, spec in settings.callbacks.own.items():
             factory(spec, f"callbacks.{name}")
         callbacks = {} if settings.wandb.project else own_callbacks(settings)
         conditions = current_conditions(built, pool)
-        yield Run(stored, built, pool, evaluator, callbacks, conditions, head_start or HeadStart())
+        yield Parts(stored, built, pool, evaluator, callbacks, conditions, start.starting_point)
 
 
 def own_callbacks(settings: Settings) -> dict[str, BaseCallback]:

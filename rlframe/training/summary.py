@@ -4,8 +4,8 @@ from typing import Any
 
 from rlframe.algos.build import BuiltModel
 from rlframe.algos.devices import is_wide
-from rlframe.buffers.sizing import BufferPlan, HeadStart
-from rlframe.checkpoint.run import Run
+from rlframe.buffers.sizing import BufferPlan, StartingPoint
+from rlframe.checkpoint.run import Parts
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.config.values import format_bytes
 from rlframe.envs.spaces import env_action_space, is_integer_box
@@ -16,10 +16,10 @@ from rlframe.text import plural
 _FEW_EPISODES = 3
 
 
-def opening_summary(run: Run, folder: RunFolder) -> str:
-    settings, head_start = run.settings, run.head_start
-    built, env, conditions = run.built, settings.env, run.conditions
-    hosts = f"in {plural(run.pool.workers, 'worker')}" if run.pool.workers else "in-process"
+def opening_summary(parts: Parts, folder: RunFolder) -> str:
+    settings, starting_point = parts.settings, parts.starting_point
+    built, env, conditions = parts.built, settings.env, parts.conditions
+    hosts = f"in {plural(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
     best = settings.callbacks.best_model
     threads = plural(built.engine.threads if built.engine else conditions["threads"], "thread")
     is_held_back = (
@@ -30,13 +30,13 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
     device = conditions["device"] + (f" ({built.why_this_device})" if built.why_this_device else "")
     rows = {
         "folder": str(folder),
-        "envs": f"{env.n} {'in one vector env, ' * run.pool.recipe.is_vector}{hosts}"
+        "envs": f"{env.n} {'in one vector env, ' * parts.pool.recipe.is_vector}{hosts}"
         + (", normalised" if env.normalize else ""),
         "device": f"{device}, {threads}",
         "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
         "preset": _preset(settings),
-        "updates": _updates(built, head_start),
-        "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, head_start),
+        "updates": _updates(built, starting_point),
+        "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, starting_point),
         "best": best and _best(best),
     }
     title = (
@@ -45,18 +45,18 @@ def opening_summary(run: Run, folder: RunFolder) -> str:
     return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows.items() if text)])
 
 
-def notes_on_envs(run: Run) -> list[str]:
-    settings, env, notes = run.settings, run.pool.description, []
-    n, steps = settings.env.n, (settings.total_timesteps - run.head_start.step) // settings.env.n
+def notes_on_envs(parts: Parts) -> list[str]:
+    settings, env, notes = parts.settings, parts.pool.description, []
+    n, steps = settings.env.n, (settings.total_timesteps - parts.starting_point.step) // settings.env.n
     if n > 1 and env.max_episode_steps and steps < (needed := _FEW_EPISODES * env.max_episode_steps):
         fewer = f", or lower env.n to {most}" if (most := steps * n // needed) else ""
         notes.append(
             f"env.n={n} leaves each env {steps:,} steps, and an episode may last {env.max_episode_steps:,}, "
             f"so the policy sees few whole ones. For {_FEW_EPISODES} each, raise total_timesteps to "
-            f"{run.head_start.step + needed * n:,}{fewer}."
+            f"{parts.starting_point.step + needed * n:,}{fewer}."
         )
     cut = settings.callbacks.eval and settings.callbacks.eval.max_steps
-    limit = run.evaluator and run.evaluator.pool.description.max_episode_steps
+    limit = parts.evaluator and parts.evaluator.pool.description.max_episode_steps
     if cut and limit and cut < limit and cut != EvalSettings().max_steps:
         notes.append(
             f"callbacks.eval.max_steps={cut} cuts only an env with no limit of its own, and this one has "
@@ -68,7 +68,7 @@ def notes_on_envs(run: Run) -> list[str]:
             "copy of another transition takes their place in the data. The autoreset mode SAME_STEP "
             "avoids that."
         )
-    seen = run.model.action_space
+    seen = parts.model.action_space
     if (own := env_action_space(seen)) is not seen:
         notes.append(
             f"the model acts in {seen}, which is converted to the env's {own}. rlframe.load and export "
@@ -95,7 +95,7 @@ def _preset(settings: Settings) -> str | None:
     return ", then ".join(settings.preset_files) or "none: SB3's defaults"
 
 
-def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:
+def _updates(built: BuiltModel, starting_point: StartingPoint) -> str | None:
     model: Any = built.model
     schedule = built.schedule
     if model.on_policy:
@@ -105,8 +105,8 @@ def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:
     if not model.off_policy:
         return None
     warm_up = f"after a warm-up of {model.learning_starts:,}"
-    if head_start.prefilled:
-        warm_up += f" (the prefill covers {min(head_start.prefilled, model.learning_starts):,})"
+    if starting_point.prefilled:
+        warm_up += f" (the prefill covers {min(starting_point.prefilled, model.learning_starts):,})"
     if schedule.interval is None:
         amount = (
             f"{float(schedule.ratio):g} per transition"
@@ -120,8 +120,8 @@ def _updates(built: BuiltModel, head_start: HeadStart) -> str | None:
     return f"{float(updates / schedule.interval):g} per transition{bursts}, {warm_up}"
 
 
-def _buffer(plan: BufferPlan, total_timesteps: int, head_start: HeadStart) -> str:
-    full_at = head_start.step + plan.capacity - head_start.held
+def _buffer(plan: BufferPlan, total_timesteps: int, starting_point: StartingPoint) -> str:
+    full_at = starting_point.step + plan.capacity - starting_point.held
     full = f"full at step {full_at:,}" if full_at <= total_timesteps else "never full in this run"
     size = "in compressed frames" if plan.frame_bytes else format_bytes(plan.nbytes)
     return f"{plan.capacity:,} transitions ({plan.rows_per_env:,} per env), {size}, {full}"

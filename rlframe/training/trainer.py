@@ -6,319 +6,231 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from rlframe.algos.base import StopLearning
-from rlframe.callbacks.best_model import BestModel
-from rlframe.callbacks.buffer_memory import BufferMemory, OutOfMemoryError
-from rlframe.callbacks.checkpoint import Checkpointer
-from rlframe.callbacks.early_stop import EarlyStop
-from rlframe.callbacks.evaluation import Evaluation
-from rlframe.callbacks.metrics import MetricChecks, MetricError
 from rlframe.callbacks.own import OwnCallbacks
+from rlframe.callbacks.own_learn import OwnLearnCheck
 from rlframe.callbacks.played_actions import PlayedActions
-from rlframe.callbacks.progress import Progress
 from rlframe.callbacks.reset_steps import ResetSteps
-from rlframe.callbacks.scalars import Scalars
-from rlframe.checkpoint.model import refuse_if_diverged, update_count
-from rlframe.checkpoint.resume import Checkpoint, newest_good_checkpoint
-from rlframe.checkpoint.run import Run
+from rlframe.checkpoint.exactness import Exactness
+from rlframe.checkpoint.files import newest_good_checkpoint
+from rlframe.checkpoint.model import refuse_if_diverged
+from rlframe.checkpoint.run import Parts, Run
+from rlframe.checkpoint.state import RunState
 from rlframe.config.job import Job
+from rlframe.config.schema import Settings
 from rlframe.envs.watchdog import came_from_an_env, watching_envs
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
+from rlframe.loggers.history import History
 from rlframe.policy.files import write_policy
 from rlframe.runs import lock, provenance, store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.inputs import recording
 from rlframe.runs.repeating import set_unresumable_progress_aside
-from rlframe.runs.retention import set_damage_aside
 from rlframe.runs.status import OnProgress, Status
-from rlframe.system.signals import StopRequest, TrialPruned
+from rlframe.system.signals import StopRequest
+from rlframe.training.boundary import Boundary, StepsAfterInterruption
 from rlframe.training.build import build, own_callbacks
 from rlframe.training.summary import notes_on_envs, opening_summary
-from rlframe.warmstart.extend import Extension, UnfitTwinError, choose_extension
-from rlframe.warmstart.start import WarmStart
-from rlframe.warmstart.twin import STOPPED_BY_A_CALLBACK
+from rlframe.warmstart.extend import UnfitTwinError, choose_twin
+from rlframe.warmstart.sources import WarmStart, has_sources
+from rlframe.warmstart.start import Resume, Start
 
 log = logging.getLogger(__name__)
 
-_SECONDS_FOR_EVIDENCE = 2.0
 _SECONDS_FOR_A_SIGNAL = 0.2  # SLURM signals a job's processes one by one, and a simulator may be first
-_SECONDS_BETWEEN_LOCK_CHECKS = 1.0
 
 
 def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress) -> None:
-    """Starts again from the last checkpoint when an env fails, as often as `env.max_restarts` allows."""
-    env = job.settings.env
+    """Trains to the end. If an env fails, goes back to the last checkpoint, `env.max_restarts` times."""
+    settings, trainer = job.settings, partial(Trainer, job, folder, status, stop, on_progress)
     for restart in itertools.count(1):
         try:
-            with watching_envs(stop, env.step_timeout, partial(_leave, folder, status)):
-                return _train(job, folder, status, stop, on_progress)
+            with watching_envs(stop, settings.env.step_timeout, partial(_exit_at_once, folder, status)):
+                try:
+                    return trainer(_choose_start(settings, folder)).train()
+                except UnfitTwinError as error:
+                    log.info(str(error))
+                return trainer(_first_start(settings)).train()
         except Exception as error:
-            if isinstance(error, UsageError) or not came_from_an_env(error):
+            if not _may_restart(error, restart, settings, stop):
                 raise
-            time.sleep(_SECONDS_FOR_A_SIGNAL)
-            if restart > env.max_restarts and not stop.interruption:
-                raise
-            log.debug("An env failed.", exc_info=True)
-            cause = str(error) if isinstance(error, RlframeError) else f"{env.id} raised {error!r}."
-            if stop.interruption:
-                log.warning(f"{cause} The signal may have ended its simulator, so the run stops unsaved.")
-                raise stop.interruption from None
-            log.warning(f"{cause} Restart {restart} of {env.max_restarts}.")
             set_unresumable_progress_aside(folder, status)
     return None
 
 
-def _train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress) -> None:
-    settings = job.settings
-    if start := newest_good_checkpoint(folder) or choose_extension(settings, folder):
-        try:
-            return _train_from(start, job, folder, status, stop, on_progress)
-        except UnfitTwinError as error:
-            log.info(str(error))
-    return _train_from(WarmStart(settings), job, folder, status, stop, on_progress)
+def _choose_start(settings: Settings, folder: RunFolder) -> Start:
+    if checkpoint := newest_good_checkpoint(folder):
+        return Resume(checkpoint)
+    return choose_twin(settings, folder) or _first_start(settings)
 
 
-def _train_from(
-    start: Checkpoint | WarmStart,
-    job: Job,
-    folder: RunFolder,
-    status: Status,
-    stop: StopRequest,
-    on_progress: OnProgress,
-) -> None:
-    resumed = start if type(start) is Checkpoint else None
-    with (
-        ExitStack() as traces,
-        build(
-            job.settings,
-            start.conditions,
-            start.head_start,
-            start.path if isinstance(start, Checkpoint) else None,
-        ) as run,
-    ):
-        if job.settings.env.max_restarts or isinstance(start, Extension):
-            run.may_start_again = True
-            traces.push(lambda failure, *_: run.undo_traces() if failure else None)
-        if isinstance(start, WarmStart | Extension):
-            start.check(run)
-        lock.check_still_held(folder.lock_file)  # building can take minutes
-        _announce(job, folder, status, run, start)
-        history = start.copy_history(folder) if isinstance(start, Extension) else None
-        if resumed:  # later ones are damaged, and describe the history that is about to be cut
-            set_damage_aside(folder, resumed.step, bool(resumed.damaged_rows))
-        with run.writing_to(folder, resumed.state["history"] if resumed else history):
-            if not resumed:
-                run.history.write_settings(status.swept or job.overrides)
-            if job.settings.wandb.project:
-                run.callbacks = own_callbacks(job.settings)
-            _Trainer(run, start, status, stop, on_progress).learn()
-            _finish(run, status)
+def _first_start(settings: Settings) -> Start:
+    return WarmStart(settings) if has_sources(settings) else Start()
 
 
-class _Trainer(BaseCallback):
-    """Calls SB3's own `learn`, restores the run once that has set itself up, and stops at each boundary."""
+class Trainer:
+    """Takes a run from one start to its end, or to an interruption."""
 
     def __init__(
         self,
-        run: Run,
-        start: Checkpoint | WarmStart,
+        job: Job,
+        folder: RunFolder,
         status: Status,
         stop: StopRequest,
         on_progress: OnProgress,
+        start: Start,
     ) -> None:
-        super().__init__()
-        self._run, self._start, self._status, self._stop, self._on_progress = (
-            run,
-            start,
-            status,
-            stop,
-            on_progress,
-        )
-        self._overrun: _Overrun | None = None
-        self._checkpointer: Checkpointer | None = None
-        self._first_step = start.step if isinstance(start, Checkpoint) else start.head_start.step
-        self._left_boundary_at = self._lock_checked_at = time.monotonic()
+        self._job, self._folder, self._status, self._stop = job, folder, status, stop
+        self._on_progress, self._start = on_progress, start
+        self._resources = ExitStack()
+        self._boundary: Boundary | None = None
+        # To build the run a second time in this process, the user's classes and modules must be as new.
+        self._may_build_again = bool(job.settings.env.max_restarts) or start.may_be_given_up
+        self._undo_changes: list[Callable[[], None]] = []
 
-    def learn(self) -> None:
+    def train(self) -> None:
         try:
-            self._learn()
-            self._end()
-        finally:
-            if self._checkpointer:
-                self._checkpointer.wait()
-
-    def _learn(self) -> None:
-        run = self._run
-        first: list[BaseCallback] = [PlayedActions()] if PlayedActions.is_needed(run.model) else []
-        first += [ResetSteps(run.settings.seed)] if run.pool.description.has_reset_steps else []
-        own = [OwnCallbacks(run.callbacks)] if run.callbacks else []
-        total = run.settings.total_timesteps
-        try:
-            run.model.learn_in_run(
-                total, [*first, *own, self], at_start=self._restore, at_boundary=self._at_boundary
-            )
-        except Exception as error:
-            if self._overrun:  # a resume will meet the error itself
-                raise self._overrun.interruption from None
-            if isinstance(error, UsageError) and run.model.num_timesteps > self._first_step:
-                raise RunError(str(error)) from None  # bad input would leave no folder, and this is a run
-            if not isinstance(error, RlframeError | UnfitTwinError):
-                refuse_if_diverged(run.model)  # torch reports NaN as a puzzling ValueError
+            with self._resources:
+                run = self._build()
+                self._learn(run)  # which first calls `_restore`
+                self._finish(run)
+        except BaseException:
+            for undo in reversed(self._undo_changes):
+                undo()
             raise
-        finally:
-            if self._overrun:
-                self._overrun.end()
-        if self._overrun:
-            raise self._overrun.interruption
-        if run.model.num_timesteps < total and not run.stopped_early:
-            run.stopped_early = STOPPED_BY_A_CALLBACK
 
-    def _end(self) -> None:
-        """The last checkpoint holds nothing that is done only at the end, so a longer run can start there."""
-        if self._best:
-            self._best.at_boundary(self._run.model.num_timesteps, is_last=False)
-        if self._checkpointer:
-            self._checkpointer.save()
-        self._run_callbacks(is_last=True)
-        recording.check_data()
-        if edits := [edit.reason for edit in recording.current_record().edits if edit.step is None]:
-            self._run.mark_inexact(list(dict.fromkeys(edits)))
-        self._progress.refresh()
+    def _build(self) -> Run:
+        """Bad input fails in the first half, before anything is written."""
+        job, folder, start = self._job, self._folder, self._start
+        parts = self._resources.enter_context(build(job.settings, start))
+        if self._may_build_again:
+            self._undo_changes.append(parts.pool.hosts.undo_building)
+        start.check(parts)
+        parts = replace(parts, starting_point=start.starting_point)  # the check has counted any prefill
 
-    def _restore(self) -> None:
-        run, settings = self._run, self._run.settings.callbacks
-        run.start_tracking()
-        self._start.restore(run, self._stop.check)
+        lock.check_still_held(folder.lock_file)  # building can take minutes
+        self._announce(parts)
+        history = store.retrying(History)(folder, parts.settings, start.prepare_folder(folder))
+        self._resources.callback(self._close, history)
+        if not start.is_resume:
+            history.write_settings(self._status.swept or job.overrides)
+        if job.settings.wandb.project:  # the history has just opened the run that W&B's callback needs
+            parts.callbacks.update(own_callbacks(job.settings))
+        return Run(
+            **vars(parts),
+            folder=folder,
+            history=history,
+            exactness=Exactness(folder.digests_file, parts.model),
+        )
 
-        self._best = best = BestModel(run, settings.best_model) if settings.best_model else None
-        evaluation = Evaluation(run, best, self._stop.check) if run.evaluator else None
-        early_stop = EarlyStop(run, settings.early_stop) if settings.early_stop else None
-        self._checkpointer = Checkpointer(run, settings.checkpoint) if settings.checkpoint else None
-        self._progress = Progress(run, self._status, best, self._on_progress)
-        metrics = MetricChecks(run) if MetricChecks.is_needed(run.settings) else None
-        memory = BufferMemory(run) if run.built.buffer and run.built.buffer.frame_bytes else None
-        # The checkpoint comes after all that writes history, so that it covers this boundary's.
-        in_order = (metrics, best, evaluation, early_stop, Scalars(run), self._checkpointer)
-        self._callbacks: list[Callable[[int, bool], None]] = [
-            each.at_boundary for each in (*in_order, self._progress, memory) if each
-        ]
-        if not self._checkpointer:
-            run.pool.journal.stop()
-        elif self._start.has_sources:
-            self._checkpointer.save()  # from here on the run does not need its sources
-        if best:
-            best.rescore_if_stale(self._stop.check)
-        self._progress.refresh()
-        self._status.write(run.folder.status_file)
+    def _restore(self, run: Run, late_steps: StepsAfterInterruption) -> None:
+        """Runs inside SB3's `learn`, once that has reset the envs and the counters and started the callbacks.
 
-    def _on_step(self) -> bool:
-        if self._overrun:
-            self._overrun.at_step()
-        return True
+        Anything that was restored earlier would be overwritten by those steps.
+        """
+        state = RunState(run)
+        if self._may_build_again:
+            self._undo_changes.append(state.learner.remember_shared_state())
+        self._start.restore(state, self._stop.check)
+        self._boundary = Boundary(state, self._status, self._stop, self._on_progress, late_steps)
+        self._resources.callback(self._boundary.close)
+        self._boundary.at_start(must_save=self._start.has_sources)
+
+    def _learn(self, run: Run) -> None:
+        model, total, late_steps = run.model, run.settings.total_timesteps, StepsAfterInterruption(run)
+        callbacks = [*_sb3_callbacks(run), late_steps]
+        try:
+            with late_steps:
+                model.learn_in_run(
+                    total,
+                    [OwnLearnCheck(run, callbacks), *callbacks],
+                    at_start=partial(self._restore, run, late_steps),
+                    at_boundary=self._at_boundary,
+                )
+        except (RlframeError, UnfitTwinError) as error:
+            if isinstance(error, UsageError) and model.num_timesteps > self._start.step:
+                raise RunError(str(error)) from None  # bad input would leave no folder, and this is a run
+            raise
+        except Exception:
+            refuse_if_diverged(model)  # torch reports NaN as a puzzling ValueError
+            raise
+        if self._boundary is None:
+            raise UsageError(
+                f"{type(model).__name__}.learn never called callback.on_training_start(locals(), globals()), "
+                "so the run could not log or save. Call it after _setup_learn, as SB3's own learn does."
+            )
+        if model.num_timesteps < total and not run.stopped_early:
+            run.stopped_early, run.stopped_by_callback = "a callback returned False", True
+        self._boundary.at_end()
 
     def _at_boundary(self) -> None:
-        if self._overrun:
-            return self._overrun.at_boundary()
-        run, seconds_between = self._run, time.monotonic() - self._left_boundary_at
-        if not run.stopped_early:
-            try:
-                self._run_callbacks(is_last=False)
-            except Interrupted as interruption:
-                is_worth_it = self._checkpointer and seconds_between < _SECONDS_FOR_EVIDENCE
-                if not (is_worth_it and _Overrun.is_of_use(run, interruption)):
-                    raise
-                self._overrun = _Overrun(run, interruption)
-        if run.stopped_early:
-            raise StopLearning
-        self._left_boundary_at = time.monotonic()
-        return None
+        assert self._boundary is not None
+        self._boundary.before_collecting()
 
-    def _run_callbacks(self, is_last: bool) -> None:
-        run = self._run
-        if time.monotonic() - self._lock_checked_at > _SECONDS_BETWEEN_LOCK_CHECKS:
-            lock.check_still_held(run.folder.lock_file)
-            self._lock_checked_at = time.monotonic()
-        run.compare_weights()
-        try:
-            for at_boundary in self._callbacks:
-                at_boundary(run.model.num_timesteps, is_last)
-            if not is_last:
-                self._stop.check()
-        except (Interrupted, MetricError, OutOfMemoryError):
-            if self._checkpointer:
-                self._checkpointer.save()
-            self._progress.refresh()
-            raise
+    @store.retrying
+    def _finish(self, run: Run) -> None:
+        refuse_if_diverged(run.model)
+        finished = self._status.model_copy()
+        finished.mark_finished()
+        with store.committing(run.folder.final, step=finished.step, status=finished.model_dump()) as staging:
+            write_policy(staging, run.model, run.settings)
+            run.folder.copy_settings_to(staging)
+        self._status.mark_finished()
+        self._status.write(run.folder.status_file)
 
+    def _announce(self, parts: Parts) -> None:
+        """Tells the user, status.json and provenance.json that the run is starting."""
+        job, folder, status = self._job, self._folder, self._status
+        log.info(opening_summary(parts, folder))
+        for note in [*job.notes, *parts.built.notes, *notes_on_envs(parts)]:
+            log.info(f"Note: {note}")
+        for warning in parts.pool.description.warnings:
+            log.warning(warning)
+        self._start.announce(status)
+        status.mark_running()
+        folder.write_settings(job.settings)
+        status.write(folder.status_file)
+        provenance.record_start(folder.provenance_file, **parts.conditions)
 
-class _Overrun:
-    """After its checkpoint, an interrupted run trains on briefly and unlogged, to leave digests."""
-
-    def __init__(self, run: Run, interruption: Interrupted) -> None:
-        self._run, self.interruption = run, interruption
-        self._deadline = time.monotonic() + _SECONDS_FOR_EVIDENCE
-        self._updates, self._episodes = update_count(run.model), 0
-        self._writers, run.model.logger.output_formats = run.model.logger.output_formats, []
-        run.pool.on_episode = self._count_episode
-
-    @staticmethod
-    def is_of_use(run: Run, interruption: Interrupted) -> bool:
-        is_needed = not (run.inexact_reasons or run.digests.has_more_to_match or run.stopped_early)
-        return is_needed and run.settings.env.restore != "reset" and not isinstance(interruption, TrialPruned)
-
-    def at_step(self) -> None:
-        if (
-            time.monotonic() > self._deadline
-            or self._run.model.num_timesteps >= self._run.settings.total_timesteps
-        ):
-            raise self.interruption
-
-    def at_boundary(self) -> None:
-        is_enough = self._episodes and update_count(self._run.model) > self._updates
-        self._run.digests.at_boundary(always=bool(is_enough))
-        if is_enough:
-            raise self.interruption
-
-    def end(self) -> None:
-        self._run.model.logger.output_formats = self._writers
-
-    def _count_episode(self, episode: object) -> None:
-        self._episodes += 1
+    def _close(self, history: History) -> None:
+        lock.check_still_held(self._folder.lock_file)  # closing writes to the logs
+        history.close()
 
 
-def _announce(job: Job, folder: RunFolder, status: Status, run: Run, start: Checkpoint | WarmStart) -> None:
-    log.info(opening_summary(run, folder))
-    for note in [*job.notes, *run.built.notes, *notes_on_envs(run)]:
-        log.info(f"Note: {note}")
-    for warning in run.pool.description.warnings:
-        log.warning(warning)
-    if type(start) is Checkpoint:
-        status.resumes += 1
-        log.info(f"Resuming from step {start.step:,}.")
-    status.mark_running()
-    folder.write_settings(job.settings)
-    status.write(folder.status_file)
-    provenance.record_start(folder.provenance_file, **run.conditions)
+def _sb3_callbacks(run: Run) -> list[BaseCallback]:
+    """Those that mend the collected data come before the user's, which then see it as it is stored."""
+    callbacks: list[BaseCallback] = []
+    if PlayedActions.is_needed(run.model):
+        callbacks.append(PlayedActions())
+    if run.pool.description.has_reset_steps:
+        callbacks.append(ResetSteps(run.settings.seed))
+    if run.callbacks:
+        callbacks.append(OwnCallbacks(run.callbacks))
+    return callbacks
 
 
-@store.retrying
-def _finish(run: Run, status: Status) -> None:
-    refuse_if_diverged(run.model)
-    finished = status.model_copy()
-    finished.mark_finished()
-    with store.committing(run.folder.final, step=finished.step, status=finished.model_dump()) as staging:
-        write_policy(staging, run.model, run.settings)
-        run.folder.copy_settings_to(staging)
-    status.mark_finished()
-    status.write(run.folder.status_file)
+def _may_restart(error: Exception, restart: int, settings: Settings, stop: StopRequest) -> bool:
+    """Only an env's failure is worth a restart. Raises the interruption if a signal came with it."""
+    env = settings.env
+    if isinstance(error, UsageError) or not came_from_an_env(error):
+        return False
+    time.sleep(_SECONDS_FOR_A_SIGNAL)
+    if restart > env.max_restarts and not stop.interruption:
+        return False
+    log.debug("An env failed.", exc_info=True)
+    cause = str(error) if isinstance(error, RlframeError) else f"{env.id} raised {error!r}."
+    if stop.interruption:
+        log.warning(f"{cause} The signal may have ended its simulator, so the run stops unsaved.")
+        raise stop.interruption from None
+    log.warning(f"{cause} Restart {restart} of {env.max_restarts}.")
+    return True
 
 
-def _leave(folder: RunFolder, status: Status, reason: Interrupted | RunError) -> None:
-    """For an env that is stuck in native code, where no exception can reach it. As safe as any kill."""
+def _exit_at_once(folder: RunFolder, status: Status, reason: Interrupted | RunError) -> None:
+    """For an env that is stuck in native code, where no exception can reach it. This is as safe as a kill."""
     outlook = "The run has finished."
     if status.state != "finished":
         status.mark_interrupted() if isinstance(reason, Interrupted) else status.mark_failed(str(reason))

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from stable_baselines3.common.base_class import BaseAlgorithm
-
+from rlframe.algos.base import Algorithm
 from rlframe.algos.generators import seed_generators, set_generator_states
 from rlframe.buffers.vec_normalize import (
     adopt_statistics,
@@ -14,8 +13,9 @@ from rlframe.buffers.vec_normalize import (
     unpickle_statistics,
 )
 from rlframe.checkpoint import model as model_state
-from rlframe.checkpoint.resume import Checkpoint, env_restorer
+from rlframe.checkpoint.files import Checkpoint
 from rlframe.checkpoint.run import Run
+from rlframe.checkpoint.state import RunState
 from rlframe.config.schema import Settings
 from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import Stream, first_seed
@@ -53,7 +53,7 @@ def _check_normalization(was: bool, now: bool) -> None:
 
 
 class Continuation:
-    def __init__(self, source: SourceRun, model: BaseAlgorithm) -> None:
+    def __init__(self, source: SourceRun, model: Algorithm) -> None:
         self._source = source
         self._weights = SavedWeights(source.checkpoint / MODEL, model)
         env: Any = model.get_env()
@@ -77,13 +77,14 @@ class Continuation:
         if file and normalizer is not None:
             self._statistics = read_statistics(file, normalizer)
 
-    def restore(self, run: Run, each_step: Callable[[], None]) -> None:
+    def restore(self, state: RunState, check_stop: Callable[[], None]) -> None:
         """Call once `learn` has set itself up and the buffer is filled."""
+        run = state.run
         model, old, new = run.model, self._source.settings, run.settings
-        checkpoint = Checkpoint(self._source.checkpoint, self._source.manifest, [])
-        restorer = env_restorer(run, each_step)
-        mid_episode = self._restore_envs(run, checkpoint, restorer)
-        self._restore_learner(run, checkpoint, mid_episode)
+        checkpoint = Checkpoint(self._source.checkpoint, self._source.manifest)
+        restorer = state.env_restorer(check_stop)
+        mid_episode = self._restore_envs(state, checkpoint, restorer)
+        self._restore_learner(state, checkpoint, mid_episode)
         self._weights.load_networks()
         if afresh := self._weights.load_optimizers():
             log.info(f"Note: the optimiser has changed, so {' and '.join(afresh)} start without moments.")
@@ -93,14 +94,13 @@ class Continuation:
             set_generator_states(model, checkpoint.state["generators"])
             return
         self._restore_statistics(run)
-        if run.buffer:
-            run.buffer.truncate_open_episodes()
         seed = first_seed(new.seed, Stream.RESTART, self._source.step)
         seed_generators(model, seed)
-        restorer.start_new_episodes(lambda: model_state.start_new_episodes(model, seed))
+        state.start_new_episodes(restorer, seed)
 
-    def _restore_envs(self, run: Run, checkpoint: Checkpoint, restorer: EnvRestorer) -> bool:
+    def _restore_envs(self, state: RunState, checkpoint: Checkpoint, restorer: EnvRestorer) -> bool:
         """Returns whether they are back in their episodes."""
+        run = state.run
         source, normalizer = self._source, run.model.get_vec_normalize_env()
         lacks_statistics = normalizer is not None and not (source.checkpoint / STATISTICS).exists()
         # A run may have been stopped by a callback, after the envs had stepped and before the model saw it.
@@ -111,12 +111,13 @@ class Continuation:
         ):
             log.info("The envs start new episodes.")
             return False
-        restored = checkpoint.restore_envs(run, restorer, has_changed=True)
+        restored = state.load_envs(checkpoint, restorer, has_changed=True)
         for problem in filter(None, [*restored.problems, restored.unproven]):
             log.warning(f"continue_from: {problem}.")
         return restored.method != "reset"
 
-    def _restore_learner(self, run: Run, checkpoint: Checkpoint, mid_episode: bool) -> None:
+    def _restore_learner(self, state: RunState, checkpoint: Checkpoint, mid_episode: bool) -> None:
+        run = state.run
         model, old, new = run.model, self._source.settings, run.settings
         same_callbacks = old.callbacks.own == new.callbacks.own
         same_learning = (old.algo, old.env.n) == (new.algo, new.env.n) and same_callbacks
@@ -139,7 +140,7 @@ class Continuation:
 
         normalizer = model.get_vec_normalize_env()
         gamma = normalizer.gamma if normalizer else None  # which follows algo.gamma
-        for problem in run.learner.load_state_dict(checkpoint.state["learner"], wanted):
+        for problem in state.learner.load_state_dict(checkpoint.state["learner"], wanted):
             log.warning(f"continue_from: {problem}.")
         if normalizer and gamma is not None:
             normalizer.gamma = gamma

@@ -2,15 +2,18 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.callbacks.best_model import Ranking
 from rlframe.checkpoint.conditions import changes
+from rlframe.checkpoint.files import Checkpoint
 from rlframe.checkpoint.model import update_progress
-from rlframe.checkpoint.replay_buffer import damaged_segments
-from rlframe.checkpoint.resume import Checkpoint
-from rlframe.checkpoint.run import Run
+from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
+from rlframe.checkpoint.run import Parts
+from rlframe.checkpoint.state import RunState
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source
 from rlframe.errors import UsageError, about
@@ -19,19 +22,20 @@ from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs import recording
 from rlframe.runs.inputs.record import Edit, describe
-from rlframe.runs.status import Origin
+from rlframe.runs.status import Origin, Status
 from rlframe.warmstart.prefill import InitialBuffer
 from rlframe.warmstart.source_run import SourceRun
+from rlframe.warmstart.start import Resume
 from rlframe.warmstart.twin import Twin, dependence_on_total, find_twin
 
 log = logging.getLogger(__name__)
 
 
 class UnfitTwinError(Exception):
-    """What was learned only by trying it. The run starts again from step 0."""
+    """Building the run or loading the twin has shown that it does not fit. The run starts from step 0."""
 
 
-def choose_extension(settings: Settings, folder: RunFolder) -> "Extension | None":
+def choose_twin(settings: Settings, folder: RunFolder) -> "TwinStart | None":
     """Says why, if there is a twin and the run does not start from it."""
     if (twin := find_twin(settings, folder)) is None:
         if settings.extend:
@@ -47,7 +51,7 @@ def choose_extension(settings: Settings, folder: RunFolder) -> "Extension | None
     try:
         if damaged := damaged_segments(path, twin.folder.buffer):
             raise store.DamagedError(f"{twin.folder.buffer / damaged[0].file} is missing or damaged")
-        return Extension(twin, settings, store.verify(path))
+        return TwinStart(twin, settings, Checkpoint(path, store.verify(path)))
     except store.DamagedError as error:
         if settings.extend:
             raise UsageError(f"extend=true: {error}. Restore it from a copy, or leave out extend.") from None
@@ -62,39 +66,43 @@ def _passing_over(twin: Twin, why: str) -> str:
     )
 
 
-class Extension(Checkpoint):
+class TwinStart(Resume):
+    is_resume = False
     has_sources = True
-    keeps_constants = False  # a callback may have worked its own out from the total
+    may_be_given_up = True
 
-    def __init__(self, twin: Twin, settings: Settings, manifest: dict) -> None:
-        super().__init__(twin.folder.checkpoint(twin.status.step), manifest, [])
+    def __init__(self, twin: Twin, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         self._twin, self._settings = twin, settings
         self._resized: InitialBuffer | None = None
         self._edit = Edit(describe(twin.changes), self.step) if twin.changes else None
 
-    def edits(self) -> list[str]:
-        return [self._edit.reason] if self._edit else []
-
-    def check(self, run: Run) -> None:
-        self._give_up_for(changes(self.conditions, run.conditions))
-        source = Source(path=str(self.path), digest=f"{self._twin.status.id}@{self.step}")
+    def check(self, parts: Parts) -> None:
+        self._give_up_for(changes(self.conditions, parts.conditions))
+        source = Source(path=str(self._checkpoint.path), digest=f"{self._twin.status.id}@{self.step}")
         grows = self._settings.buffer and self._settings.buffer.policy == "fraction"
-        if grows and isinstance(run.model, OffPolicyAlgorithm) and run.built.buffer:
+        if grows and isinstance(parts.model, OffPolicyAlgorithm) and parts.built.buffer:
             with about(f"extend=true: {self._twin.folder}"):
                 saved = SourceRun(source)
-                if saved.has_buffer and saved.buffer_rows()[1] != run.built.buffer.rows_per_env:
+                if saved.has_buffer and saved.buffer_rows()[1] != parts.built.buffer.rows_per_env:
                     self._resized = InitialBuffer(self._settings, saved)
-                    self._resized.check(run.model, run.pool)
+                    self._resized.check(parts.model, parts.pool)
 
-    def copy_history(self, folder: RunFolder) -> dict:
-        return copy_history(self._twin.folder, self.state["history"], folder)
+    def announce(self, status: Status) -> None:
+        log.info(f"Starting from step {self.step:,} of its shorter twin, {self._twin.folder}.")
 
-    def restore(self, run: Run, each_step: Callable[[], None]) -> None:
-        twin, settings = self._twin, self._settings
-        log.info(f"Starting from step {self.step:,} of its shorter twin, {twin.folder}.")
-        super().restore(run, each_step)
-        if not self._edit:  # with any_code=true the start is known to be inexact
-            self._give_up_for(run.inexact_reasons)
+    def prepare_folder(self, folder: RunFolder) -> dict[str, Any]:
+        return copy_history(self._twin.folder, self._checkpoint.state["history"], folder)
+
+    def restore(self, state: RunState, check_stop: Callable[[], None]) -> None:
+        run, twin, settings = state.run, self._twin, self._settings
+        load_buffer = partial(self._load_buffer, run.model)
+        edits = [self._edit.reason] if self._edit else []
+        # A callback may have worked out its constants from the total, so those of the new run stay.
+        state.load(self._checkpoint, check_stop, load_buffer=load_buffer, edits=edits, with_constants=False)
+        self._checkpoint.free_memory()
+        if not edits:  # with any_code=true the start is known to be inexact
+            self._give_up_for(run.exactness.inexact_reasons)
         recording.inherit(twin.folder.read_inputs(), self._edit)
         update_progress(run.model)
         run.twin = Origin(id=twin.status.id, step=self.step)
@@ -109,13 +117,12 @@ class Extension(Checkpoint):
         if settings.callbacks.best_model:
             Ranking(run.folder, settings.callbacks.best_model).take_over(twin.folder)
 
-    def _load_buffer(self, run: Run) -> str | None:
-        assert run.buffer and isinstance(run.model, OffPolicyAlgorithm)
+    def _load_buffer(self, model: Any, buffer: BufferState) -> str | None:
         if self._resized:
-            self._resized.fill(run.model, run.buffer, quietly=True)
+            self._resized.fill(model, buffer, quietly=True)
             self._resized = None  # which holds a copy of the rows
             return None
-        return run.buffer.load_from_other_run(self.path, self._twin.folder.buffer)
+        return buffer.load_from_other_run(self._checkpoint.path, self._twin.folder.buffer)
 
     def _give_up_for(self, reasons: list[str]) -> None:
         if reasons and not self._settings.extend:

@@ -21,8 +21,6 @@ from rlframe.runs.retention import has_buffer
 from rlframe.runs.scoring import OF_THE_HISTORY, differing
 from rlframe.runs.status import Status
 
-STOPPED_BY_A_CALLBACK = "a callback returned False"
-
 _versions = cache(versions)
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 
@@ -107,7 +105,7 @@ def _is_shorter_twin(status: Status, settings: Settings) -> bool:
 
 
 def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
-    if status.stopped_early == STOPPED_BY_A_CALLBACK:  # in mid-collection, where its state is not whole
+    if status.stopped_by_callback:  # in mid-collection, where its state is not whole
         return Twin(folder, status, ["a callback stopped it"], has_checkpoint=False)
     if not (checkpoint := folder.checkpoint(status.step)).is_dir():
         return Twin(folder, status, ["it has no checkpoint from its end"], has_checkpoint=False)

@@ -54,7 +54,7 @@ def memory(field: str) -> int:
 
 def measure(name: str, rows: int, source: str) -> None:
     overrides = [*BASE, "env.n=20", f"buffer.size={rows}"]
-    with build(compose_job(overrides).settings, {}) as parts:
+    with build(compose_job(overrides).settings) as parts:
         model = parts.built.model
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         before, wall, cpu = memory("VmRSS"), time.perf_counter(), time.process_time()

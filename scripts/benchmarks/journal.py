@@ -19,14 +19,14 @@ import gymnasium as gym
 import numpy as np
 
 import rlframe
-from rlframe.checkpoint.digests import WeightDigests
+from rlframe.checkpoint.exactness import WeightDigests
 from rlframe.config.schema import EnvSettings
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.journal import Journal
 from rlframe.envs.pool import EnvPool, Hosts
 from rlframe.envs.restore import EnvRestorer
 from rlframe.runs.provenance import processor
-from rlframe.training.trainer import _Trainer
+from rlframe.training.trainer import Trainer
 
 RUNS = {
     "PPO, CartPole, 1 env": "algo=ppo env=cartpole preset=none total_timesteps=20_000",
@@ -86,7 +86,7 @@ def cost() -> None:
         time_calls(Journal, name, "journal")
     time_calls(WeightDigests, "at_boundary", "journal")
     time_calls(Hosts, "step", "envs")
-    time_calls(_Trainer, "learn", "run")
+    time_calls(Trainer, "_learn", "run")
     print("| Run | Share of the time | Time a transition | Bytes a transition |\n|---|--:|--:|--:|")
     for name, overrides in RUNS.items():
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):

@@ -10,7 +10,7 @@ from stable_baselines3 import SAC as StockSAC
 from toys import PictureWalk, Walk
 
 from rlframe.algos.devices import check_device, choose_device, largest_product, prepare_device
-from rlframe.checkpoint.digests import UNPROVEN_ON_A_GPU
+from rlframe.checkpoint.exactness import UNPROVEN_ON_A_GPU
 from rlframe.errors import UsageError
 from rlframe.runs.provenance import processor
 

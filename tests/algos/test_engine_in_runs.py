@@ -47,7 +47,7 @@ def test_three_in_four_presets_without_images_run_fast():
     for algo in options("presets"):
         for env_id in presets_of(algo).keys() - {"atari"}:
             small = ["env.n=1", "env.workers=0", "callbacks=[]", "total_timesteps=1000", "device=cpu"]
-            with build(compose_job([f"algo={algo}", f"env.id={env_id}", *small]).settings, {}) as run:
+            with build(compose_job([f"algo={algo}", f"env.id={env_id}", *small]).settings) as run:
                 if not has_images(run.model.observation_space):
                     is_fast.append(run.built.engine is not None)
     assert sum(is_fast) / len(is_fast) >= 0.75

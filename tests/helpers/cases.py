@@ -74,6 +74,7 @@ ALGORITHMS = {
     "last-locals": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.ReadsLastLocals"],
     "last-rollout": [*PPO, *WALK, "algo._target_=toy_learners.ReusesRollouts"],
     "parametrized": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.LateSpectralNorm"],
+    "lambda": [*PPO, *WALK, "+callbacks.mine._target_=toy_learners.LambdaOnItself"],
     "own-rows": [*SAC, *WALK, "buffer._target_=toy_learners.Prioritised"],
 }
 

@@ -131,6 +131,11 @@ def check_data() -> None:
         _recorder.check_data()
 
 
+def data_changed_in_mid_run() -> list[str]:
+    check_data()
+    return list(dict.fromkeys(edit.reason for edit in current_record().edits if edit.step is None))
+
+
 class Recorder:
     """The trainer, its env workers and its evaluation envs each have one, and all append to one file."""
 

@@ -1,5 +1,9 @@
-"""Digests of the weights since the last checkpoint. A resume that passes the same steps must match them."""
+"""Whether a run is still the one that no interruption would have given, and the evidence for that.
 
+A run notes digests of its weights after each checkpoint. A resume passes the same steps, and must match them.
+"""
+
+import logging
 import re
 import time
 from contextlib import suppress
@@ -11,13 +15,55 @@ from rlframe.checkpoint.model import digest_of_learning, update_count
 from rlframe.runs import store
 from rlframe.runs.status import Verified
 
+log = logging.getLogger(__name__)
+
 _SECONDS_BETWEEN = 1.0
 UNPROVEN_ON_A_GPU = (
     "a GPU need not repeat its arithmetic, and no digest from after an update has been matched"
 )
 
 
+class Exactness:
+    def __init__(self, digests_file: Path, model: BaseAlgorithm) -> None:
+        self.digests = WeightDigests(digests_file, model)
+        self.inexact_reasons: list[str] = []
+        self.verified: Verified | None = None
+        self._unproven: list[str] = []
+        """Reasons that go away if the weights match their digests."""
+
+    @property
+    def reasons_so_far(self) -> list[str]:
+        """Why the run cannot be called exact at this moment."""
+        return self.inexact_reasons + self._unproven
+
+    def after_resume(
+        self, verified: Verified, *, problems: list[str], unproven: list[str], is_on_gpu: bool
+    ) -> None:
+        """`problems` are known losses. `unproven` are doubts that matching digests would settle."""
+        self.verified = verified
+        if problems:
+            self._mark_inexact(problems + unproven)
+        else:
+            self.digests.expect(verified)
+            self._unproven = [*unproven, UNPROVEN_ON_A_GPU] if is_on_gpu else unproven
+
+    def at_boundary(self) -> None:
+        if problem := self.digests.at_boundary():
+            self._mark_inexact([*self._unproven, problem])
+            self._unproven = []
+        elif self._unproven and not self.digests.has_more_to_match:
+            if not self.digests.has_matched_an_update:
+                self._mark_inexact(self._unproven)
+            self._unproven = []
+
+    def _mark_inexact(self, reasons: list[str]) -> None:
+        log.warning(f"This resume is not exact: {'; '.join(reasons)}.")
+        self.inexact_reasons += [reason for reason in reasons if reason not in self.inexact_reasons]
+
+
 class WeightDigests:
+    """digests.txt, which has a line for some of the boundaries since the last checkpoint."""
+
     def __init__(self, file: Path, model: BaseAlgorithm) -> None:
         self._file, self._model = file, model
         self._expected: dict[int, str] = {}

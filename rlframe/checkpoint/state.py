@@ -1,0 +1,239 @@
+"""What a checkpoint holds. `save` and `load` list the parts, and each part's two methods stand together."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from rlframe.algos.generators import generator_states, preserving_generators, set_generator_states
+from rlframe.buffers.vec_normalize import estimate_from_buffer
+from rlframe.checkpoint import model as model_state
+from rlframe.checkpoint.conditions import changes
+from rlframe.checkpoint.files import Checkpoint
+from rlframe.checkpoint.learner import LearnerState
+from rlframe.checkpoint.replay_buffer import BufferState
+from rlframe.checkpoint.run import Run
+from rlframe.checkpoint.state_file import StateWriter
+from rlframe.envs.restore import EnvRestorer, Restored
+from rlframe.envs.seeding import Stream, first_seed
+from rlframe.policy.files import write_policy
+from rlframe.runs import migrations, store
+from rlframe.runs.folder import MODEL, STATISTICS
+from rlframe.runs.status import Origin, Verified
+
+log = logging.getLogger(__name__)
+
+LoadBuffer = Callable[[BufferState], str | None]
+"""Fills the replay buffer. Returns the reason if it is not as it was."""
+
+
+class RunState:
+    """Saves a run, and loads it into one that was built from the same settings.
+
+    Checkpoints hold the changes since this object was made. Make it when SB3's `learn` has set itself up,
+    since every start of a run passes through that same state.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run, model = run, run.model
+        with preserving_generators(model):
+            run.pool.journal.start(run.folder.journal, run.settings.env.restore)
+            self.learner = LearnerState(model, run.callbacks, run.pool)
+        is_off_policy = isinstance(model, OffPolicyAlgorithm)
+        self.buffer = BufferState(model, self.learner, run.folder.buffer) if is_off_policy else None  # type: ignore[arg-type]
+        self._writer = StateWriter(run.folder.blobs)
+        self._has_warned = False
+
+    @store.retrying
+    def save(self, *, with_buffer: bool, with_statistics: bool) -> None:
+        run, step = self.run, self.run.model.num_timesteps
+        buffer = self.buffer if with_buffer else None
+        facts, state = self._save_record()
+        with store.committing(run.folder.checkpoint(step), step=step, **facts) as staging:
+            state |= self._save_history()
+            with preserving_generators(run.model):  # a user's state_dict may draw from them
+                state["learner"] = self.learner.state_dict(with_statistics=with_statistics)
+                state["learner"]["unsaved"] += buffer.save(staging) if buffer else []
+                state |= self._save_envs()
+                state |= self._save_weights(staging, with_statistics)  # the disk syncs the rest meanwhile
+            state["generators"] = generator_states(run.model)
+            self._writer.write(staging, state)
+        self._writer.mark_committed()
+        if buffer:
+            buffer.mark_committed()
+        run.pool.journal.remove_other_files()
+        run.exactness.digests.start_from_checkpoint()
+        self._warn_of_unsaved(state)
+
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        check_stop: Callable[[], None],
+        *,
+        load_buffer: LoadBuffer,
+        edits: list[str],
+        with_constants: bool,
+    ) -> None:
+        """`check_stop` may raise to abandon a long replay of the envs.
+
+        `edits` are the changes to code and data since the checkpoint, which any_code=true has allowed.
+        `with_constants` also loads the attributes of the user's objects that training has never changed.
+        """
+        run, changed = self.run, changes(checkpoint.conditions, self.run.conditions) + edits
+        self._writer.resume(checkpoint.saved)
+        problems = self._load_record(checkpoint)
+        restorer = self.env_restorer(check_stop)
+        envs = self.load_envs(checkpoint, restorer, has_changed=bool(changed))
+        # After an edit, what the user's new code sets at the start counts, unless training had changed it.
+        with_constants &= not edits
+        problems += self.learner.load_state_dict(
+            checkpoint.state["learner"], lambda part, attribute, has_changed: has_changed or with_constants
+        )
+        self._load_weights(checkpoint)
+        self._load_history(checkpoint.state)
+        problems = self._load_buffer(load_buffer) + envs.problems + problems
+        lacks_statistics = run.settings.env.normalize and STATISTICS not in checkpoint.manifest["files"]
+        if lacks_statistics:
+            problems.append(self._estimate_statistics())
+        set_generator_states(run.model, checkpoint.state["generators"])  # last, since the rest may draw
+        if envs.method == "reset" or lacks_statistics:
+            self.start_new_episodes(restorer, first_seed(run.settings.seed, Stream.RESTART, checkpoint.step))
+        run.exactness.after_resume(
+            Verified(envs_by=envs.method, env_transitions=envs.transitions),
+            problems=problems + changed,
+            unproven=[envs.unproven] if envs.unproven else [],
+            is_on_gpu=run.conditions["device"] != "cpu",
+        )
+
+    # What has happened to the run
+
+    def _save_record(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """For the manifest, which can be read without torch, and for state.pkl."""
+        run = self.run
+        facts = {
+            "conditions": run.conditions,
+            "inexact_reasons": run.exactness.reasons_so_far,
+            "starting_point": asdict(run.starting_point),
+            "twin": run.twin and run.twin.model_dump(),
+            "extended_from": run.extended_from,
+        }
+        return facts, {
+            "stopped_early": run.stopped_early,
+            "stopped_by_callback": run.stopped_by_callback,
+            "engine_fallbacks": run.engine_fallbacks,
+            "unsaved": run.unsaved,
+        }
+
+    def _load_record(self, checkpoint: Checkpoint) -> list[str]:
+        """Returns what the run knew to be unsaved."""
+        run, facts, state = self.run, checkpoint.manifest, checkpoint.state
+        run.exactness.inexact_reasons = list(facts["inexact_reasons"])
+        run.twin, run.extended_from = facts["twin"] and Origin(**facts["twin"]), facts["extended_from"]
+        run.stopped_early, run.stopped_by_callback = state["stopped_early"], state["stopped_by_callback"]
+        run.engine_fallbacks = state["engine_fallbacks"]
+        return [f"{what} could not be saved" for what in state["unsaved"]]
+
+    # The logs. Their files were cut back when the history was opened.
+
+    def _save_history(self) -> dict[str, Any]:
+        return {"history": self.run.history.state_dict(), "env_of_episodes": self.run.pool.episodes.envs}
+
+    def _load_history(self, state: dict[str, Any]) -> None:
+        run = self.run
+        model_state.set_elapsed(run.model, run.history.seconds)
+        run.history.restore_pending_scalars()
+        run.pool.episodes.restore(state["env_of_episodes"], run.history.episodes())
+
+    # The weights and the optimisers
+
+    def _save_weights(self, staging: Path, with_statistics: bool) -> dict[str, Any]:
+        write_policy(staging, self.run.model, self.run.settings, with_statistics=with_statistics)
+        parameters = self.run.model.policy.named_parameters()
+        return {"shared_weights": [name for name, parameter in parameters if parameter.is_shared()]}
+
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
+        model_state.load_parameters(self.run.model, store.read_bytes(checkpoint.path / MODEL))
+        for name, parameter in self.run.model.policy.named_parameters():
+            if name in checkpoint.state["shared_weights"]:
+                parameter.share_memory_()  # which keeps the fast engine out, as it did before
+
+    # The envs
+
+    def _save_envs(self) -> dict[str, Any]:
+        pool = self.run.pool
+        return {"envs": pool.journal.state_dict(), "metrics": pool.metrics and pool.metrics.state_dict()}
+
+    def load_envs(self, checkpoint: Checkpoint, restorer: EnvRestorer, *, has_changed: bool) -> Restored:
+        """`has_changed` says that the code or the machine has, so the env is not to blame if it differs."""
+        pool, saved = self.run.pool, checkpoint.state["envs"]
+        if pool.metrics:
+            pool.metrics.load_state_dict(checkpoint.state["metrics"])
+        if isinstance(saved, migrations.OldEnvs):
+            return restorer.restore_by_call(*saved.call)
+        problem = _problem_with_other_workers(saved["end"], pool.workers)
+        restored = restorer.restore(
+            saved, checkpoint.folder.journal, has_changed=has_changed or bool(problem)
+        )
+        if problem:
+            restored.problems.insert(0, problem)
+        return restored
+
+    def env_restorer(self, check_stop: Callable[[], None]) -> EnvRestorer:
+        pool, mode = self.run.pool, self.run.settings.env.restore
+        return EnvRestorer(pool.journal, pool.recipe.spec.id, mode, self.run.folder.journal, check_stop)
+
+    def start_new_episodes(self, restorer: EnvRestorer, seed: int) -> None:
+        """For envs that could not go on with their open episodes."""
+        if self.buffer:
+            self.buffer.truncate_open_episodes()
+        restorer.start_new_episodes(lambda: model_state.start_new_episodes(self.run.model, seed))
+
+    # What takes the place of a part that was not saved
+
+    def _load_buffer(self, load_buffer: LoadBuffer) -> list[str]:
+        """A run whose buffer comes back too empty warms up again."""
+        model = self.run.model
+        if self.buffer is None or not (problem := load_buffer(self.buffer)):
+            return []
+        assert isinstance(model, OffPolicyAlgorithm) and model.replay_buffer is not None
+        missing = (self.run.settings.algo.learning_starts or 0) - model.replay_buffer.size() * model.n_envs
+        if missing <= 0:
+            return [problem]
+        model.learning_starts = model.num_timesteps + missing
+        return [f"{problem}, so the run warms up again"]
+
+    def _estimate_statistics(self) -> str:
+        model = self.run.model
+        normalizer, buffer = model.get_vec_normalize_env(), getattr(model, "replay_buffer", None)
+        if normalizer is None or buffer is None or not buffer.size():
+            return "the normalisation statistics were not saved, and start again"
+        estimate_from_buffer(normalizer, buffer)
+        return "the normalisation statistics were not saved, and are estimated from the replay buffer"
+
+    def _warn_of_unsaved(self, state: dict[str, Any]) -> None:
+        """What a snapshot of the envs lacks matters only once the run is too long to replay."""
+        envs = state["envs"]
+        needs_snapshot = isinstance(envs["whole"], str) and self.run.settings.env.restore != "reset"
+        unsaved = state["learner"]["unsaved"] + (envs["end"]["unsaved"] if needs_snapshot else [])
+        if unsaved and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{unsaved[0]} cannot be saved, so a resume would not count as exact. "
+                "Give the class that holds it state_dict and load_state_dict."
+            )
+
+
+def _problem_with_other_workers(snapshot: dict[str, Any], workers: int) -> str | None:
+    """The number of workers matters only to an env that uses what each process has its own of."""
+    before = snapshot["workers"]
+    if snapshot["draws"] and before != workers:
+        habit = "draws from the global generators"
+    elif snapshot["shares_state"] and max(before, 1) != max(workers, 1):
+        habit = "keeps state on a class or in a module"
+    else:
+        return None
+    change = f"env.workers changed from {before} to {workers}"
+    return f"{change}, and the env {habit}, which each process has its own of"

@@ -105,7 +105,7 @@ class Ranking:
     def rank(self, record: Record) -> tuple[float, ...]:
         """Ties go to the higher return, then to the higher one after wrappers, then to the later model."""
         value, mean = metric_of(record, self._settings.metric), record["mean_return"]
-        tie_breakers = mean, record.get("mean_wrapped_return", mean), record["step"]
+        tie_breakers: tuple[Any, ...] = mean, record.get("mean_wrapped_return", mean), record["step"]
         if value is None:
             return -math.inf, *tie_breakers
         return value if self._settings.mode == "max" else -value, *tie_breakers

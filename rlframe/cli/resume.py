@@ -14,12 +14,13 @@ from rlframe.config.hydra_internals import Callbacks, create_hydra
 from rlframe.config.job import Job
 from rlframe.config.nested import flatten, is_under
 from rlframe.config.overrides import is_for_hydra, parse, quote
-from rlframe.config.schema import Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import Settings, has_role, keys_with
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.finding import refuse_changes
 from rlframe.runs.folder import RunFolder, find_runs
-from rlframe.runs.identity import OUTSIDE, run_id
+from rlframe.runs.identity import run_id
 from rlframe.runs.inputs.declared import changed_variables
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.overview import count_states
@@ -33,9 +34,7 @@ from rlframe.text import plural
 
 log = logging.getLogger(__name__)
 
-# The others outside the identity have done their work by the time a run is stored.
-_SPENT = ("output_dir", "restart", "preset", "preset_files", "algo.on_policy", "hydra_paths")
-_CHANGEABLE = [key for key in OUTSIDE if key not in _SPENT]
+_CHANGEABLE = [key for key in keys_with(Role.OUTSIDE_IDENTITY) if not has_role(key, Role.USED_AT_LAUNCH)]
 _REMOVED = object()
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from rlframe.config.roles import Role
 from rlframe.config.values import (
     Auto,
     Count,
@@ -65,7 +66,7 @@ class AlgoSettings(Section):
 
     target: Text = Field(alias="_target_")
     name: Text
-    on_policy: bool = False
+    on_policy: Annotated[bool, Role.OUTSIDE_IDENTITY | Role.USED_AT_LAUNCH] = False
     policy: Text = "auto"
 
     replay_ratio: Annotated[Positive, Field(le=10_000)] | None = None
@@ -85,16 +86,17 @@ class AlgoSettings(Section):
     clip_range_vf: Schedule | None = None
     delta_std: Schedule | None = None
     action_noise: ActionNoise | None = None
-    policy_kwargs: PolicyKwargs = Field(default_factory=PolicyKwargs)
+    policy_kwargs: Annotated[PolicyKwargs, Role.ANY_KEY] = Field(default_factory=PolicyKwargs)
     rollout_buffer_class: Text | None = None
-    rollout_buffer_kwargs: Kwargs | None = None
+    rollout_buffer_kwargs: Annotated[Kwargs | None, Role.ANY_KEY] = None
+    replay_buffer_kwargs: Annotated[Kwargs | None, Role.ANY_KEY] = None
 
     batch_size: Annotated[Count, Field(le=10**7)] | None = None
     learning_starts: CountOrZero | None = None
     n_epochs: Count | None = None
     target_update_interval: Count | None = None
     policy_delay: Count | None = None
-    stats_window_size: Count | None = None
+    stats_window_size: Annotated[Count | None, Role.OUTSIDE_IDENTITY | Role.CHANGES_LOGS] = None
     sde_sample_freq: Integer | None = None
     top_quantiles_to_drop_per_net: CountOrZero | None = None
     cg_max_steps: Count | None = None

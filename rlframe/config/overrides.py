@@ -16,23 +16,12 @@ from rlframe.config.limits import check_sweep
 from rlframe.config.nested import is_under
 from rlframe.config.presets import options
 from rlframe.config.python_objects import import_path
-from rlframe.config.schema import CallbackSettings, Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import CallbackSettings, Settings, has_role, keys_with
 from rlframe.errors import UsageError
 
-# These take any key, since the code that receives them checks the names.
-_OPEN_SECTIONS = (
-    "env.kwargs",
-    "env.eval_kwargs",
-    "env.metrics",
-    "algo.policy_kwargs",
-    "algo.replay_buffer_kwargs",
-    "algo.rollout_buffer_kwargs",
-    "buffer.kwargs",
-)
 _BUILT_IN_CALLBACKS = tuple(f"callbacks.{name}" for name in CallbackSettings.model_fields)
 _SECTIONS = ("algo", "env", "buffer", "callbacks", "wandb", *_BUILT_IN_CALLBACKS)
-_TEXT_KEYS = ("name", "output_dir", "env.id")
-_SOURCE_KEYS = ("buffer.prefill", "continue_from", "init_from")
 
 
 def quote(text: str) -> str:
@@ -108,11 +97,11 @@ def normalize_override(override: str) -> str:
         raise UsageError(f"{key}: rlframe names run folders after their settings. Set output_dir instead.")
     if key == "+experiment":  # the habit where the defaults list has no such group
         return override.removeprefix("+")
-    if is_under(key.lstrip("+"), *_OPEN_SECTIONS):
+    if has_role(key.lstrip("+"), Role.ANY_KEY):
         return f"++{key.lstrip('+')}={value}"
-    if key in _TEXT_KEYS and not _hydra_reads_as_typed(override, value):
+    if key in keys_with(Role.TEXT) and not _hydra_reads_as_typed(override, value):
         return f"{key}={quote(value)}"
-    if key.lstrip("+") in _SOURCE_KEYS:
+    if key.lstrip("+") in keys_with(Role.SOURCE):
         return f"{key}={_source_paths(override, value)}"
     return override
 

@@ -1,15 +1,19 @@
 """The validated settings of one run.
 
-A stored config.yaml is read through these classes too, so a new key needs a default that
-leaves older runs as they were, and an entry in `runs.identity.NEUTRAL` unless that default is empty.
+A stored config.yaml is read through these classes too, so a new key needs a default that leaves older
+runs as they were. Unless that default is null or [], the key also needs `Role.ADDED_LATER` or
+`Role.OUTSIDE_IDENTITY`.
 """
 
 import re
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from rlframe.config.algo import AlgoSettings
+from rlframe.config.nested import flatten, is_under
+from rlframe.config.roles import Role, fields_with
 from rlframe.config.sources import Source
 from rlframe.config.values import (
     AbsolutePath,
@@ -41,6 +45,9 @@ _TAKEN_NAMES = {
     *("file", "allow_pickle"),
 }
 Mode = Literal["min", "max"]
+_ONLY_FOR_LAUNCH = Role.OUTSIDE_IDENTITY | Role.USED_AT_LAUNCH
+_SHAPES_EVALUATION = Role.CHANGES_LOGS | Role.DECIDES_EARLY_STOP
+_DEFINES_THE_SCORE = _SHAPES_EVALUATION | Role.CHANGES_SCORE | Role.DEFINES_TASK
 
 
 def _without_nulls(value: Any) -> Any:
@@ -51,24 +58,34 @@ def _without_nulls(value: Any) -> Any:
 
 
 class EnvSettings(Section):
-    id: Text
+    id: Annotated[Text, Role.TEXT]
     n: Annotated[Count, Field(le=MAX_ENVS)] = 1
     workers: Annotated[
-        Annotated[CountOrZero, Field(le=1024)] | Auto, expecting("auto, or 0 to 1024 processes")
+        Annotated[CountOrZero, Field(le=1024)] | Auto,
+        expecting("auto, or 0 to 1024 processes"),
+        Role.OUTSIDE_IDENTITY,
     ] = "auto"
-    vector: bool = False
-    restore: Literal["auto", "replay", "snapshot", "reset"] = "auto"
-    seed_resets: bool = False
-    step_timeout: Positive | None = None
-    max_restarts: Annotated[CountOrZero, Field(le=1_000)] = 0
-    kwargs: Kwargs = Field(default_factory=dict)
-    eval_kwargs: Kwargs = Field(default_factory=dict)
+    vector: Annotated[bool, Role.ADDED_LATER] = False
+    restore: Annotated[
+        Literal["auto", "replay", "snapshot", "reset"], Role.OUTSIDE_IDENTITY | Role.RETENTION
+    ] = "auto"
+    seed_resets: Annotated[bool, Role.ADDED_LATER] = False
+    step_timeout: Annotated[Positive | None, Role.OUTSIDE_IDENTITY] = None
+    max_restarts: Annotated[CountOrZero, Field(le=1_000), Role.OUTSIDE_IDENTITY] = 0
+    kwargs: Annotated[Kwargs, Role.ANY_KEY | Role.NULL_IS_A_VALUE | Role.DEFINES_TASK] = Field(
+        default_factory=dict
+    )
+    eval_kwargs: Annotated[Kwargs, Role.ANY_KEY | Role.OUTSIDE_IDENTITY | _DEFINES_THE_SCORE] = Field(
+        default_factory=dict
+    )
     metrics: Annotated[
-        dict[str, Literal["sum", "mean", "max", "min", "last"]], BeforeValidator(_without_nulls)
+        dict[str, Literal["sum", "mean", "max", "min", "last"]],
+        BeforeValidator(_without_nulls),
+        Role.ANY_KEY | Role.OUTSIDE_IDENTITY | Role.CHANGES_LOGS | Role.DEFINES_TASK,
     ] = Field(default_factory=dict)
-    atari: bool = False
-    wrappers: OneOrMore[Target] = Field(default_factory=list)
-    vec_wrappers: OneOrMore[Target] = Field(default_factory=list)
+    atari: Annotated[bool, Role.DEFINES_TASK] = False
+    wrappers: Annotated[OneOrMore[Target], Role.DEFINES_TASK] = Field(default_factory=list)
+    vec_wrappers: Annotated[OneOrMore[Target], Role.DEFINES_TASK] = Field(default_factory=list)
     frame_stack: Annotated[Count, Field(le=1024)] = 1
     normalize: bool = False
     norm_obs: bool = True
@@ -112,11 +129,11 @@ class BufferSettings(Section):
     size: Count | None = None
     fraction: Annotated[Share, Field(gt=0)] | None = None
     limit: Bytes | None = None
-    storage: Literal["auto", "plain", "frames"] = "auto"
+    storage: Annotated[Literal["auto", "plain", "frames"], Role.OUTSIDE_IDENTITY] = "auto"
     her: bool = False
     target: Text | None = Field(None, alias="_target_")
-    kwargs: Kwargs = Field(default_factory=dict)
-    prefill: OneOrMore[Source] = Field(default_factory=list)
+    kwargs: Annotated[Kwargs, Role.ANY_KEY | Role.NULL_IS_A_VALUE] = Field(default_factory=dict)
+    prefill: Annotated[OneOrMore[Source], Role.SOURCE] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -130,24 +147,24 @@ class BufferSettings(Section):
 class CheckpointSettings(Section):
     every: Count | None = 10_000
     every_minutes: Positive | None = 10
-    keep: Annotated[Count | Literal["all"], expecting("a number from 1 up, or all")] = 2
+    keep: Annotated[Count | Literal["all"], expecting("a number from 1 up, or all"), Role.RETENTION] = 2
     save_replay_buffer: bool = True
     save_vecnormalize: bool = True
 
 
 class EvalSettings(Section):
-    every: Count = 10_000
-    episodes: Annotated[Count, Field(le=100_000)] = 10
-    deterministic: bool = True
-    max_steps: Count = 30_000
+    every: Annotated[Count, _SHAPES_EVALUATION] = 10_000
+    episodes: Annotated[Count, Field(le=100_000), _SHAPES_EVALUATION] = 10
+    deterministic: Annotated[bool, _DEFINES_THE_SCORE] = True
+    max_steps: Annotated[Count, _DEFINES_THE_SCORE] = 30_000
     video: bool = False
 
 
 class BestModelSettings(Section):
-    source: Literal["eval", "train"] = "eval"
-    metric: Text = "return"
-    mode: Mode = "max"
-    keep: Count = 1
+    source: Annotated[Literal["eval", "train"], Role.CHOOSES_BEST] = "eval"
+    metric: Annotated[Text, Role.CHOOSES_BEST] = "return"
+    mode: Annotated[Mode, Role.CHOOSES_BEST] = "max"
+    keep: Annotated[Count, Role.RETENTION] = 1
     window: Count = 20
     every: Count = 1_000
 
@@ -160,9 +177,9 @@ class BestModelSettings(Section):
 
 class EarlyStopSettings(Section):
     reward_threshold: Real | None = None
-    metric: Text = "return"
-    mode: Mode = "max"
-    threshold: Real | None = None
+    metric: Annotated[Text, Role.ADDED_LATER] = "return"
+    mode: Annotated[Mode, Role.ADDED_LATER] = "max"
+    threshold: Annotated[Real | None, Role.ADDED_LATER] = None
     patience: Count | None = None
     min_delta: NonNegative = 0.0
     min_evaluations: CountOrZero = 0
@@ -202,9 +219,9 @@ class CallbackSettings(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    checkpoint: CheckpointSettings | None = None
-    eval: EvalSettings | None = None
-    best_model: BestModelSettings | None = None
+    checkpoint: Annotated[CheckpointSettings | None, Role.OUTSIDE_IDENTITY] = None
+    eval: Annotated[EvalSettings | None, Role.OUTSIDE_IDENTITY] = None
+    best_model: Annotated[BestModelSettings | None, Role.OUTSIDE_IDENTITY | Role.CHANGES_LOGS] = None
     early_stop: EarlyStopSettings | None = None
 
     @property
@@ -230,33 +247,41 @@ class CallbackSettings(Section):
 
 
 class Settings(Section):
-    name: Text | None = None
+    name: Annotated[Text | None, Role.TEXT] = None
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 0
     total_timesteps: Count
-    preset: Literal["auto", "none"] = "auto"
+    preset: Annotated[Literal["auto", "none"], _ONLY_FOR_LAUNCH] = "auto"
+    """Counts in the identity through the values that it sets."""
     engine: Literal["fast", "sb3"] = "fast"
-    continue_from: Source | None = None
-    init_from: Source | None = None
-    extend: bool = False
+    continue_from: Annotated[Source | None, Role.SOURCE] = None
+    init_from: Annotated[Source | None, Role.SOURCE] = None
+    extend: Annotated[bool, Role.ADDED_LATER] = False
 
-    output_dir: AbsolutePath = "outputs"
+    output_dir: Annotated[AbsolutePath, _ONLY_FOR_LAUNCH | Role.TEXT] = "outputs"
     device: Annotated[
-        str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), expecting("auto, cpu, cuda, cuda:N or mps")
+        str,
+        Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"),
+        expecting("auto, cpu, cuda, cuda:N or mps"),
+        Role.OUTSIDE_IDENTITY,
     ] = "auto"
-    threads: Annotated[Annotated[Count, Field(le=1024)] | Auto, expecting("auto, or 1 to 1024")] = "auto"
-    log_every: Annotated[Count | Auto, expecting("auto, or a number of transitions")] = "auto"
-    any_code: bool = False
-    restart: bool = False
-    wandb: WandbSettings = Field(default_factory=WandbSettings)
-    hydra_paths: dict[str, str] = Field(default_factory=dict)
+    threads: Annotated[
+        Annotated[Count, Field(le=1024)] | Auto, expecting("auto, or 1 to 1024"), Role.OUTSIDE_IDENTITY
+    ] = "auto"
+    log_every: Annotated[
+        Count | Auto, expecting("auto, or a number of transitions"), Role.OUTSIDE_IDENTITY
+    ] = "auto"
+    any_code: Annotated[bool, Role.OUTSIDE_IDENTITY] = False
+    restart: Annotated[bool, _ONLY_FOR_LAUNCH] = False
+    wandb: Annotated[WandbSettings, Role.OUTSIDE_IDENTITY] = Field(default_factory=WandbSettings)
+    hydra_paths: Annotated[dict[str, str], _ONLY_FOR_LAUNCH] = Field(default_factory=dict)
     """What ${hydra:runtime.cwd} and ${hydra:runtime.output_dir} stand for in the other settings."""
-    preset_files: list[str] | None = None
+    preset_files: Annotated[list[str] | None, _ONLY_FOR_LAUNCH] = None
     """The presets whose values are among these settings, if that is known."""
 
     algo: AlgoSettings
     env: EnvSettings
     buffer: BufferSettings | None = None
-    callbacks: CallbackSettings = Field(default_factory=CallbackSettings)
+    callbacks: Annotated[CallbackSettings, Role.NULL_IS_A_VALUE] = Field(default_factory=CallbackSettings)
 
     @classmethod
     def from_dict(cls, values: Any) -> Self:
@@ -270,6 +295,15 @@ class Settings(Section):
         # The schema lists the arguments of every algorithm; keep this one's.
         values["algo"] = self.algo.model_dump(exclude_none=True)
         return values
+
+    def values_under(self, *keys: str) -> dict[str, Any]:
+        """The values of these keys and sections, by dotted key."""
+        return {key: value for key, value in flatten(self.to_dict()).items() if is_under(key, *keys)}
+
+    def changes_since(self, old: "Settings", *keys: str) -> dict[str, Any]:
+        """The values under `keys` that differ from `old`'s, with None for a key that has gone."""
+        before, now = old.values_under(*keys), self.values_under(*keys)
+        return {key: now.get(key) for key in sorted(before | now) if before.get(key) != now.get(key)}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -309,6 +343,17 @@ class Settings(Section):
                 f"{step:,} already. For as many again, set total_timesteps={2 * step}."
             )
         return self
+
+
+@cache
+def keys_with(role: Role) -> dict[str, Any]:
+    """The dotted keys that declare `role`, with their defaults."""
+    return {key: field.default for key, field in fields_with(role, Settings)}
+
+
+def has_role(key: str, role: Role) -> bool:
+    """Whether the dotted `key`, or a section that holds it, declares `role`."""
+    return is_under(key, *keys_with(role))
 
 
 def _describe(problem: Any) -> str:

@@ -14,14 +14,20 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from rlframe.config.algo import AlgoSettings
 from rlframe.config.nested import is_under
 from rlframe.config.overrides import key_of
-from rlframe.config.schema import Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import Settings, keys_with
 from rlframe.runs.identity import learning_settings
 
 _OPENING_COLUMNS = 5
 _SWEPT = "swept"  # all of a run's swept values as text, whichever run's summary gives the columns
 # A column of numbers with text in another run would make the whole table fail.
-_MAY_BE_TEXT = ("algo.ent_coef", "algo.target_entropy", "algo.train_freq", "algo.policy_kwargs", "callbacks")
-_MAY_BE_TEXT += ("env.kwargs", "env.eval_kwargs", "buffer.kwargs")  # type: ignore[assignment]
+_MAY_BE_TEXT = (
+    "algo.ent_coef",
+    "algo.target_entropy",
+    "algo.train_freq",
+    "callbacks",
+    *keys_with(Role.ANY_KEY),
+)
 _LOSSES = ("loss", "actor_loss", "critic_loss", "value_loss", "entropy_loss", "explained_variance")
 
 

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from rlframe.config.nested import flatten
-from rlframe.config.schema import BestModelSettings, EvalSettings, Mode, Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import BestModelSettings, EvalSettings, Mode, Settings, keys_with
 from rlframe.errors import UsageError, did_you_mean
 from rlframe.results import editions
 from rlframe.results.curves import RETURN, UNREADABLE, Curve
@@ -19,7 +20,6 @@ from rlframe.results.lineage import Lineage, versions_of
 from rlframe.results.saved_scores import changed_arguments, read_scores
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.record import Input, Record
-from rlframe.runs.scoring import OF_THE_CHOICE, values_under
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_setting
 
@@ -275,7 +275,7 @@ def _scoring_choices(settings: Settings, metric: str, held_out: dict[str, Any] |
         choices["held_out.model"] = model
     if model in ("best", "all"):
         usual = flatten(BestModelSettings().model_dump(), "callbacks.best_model.")
-        chosen_by = values_under(settings, OF_THE_CHOICE)
+        chosen_by = settings.values_under(*keys_with(Role.CHOOSES_BEST))
         choices |= {key: value for key, value in chosen_by.items() if value != usual[key]}
     if held_out["deterministic"] != deterministic:
         choices["held_out.deterministic"] = held_out["deterministic"]

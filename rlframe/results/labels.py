@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 from rlframe.config.algo import Linear
 from rlframe.config.nested import is_under
+from rlframe.config.roles import Role
+from rlframe.config.schema import keys_with
 from rlframe.text import format_setting
 
-# Where these differ, two algorithms did not face the same task.
-_OF_THE_TASK = (
-    *("env.kwargs", "env.eval_kwargs", "env.wrappers", "env.vec_wrappers", "env.atari"),
-    *("callbacks.eval.deterministic", "callbacks.eval.max_steps", "env.metrics", "code", "env_set"),
-)
+# Where these differ, two algorithms did not face the same task. The last two stand for a run's inputs.
+_TASK_KEYS = (*keys_with(Role.DEFINES_TASK), "code", "env_set")
 _EXTENDED = "extended_from"
 _MOST_IN_A_LEGEND = 3
 
@@ -33,7 +32,7 @@ def label_all(settings: Sequence[dict[str, Any]]) -> list[Label]:
     everyone = list(map(as_texts, settings))
     labels: dict[int, Label] = {}
     for on_env in _split(everyone, "env.id"):
-        of_the_task = [key for key in _differing(on_env) if is_under(key, *_OF_THE_TASK)]
+        of_the_task = [key for key in _differing(on_env) if is_under(key, *_TASK_KEYS)]
         always = of_the_task + sorted({key for each in on_env for key in each if key.startswith("held_out.")})
         for rivals in _split(on_env, "algo.name"):
             apart = [key for key in _differing(rivals) if key not in (*always, "preset", _EXTENDED)]

@@ -14,49 +14,9 @@ from rlframe.config.interpolation import without_runtime_paths
 from rlframe.config.job import Job
 from rlframe.config.nested import flatten, is_under
 from rlframe.config.overrides import key_of
-from rlframe.config.schema import Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import Settings, has_role, keys_with
 from rlframe.errors import UsageError
-
-# These do not change what is learned. `preset` counts only through the values that it sets.
-OUTSIDE = (
-    "output_dir",
-    "device",
-    "threads",
-    "any_code",
-    "restart",
-    "log_every",
-    "wandb",
-    "preset",
-    "preset_files",
-    "hydra_paths",
-    "algo.on_policy",
-    "algo.stats_window_size",
-    "buffer.storage",
-    "env.workers",
-    "env.restore",
-    "env.step_timeout",
-    "env.max_restarts",
-    "env.eval_kwargs",
-    "env.metrics",
-    "callbacks.checkpoint",
-    "callbacks.eval",
-    "callbacks.eval.video",
-    "callbacks.best_model",
-)
-
-# A key added after the first release, and the value at which older runs behaved. At that value it
-# stays out of the hash, so that they keep their identity. Null and [] are neutral without an entry.
-NEUTRAL: dict[str, Any] = {
-    "extend": False,
-    "env.seed_resets": False,
-    "env.vector": False,
-    "callbacks.early_stop.metric": "return",
-    "callbacks.early_stop.mode": "max",
-    "callbacks.early_stop.threshold": None,
-}
-
-# The user's own code receives these, and may tell null or [] from an absent argument.
-_VERBATIM = ("env.kwargs", "buffer.kwargs", "callbacks")
 
 _LABEL_LENGTH = 70
 _SHOWN_ELSEWHERE = ("name", "seed", "env", "env.id", "algo", "algo.name", "buffer", "callbacks")
@@ -64,14 +24,13 @@ _SHOWN_ELSEWHERE = ("name", "seed", "env", "env.id", "algo", "algo.name", "buffe
 
 def learning_settings(settings: Settings) -> dict[str, Any]:
     """The settings inside the identity, by dotted key, with numbers normalised."""
-    # With early stopping, the evaluation decides where training ends.
-    decisive = ("callbacks.eval", "env.eval_kwargs") if settings.callbacks.early_stop else ()
-    outside = [key for key in OUTSIDE if key not in decisive]
-    stops_by = settings.callbacks.early_stop and f"env.metrics.{settings.callbacks.early_stop.metric}"
+    early_stop = settings.callbacks.early_stop
+    decisive = [*keys_with(Role.DECIDES_EARLY_STOP), f"env.metrics.{early_stop.metric}"] if early_stop else []
     return {
         key: _normalized(value)
         for key, value in sorted(flatten(_without_locations(settings)).items())
-        if (key == stops_by or not is_under(key, *outside)) and not _is_neutral(key, value)
+        if (is_under(key, *decisive) or not has_role(key, Role.OUTSIDE_IDENTITY))
+        and not _is_neutral(key, value)
     }
 
 
@@ -154,9 +113,10 @@ def _without_locations(settings: Settings) -> dict[str, Any]:
 
 
 def _is_neutral(key: str, value: Any) -> bool:
-    if key in NEUTRAL:
-        return bool(value == NEUTRAL[key])
-    if is_under(key, *_VERBATIM) and key.count(".") > 1:
+    """Whether leaving the key out would mean the same as `value`."""
+    if key in (defaults := keys_with(Role.ADDED_LATER)):
+        return bool(value == defaults[key])
+    if has_role(key, Role.NULL_IS_A_VALUE) and key.count(".") > 1:
         return False
     return value is None or (value == [] and not key.startswith("algo."))  # net_arch=[] is a linear policy
 

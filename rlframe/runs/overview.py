@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 
 from rlframe.config.limits import check_yaml
-from rlframe.config.nested import flatten, is_under
+from rlframe.config.nested import flatten
+from rlframe.config.roles import Role
+from rlframe.config.schema import has_role
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.inputs.project import Projects
-from rlframe.runs.scoring import OF_A_SCORE
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_return, format_setting, plural, printable
 
@@ -118,7 +118,7 @@ def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
 
 @cache
 def _affects_the_result(key: str) -> bool:
-    return is_under(key, *OF_A_SCORE) or not is_under(key, *OUTSIDE)
+    return has_role(key, Role.CHANGES_SCORE) or not has_role(key, Role.OUTSIDE_IDENTITY)
 
 
 def _with_variables(folder: RunFolder) -> dict[str, Any] | None:

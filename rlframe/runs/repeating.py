@@ -11,11 +11,11 @@ from pathlib import Path
 
 from rlframe.config.job import Job
 from rlframe.config.nested import select
-from rlframe.config.schema import BestModelSettings, CheckpointSettings, EnvSettings, Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import Settings, keys_with
 from rlframe.errors import RlframeError, UsageError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.scoring import OF_A_SCORE, OF_THE_HISTORY, differing
 from rlframe.runs.status import Status
 from rlframe.system import slurm
 from rlframe.text import format_setting, plural
@@ -23,12 +23,6 @@ from rlframe.text import format_setting, plural
 log = logging.getLogger(__name__)
 
 _MOST_KEYS_SHOWN = 4
-# The settings that decide what a run keeps, with their defaults. env.restore decides on the journal.
-_RETENTION = {
-    "callbacks.checkpoint.keep": CheckpointSettings.model_fields["keep"].default,
-    "callbacks.best_model.keep": BestModelSettings.model_fields["keep"].default,
-    "env.restore": EnvSettings.model_fields["restore"].default,
-}
 
 
 def start_over(folder: RunFolder) -> None:
@@ -54,7 +48,7 @@ def with_stored_retention(job: Job, folder: RunFolder) -> Job:
     if stored is None:
         return job
     values, inherited = job.settings.to_dict(), {}
-    for key, default in _RETENTION.items():
+    for key, default in keys_with(Role.RETENTION).items():
         if select(values, key) == default != select(stored, key, default) and not job.types(key):
             section, _, name = key.rpartition(".")
             select(values, section)[name] = inherited[key] = select(stored, key)
@@ -106,11 +100,10 @@ def warn_of_other_scoring(finished: Iterable[tuple[Job, RunFolder]]) -> None:
         except (RlframeError, OSError):
             continue
         _refuse_another_kind_of_score(job, folder, stored)
+        settings = with_stored_retention(job, folder).settings
         asked = [
             f"{key}={format_setting(value)}" if value is not None else f"~{key}"
-            for key, value in differing(
-                stored, with_stored_retention(job, folder).settings, OF_THE_HISTORY
-            ).items()
+            for key, value in settings.changes_since(stored, *keys_with(Role.CHANGES_LOGS)).items()
             if value is not None or key.startswith("env.eval_kwargs.")
         ]
         unheeded += [asked] if asked else []
@@ -124,7 +117,7 @@ def warn_of_other_scoring(finished: Iterable[tuple[Job, RunFolder]]) -> None:
 
 
 def _refuse_another_kind_of_score(job: Job, folder: RunFolder, stored: Settings) -> None:
-    for key, value in differing(stored, job.settings, OF_A_SCORE).items():
+    for key, value in job.settings.changes_since(stored, *keys_with(Role.CHANGES_SCORE)).items():
         if value is not None and (job.types(key) or key.startswith("env.eval_kwargs.")):
             raise UsageError(
                 f"{folder} has finished, and its scores were measured without {key}={format_setting(value)}. "

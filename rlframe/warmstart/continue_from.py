@@ -16,14 +16,14 @@ from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.files import Checkpoint
 from rlframe.checkpoint.run import Run
 from rlframe.checkpoint.state import RunState
-from rlframe.config.schema import Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import Settings, keys_with
 from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, check_stored_actions, spaces_of
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING
 from rlframe.errors import UsageError
 from rlframe.runs.folder import MODEL, STATISTICS
-from rlframe.runs.identity import OUTSIDE
 from rlframe.runs.inputs.recording import current_record
 from rlframe.warmstart.init_from import SavedWeights
 from rlframe.warmstart.source_run import SourceRun
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def has_same_envs(old: Settings, new: Settings) -> bool:
-    outside = {key.removeprefix("env.") for key in OUTSIDE if key.startswith("env.")}
+    outside = {key.removeprefix("env.") for key in keys_with(Role.OUTSIDE_IDENTITY) if key.startswith("env.")}
     envs = [each.env.model_dump(exclude=outside) for each in (old, new)]
     return envs[0] == envs[1] and old.seed == new.seed
 

@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from rlframe.config.algo import Linear
-from rlframe.config.schema import Settings
+from rlframe.config.roles import Role
+from rlframe.config.schema import Settings, keys_with
 from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import STATISTICS, RunFolder
@@ -18,7 +19,6 @@ from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import DECLARED, Input, describe
 from rlframe.runs.provenance import versions
 from rlframe.runs.retention import has_buffer
-from rlframe.runs.scoring import OF_THE_HISTORY, differing
 from rlframe.runs.status import Status
 
 _versions = cache(versions)
@@ -113,7 +113,7 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
         why = "it belongs to another user, and loading it can run code. To trust it, name it in continue_from"
         return Twin(folder, status, [why], has_checkpoint=False)
     stored, manifest = folder.read_settings(), store.read_manifest(checkpoint)
-    changed = list(differing(stored, settings, OF_THE_HISTORY))
+    changed = list(settings.changes_since(stored, *keys_with(Role.CHANGES_LOGS)))
     applying = {
         f"its {', '.join(changed[:3])} differed": changed,
         "it was extended itself": status.extended_from,

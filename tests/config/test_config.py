@@ -59,7 +59,7 @@ def test_a_preset_follows_the_env_id(override):
 
 
 def test_known_identities():
-    """A change here orphans users' runs. A new key belongs in `identity.NEUTRAL` instead."""
+    """A change here orphans users' runs. A new key needs `Role.ADDED_LATER` instead."""
     assert identity("preset=none") == "e428f74ee3a2"
     assert (
         identity("preset=none", "algo=ppo", "env=cartpole", "env.n=20", "env.normalize=true")

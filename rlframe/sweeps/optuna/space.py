@@ -12,10 +12,10 @@ from pydantic import Field
 from rlframe.config.nested import is_under
 from rlframe.config.overrides import choices_of, key_of, parse
 from rlframe.config.preset_layer import PresetLayer
-from rlframe.config.schema import Mode
+from rlframe.config.roles import Role
+from rlframe.config.schema import Mode, has_role
 from rlframe.config.values import Auto, Count, CountOrZero, Kwargs, Text, expecting
 from rlframe.errors import UsageError
-from rlframe.runs.identity import OUTSIDE
 from rlframe.sweeps.optuna.pruning import PruningOptions
 from rlframe.sweeps.plan import Planner, SweeperOptions, as_overrides
 
@@ -87,7 +87,7 @@ def make_space(planner: Planner, overrides: Sequence[str], options: TuningOption
             fixed.append(str(override.input_line))
         elif key == "seed":
             seeds = [[choice] for choice in dict.fromkeys(choices_of(override))]
-        elif is_under(override.key_or_group, *set(OUTSIDE) - {"preset"}):
+        elif key != "preset" and has_role(override.key_or_group, Role.OUTSIDE_IDENTITY):
             raise UsageError(f"{override.input_line}: this does not affect learning. Give it one value.")
         else:
             searched[key] = _distribution(override)

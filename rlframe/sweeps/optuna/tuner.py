@@ -19,6 +19,8 @@ from optuna.study import Study
 from optuna.trial import Trial, TrialState
 
 from rlframe.config.overrides import key_of
+from rlframe.config.roles import Role
+from rlframe.config.schema import keys_with
 from rlframe.config.secrets import conceal
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
@@ -27,7 +29,6 @@ from rlframe.runs.finding import accept, inputs_of_command
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id, version_of, with_version
 from rlframe.runs.inputs.record import Input, describe
-from rlframe.runs.scoring import OF_A_SCORE, differing
 from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launch import choose_launch, wait_for
 from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_scores
@@ -295,8 +296,9 @@ class Tuner:
 
 def _refuse_other_scoring(planned: PlannedRun, metric: str) -> None:
     """These settings are outside a run's identity, so an earlier study may have had this run under others."""
-    folder, keys = planned.folder, (*OF_A_SCORE, "callbacks.eval.episodes", f"env.metrics.{metric}")
-    if read_scores(folder) and (changed := differing(folder.read_settings(), planned.job.settings, keys)):
+    folder, settings = planned.folder, planned.job.settings
+    keys = *keys_with(Role.CHANGES_SCORE), "callbacks.eval.episodes", f"env.metrics.{metric}"
+    if read_scores(folder) and (changed := settings.changes_since(folder.read_settings(), *keys)):
         key, value = next(iter(changed.items()))
         how = f"with {key}" if value is None else f"without {key}={format_setting(value)}"
         raise UsageError(

@@ -11,7 +11,7 @@ from rlframe.errors import Interrupted, RlframeError
 
 if TYPE_CHECKING:
     from rlframe import algos
-    from rlframe.buffers.transitions import Transitions
+    from rlframe.datasets.transitions import Transitions
 
 __all__ = ["Interrupted", "RlframeError", "Transitions", "algos", "load", "load_results", "train"]
 
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
     if name == "algos":
         return import_module("rlframe.algos")
     if name == "Transitions":
-        from rlframe.buffers.transitions import Transitions
+        from rlframe.datasets.transitions import Transitions
 
         return Transitions
     raise AttributeError(f"module 'rlframe' has no attribute {name!r}")

@@ -26,7 +26,7 @@ def train(
     """
     from omegaconf import DictConfig
 
-    from rlframe import app
+    from rlframe.cli import app
     from rlframe.config.compose import composing, with_defaults
     from rlframe.config.hydra_internals import create_hydra
     from rlframe.config.interpolation import detached

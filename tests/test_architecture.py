@@ -19,6 +19,8 @@ LAYERS = [
     "policy",
     "loggers",
     "algos",
+    "engine",
+    "datasets",
     "buffers",
     "envs",
     "snapshot",

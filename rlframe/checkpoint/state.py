@@ -9,7 +9,6 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.algos.generators import generator_states, preserving_generators, set_generator_states
-from rlframe.buffers.vec_normalize import estimate_from_buffer
 from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.conditions import changes
 from rlframe.checkpoint.files import Checkpoint
@@ -17,6 +16,7 @@ from rlframe.checkpoint.learner import LearnerState
 from rlframe.checkpoint.replay_buffer import BufferState
 from rlframe.checkpoint.run import Run
 from rlframe.checkpoint.state_file import StateWriter
+from rlframe.datasets.vec_normalize import estimate_from_buffer
 from rlframe.envs.restore import EnvRestorer, Restored
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.policy.files import write_policy

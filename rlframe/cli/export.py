@@ -11,14 +11,15 @@ import numpy as np
 from gymnasium import spaces
 from hydra.core.utils import env_override
 
-from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name
-from rlframe.buffers.formats.minari import require_minari, write_minari
-from rlframe.buffers.formats.npz import write_npz
-from rlframe.buffers.formats.sb3 import write_sb3_pickle
 from rlframe.buffers.frames import FrameArray, chunks
+from rlframe.buffers.rows import OBSERVATIONS, column_name
 from rlframe.cli.arguments import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.config.targets import import_from_working_directory, require_extra
+from rlframe.datasets.dataset import Dataset
+from rlframe.datasets.minari import require_minari, write_minari
+from rlframe.datasets.npz import write_npz
+from rlframe.datasets.sb3 import write_sb3_pickle
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.spaces import env_action_space, parts_of
 from rlframe.errors import UsageError, about

@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.types import HydraContext, RunMode
 
-from rlframe import app
+from rlframe.cli import app
 from rlframe.config.compose import AS_RLFRAME, composing
 from rlframe.config.hydra_internals import Callbacks, create_hydra
 from rlframe.config.job import Job

@@ -5,7 +5,7 @@ import sys
 
 import hydra
 
-from rlframe import app
+from rlframe.cli import app
 from rlframe.config.compose import AS_RLFRAME, composing
 from rlframe.config.hydra_internals import create_hydra, get_args_parser, show
 from rlframe.config.overrides import first_job, normalize_override

@@ -9,8 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.base import Algorithm
 from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
-from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.config.schema import EnvSettings, Settings
+from rlframe.datasets.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.envs.mistakes import refuse_unsaved_statistics
 from rlframe.envs.spaces import Spaces, check_model_suits, model_action_space, parts_of, spaces_of
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING, BEFORE_STACKING, shape_observations

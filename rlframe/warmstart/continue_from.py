@@ -6,18 +6,18 @@ from typing import Any
 
 from rlframe.algos.base import Algorithm
 from rlframe.algos.generators import seed_generators, set_generator_states
-from rlframe.buffers.vec_normalize import (
-    adopt_statistics,
-    estimate_from_buffer,
-    read_statistics,
-    unpickle_statistics,
-)
 from rlframe.checkpoint import model as model_state
 from rlframe.checkpoint.files import Checkpoint
 from rlframe.checkpoint.run import Run
 from rlframe.checkpoint.state import RunState
 from rlframe.config.roles import Role
 from rlframe.config.schema import Settings, keys_with
+from rlframe.datasets.vec_normalize import (
+    adopt_statistics,
+    estimate_from_buffer,
+    read_statistics,
+    unpickle_statistics,
+)
 from rlframe.envs.restore import EnvRestorer
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, check_stored_actions, spaces_of

@@ -13,9 +13,9 @@ from stable_baselines3.common.save_util import load_from_zip_file, recursive_get
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.algos.base import Algorithm
-from rlframe.buffers.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source, verify
+from rlframe.datasets.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.envs.spaces import check_model_suits, parts_of, spaces_of
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING
 from rlframe.errors import UsageError, about

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from rlframe.buffers.dataset import Dataset
-from rlframe.buffers.formats.sb3 import RingBuffer
 from rlframe.buffers.storage import EXTRAS, WHOLE, RowIndex, read_attributes, read_rows
 from rlframe.config.sources import Source, run_folder_of
+from rlframe.datasets.dataset import Dataset
+from rlframe.datasets.sb3 import RingBuffer
 from rlframe.errors import UsageError
 from rlframe.policy.model_zip import read_spaces
 from rlframe.runs import migrations, store

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rlframe.algos.fast.batches import _draw
-from rlframe.algos.fast.kernels import ops
-from rlframe.algos.fast.kernels.plans import Plan, Team
 from rlframe.algos.fast.mlp import Mlp, matrix
 from rlframe.algos.fast.weights import FlatWeights, parameters_of, stacks_of
+from rlframe.engine import ops
+from rlframe.engine.plans import Plan, Team
 
 TEAMS = {threads: Team(threads) for threads in (1, 3)}
 
@@ -110,7 +110,7 @@ logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 sys.path.insert(0, sys.argv[1])
 random.seed(0), np.random.seed(0)
 import test_kernels as here
-from rlframe.algos.fast.kernels import simd
+from rlframe.engine import simd
 assert (random.random(), np.random.rand()) == (0.8444218515250481, 0.5488135039273248)
 for activation in (here.nn.ReLU, here.nn.Tanh):
     for ours, theirs in zip(*here.passes([19, 150, 67, 5], 101, activation)):

@@ -11,8 +11,8 @@ from recording import as_set, record
 from toys import Walk
 
 from rlframe import RlframeError, Transitions
-from rlframe.buffers.formats.npz import read_npz
-from rlframe.buffers.preprocessing import EnvSpaces, preprocess
+from rlframe.datasets.npz import read_npz
+from rlframe.datasets.preprocessing import EnvSpaces, preprocess
 
 WALK = EnvSpaces(Walk().observation_space, Walk().observation_space, Walk().action_space, 1, 17)
 

@@ -13,11 +13,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTran
 from toys import PictureWalk, Walk
 
 from rlframe import Transitions
-from rlframe.buffers.formats.npz import dataset_of
-from rlframe.buffers.formats.sb3 import RingBuffer
-from rlframe.buffers.packing import fill, pack
-from rlframe.buffers.preprocessing import EnvSpaces, preprocess
 from rlframe.buffers.rows import row_arrays
+from rlframe.datasets.npz import dataset_of
+from rlframe.datasets.packing import fill, pack
+from rlframe.datasets.preprocessing import EnvSpaces, preprocess
+from rlframe.datasets.sb3 import RingBuffer
 
 OBSERVATIONS, ACTIONS = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(0, 4, (1,))
 GAMMA = 0.9

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from sweeping import write
 
 import rlframe
-from rlframe import app
+from rlframe.cli import app
 from rlframe.config.compose import compose_job
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.python_objects import id_for_env

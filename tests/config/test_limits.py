@@ -7,7 +7,7 @@ import pytest
 from processes import cli
 from sweeping import write
 
-from rlframe import app
+from rlframe.cli import app
 from rlframe.config.compose import compose_job
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.limits import MAX_DEPTH

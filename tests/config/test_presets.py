@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from sweeping import planner_for, write
 
 import rlframe
-from rlframe import app
+from rlframe.cli import app
 from rlframe.cli import train as train_verb
 from rlframe.config.compose import compose_job
 from rlframe.config.hydra_internals import create_hydra

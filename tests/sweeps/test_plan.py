@@ -5,7 +5,7 @@ import itertools
 import pytest
 from sweeping import planner_for, write
 
-from rlframe import app
+from rlframe.cli import app
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.overrides import choices_of, parse
 from rlframe.errors import UsageError

@@ -12,7 +12,7 @@ import pytest
 from processes import cli
 from sweeping import states, write
 
-from rlframe import app
+from rlframe.cli import app
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.errors import Interrupted, UsageError
 from rlframe.runs.folder import find_runs

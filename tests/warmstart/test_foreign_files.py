@@ -21,8 +21,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from toys import Walk
 
 import rlframe
-from rlframe.buffers.formats.d4rl import read_d4rl
 from rlframe.cli import export
+from rlframe.datasets.d4rl import read_d4rl
 from rlframe.errors import UsageError
 
 LIMIT = 5

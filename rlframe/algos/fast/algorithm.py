@@ -4,9 +4,9 @@ from typing import Any
 
 import torch as th
 
-from rlframe.algos.fast.kernels.plans import Job, Plan, Team
 from rlframe.algos.fast.optimizers import FlatOptimizer, flat_optimizer
 from rlframe.algos.fast.weights import FlatWeights
+from rlframe.engine.plans import Job, Plan, Team
 
 
 class FastAlgorithm:

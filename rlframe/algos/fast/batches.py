@@ -10,9 +10,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_flattened_obs_dim
 
 from rlframe.algos.fast.coverage import is_plain
-from rlframe.algos.fast.kernels.compiler import Integers, Matrix, Vector, helper, kernel
-from rlframe.algos.fast.kernels.simd import call_at
 from rlframe.algos.fast.mlp import matrix
+from rlframe.engine.compiler import Integers, Matrix, Vector, helper, kernel
+from rlframe.engine.simd import call_at
 
 
 class Features:

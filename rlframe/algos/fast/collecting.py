@@ -5,8 +5,8 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-from rlframe.algos.fast.kernels.compiler import Doubles, Matrix, Vector, kernel
-from rlframe.algos.fast.kernels.ops import f32
+from rlframe.engine.compiler import Doubles, Matrix, Vector, kernel
+from rlframe.engine.ops import f32
 
 
 def add(

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from rlframe.algos.fast.gsde import StateDependentNoise, offsets
-from rlframe.algos.fast.kernels.compiler import Integers, Matrix, Vector, kernel
-from rlframe.algos.fast.kernels.plans import Plan
 from rlframe.algos.fast.mlp import Mlp, matrix, require_number
 from rlframe.algos.fast.noise import HALF_LOG_TWO_PI, Noise
+from rlframe.engine.compiler import Integers, Matrix, Vector, kernel
+from rlframe.engine.plans import Plan
 
 
 class Distribution(ABC):

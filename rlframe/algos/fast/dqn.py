@@ -4,10 +4,10 @@ import numpy as np
 from stable_baselines3.common.noise import ActionNoise
 
 from rlframe.algos.fast.batches import ReplayBatch
-from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
 from rlframe.algos.fast.mlp import Mlp
 from rlframe.algos.fast.off_policy import FastOffPolicy
 from rlframe.algos.fast.weights import parameters_of, stacks_of
+from rlframe.engine.compiler import Matrix, Vector, kernel
 
 
 class FastDQN(FastOffPolicy):

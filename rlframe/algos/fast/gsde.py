@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numpy as np
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from rlframe.algos.fast.kernels.ops import zeros
-from rlframe.algos.fast.kernels.plans import Plan
 from rlframe.algos.fast.mlp import Layer, Mlp, matrix
 from rlframe.algos.fast.noise import Noise
+from rlframe.engine.ops import zeros
+from rlframe.engine.plans import Plan
 
 
 def offsets(distribution: StateDependentNoiseDistribution, actor: Mlp) -> np.ndarray:

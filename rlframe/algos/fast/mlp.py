@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from rlframe.algos.fast.kernels import ops
-from rlframe.algos.fast.kernels.compiler import Matrix, Vector
-from rlframe.algos.fast.kernels.plans import Job
-from rlframe.algos.fast.kernels.simd import LANES, TILE_VECTORS
+from rlframe.engine import ops
+from rlframe.engine.compiler import Matrix, Vector
+from rlframe.engine.plans import Job
+from rlframe.engine.simd import LANES, TILE_VECTORS
 
 _PANEL = 64  # samples that go through all layers together, so that they stay in the cache
 # Where a tile reads only part of each row, an odd number of cache lines spreads the rows over the cache.

@@ -7,9 +7,9 @@ from stable_baselines3.common.noise import ActionNoise
 
 from rlframe.algos.fast.algorithm import FastAlgorithm
 from rlframe.algos.fast.batches import Features, ReplayBatch
-from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
 from rlframe.algos.fast.mlp import Mlp, matrix
 from rlframe.algos.fast.weights import parameters_of, stacks_of
+from rlframe.engine.compiler import Matrix, Vector, kernel
 
 
 class FastOffPolicy(FastAlgorithm):

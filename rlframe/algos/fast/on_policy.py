@@ -18,10 +18,10 @@ from rlframe.algos.fast.algorithm import FastAlgorithm
 from rlframe.algos.fast.batches import Features, as_arrays
 from rlframe.algos.fast.coverage import is_stock
 from rlframe.algos.fast.distributions import Categorical, Distribution, Gaussian, StateDependentGaussian
-from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
 from rlframe.algos.fast.mlp import Mlp
 from rlframe.algos.fast.weights import parameters_of, stacks_of
 from rlframe.algos.patches import is_library_code
+from rlframe.engine.compiler import Matrix, Vector, kernel
 
 
 class Minibatch(NamedTuple):

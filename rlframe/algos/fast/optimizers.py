@@ -7,10 +7,10 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
-from rlframe.algos.fast.kernels.compiler import Integers, Vector, helper, kernel
-from rlframe.algos.fast.kernels.ops import f32, zeros
 from rlframe.algos.fast.watch import Watch
 from rlframe.algos.fast.weights import FlatWeights
+from rlframe.engine.compiler import Integers, Vector, helper, kernel
+from rlframe.engine.ops import f32, zeros
 
 
 def flat_optimizer(optimizer: th.optim.Optimizer, weights: FlatWeights) -> "FlatOptimizer":

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from rlframe.algos.fast.kernels.compiler import Vector, kernel
 from rlframe.algos.fast.on_policy import FastOnPolicy, Minibatch, standardised
+from rlframe.engine.compiler import Vector, kernel
 
 
 class FastPPO(FastOnPolicy):

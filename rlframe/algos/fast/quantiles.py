@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rlframe.algos.fast.kernels.compiler import Matrix, kernel
-from rlframe.algos.fast.kernels.ops import f32
+from rlframe.engine.compiler import Matrix, kernel
+from rlframe.engine.ops import f32
 
 
 @kernel

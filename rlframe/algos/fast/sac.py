@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from rlframe.algos.fast.batches import ReplayBatch
-from rlframe.algos.fast.kernels.compiler import Matrix, Vector, kernel
 from rlframe.algos.fast.off_policy import Critics, FastOffPolicy, squared_errors
 from rlframe.algos.fast.squashed import GaussianActor, StateDependentActor
+from rlframe.engine.compiler import Matrix, Vector, kernel
 
 
 class FastSAC(FastOffPolicy):

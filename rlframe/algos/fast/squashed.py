@@ -8,12 +8,12 @@ import numpy as np
 
 from rlframe.algos.fast.batches import ReplayBatch
 from rlframe.algos.fast.gsde import StateDependentNoise, offsets
-from rlframe.algos.fast.kernels.compiler import Matrix, Vector, helper, kernel
 from rlframe.algos.fast.mlp import Mlp, matrix, require_number
 from rlframe.algos.fast.noise import HALF_LOG_TWO_PI, Noise
 from rlframe.algos.fast.off_policy import FastOffPolicy
 from rlframe.algos.fast.optimizers import FlatOptimizer
 from rlframe.algos.fast.weights import Stack, parameters_of, stacks_of
+from rlframe.engine.compiler import Matrix, Vector, helper, kernel
 
 SQUASH_EPSILON = 1e-6
 _LARGEST_ACTION = 1 - 2.0**-23  # to which SB3 clips an action before it undoes the tanh

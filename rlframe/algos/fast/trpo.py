@@ -12,12 +12,12 @@ import numpy as np
 
 from rlframe.algos.fast.batches import Features
 from rlframe.algos.fast.distributions import Categorical, Gaussian
-from rlframe.algos.fast.kernels.compiler import Vector
-from rlframe.algos.fast.kernels.ops import zeros
 from rlframe.algos.fast.mlp import Mlp
 from rlframe.algos.fast.noise import Noise
 from rlframe.algos.fast.on_policy import FastOnPolicy, Minibatch, standardised
 from rlframe.algos.fast.weights import parameters_of
+from rlframe.engine.compiler import Vector
+from rlframe.engine.ops import zeros
 
 _SOLVED = 1e-10  # the squared residual at which sb3-contrib's solver stops
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from rlframe.algos.fast.kernels.compiler import Vector, kernel, summing_helper
-from rlframe.algos.fast.kernels.ops import zeros
 from rlframe.algos.fast.mlp import Layer
+from rlframe.engine.compiler import Vector, kernel, summing_helper
+from rlframe.engine.ops import zeros
 
 
 class Stack(NamedTuple):

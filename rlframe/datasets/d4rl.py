@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rlframe.buffers.dataset import Dataset, column_name
-from rlframe.buffers.formats.columns import check_headers, dataset_of, note_unused, recognise
+from rlframe.buffers.rows import column_name
 from rlframe.config.targets import require_extra
+from rlframe.datasets.columns import check_headers, dataset_of, note_unused, recognise
+from rlframe.datasets.dataset import Dataset
 from rlframe.errors import UsageError
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -10,9 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from rlframe.buffers.dataset import Dataset, as_columns
-from rlframe.buffers.formats.columns import dataset_of
+from rlframe.buffers.rows import as_columns
 from rlframe.config.targets import require_extra
+from rlframe.datasets.columns import dataset_of
+from rlframe.datasets.dataset import Dataset
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 

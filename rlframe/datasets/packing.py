@@ -14,9 +14,9 @@ import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from rlframe.buffers.dataset import OBSERVATIONS, Dataset, episodes_of, spans
 from rlframe.buffers.frames import copy_rows
-from rlframe.buffers.rows import STOCK_CLASSES, row_arrays
+from rlframe.buffers.rows import OBSERVATIONS, STOCK_CLASSES, row_arrays
+from rlframe.datasets.dataset import Dataset, episodes_of, spans
 
 # Repeats weigh on sampling and on memory. They may outnumber the transitions only up to this count.
 _MAX_REPEATS = 100_000

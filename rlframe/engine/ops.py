@@ -5,9 +5,9 @@ An `Op` holds bare addresses, so whoever keeps one must keep its arrays.
 
 import numpy as np
 
-from rlframe.algos.fast.kernels import simd
-from rlframe.algos.fast.kernels.compiler import helper, inlined, summing_helper
-from rlframe.algos.fast.kernels.simd import LANES, TILE_ROWS, TILE_VECTORS, Op, floats_at
+from rlframe.engine import simd
+from rlframe.engine.compiler import helper, inlined, summing_helper
+from rlframe.engine.simd import LANES, TILE_ROWS, TILE_VECTORS, Op, floats_at
 
 _NOTHING, _PRODUCT, _TRANSPOSE, _ROW_SUMS, _TANH, _TANH_SLOPE = range(6)
 _TILE_COLUMNS = TILE_VECTORS * LANES

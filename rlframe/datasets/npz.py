@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rlframe.buffers.dataset import Dataset
-from rlframe.buffers.formats.columns import check_headers, dataset_of, note_unused, recognise
 from rlframe.buffers.frames import FrameArray, chunks
+from rlframe.datasets.columns import check_headers, dataset_of, note_unused, recognise
+from rlframe.datasets.dataset import Dataset
 from rlframe.errors import UsageError
 
 

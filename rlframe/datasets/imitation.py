@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rlframe.buffers.dataset import Dataset, as_columns
-from rlframe.buffers.formats.columns import check_headers, dataset_of
+from rlframe.buffers.rows import as_columns
 from rlframe.config.targets import require_extra
+from rlframe.datasets.columns import check_headers, dataset_of
+from rlframe.datasets.dataset import Dataset
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 

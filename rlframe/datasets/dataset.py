@@ -3,7 +3,6 @@
 Every format is read into a `Dataset` and written from one. Unlike a buffer, it does not depend on `env.n`.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +10,10 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
 from rlframe.buffers.frames import chunks, concatenated
+from rlframe.buffers.rows import as_columns
 from rlframe.envs.batches import start_of
 from rlframe.envs.spaces import to_env_actions
 from rlframe.errors import UsageError
-
-OBSERVATIONS = ("observations", "next_observations")
 
 
 @dataclass
@@ -107,16 +105,6 @@ class Dataset:
                 f"in {unflagged.size:,} places, first at row {unflagged[0]:,}, the next row does not "
                 "start from this row's next observation. Each is taken as a truncation."
             )
-
-
-def column_name(field: str, key: str | None) -> str:
-    return field if key is None else f"{field}/{key}"
-
-
-def as_columns(field: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, Mapping):
-        return {column_name(field, key): part for key, part in value.items()}
-    return {field: value}
 
 
 def episodes_of(breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,9 +12,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.buffers.dataset import Dataset
 from rlframe.buffers.frames import chunks, rows_of
 from rlframe.buffers.rows import row_arrays
+from rlframe.datasets.dataset import Dataset
 from rlframe.errors import UsageError
 
 

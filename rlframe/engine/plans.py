@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numba import types
 
-from rlframe.algos.fast.kernels import ops
-from rlframe.algos.fast.kernels.compiler import kernel
-from rlframe.algos.fast.kernels.simd import Op, atomic_add, atomic_read, atomic_write, op_at
+from rlframe.engine import ops
+from rlframe.engine.compiler import kernel
+from rlframe.engine.simd import Op, atomic_add, atomic_read, atomic_write, op_at
 
 Job = list[Op]
 

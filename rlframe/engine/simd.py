@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rlframe.algos.fast.kernels.compiler import TARGET
+from rlframe.engine.compiler import TARGET
 
 _FEATURES = TARGET[2].split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4

@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name, refuse_rows
+from rlframe.buffers.rows import OBSERVATIONS, column_name
+from rlframe.datasets.dataset import Dataset, refuse_rows
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 

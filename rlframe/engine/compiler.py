@@ -22,6 +22,7 @@ Matrix: TypeAlias = Annotated[np.ndarray, numba.float32[:, ::1]]
 Doubles: TypeAlias = Annotated[np.ndarray, numba.float64[::1]]
 Integers: TypeAlias = Annotated[np.ndarray, numba.int64[::1]]
 
+_FOLDERS_WITH_KERNELS = ("engine", "algos/fast")
 _SCALARS = {float: numba.float64, int: numba.int64, bool: numba.boolean}
 _compile: Any = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
 
@@ -73,7 +74,9 @@ def cache_folder() -> Path | None:
     Each processor and each version of the source has its own. In a shared one, numba would overlook an
     edited helper, and jobs on two kinds of node could write their code under the same name.
     """
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))]
+    package = Path(__file__).parent.parent
+    files = sorted(path for folder in _FOLDERS_WITH_KERNELS for path in (package / folder).glob("*.py"))
+    sources = [path.read_bytes() for path in files]
     key = hashlib.sha256(repr((TARGET, numba.__version__, sources)).encode()).hexdigest()[:16]
     root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = Path(root, "rlframe", f"{TARGET[1]}-{key}")

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlframe.buffers.dataset import as_columns, refuse_rows
-from rlframe.buffers.formats.npz import read_npz, write_npz
+from rlframe.buffers.rows import as_columns
+from rlframe.datasets.dataset import refuse_rows
+from rlframe.datasets.npz import read_npz, write_npz
 from rlframe.errors import UsageError, about
 from rlframe.runs.store import writing_output
 

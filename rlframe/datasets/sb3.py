@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlframe.buffers.dataset import OBSERVATIONS, Dataset, as_columns, episodes_of, spans
-from rlframe.buffers.formats import imitation
 from rlframe.buffers.frames import rows_of
+from rlframe.buffers.rows import OBSERVATIONS, as_columns
 from rlframe.config.schema import Settings
+from rlframe.datasets import imitation
+from rlframe.datasets.dataset import Dataset, episodes_of, spans
 from rlframe.envs.spaces import check_stored_actions
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 
 if TYPE_CHECKING:
-    from rlframe.buffers.packing import Packing
+    from rlframe.datasets.packing import Packing
 
 _COLUMNS = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts")
 _REQUIRED = ("observations", "actions", "rewards", "dones", "pos", "full")
@@ -149,8 +150,8 @@ def write_sb3_pickle(
     from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
     from stable_baselines3.common.save_util import save_to_pkl
 
-    from rlframe.buffers.packing import fill, pack
     from rlframe.buffers.sizing import transition_bytes
+    from rlframe.datasets.packing import fill, pack
 
     assert settings.buffer is not None
     n_steps = settings.algo.n_steps or 1

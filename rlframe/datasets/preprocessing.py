@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import StackedObservations
 
-from rlframe.buffers.dataset import OBSERVATIONS, Dataset, column_name, refuse_rows
 from rlframe.buffers.frames import FrameArray, FrameCodec, chunks, rows_of
+from rlframe.buffers.rows import OBSERVATIONS, column_name
+from rlframe.datasets.dataset import Dataset, refuse_rows
 from rlframe.envs.spaces import channels_order, env_action_space, is_integer_box, parts_of
 from rlframe.errors import UsageError
 

@@ -1,1 +1,0 @@
-"""The files that transitions come from and go to."""

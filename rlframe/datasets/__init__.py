@@ -1,0 +1,1 @@
+"""Transitions as data: their file formats, and bringing them into a replay buffer."""

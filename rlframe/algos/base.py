@@ -9,15 +9,27 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from rlframe.algos.dynamo import without_importing_dynamo
 from rlframe.algos.patches import replaced_on_instance
-from rlframe.algos.saving import attributes_tied_to_run
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
 from rlframe.errors import UsageError
 
 if TYPE_CHECKING:
     from rlframe.algos.fast import Engine
+
+import io
+import pickle
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Collection
+
+import cloudpickle
+import numpy as np
+import torch as th
+from torch.optim import Optimizer
+
+from rlframe.algos.patches import is_library_code, is_patched
 
 
 class Algorithm(BaseAlgorithm):
@@ -202,3 +214,138 @@ class _StartingLast(CallbackList):
     def _on_training_start(self) -> None:
         super()._on_training_start()
         self._start()
+
+
+class GradientUpdates(Algorithm):
+    """For algorithms that learn by minimising losses."""
+
+    update_methods: ClassVar[tuple[str, ...]] = ()
+    """The losses, and the other methods that an update calls. The fast engine steps aside for overrides."""
+
+    _recorded: dict[str, list[float]] | None = None
+
+    def minimize(
+        self, loss: th.Tensor, optimizer: th.optim.Optimizer, max_grad_norm: float | None = None
+    ) -> None:
+        """Makes one step down the gradient. `max_grad_norm` applies to the whole policy."""
+        optimizer.zero_grad()
+        loss.backward()
+        if max_grad_norm is not None:
+            th.nn.utils.clip_grad_norm_(self.policy.parameters(), max_grad_norm)
+        optimizer.step()
+
+    def record_train(self, name: str, value: th.Tensor | float) -> None:
+        """Logs `train/<name>` as the mean of the values that this call of `train` gives it."""
+        if self._recorded is not None:
+            self._recorded[name].append(value.item() if isinstance(value, th.Tensor) else value)
+
+    def _compute(self, name: str, batch: Any, *, record: bool = True) -> th.Tensor:
+        """Calls the loss of that name, which may be a user's."""
+        loss = getattr(self, name)(batch)
+        if not isinstance(loss, th.Tensor) or loss.numel() != 1:
+            given = f"shape {tuple(loss.shape)}" if isinstance(loss, th.Tensor) else type(loss).__name__
+            raise UsageError(
+                f"{type(self).__name__}.{name} must return a scalar tensor, such as a mean over the batch. "
+                f"It returned {given}."
+            )
+        if record:
+            self.record_train(name, loss)
+        return loss
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Encloses the updates of one call of `train`, and logs what they recorded."""
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self._scheduled_optimizers())
+        recorded: dict[str, list[float]] = defaultdict(list)
+        self._recorded = recorded
+        try:
+            yield
+        finally:
+            vars(self).pop("_recorded", None)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in recorded.items():
+            self.logger.record(f"train/{name}", np.mean(values))
+
+    def _scheduled_optimizers(self) -> Any:
+        """The optimiser, or the list of them, that follows `learning_rate`."""
+        return self.policy.optimizer
+
+    def overridden_update_methods(self) -> list[str]:
+        """Those that a subclass or a patch has replaced."""
+        return [name for name in self._steps_of_update() if not is_library_code(getattr(self, name))]
+
+    def _steps_of_update(self) -> tuple[str, ...]:
+        return ("gradient_step" if self.off_policy else "train_on_rollout", "minimize", *self.update_methods)
+
+    def _must_defer_to(self, sb3_train: Any) -> bool:
+        """Whether SB3's `train` has to run in place of rlframe's, usually because it has been patched."""
+        if not all(callable(getattr(self, name)) for name in self._steps_of_update()):
+            return True  # code written for SB3 keeps a value in an attribute such as `model.loss`
+        if not is_patched(sb3_train):
+            return False
+        if overridden := self.overridden_update_methods():
+            raise UsageError(
+                f"{type(self).__name__} overrides {overridden[0]}, which SB3's train never calls, and that "
+                "train is patched too. Move the patch into an override of train in the same class."
+            )
+        return True
+
+
+def attributes_tied_to_run(model: Any, envs: Any, skipped: Collection[str]) -> list[str]:
+    """Those that cannot be pickled, or that lead back to the model or its envs.
+
+    An example is `model.lr_schedule = lambda _: self.rate` in a callback, which holds the whole callback.
+    """
+    return [
+        name
+        for name, value in vars(model).items()
+        if name not in skipped and not _pickles_without(value, model, envs)
+    ]
+
+
+def _pickles_without(value: Any, *others: Any) -> bool:
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            if any(part is other for other in others):
+                raise pickle.PicklingError
+            return super().reducer_override(part)
+
+    if isinstance(value, int | float | str | None):
+        return True
+    try:
+        Pickler(io.BytesIO()).dump(value)
+    except Exception:  # a user's __reduce__ may raise anything
+        return False
+    return True
+
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def without_importing_dynamo() -> Iterator[None]:
+    """Meanwhile, three of `Optimizer`'s methods run without the decorator that imports `torch._dynamo`.
+
+    The decorator only keeps the compiler out of them, so it has no effect until that has been imported.
+    """
+    if "torch._dynamo" in sys.modules:
+        yield
+        return
+    with _lock:
+        methods = {
+            name: vars(Optimizer)[name] for name in ("add_param_group", "state_dict", "load_state_dict")
+        }
+        decorated = {name: method for name, method in methods.items() if _is_hidden_from_dynamo(method)}
+        for name, method in decorated.items():
+            setattr(Optimizer, name, method.__wrapped__)
+        try:
+            yield
+        finally:
+            for name, method in decorated.items():
+                if vars(Optimizer)[name] is method.__wrapped__:  # unless the user has patched it meanwhile
+                    setattr(Optimizer, name, method)
+
+
+def _is_hidden_from_dynamo(method: object) -> bool:
+    return getattr(method, "__globals__", {}).get("__name__") == "torch._compile"

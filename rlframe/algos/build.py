@@ -14,9 +14,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlframe.algos.arguments import constructor_arguments
+from rlframe.algos.arguments import (
+    check_algorithm,
+    check_buffer,
+    check_her_episodes,
+    check_schedule_keys,
+    constructor_arguments,
+)
 from rlframe.algos.base import Algorithm
-from rlframe.algos.checks import check_algorithm, check_buffer, check_her_episodes, check_schedule_keys
 from rlframe.algos.devices import check_device, choose_device, is_wide, prepare_device
 from rlframe.algos.fast import Engine, accelerate, why_not_fast
 from rlframe.algos.schedule import UpdateSchedule

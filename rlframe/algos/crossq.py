@@ -5,8 +5,8 @@ import torch as th
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.nn import functional as F
 
-from rlframe.algos.entropy import EntropyBonus
 from rlframe.algos.off_policy import lowest
+from rlframe.algos.sac import EntropyBonus
 
 
 class CrossQ(EntropyBonus, sb3_contrib.CrossQ):

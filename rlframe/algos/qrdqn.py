@@ -5,7 +5,7 @@ import torch as th
 from sb3_contrib.common.utils import quantile_huber_loss
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from rlframe.algos.q_learning import QLearning
+from rlframe.algos.dqn import QLearning
 
 
 class QRDQN(QLearning, sb3_contrib.QRDQN):

@@ -16,7 +16,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlframe import algos
 from rlframe.algos.base import Algorithm
-from rlframe.algos.q_learning import QLearning
+from rlframe.algos.dqn import QLearning
 from rlframe.errors import UsageError
 
 COUNTERPARTS: dict[type, type[Algorithm]] = {

@@ -8,12 +8,13 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalC
 
 from rlframe.algos.schedule import multiples_between
 from rlframe.callbacks.best_model import BestModel
-from rlframe.callbacks.metrics import check_evaluation
 from rlframe.checkpoint.model import refuse_if_diverged
 from rlframe.checkpoint.run import Run
-from rlframe.config.schema import Settings
+from rlframe.config.schema import EarlyStopSettings, Settings
 from rlframe.envs.rendering import first_frame, frames_per_second
+from rlframe.errors import RunError
 from rlframe.loggers.film import Film
+from rlframe.policy.evaluate import Scores
 
 
 def keep_evaluations_apart(callback: BaseCallback, settings: Settings) -> None:
@@ -74,3 +75,83 @@ class Evaluation:
             history.logger.dump(0)
         if self._best:
             self._best.offer_scores(scores, is_extra=is_extra)
+
+
+def reason_to_stop(
+    means: list[float], settings: EarlyStopSettings, values: list[float] | None = None
+) -> str | None:
+    """Of the evaluations so far, `means` are the mean returns, and `values` the metric if it is another."""
+    values, sign = means if values is None else values, 1 if settings.mode == "max" else -1
+    name = "" if settings.metric == "return" else f"{settings.metric} "
+    goals = [("", means[-1], settings.reward_threshold, 1), (name, values[-1], settings.threshold, sign)]
+    goals = [goal for goal in goals if goal[2] is not None]
+    if goals and all(sign * value >= sign * (threshold or 0) for _, value, threshold, sign in goals):
+        reached = (
+            f"{name}{value:g}, and the threshold is {threshold:g}" for name, value, threshold, _ in goals
+        )
+        return f"the evaluation reached {'; and '.join(reached)}"
+    best, waited = -np.inf, 0
+    for value in values:
+        best, waited = (sign * value, 0) if sign * value > best + settings.min_delta else (best, waited + 1)
+    if settings.patience and waited >= settings.patience and len(values) >= settings.min_evaluations:
+        return f"{waited} evaluations brought no improvement on {name}{sign * best:g}"
+    return None
+
+
+class EarlyStop:
+    def __init__(self, run: Run, settings: EarlyStopSettings) -> None:
+        self._run, self._settings = run, settings
+
+    def at_boundary(self, step: int, is_last: bool) -> None:
+        evaluations = self._run.history.evaluations
+        if not is_last and evaluations.last_step == step:
+            values = evaluations.means_of(self._settings.metric)
+            self._run.stopped_early = reason_to_stop(evaluations.means, self._settings, values)
+
+
+_KEPT = "The run is saved, and the same command goes on from here once the env or the setting is mended."
+
+
+class MetricError(RunError):
+    """Raised at a boundary, so that the run can be saved."""
+
+
+class MetricChecks:
+    def __init__(self, run: Run) -> None:
+        self._run, self._success_key = run, _key_that_goes_by_success(run.settings)
+
+    @staticmethod
+    def is_needed(settings: Settings) -> bool:
+        return bool(settings.env.metrics or _key_that_goes_by_success(settings))
+
+    def at_boundary(self, step: int, is_last: bool) -> None:
+        metrics, model = self._run.pool.metrics, self._run.model
+        if metrics and (problem := metrics.problem()):
+            raise _error(self._run, problem)
+        has_ended_an_episode = self._run.pool.episodes.envs and model.tracks_success
+        if self._success_key and has_ended_an_episode and not model.ep_success_buffer:
+            raise _error(self._run, no_success(self._success_key))
+
+
+def check_evaluation(run: Run, scores: Scores) -> None:
+    """A key that training has seen may be one that a good policy never causes, such as a collision."""
+    assert run.evaluator is not None
+    if run.pool.metrics and (problem := run.evaluator.metrics.problem(known=run.pool.metrics.reported)):
+        raise _error(run, problem)
+    is_given_at_ends = scores.are_all_cut and run.model.ep_success_buffer
+    if (key := _key_that_goes_by_success(run.settings)) and not (scores.successes or is_given_at_ends):
+        raise _error(run, no_success(key, scores.are_all_cut))
+
+
+def no_success(key: str, are_all_cut: bool = False) -> str:
+    cut = " No episode ended within callbacks.eval.max_steps, so you may only need to raise that."
+    fix = f"Add it there, or set {key}=return.{cut * are_all_cut}"
+    return f"{key}=success_rate, but the env's last info has no is_success. {fix}"
+
+
+def _error(run: Run, problem: str) -> MetricError:
+    return MetricError(f"{problem}\n{_KEPT}" if run.settings.callbacks.checkpoint else problem)
+
+
+def _key_that_goes_by_success(settings: Settings) -> str | None:
+    return next((key for key, metric in settings.deciding_metrics.items() if metric == "success_rate"), None)

@@ -1,6 +1,12 @@
 """A checkpoint on disk, and finding the newest one that is not damaged."""
 
+import io
+import json
 import logging
+import pickle
+import secrets
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +15,11 @@ from typing import Any
 from rlframe.buffers.sizing import StartingPoint
 from rlframe.buffers.storage import Segment
 from rlframe.checkpoint.replay_buffer import damaged_segments
-from rlframe.checkpoint.state_file import SavedState, damaged_blob_files, read_state
 from rlframe.errors import RunError
 from rlframe.runs import migrations, store
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.retention import BLOB_INDEX
+from rlframe.snapshot.blobs import Blobs
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +52,7 @@ class Checkpoint:
         return StartingPoint(**self.manifest["starting_point"])
 
     @cached_property
-    def saved(self) -> SavedState:
+    def saved(self) -> "SavedState":
         return read_state(self.path, self.folder.blobs)
 
     @property
@@ -81,3 +88,123 @@ def newest_good_checkpoint(folder: RunFolder) -> Checkpoint | None:
             "Restore the folder from a copy, or add restart=true to move it aside and start again."
         )
     return salvageable
+
+
+STATE = "state.pkl"
+
+
+@dataclass(frozen=True)
+class BlobFile:
+    name: str
+    size: int
+    crc32: int
+    blobs: frozenset[str]
+
+
+@dataclass
+class SavedState:
+    state: dict[str, Any]
+    files: list[BlobFile]
+    """Those that are intact. The snapshots lack the blobs of the others."""
+
+
+class StateWriter:
+    """Remembers which blobs are on disk, so that each is written once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: list[BlobFile] = []
+        self._staged: list[BlobFile] = []
+
+    def write(self, checkpoint: Path, state: dict[str, Any]) -> None:
+        with (checkpoint / STATE).open("wb") as file:
+            (pickler := _StatePickler(file)).dump(state)
+        files = [each for each in self._files if self._is_worth_keeping(each, pickler.blobs)]
+        stored = {name for each in files for name in each.blobs}
+        if new := {name: content for name, content in pickler.blobs.items() if name not in stored}:
+            files.append(self._write_blobs(new))
+        if files:
+            listed = [{"file": each.name, "crc32": each.crc32} for each in files]
+            (checkpoint / BLOB_INDEX).write_text(json.dumps({"files": listed}))
+        self._staged = files
+
+    def mark_committed(self) -> None:
+        """Until then a failed sync may have lost the new file, and the next attempt writes another."""
+        self._files = self._staged
+
+    def resume(self, saved: SavedState) -> None:
+        self._files = saved.files
+
+    def _is_worth_keeping(self, file: BlobFile, needed: dict[str, bytes]) -> bool:
+        """A file that is mostly out of date is given up, and its other blobs are written again."""
+        path, bytes_in_use = self._folder / file.name, sum(len(needed.get(name, b"")) for name in file.blobs)
+        return 2 * bytes_in_use >= file.size and path.exists() and path.stat().st_size == file.size
+
+    def _write_blobs(self, blobs: dict[str, bytes]) -> BlobFile:
+        path, content = self._folder / f"{secrets.token_hex(4)}.pkl", pickle.dumps(blobs)
+        self._folder.mkdir(exist_ok=True)
+        path.write_bytes(content)
+        store.fsync_by_commit(path)
+        store.fsync_by_commit(self._folder)
+        return BlobFile(path.name, len(content), zlib.crc32(content), frozenset(blobs))
+
+
+def read_state(checkpoint: Path, folder: Path) -> SavedState:
+    blobs: dict[str, bytes] = {}
+    files, damaged = [], []
+    for name, content in _listed_files(checkpoint, folder):
+        if content is None:
+            damaged.append(f"{folder.name}/{name}")
+        else:
+            blobs |= (held := pickle.loads(content))
+            files.append(BlobFile(name, len(content), zlib.crc32(content), frozenset(held)))
+    unpickler = _StateUnpickler(io.BytesIO(store.read_bytes(checkpoint / STATE)))
+    unpickler.blobs = blobs
+    state = migrations.upgrade_state(unpickler.load())
+    if damaged:
+        _mark_envs_incomplete(state["envs"], f"its large data, since {damaged[0]} is damaged")
+    return SavedState(state, files)
+
+
+def damaged_blob_files(checkpoint: Path, folder: Path) -> list[Path]:
+    return [folder / name for name, content in _listed_files(checkpoint, folder) if content is None]
+
+
+def _mark_envs_incomplete(journal: dict[str, Any], lost: str) -> None:
+    """The envs then come back by a replay from the start, if that is possible."""
+    for snapshot in [journal["end"], *(stretch["snapshot"] for stretch in journal["stretches"])]:
+        for each in [snapshot, *snapshot["hosts"]]:
+            each["unsaved"].append(lost)
+
+
+def _listed_files(checkpoint: Path, folder: Path) -> Iterator[tuple[str, bytes | None]]:
+    """Each file's name, and its content unless it is missing or damaged."""
+    index = store.read_if_there(checkpoint / BLOB_INDEX)
+    for listed in json.loads(index)["files"] if index else ():
+        content = store.read_if_there(folder / listed["file"])
+        yield listed["file"], content if content and zlib.crc32(content) == listed["crc32"] else None
+
+
+class _StatePickler(pickle.Pickler):
+    """Writes only the names of blobs, and collects their contents."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self.blobs: dict[str, bytes] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not Blobs:
+            return NotImplemented
+        self.blobs |= value
+        return Blobs, (dict.fromkeys(value, b""),)
+
+
+class _StateUnpickler(pickle.Unpickler):
+    blobs: dict[str, bytes]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._fill_in if found is Blobs else found
+
+    def _fill_in(self, names: dict[str, bytes]) -> Blobs:
+        return Blobs({name: self.blobs[name] for name in names if name in self.blobs})

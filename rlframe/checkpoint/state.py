@@ -10,12 +10,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.algos.generators import generator_states, preserving_generators, set_generator_states
 from rlframe.checkpoint import model as model_state
-from rlframe.checkpoint.conditions import changes
-from rlframe.checkpoint.files import Checkpoint
+from rlframe.checkpoint.exactness import changes
+from rlframe.checkpoint.files import Checkpoint, StateWriter
 from rlframe.checkpoint.learner import LearnerState
 from rlframe.checkpoint.replay_buffer import BufferState
 from rlframe.checkpoint.run import Run
-from rlframe.checkpoint.state_file import StateWriter
 from rlframe.datasets.vec_normalize import estimate_from_buffer
 from rlframe.envs.restore import EnvRestorer, Restored
 from rlframe.envs.seeding import Stream, first_seed

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlframe.algos.build import algorithm_class
 from rlframe.callbacks.best_model import Ranking, Record, record_of
-from rlframe.callbacks.metrics import no_success
+from rlframe.callbacks.evaluation import no_success
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.envs.isolated import EpisodePool
 from rlframe.envs.seeding import Stream, first_seed

@@ -9,11 +9,8 @@ from rlframe.algos.base import StopLearning
 from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.buffer_memory import BufferMemory, OutOfMemoryError
 from rlframe.callbacks.checkpoint import Checkpointer
-from rlframe.callbacks.early_stop import EarlyStop
-from rlframe.callbacks.evaluation import Evaluation
-from rlframe.callbacks.metrics import MetricChecks, MetricError
-from rlframe.callbacks.progress import Progress
-from rlframe.callbacks.scalars import Scalars
+from rlframe.callbacks.evaluation import EarlyStop, Evaluation, MetricChecks, MetricError
+from rlframe.callbacks.progress import Progress, Scalars
 from rlframe.checkpoint.model import update_count
 from rlframe.checkpoint.run import Run
 from rlframe.checkpoint.state import RunState

@@ -10,9 +10,9 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.algos.build import algorithm_class, build_model
+from rlframe.callbacks.collected_data import check_reset_steps_can_be_left_out
 from rlframe.callbacks.evaluation import keep_evaluations_apart
-from rlframe.callbacks.reset_steps import check_reset_steps_can_be_left_out
-from rlframe.checkpoint.conditions import current_conditions, default_threads
+from rlframe.checkpoint.exactness import current_conditions, default_threads
 from rlframe.checkpoint.run import Parts
 from rlframe.config.concealing import revealed
 from rlframe.config.schema import Settings

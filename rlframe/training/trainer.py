@@ -11,10 +11,8 @@ from functools import partial
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from rlframe.callbacks.own import OwnCallbacks
-from rlframe.callbacks.own_learn import OwnLearnCheck
-from rlframe.callbacks.played_actions import PlayedActions
-from rlframe.callbacks.reset_steps import ResetSteps
+from rlframe.callbacks.collected_data import PlayedActions, ResetSteps
+from rlframe.callbacks.user_callbacks import OwnCallbacks, OwnLearnCheck
 from rlframe.checkpoint.exactness import Exactness
 from rlframe.checkpoint.files import newest_good_checkpoint
 from rlframe.checkpoint.model import refuse_if_diverged
@@ -35,8 +33,7 @@ from rlframe.training.boundary import Boundary, StepsAfterInterruption
 from rlframe.training.build import build, own_callbacks
 from rlframe.training.summary import notes_on_envs, opening_summary
 from rlframe.warmstart.extend import UnfitTwinError, choose_twin
-from rlframe.warmstart.sources import WarmStart, has_sources
-from rlframe.warmstart.start import Resume, Start
+from rlframe.warmstart.start import Resume, Start, WarmStart, has_sources
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.callbacks.best_model import Ranking
-from rlframe.checkpoint.conditions import changes
+from rlframe.checkpoint.exactness import changes
 from rlframe.checkpoint.files import Checkpoint
 from rlframe.checkpoint.model import update_progress
 from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments

@@ -2,17 +2,27 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
 from rlframe.buffers.sizing import StartingPoint
 from rlframe.checkpoint.files import Checkpoint
+from rlframe.checkpoint.model import renormalize_last_observation
 from rlframe.checkpoint.run import Parts
 from rlframe.checkpoint.state import RunState
+from rlframe.config.schema import Settings
+from rlframe.errors import UsageError, about
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.recording import current_record
 from rlframe.runs.retention import set_damage_aside
 from rlframe.runs.status import Status
+from rlframe.warmstart.continue_from import Continuation, check_settings, has_same_envs
+from rlframe.warmstart.init_from import InitialWeights
+from rlframe.warmstart.prefill import InitialBuffer
+from rlframe.warmstart.source_run import SourceRun
 
 log = logging.getLogger(__name__)
 
@@ -79,3 +89,73 @@ class Resume(Start):
             with_constants=True,
         )
         checkpoint.free_memory()
+
+
+def has_sources(settings: Settings) -> bool:
+    return bool(settings.continue_from or settings.init_from or (settings.buffer and settings.buffer.prefill))
+
+
+class WarmStart(Start):
+    """Whatever is wrong with a source shows in the constructor or in `check`, before anything is written."""
+
+    has_sources = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._continued: SourceRun | None = None
+        self._continuation: Continuation | None = None
+        self._initial: InitialWeights | None = None
+        if source := settings.continue_from:
+            with about(f"continue_from: {source.path}"):
+                self._continued = run = SourceRun(source)
+                check_settings(run.settings, settings)
+            checkpoint = Checkpoint(run.checkpoint, run.manifest)
+            self.step = run.step
+            self.starting_point = StartingPoint(run.step, checkpoint.starting_point.prefilled)
+            self.conditions = checkpoint.conditions if has_same_envs(run.settings, settings) else {}
+        self._buffer = InitialBuffer(settings, self._continued) if settings.buffer else None
+        if self._buffer and settings.buffer and settings.buffer.policy == "fraction":
+            room = max(0, self._buffer.cells_needed() - self.starting_point.step)
+            self.starting_point = replace(self.starting_point, room=max(room, self._buffer.prefilled))
+
+    def check(self, parts: Parts) -> None:
+        model, settings = parts.model, self._settings
+        if self._continued:
+            with about(f"continue_from: {self._continued.folder}"):
+                self._continuation = Continuation(self._continued, model)
+        if settings.init_from:
+            self._initial = InitialWeights(settings.init_from, settings, model)
+        if self._buffer and isinstance(model, OffPolicyAlgorithm):
+            self._buffer.check(model, parts.pool)
+            prefilled = self.starting_point.prefilled + self._buffer.prefilled
+            self.starting_point = replace(self.starting_point, prefilled=prefilled, held=self._buffer.held)
+        elif self._buffer and self._buffer.prefilled:
+            raise UsageError(f"buffer.prefill: {type(model).__name__} keeps no replay buffer. Remove it.")
+
+    def restore(self, state: RunState, check_stop: Callable[[], None]) -> None:
+        model, buffer = state.run.model, self._buffer
+        if self._continued:
+            log.info(f"Continuing {self._continued.folder} from step {self._continued.step:,}.")
+            for note in self._continued.notes:
+                log.info(f"Note: {note}")
+        if self._initial:
+            self._initial.apply()
+        if buffer and isinstance(model, OffPolicyAlgorithm):
+            buffer.fill(model, state.buffer)
+        if self._continuation:
+            self._continuation.restore(state, check_stop)
+        if buffer and isinstance(model, OffPolicyAlgorithm):
+            buffer.finish(model)
+            self._shorten_warm_up(model, buffer)
+        if self._initial or (buffer and buffer.prefilled):
+            renormalize_last_observation(model)
+
+    def _shorten_warm_up(self, model: OffPolicyAlgorithm, buffer: InitialBuffer) -> None:
+        if buffer.lost_the_buffer:
+            log.warning("continue_from did not save its replay buffer, so this run warms up again.")
+            model.learning_starts = self.starting_point.step + max(
+                0, model.learning_starts - buffer.prefilled
+            )
+        else:
+            model.learning_starts = max(0, model.learning_starts - self.starting_point.prefilled)

@@ -17,7 +17,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.algos import OffPolicy, OnPolicy
-from rlframe.algos.q_learning import QLearning
+from rlframe.algos.dqn import QLearning
 from rlframe.algos.sac import TargetCritics
 from rlframe.algos.schedule import updates_between
 from rlframe.config.algo import AlgoSettings

@@ -6,7 +6,7 @@ import pytest
 from cases import SAC, WALK
 from comparing import differences, status
 
-from rlframe.callbacks.early_stop import reason_to_stop
+from rlframe.callbacks.evaluation import reason_to_stop
 from rlframe.config.compose import compose_job
 from rlframe.config.schema import EarlyStopSettings
 from rlframe.runs.identity import run_id

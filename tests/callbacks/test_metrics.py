@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.monitor import load_results
 
-from rlframe.callbacks.early_stop import reason_to_stop
+from rlframe.callbacks.evaluation import reason_to_stop
 from rlframe.cli import eval as eval_verb
 from rlframe.config.compose import compose_job
 from rlframe.config.schema import EarlyStopSettings

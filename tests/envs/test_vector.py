@@ -18,7 +18,7 @@ from vector_toys import LIMIT, OBSERVATIONS
 from watchers import seen
 
 import rlframe
-from rlframe.callbacks.reset_steps import mend_replay_buffer, mend_rollout
+from rlframe.callbacks.collected_data import mend_replay_buffer, mend_rollout
 from rlframe.cli import eval as eval_verb
 from rlframe.cli import export
 from rlframe.config.schema import EnvSettings

@@ -18,7 +18,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rlframe.buffers.storage import read_attributes, read_index, read_rows
-from rlframe.checkpoint.state_file import read_state
+from rlframe.checkpoint.files import read_state
 from rlframe.runs.folder import RunFolder
 from rlframe.snapshot import pickling
 from rlframe.snapshot.contents import Block

@@ -10,12 +10,32 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
+from rlframe.algos.base import Algorithm
 from rlframe.buffers.frames import rows_of
 from rlframe.buffers.rows import row_arrays
 from rlframe.config.schema import Settings
+from rlframe.envs.spaces import env_action_space, is_integer_box, to_env_actions
 from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.errors import UsageError
+
+
+class PlayedActions(BaseCallback):
+    """SB3 calls `on_step` after the env has stepped, and before it stores `buffer_actions`.
+
+    On-policy algorithms keep the action as it was sampled, since its probability enters their loss.
+    """
+
+    @staticmethod
+    def is_needed(model: Algorithm) -> bool:
+        return model.off_policy and is_integer_box(env_action_space(model.action_space))
+
+    def _on_step(self) -> bool:
+        actions: Any = self.locals["actions"]
+        actions[...] = to_env_actions(actions, self.model.action_space)
+        self.locals["buffer_actions"][...] = self.model.policy.scale_action(actions)
+        return True
+
 
 _OF_A_ROLLOUT = ("observations", "actions", "rewards", "returns", "values", "log_probs", "advantages")
 

@@ -13,7 +13,7 @@ from rlframe.checkpoint.run import Run
 from rlframe.config.schema import EarlyStopSettings, Settings
 from rlframe.envs.rendering import first_frame, frames_per_second
 from rlframe.errors import RunError
-from rlframe.loggers.film import Film
+from rlframe.loggers.tensorboard import Video
 from rlframe.policy.evaluate import Scores
 
 
@@ -34,7 +34,7 @@ class Evaluation:
         assert run.evaluator is not None and run.settings.callbacks.eval is not None
         self._run, self._best, self._each_step = run, best, each_step
         self._evaluator, self._every = run.evaluator, run.settings.callbacks.eval.every
-        self._is_filmed = run.settings.callbacks.eval.video
+        self._records_video = run.settings.callbacks.eval.video
         self._starts_from_a_model = bool(run.settings.init_from or run.settings.continue_from)
 
     def at_boundary(self, step: int, is_last: bool) -> None:
@@ -52,11 +52,11 @@ class Evaluation:
     def _evaluate(self, step: int, *, is_extra: bool) -> None:
         model, history = self._run.model, self._run.history
         pool = self._evaluator.pool
-        film = Film(frames_per_second(pool)) if self._is_filmed else None
-        watch = (lambda: film.add_step(lambda: first_frame(pool))) if film else lambda: None
+        video = Video(frames_per_second(pool)) if self._records_video else None
+        watch = (lambda: video.add_step(lambda: first_frame(pool))) if video else lambda: None
         scores = self._evaluator.evaluate(model, model.get_vec_normalize_env(), self._each_step, watch)
-        if film:
-            history.add_film("eval/video", film, step)
+        if video:
+            history.add_video("eval/video", video, step)
         check_evaluation(self._run, scores)
         history.evaluations.add(
             step, history.seconds, scores.returns, scores.lengths, scores.successes, scores.metrics

@@ -14,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import env_override
 from hydra.errors import HydraException
 
-from rlframe.cli.arguments import count, user_path
+from rlframe.cli.terminal import count, user_path
 from rlframe.config.nested import is_under
 from rlframe.config.overrides import key_of, overrides_from
 from rlframe.config.schema import Settings
@@ -155,7 +155,7 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     from rlframe.policy.files import find_policy, saved_policies
     from rlframe.results.held_out import choose_policy
-    from rlframe.results.saved_scores import save_score
+    from rlframe.results.scores import save_score
 
     extras: dict[str, Any] = {}
     settings, how = run.read_settings(), _how(options)
@@ -181,7 +181,7 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _evaluate_foreign(zip_file: Path, options: argparse.Namespace) -> dict[str, Any]:
-    from rlframe.cli.zoo.agent import saved_env
+    from rlframe.cli.zoo.experiment import saved_env
     from rlframe.config.compose import compose_job
     from rlframe.policy.foreign import ForeignPolicy
 

@@ -13,7 +13,7 @@ from hydra.core.utils import env_override
 
 from rlframe.buffers.frames import FrameArray, chunks
 from rlframe.buffers.rows import OBSERVATIONS, column_name
-from rlframe.cli.arguments import count
+from rlframe.cli.terminal import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.config.targets import import_from_working_directory, require_extra
 from rlframe.datasets.dataset import Dataset

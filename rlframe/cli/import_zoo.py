@@ -7,10 +7,9 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from rlframe.cli.arguments import user_path
-from rlframe.cli.zoo.algorithm import ALGORITHMS, algorithm_named_by
+from rlframe.cli.terminal import user_path
 from rlframe.cli.zoo.experiment import convert
-from rlframe.cli.zoo.hyperparams import read_zoo_file
+from rlframe.cli.zoo.hyperparams import ALGORITHMS, algorithm_named_by, read_zoo_file
 from rlframe.errors import UsageError
 from rlframe.runs.store import write_atomically
 from rlframe.text import printable

@@ -12,8 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlframe.cli.arguments import user_path
-from rlframe.cli.terminal import showing_progress
+from rlframe.cli.terminal import showing_progress, user_path
 from rlframe.config.job import Job
 from rlframe.config.schema import WandbSettings
 from rlframe.config.targets import import_from_working_directory
@@ -149,7 +148,7 @@ def _have_equal_weights(run: RunFolder, copy: RunFolder) -> bool:
 
 
 def _compare_scores(run: RunFolder, copy: RunFolder) -> str:
-    from rlframe.results.curves import RETURN, read_curve
+    from rlframe.results.scores import RETURN, read_curve
 
     first, second = (read_curve(each, RETURN) for each in (run, copy))
     if first is None or second is None:

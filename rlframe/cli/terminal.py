@@ -18,6 +18,10 @@ from rlframe.system.output import ignoring_output_errors
 if TYPE_CHECKING:
     from rlframe.runs.status import Status
 
+import argparse
+from contextlib import suppress
+from pathlib import Path
+
 
 class _Printer(logging.Handler):
     """Looks the streams up at each message, since the progress bar replaces them while it shows."""
@@ -131,3 +135,16 @@ def showing_progress() -> Iterator[Callable[["Status"], None]]:
         finally:
             printer.removeFilter(is_not_progress)
             bar.stop()
+
+
+def count(text: str, most: int = 10**15) -> int:
+    """1e5 and 100_000 too, as in overrides."""
+    with suppress(ValueError):
+        if (number := float(text)).is_integer() and 1 <= number <= most:
+            return int(number)
+    raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most:,}, not {text}")
+
+
+def user_path(text: str) -> Path:
+    """A shell leaves the ~ of --out=~/results as it is."""
+    return Path(text).expanduser()

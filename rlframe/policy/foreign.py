@@ -16,8 +16,7 @@ from rlframe.envs.spaces import Spaces, check_model_suits, model_action_space, p
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING, BEFORE_STACKING, shape_observations
 from rlframe.errors import UsageError, about
 from rlframe.policy.files import FOR_PREDICTION
-from rlframe.policy.model_zip import read_description, spaces_if_readable
-from rlframe.policy.normalization import find_statistics
+from rlframe.policy.model_zip import find_statistics, read_description, spaces_if_readable
 
 # Pickled functions, which only the Python that wrote them can load, and only training calls.
 _OF_TRAINING: dict[str, Any] = dict.fromkeys(

@@ -3,12 +3,19 @@
 import base64
 import io
 import json
+import logging
 import pickle
 import warnings
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
+from rlframe.config.schema import EnvSettings
+from rlframe.config.sources import statistics_of
+from rlframe.envs.factory import make_recipe
+from rlframe.envs.sampling import random_episodes
 from rlframe.envs.spaces import Spaces, parts_of
 from rlframe.errors import UsageError
 
@@ -70,3 +77,130 @@ class _Unpickler(pickle.Unpickler):
         if module.startswith("gym.spaces"):
             module = "gymnasium" + module.removeprefix("gym")
         return super().find_class(module, name)
+
+
+log = logging.getLogger(__name__)
+
+_MARGIN = 2.0  # by which an observation must be further off than any that the env was seen to give
+
+
+def find_statistics(zip_file: Path, env: EnvSettings, how_to_give: str) -> Path | None:
+    """The file that lies with the model. Refuses a model that reads normalised observations and has none."""
+    description = read_description(zip_file)
+    verdict = _shown_by_the_zip(zip_file, description)
+    if verdict is False:
+        # An on-policy model that had no VecNormalize: any file beside it is another model's.
+        return statistics_of(zip_file) if description.get("_last_original_obs") else None
+    if file := statistics_of(zip_file):
+        return file
+    is_declared_raw = env.normalize and not env.norm_obs
+    if not is_declared_raw and (verdict or _differs_from_the_env(description, env)):
+        raise UsageError(
+            "it shows signs of having been trained under VecNormalize, and has no statistics beside it. "
+            f"{how_to_give}\nIf its observations were not normalised, say so with env.normalize=true "
+            "env.norm_obs=false, and add env.norm_reward=false if its rewards were not either."
+        )
+    return None
+
+
+def _shown_by_the_zip(zip_file: Path, description: dict[str, Any]) -> bool | None:
+    """Whether the model read normalised observations. None if the zip alone cannot tell."""
+    if not description.get("_last_obs"):  # it has never learned, or was saved without its last observation
+        return None
+    if "gae_lambda" in description or "n_delta" in description:  # on-policy, or ARS
+        return bool(description.get("_last_original_obs"))
+    if (pair := _last_observations(description)) is None:
+        return None
+    seen, raw = pair
+    if any(seen[key].dtype != raw[key].dtype for key in seen):  # VecNormalize gives float32
+        return True
+    if all(part.dtype != np.float32 or np.array_equal(part, raw[key]) for key, part in seen.items()):
+        return False
+    saved = spaces_if_readable(zip_file)
+    for key, space in parts_of(saved.observations).items() if saved else ():
+        # A stack is padded with zeros, which its space may not include.
+        if all(row in space for row in raw[key]) and any(row not in space and row.all() for row in seen[key]):
+            return True
+    return None
+
+
+def _last_observations(description: dict[str, Any]) -> list[dict[Any, np.ndarray]] | None:
+    """`_last_obs` and `_last_original_obs`, by key."""
+    try:
+        pair = [unpickled_attribute(description, name) for name in ("_last_obs", "_last_original_obs")]
+    except (ImportError, AttributeError, KeyError, TypeError, ValueError):
+        return None
+    return [_by_key(each) for each in pair]
+
+
+def _differs_from_the_env(description: dict[str, Any], env: EnvSettings) -> bool:
+    """Whether an off-policy model's last observation is one that the env would hardly have given."""
+    if env.vec_wrappers or (pair := _last_observations(description)) is None:
+        return False
+    keys = [key for key, part in pair[0].items() if part.dtype == np.float32]
+    if env.frame_stack > 1:
+        return not all(_is_next_stack(pair[0][key], pair[1][key], env.frame_stack) for key in keys)
+    seen, before = (_flat(each, keys) for each in pair)
+    try:
+        played = random_episodes(make_recipe(env, for_eval=True), env.n) if env.restore != "reset" else []
+        episodes = [_flat(_by_key(episode), keys) for episode in played]
+    except Exception:  # the env may allow no second instance, or refuse a random action
+        log.debug("The env could not be sampled.", exc_info=True)
+        return False
+    if len(episodes) < 2 or episodes[0].shape[1] != seen.shape[1]:
+        return False
+    return 2 * sum(map(RawObservations(episodes).exclude, seen, before)) >= len(seen)  # a row for each env
+
+
+class RawObservations:
+    """Judges observations by flat ones from episodes of random play, in units of their spread."""
+
+    def __init__(self, episodes: list[np.ndarray]) -> None:
+        self._all = everything = np.concatenate(episodes)
+        self._firsts = np.array([episode[0] for episode in episodes])
+        varies = np.ptp(everything, axis=0) > 0  # of the other features, random play tells nothing
+        self._mean, self._std = everything.mean(axis=0), np.where(varies, everything.std(axis=0), np.inf)
+        self._longest_step = max(self._length(np.diff(each, axis=0)).max(initial=0) for each in episodes)
+        # How far a raw observation may lie from those of all other episodes.
+        self._gap = self._gap_of_firsts = 0.0
+        owners = np.repeat(np.arange(len(episodes)), [len(episode) for episode in episodes])
+        for index, episode in enumerate(episodes):
+            others = self._length(everything[owners != index] - episode[-1]).min()
+            other_firsts = self._length(np.delete(self._firsts, index, axis=0) - episode[0]).min()
+            self._gap, self._gap_of_firsts = max(self._gap, others), max(self._gap_of_firsts, other_firsts)
+
+    def exclude(self, seen: np.ndarray, before: np.ndarray) -> bool:
+        """Whether `seen` can hardly be the raw observation that followed the raw observation `before`."""
+        # A trained policy reaches states that random play does not, and `before` shows how far out they lie.
+        strangeness, usual = (self._length(self._all - each).min() for each in (seen, before))
+        as_a_step, as_a_start = self._length(seen - before), self._length(self._firsts - seen).min()
+        is_no_state = strangeness > max(_MARGIN * usual, self._gap) and as_a_start > self._gap_of_firsts
+        is_no_step = as_a_step > _MARGIN * self._longest_step * (1 + usual)
+        is_no_start = as_a_start > _MARGIN * self._gap_of_firsts
+        as_normalized = self._length(seen - (before - self._mean) / self._std)
+        is_better_explained = 1.5 * _MARGIN * as_normalized < min(as_a_step, as_a_start)
+        return bool(is_no_state or (is_no_step and is_no_start) or is_better_explained)
+
+    def _length(self, differences: np.ndarray) -> Any:
+        return np.linalg.norm(differences / self._std, axis=-1)
+
+
+def _is_next_stack(stacks: np.ndarray, before: np.ndarray, depth: int) -> bool:
+    """Whether each stack holds the newer frames of the one before it, or zeros as at an episode's start."""
+
+    def follows(stack: np.ndarray, previous: np.ndarray, axis: int) -> bool:
+        stack, previous = np.moveaxis(stack, axis, 0), np.moveaxis(previous, axis, 0)
+        size = len(stack) // depth
+        return np.array_equal(stack[:-size], previous[size:]) or not stack[:-size].any()
+
+    axes = [axis for axis in (1, stacks.ndim - 1) if stacks.shape[axis] % depth == 0]
+    return not axes or any(all(map(follows, stacks, before, [axis - 1] * len(stacks))) for axis in axes)
+
+
+def _by_key(observations: Any) -> dict[Any, np.ndarray]:
+    return dict(observations) if isinstance(observations, dict) else {None: observations}
+
+
+def _flat(observations: dict[Any, np.ndarray], keys: list[Any]) -> np.ndarray:
+    parts = [observations[key].reshape(len(observations[key]), -1) for key in keys]
+    return np.concatenate(parts, axis=1, dtype=np.float64)

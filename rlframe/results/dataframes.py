@@ -10,10 +10,9 @@ import pandas as pd
 
 from rlframe.config.schema import Mode
 from rlframe.errors import UsageError, did_you_mean
-from rlframe.results import editions
-from rlframe.results.curves import RETURN, logged_names
-from rlframe.results.groups import Group, Scoring, gather
-from rlframe.results.labels import as_texts
+from rlframe.results import lineage
+from rlframe.results.groups import Group, Scoring, as_texts, gather
+from rlframe.results.scores import RETURN, logged_names
 from rlframe.results.statistics import bootstrap_interval, interquartile_mean
 from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.inputs.record import describe
@@ -127,7 +126,7 @@ class Results:
 def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
     counted = group.counted
     inexact, left_out = sum(not run.exact for run in counted), len(group.runs) - len(counted)
-    code = describe(editions.differences(group.inputs, group.inputs))
+    code = describe(lineage.differences(group.inputs, group.inputs))
     versions = _mixed([run.versions for run in counted])
     outdated = [run for run in group.runs if run.outdated_by]
     edited = describe(each for run in outdated for each in run.outdated_by)
@@ -137,7 +136,7 @@ def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
         f"includes {inexact} inexact": inexact,
         f"{left_out} left out": left_out,
         f"{len(outdated)} from before a change to {edited}": outdated,
-        "runs of newer code or data have not finished": editions.differences(newer, group.inputs),
+        "runs of newer code or data have not finished": lineage.differences(newer, group.inputs),
         "training return: it has no evaluations": group.source == "training",
         f"from {group.source}": name_the_source and group.source,
         f"forks of {plural(seeds, 'independent seed')}": seeds < len(counted),

@@ -2,22 +2,29 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rlframe.config.nested import flatten
+from rlframe.config.algo import Linear
+from rlframe.config.nested import flatten, is_under
 from rlframe.config.roles import Role
 from rlframe.config.schema import BestModelSettings, EvalSettings, Mode, Settings, keys_with
 from rlframe.errors import UsageError, did_you_mean
-from rlframe.results import editions
-from rlframe.results.curves import RETURN, UNREADABLE, Curve
-from rlframe.results.labels import Label, label_all
-from rlframe.results.lineage import Lineage, versions_of
-from rlframe.results.saved_scores import changed_arguments, read_scores
+from rlframe.results.lineage import (
+    Lineage,
+    code_label,
+    differences,
+    of_the_task,
+    outdated_by,
+    settings_from_inputs,
+    versions_of,
+    why_left_out,
+)
+from rlframe.results.scores import RETURN, UNREADABLE, Curve, changed_arguments, read_scores
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.record import Input, Record
 from rlframe.runs.survey import RunInfo
@@ -26,6 +33,24 @@ from rlframe.text import format_setting
 _MOST_VALUES_SHOWN = 12
 _HELD_OUT_NAMES = {RETURN: "mean_return", "mean_reward": "mean_return", "mean_ep_length": "mean_length"}
 _HELD_OUT_NAMES["mean_wrapped_reward"] = "mean_wrapped_return"
+
+
+# Where these differ, two algorithms did not face the same task. The last two stand for a run's inputs.
+_TASK_KEYS = (*keys_with(Role.DEFINES_TASK), "code", "env_set")
+_EXTENDED = "extended_from"
+_MOST_IN_A_LEGEND = 3
+
+Texts = dict[str, str]
+
+
+class Label(NamedTuple):
+    full: str
+    short: str
+    """For a legend: with many settings, only as many as make it unique."""
+    method: str = ""
+    """The part that names the same thing on another env."""
+    task: str = ""
+    """The env, and the rest."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +167,7 @@ def gather(
         found = _selected(found, key, values)
     found = found if scoring.trials else _without_trials(found)
     kinds = [json.dumps(settings, sort_keys=True) for _, settings, _ in found]
-    swept = editions.settings_from_inputs([run.inputs for run, _, _ in found], kinds)
+    swept = settings_from_inputs([run.inputs for run, _, _ in found], kinds)
     groups: dict[str, Group] = {}
     for (run, settings, preset), from_inputs in zip(found, swept, strict=True):
         settings |= from_inputs
@@ -217,14 +242,14 @@ def _label_other_code(groups: list[Group]) -> None:
     for group in groups:
         by_env[group.env_id].append(group)
     for on_env in by_env.values():
-        records = editions.of_the_task(record for group in on_env for record in group.inputs)
-        differing = {each.key for each in editions.differences(records, records)}
+        records = of_the_task(record for group in on_env for record in group.inputs)
+        differing = {each.key for each in differences(records, records)}
         for group in on_env if differing else ():
             own = {
                 key: record.inputs[key] for record in group.inputs for key in differing & record.inputs.keys()
             }
             own = {key: each for key, each in own.items() if f"env_set.{each.name}" not in group.settings}
-            group.settings |= {"code": editions.label(own.values())} if own else {}
+            group.settings |= {"code": code_label(own.values())} if own else {}
 
 
 def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
@@ -232,14 +257,14 @@ def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
     newest_first = sorted(group.runs, key=lambda run: -run.inputs.created)
     results = [run for run in newest_first if run.state == "finished" and not run.folder.is_set_aside]
     if not scoring.any_code:
-        for run, changes in zip(results, editions.outdated_by([run.inputs] for run in results), strict=True):
+        for run, changes in zip(results, outdated_by([run.inputs] for run in results), strict=True):
             run.outdated_by = changes
     for run in newest_first if scoring.any_code else group.runs:  # of two runs of one seed, the newer counts
         reasons = {
             str(run.folder.why_set_aside): run.folder.is_set_aside,
             "a tuning trial": run.is_trial and not scoring.trials,
             run.state: run.state != "finished",
-            editions.why_left_out(run.outdated_by): run.outdated_by,
+            why_left_out(run.outdated_by): run.outdated_by,
             "a second copy of this run": run.copy_of in ids,
             "inexact": scoring.exact_only and not run.exact,
             scoring.why_no_score: run.score is None,
@@ -289,3 +314,62 @@ def _order(group: Group) -> tuple[Any, ...]:
         for value in group.settings.values()
     ]
     return group.env_id, group.settings["algo.name"], values
+
+
+def label_all(settings: Sequence[dict[str, Any]]) -> list[Label]:
+    """Names each group by the settings that tell it apart. Each has dotted keys, `preset` among them."""
+    everyone = list(map(as_texts, settings))
+    labels: dict[int, Label] = {}
+    for on_env in _split(everyone, "env.id"):
+        of_the_task = [key for key in _differing(on_env) if is_under(key, *_TASK_KEYS)]
+        always = of_the_task + sorted({key for each in on_env for key in each if key.startswith("held_out.")})
+        for rivals in _split(on_env, "algo.name"):
+            apart = [key for key in _differing(rivals) if key not in (*always, "preset", _EXTENDED)]
+            others = telling = [*apart, _EXTENDED]
+            if len(apart) > _MOST_IN_A_LEGEND:
+                telling = [*_enough_to_tell(rivals, always, ["name", "preset", *apart]), _EXTENDED]
+            more = " …" if set(others) - set(telling) else ""
+            budgets = {own[_EXTENDED] for own in rivals if _EXTENDED in own}
+            for own in rivals:
+                full, short = (_text(own, "algo.name", keys + always) for keys in (others, telling))
+                # Another env may have had another budget, and that alone makes no other method.
+                method = _text(own, "algo.name", others if len(budgets) > 1 else apart)
+                method += " extended" * (_EXTENDED in own and len(budgets) == 1)
+                labels[id(own)] = Label(full, short + more, method, _text(own, "env.id", always))
+    return [labels[id(own)] for own in everyone]
+
+
+def _split(groups: Sequence[Texts], key: str) -> list[list[Texts]]:
+    values = dict.fromkeys(group[key] for group in groups)
+    return [[group for group in groups if group[key] == value] for value in values]
+
+
+def as_texts(settings: dict[str, Any]) -> Texts:
+    """With a linear schedule as one setting."""
+    values = dict(settings)
+    for key in [key.removesuffix(".schedule") for key in settings if key.endswith(".schedule")]:
+        if key.startswith("algo.") and settings[f"{key}.schedule"] == "linear":
+            _, start, end, until = (values.pop(f"{key}.{part}", None) for part in Linear.model_fields)
+            values[key] = f"lin_{start}" + bool(end) * f"_to_{end}" + (until != 1) * f"_by_{until}"
+    return {key: format_setting(value, digits=15) for key, value in values.items()}
+
+
+def _differing(groups: Sequence[Texts]) -> list[str]:
+    keys = sorted({key for group in groups for key in group})
+    return [key for key in keys if _count_kinds(groups, [key]) > 1]
+
+
+def _enough_to_tell(groups: Sequence[Texts], shown: list[str], candidates: list[str]) -> list[str]:
+    chosen: list[str] = []
+    for key in candidates:
+        if _count_kinds(groups, [*shown, *chosen, key]) > _count_kinds(groups, [*shown, *chosen]):
+            chosen.append(key)
+    return chosen
+
+
+def _count_kinds(groups: Sequence[Texts], keys: list[str]) -> int:
+    return len({tuple(map(group.get, keys)) for group in groups})
+
+
+def _text(own: Texts, first: str, keys: Iterable[str]) -> str:
+    return " ".join([own[first], *(f"{k.removeprefix('algo.')}={own[k]}" for k in keys if k in own)])

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from rlframe.results.aggregate import Aggregate
-from rlframe.results.curves import RETURN
 from rlframe.results.dataframes import STATISTICS, Results
 from rlframe.results.groups import Scoring
+from rlframe.results.scores import RETURN
 from rlframe.text import format_return, plural, spreadsheet_cell
 
 # pandas escapes LaTeX's special characters. These ones would still print as others in a text font.

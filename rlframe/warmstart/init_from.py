@@ -19,8 +19,7 @@ from rlframe.datasets.vec_normalize import adopt_statistics, read_statistics, un
 from rlframe.envs.spaces import check_model_suits, parts_of, spaces_of
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING
 from rlframe.errors import UsageError, about
-from rlframe.policy.model_zip import read_description, spaces_if_readable
-from rlframe.policy.normalization import find_statistics
+from rlframe.policy.model_zip import find_statistics, read_description, spaces_if_readable
 
 log = logging.getLogger(__name__)
 

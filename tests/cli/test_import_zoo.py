@@ -11,10 +11,8 @@ from omegaconf import OmegaConf
 
 import rlframe
 from rlframe.cli.import_zoo import main
-from rlframe.cli.zoo.algorithm import algorithm_named_by
-from rlframe.cli.zoo.entry import read_expression
 from rlframe.cli.zoo.experiment import convert
-from rlframe.cli.zoo.hyperparams import read_zoo_file
+from rlframe.cli.zoo.hyperparams import algorithm_named_by, read_expression, read_zoo_file
 from rlframe.config.compose import compose_job
 from rlframe.config.nested import select
 from rlframe.errors import UsageError

@@ -189,7 +189,7 @@ def test_each_job_of_a_sweep_gets_its_own_envs_preset():
 
 
 def test_the_best_trials_experiment_keeps_a_value_that_another_envs_preset_has():
-    from rlframe.sweeps.optuna.report import experiment_text
+    from rlframe.sweeps.optuna.study import experiment_text
 
     overrides = ["env.id=Hopper-v5", "algo.gamma=0.98"]
     write("conf/experiment/best.yaml", experiment_text(planner_for(), overrides, ""))

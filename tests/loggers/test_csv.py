@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlframe.loggers.csv import ProgressCsv
-from rlframe.results.curves import read_curve
+from rlframe.results.scores import read_curve
 from rlframe.runs.folder import RunFolder
 
 

@@ -18,7 +18,7 @@ from rlframe.cli import eval as eval_verb
 from rlframe.cli import export
 from rlframe.config.schema import EnvSettings
 from rlframe.errors import UsageError
-from rlframe.policy.normalization import find_statistics
+from rlframe.policy.model_zip import find_statistics
 
 FAR = ["env.id=space_toys.Far", "total_timesteps=96", "callbacks.eval.episodes=1"]
 WRAPPED = "env.vec_wrappers=[stable_baselines3.common.vec_env.VecNormalize]"

@@ -18,16 +18,14 @@ import rlframe
 from rlframe.cli import eval as eval_verb
 from rlframe.cli import report
 from rlframe.cli import status as status_verb
+from rlframe.cli.report import replacing_report
 from rlframe.config.compose import compose_job
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
-from rlframe.results.aggregate import aggregate
-from rlframe.results.curves import Curve
-from rlframe.results.groups import Group, ScoredRun, Scoring, gather
-from rlframe.results.labels import Label, label_all
+from rlframe.results.aggregate import aggregate, read_references
+from rlframe.results.groups import Group, Label, ScoredRun, Scoring, gather, label_all
 from rlframe.results.plots import write_curves
-from rlframe.results.references import read_references
-from rlframe.results.report_folder import replacing_report
+from rlframe.results.scores import Curve
 from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.identity import learning_settings, run_id
 from rlframe.runs.survey import survey
@@ -335,7 +333,7 @@ def test_a_task_on_which_all_runs_tie_decides_nothing(copies):
 
 def test_a_tuning_trial_is_no_fresh_seed(copies):
     optuna = pytest.importorskip("optuna")
-    from rlframe.sweeps.optuna.storage import opened
+    from rlframe.sweeps.optuna.study import opened
 
     def rename(run):
         return run.rename(run.with_name(f"seed-{run.name}"))

@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
 import gymnasium as gym
@@ -15,12 +16,20 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
-from rlframe.cli.zoo.algorithm import ALGORITHMS
-from rlframe.cli.zoo.entry import ClassName, Entry, as_data, as_mapping, checked
+from rlframe.cli.zoo.hyperparams import (
+    ALGORITHMS,
+    ClassName,
+    Entry,
+    as_data,
+    as_mapping,
+    checked,
+    read_zoo_file,
+)
 from rlframe.config.algo import AlgoSettings
 from rlframe.config.compose import composing
 from rlframe.config.job import make_job
 from rlframe.config.presets import is_atari
+from rlframe.config.sources import zoo_folders
 from rlframe.config.targets import locate
 from rlframe.config.values import Count, Integer, NonNegative, OneOrMore, expecting
 from rlframe.errors import UsageError, did_you_mean
@@ -379,3 +388,13 @@ def _literal(value: Any) -> Any:
     if value == "???":
         raise UsageError("a config reads ??? as a missing value. Replace it.")
     return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def saved_env(model: Path) -> dict[str, Any]:
+    """As rlframe's `env` settings. Empty if the model is not in one of the Zoo's folders."""
+    files = [folder / "config.yml" for folder in (model.with_suffix(""), *zoo_folders(model.parent))]
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        return {}
+    ((name, settings), *_) = read_zoo_file(file).entries.items()
+    env = env_section(Entry(name, settings), algo="")
+    return {key: value for key, value in env.items() if key not in ("n", "metrics")}

@@ -32,9 +32,8 @@ from rlframe.runs.inputs.record import Input, describe
 from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launch import choose_launch, wait_for
 from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_scores
-from rlframe.sweeps.optuna.report import BEST_FILE, conclude, experiment_text, trial_row
 from rlframe.sweeps.optuna.space import TuningOptions, make_space
-from rlframe.sweeps.optuna.storage import StudyFile, opened
+from rlframe.sweeps.optuna.study import BEST_FILE, StudyFile, conclude, experiment_text, opened, trial_row
 from rlframe.sweeps.plan import PlannedRun, Planner
 from rlframe.sweeps.preflight import preflight
 from rlframe.sweeps.studies import TRIAL_FILE, runs_of_study

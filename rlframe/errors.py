@@ -3,10 +3,12 @@
 import difflib
 import signal
 import sysconfig
+import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 WORKER_NOTE = "In the env worker:\n"
 _CALLERS = ("hydra", "omegaconf", "stable_baselines3", "sb3_contrib", "gymnasium", "torch")
@@ -89,3 +91,18 @@ def _is_a_caller(frame: traceback.FrameSummary) -> bool:
 
 def _is_in(frame: traceback.FrameSummary, folder: Path) -> bool:
     return Path(frame.filename).is_relative_to(folder)
+
+
+T = TypeVar("T")
+
+
+def retry(action: Callable[[], T], is_temporary: Callable[[Exception], bool], pauses: Iterable[float]) -> T:
+    """Waits for each of `pauses` in turn, in seconds, and raises the error that follows the last."""
+    for pause in pauses:
+        try:
+            return action()
+        except Exception as error:
+            if not is_temporary(error):
+                raise
+        time.sleep(pause)
+    return action()

@@ -8,7 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlframe.envs.vec_wrappers import has_images
 from rlframe.errors import UsageError
-from rlframe.system.slots import SLOT
+from rlframe.system.resources import SLOT
 
 _LARGE_PRODUCT = 512 * 512 * 256  # a layer's weights times the batch; an estimate, which no GPU has checked
 

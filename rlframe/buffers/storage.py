@@ -150,7 +150,7 @@ def write_rows(
             segments.append(_new_segment(row))
         row = min(end, segments[-1].start + rows_per_file)
         segments[-1] = _extend(folder, segments[-1], row, arrays, index)
-    store.fsync_by_commit(folder)
+    store.fsync_before_commit(folder)
     return replace(index, segments=tuple(segments))
 
 
@@ -243,7 +243,7 @@ def _extend(folder: Path, segment: Segment, end: int, arrays: Mapping[str, Any],
             for data in _encode(arrays, np.arange(start, min(start + step, end)) % index.capacity, index):
                 crc, size = zlib.crc32(data, crc), size + len(data)
                 file.write(data)
-    store.fsync_by_commit(folder / segment.file)
+    store.fsync_before_commit(folder / segment.file)
     return replace(segment, rows=end - segment.start, crc32=crc, size=size)
 
 

@@ -144,8 +144,8 @@ class StateWriter:
         path, content = self._folder / f"{secrets.token_hex(4)}.pkl", pickle.dumps(blobs)
         self._folder.mkdir(exist_ok=True)
         path.write_bytes(content)
-        store.fsync_by_commit(path)
-        store.fsync_by_commit(self._folder)
+        store.fsync_before_commit(path)
+        store.fsync_before_commit(self._folder)
         return BlobFile(path.name, len(content), zlib.crc32(content), frozenset(blobs))
 
 

@@ -32,7 +32,7 @@ from rlframe.runs.status import Status
 from rlframe.sweeps.job import Submitter, current_assignment
 from rlframe.sweeps.plan import refuse_minimising
 from rlframe.system.output import ignoring_output_errors
-from rlframe.system.slots import holding_a_slot
+from rlframe.system.resources import holding_a_slot
 from rlframe.training.run import run_job
 
 log = logging.getLogger(__name__)

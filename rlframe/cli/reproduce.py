@@ -19,7 +19,7 @@ from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import MODEL, REPRODUCED, RunFolder
-from rlframe.runs.inputs.packages import requirement
+from rlframe.runs.inputs.modules import requirement
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import DATA, Input, Record, describe
 from rlframe.runs.status import Status

@@ -23,9 +23,8 @@ from rlframe.runs.folder import RunFolder, find_runs
 from rlframe.runs.identity import run_id
 from rlframe.runs.inputs.declared import changed_variables
 from rlframe.runs.inputs.project import Project
-from rlframe.runs.overview import count_states
-from rlframe.runs.requeue import requeueing
-from rlframe.runs.survey import RunInfo, survey
+from rlframe.runs.queue import requeueing
+from rlframe.runs.survey import RunInfo, count_states, survey
 from rlframe.sweeps.grid import GridOptions, complete
 from rlframe.sweeps.launch import choose_launch
 from rlframe.sweeps.plan import PlannedRun

@@ -6,8 +6,7 @@ import json
 from rlframe.config.targets import import_from_working_directory
 from rlframe.runs.folder import find_runs
 from rlframe.runs.inputs.project import Projects
-from rlframe.runs.overview import overview
-from rlframe.runs.survey import survey
+from rlframe.runs.survey import overview, survey
 
 
 def main(arguments: list[str]) -> None:

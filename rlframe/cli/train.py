@@ -10,7 +10,7 @@ from rlframe.config.compose import AS_RLFRAME, composing
 from rlframe.config.hydra_internals import create_hydra, get_args_parser, show
 from rlframe.config.overrides import first_job, normalize_override
 from rlframe.errors import UsageError
-from rlframe.runs.requeue import requeueing
+from rlframe.runs.queue import requeueing
 
 
 def main(arguments: list[str]) -> None:

@@ -25,8 +25,7 @@ from rlframe.config.job import Job, make_job
 from rlframe.config.limits import check_yaml_file
 from rlframe.config.nested import flatten
 from rlframe.config.overrides import key_of, normalize_override
-from rlframe.config.preset_layer import PresetLayer
-from rlframe.config.presets import builtin_config_dir, options, project_config_dirs
+from rlframe.config.presets import PresetLayer, builtin_config_dir, options, project_config_dirs
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError, did_you_mean
 

@@ -37,8 +37,14 @@ from omegaconf import DictConfig, OmegaConf
 from rlframe.config.interpolation import check_expansion
 from rlframe.config.limits import check_yaml_file
 from rlframe.config.overrides import first_job, is_for_hydra, key_of, parse, refuse_commas
-from rlframe.config.preset_layer import SELECTORS, PresetLayer, tuned
-from rlframe.config.presets import builtin_config_dir, options, project_config_dirs
+from rlframe.config.presets import (
+    SELECTORS,
+    PresetLayer,
+    builtin_config_dir,
+    options,
+    project_config_dirs,
+    tuned,
+)
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 

@@ -106,7 +106,7 @@ def detached(node: DictConfig | ListConfig) -> Any:
 
 
 @contextmanager
-def as_in_its_job(config: DictConfig) -> Iterator[None]:
+def hydra_job_context(config: DictConfig) -> Iterator[None]:
     """Lets `${hydra:...}` resolve in a config that still has its `hydra` node, before its job starts."""
     outer = HydraConfig.instance().cfg
     if "hydra" in config:

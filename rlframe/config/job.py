@@ -1,7 +1,7 @@
 """From a composed Hydra config to the settings of one run."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -11,22 +11,23 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
 from rlframe.config import secrets
-from rlframe.config.concealing import Key, concealed, find_secrets
 from rlframe.config.interpolation import (
-    as_in_its_job,
     check_expansion,
     check_output_dir,
     check_own_keys,
+    hydra_job_context,
     runtime_paths,
 )
-from rlframe.config.nested import flatten, is_under, select
+from rlframe.config.nested import flatten, is_under, map_text, select
 from rlframe.config.overrides import key_of
-from rlframe.config.preset_layer import PresetLayer, with_current_preset
-from rlframe.config.presets import hydra_node, is_atari, user_config_dirs
+from rlframe.config.presets import PresetLayer, hydra_node, is_atari, user_config_dirs, with_current_preset
 from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
 from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
 
+Key = tuple[str, ...]
+# These say where the run's folder is, which is no secret from someone who can read the folder.
+_PUBLIC = ("output_dir", "hydra_paths")
 # Each of SB3's per-vector-step arguments, and the per-transition key that it replaces.
 _REPLACES = {"gradient_steps": "replay_ratio", "train_freq": "train_every", "n_steps": "rollout_size"}
 _BUFFER_ALIASES = {"buffer_size": "size", "replay_buffer_class": "_target_", "replay_buffer_kwargs": "kwargs"}
@@ -62,7 +63,7 @@ class Job:
     is_stored: bool = False
     """Its settings were read from the run's folder, so none of them is merely a default."""
 
-    def types(self, key: str) -> bool:
+    def is_overridden(self, key: str) -> bool:
         """Whether the command line gives this dotted key, by itself or inside a dict."""
         leaf = key.rpartition(".")[2]
         return any(is_under(key, key_of(override)) and leaf in override for override in self.overrides)
@@ -108,7 +109,7 @@ def _make_job(config: DictConfig, variables_read: dict[str, str]) -> Job:
     _undo_chdir(values, written)
     settings = Settings.from_dict(values)
     check_output_dir(settings)
-    secrets.leave_visible(settings.output_dir)
+    secrets.mark_public(settings.output_dir)
     settings = concealed(settings, {_without_alias(key): names for key, names in secret_keys.items()})
     return Job(settings, overrides, notes, env_set, written if hydra else None)
 
@@ -118,7 +119,7 @@ def _with_its_preset(config: DictConfig) -> DictConfig:
     env = config.get("env") if PresetLayer.of(config) else None
     if not (isinstance(env, DictConfig) and OmegaConf.is_interpolation(env, "id") and hydra_node(config)):
         return with_current_preset(config)
-    with as_in_its_job(config), env_override(dict(HydraConfig.get().job.env_set)):
+    with hydra_job_context(config), env_override(dict(HydraConfig.get().job.env_set)):
         return with_current_preset(config)
 
 
@@ -129,7 +130,7 @@ def _resolve(config: DictConfig, written: dict[str, Any]) -> tuple[dict[str, Any
         values = copy.deepcopy({key: written[key] for key in keys})
         if "${" not in str(values) and "???" not in str(values):
             return values, {}
-    with as_in_its_job(config):
+    with hydra_job_context(config):
         env_set = dict(HydraConfig.get().job.env_set) if "hydra" in written else {}
         with env_override(env_set):
             values = {key: config[key] for key in keys}
@@ -240,3 +241,67 @@ def _notes_on_unused(values: dict[str, Any], chosen: Collection[str]) -> list[st
         for name in names
         if (key := f"{switch.rpartition('.')[0]}.{name}") in chosen
     ]
+
+
+def find_secrets(
+    written: dict[str, Any], resolved: dict[str, Any], read: Mapping[str, str], env_set: Mapping[str, str]
+) -> dict[Key, dict[str, str]]:
+    """For each setting that holds a variable's text, the name of the variable behind each such text.
+
+    `written` is the config before its interpolations were `resolved`, and `read` has the variables that
+    they read. A setting that repeats the text of an `env_set` variable gives it away just the same.
+    """
+    if not (read or env_set):
+        return {}
+    from_env_set = {text: name for name, value in env_set.items() for text in secrets.texts_in(str(value))}
+    copied = select(written, "hydra.job.env_copy", [])  # Hydra puts these in env_set too
+    from_read = {text: name for name, value in read.items() for text in secrets.texts_in(value)}
+    found = {}
+    for key, as_written, value in _leaves(written, resolved):
+        candidates = {
+            text: name
+            for text, name in from_env_set.items()
+            if "env_set" in as_written or (len(text) >= secrets.DISTINCTIVE_LENGTH and name not in copied)
+        }
+        if "${" in as_written.replace("${tuned:", ""):
+            candidates |= from_read
+        texts: list[str] = []
+        map_text(value, texts.append)
+        held = {text: name for text, name in candidates.items() if any(text in each for each in texts)}
+        if held and key[0] not in _PUBLIC:
+            found[key] = held
+    return found
+
+
+def concealed(settings: Settings, found: Mapping[Key, Mapping[str, str]]) -> Settings:
+    """A setting that takes only a few fixed words, such as `device`, holds no secret and stays as it is."""
+    for key, names in found.items():
+        placeholders = {text: secrets.placeholder(name, text) for text, name in names.items()}
+        try:
+            settings = Settings.from_dict(_replaced_under(settings.to_dict(), key, placeholders))
+        except UsageError:
+            secrets.forget(placeholders.values())
+    return settings
+
+
+def revealed(settings: Settings) -> Settings:
+    """For building an env or a model. Nothing that is written to disk may come from the result."""
+    values = settings.to_dict()
+    plain = secrets.reveal(values)
+    return settings if plain is values else Settings.from_dict(plain)
+
+
+def _leaves(written: Any, resolved: Any, key: Key = ()) -> Iterator[tuple[Key, str, Any]]:
+    if isinstance(written, dict) and isinstance(resolved, dict):
+        for name, value in resolved.items():
+            yield from _leaves(written.get(name), value, (*key, name))
+    else:
+        yield key, str(written), resolved
+
+
+def _replaced_under(values: Any, key: Key, placeholders: Mapping[str, str]) -> Any:
+    if key and isinstance(values, dict):
+        if key[0] not in values:
+            return values
+        return values | {key[0]: _replaced_under(values[key[0]], key[1:], placeholders)}
+    return map_text(values, lambda text: secrets.replace_texts(text, placeholders, whole_words=False))

@@ -1,16 +1,21 @@
 """Tuned settings for each algorithm and env id, from presets/<algorithm>.yaml in the config folders."""
 
-from collections.abc import Sequence
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import AnyNode, DictConfig, ListConfig, Node, OmegaConf, flag_override
 
 from rlframe.config.limits import check_yaml
-from rlframe.errors import UsageError
+from rlframe.config.nested import flatten, is_under, select
+from rlframe.config.schema import CallbackSettings, Settings
+from rlframe.errors import UsageError, did_you_mean
 
 Preset = dict[str, Any]
 
@@ -82,3 +87,265 @@ def _parse(path: Path, content: bytes) -> dict[str, Preset]:
     if dotted := [key for entry in presets.values() for key in entry if "." in str(key)]:
         raise UsageError(f"{path}: write {dotted[0]} as nested keys, as in `env: {{n: 8}}`.")
     return cast(dict[str, Preset], presets)
+
+
+SELECTORS = ("preset", "algo.name", "env.id")
+"""The keys that choose the preset."""
+
+_CACHE_KEY = "rlframe.preset_layer"
+
+
+@dataclass
+class PresetLayer:
+    folders: list[Path]
+    """The user's config folders, in Hydra's order."""
+    algos: list[str] = field(default_factory=list)
+    """The files of the `algo` group that were composed, each after those that it builds on."""
+    defaults: dict[str, int] = field(default_factory=dict)
+    """The keys that have a default, each with the index in `algos` of the first that may tune it."""
+    fixed: set[str] = field(default_factory=set)
+    """The keys that the user has set, and that no preset changes."""
+    kept: set[str] = field(default_factory=set)
+    """The sections that came as plain values, in which the user's cannot be told from the defaults."""
+    users_defaults: set[str] = field(default_factory=set)
+    """The keys that the user's own files of the `algo` group set."""
+    files: list[str] = field(default_factory=list)
+    """The files of the presets that are merged in."""
+    _selection: tuple[Any, ...] | None = None
+    _replaced: dict[str, list[Any]] = field(default_factory=dict)
+    """For each key that holds a preset's value, a list of the value beneath it, which is empty if none is."""
+    _last_seen: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, config: DictConfig) -> Self | None:
+        """None for a config that was not composed from rlframe's files, such as a stored run's."""
+        algo = config._get_node("algo", validate_access=False)
+        return OmegaConf.get_cache(algo).get(_CACHE_KEY) if isinstance(algo, DictConfig) else None
+
+    def attach(self, config: DictConfig) -> None:
+        """A node's cache is copied and pickled with it. In a sweep, Hydra replaces that of the root."""
+        if isinstance(algo := config._get_node("algo", validate_access=False), DictConfig):
+            OmegaConf.get_cache(algo)[_CACHE_KEY] = self
+
+    def add_file(self, name: str, values: Mapping[str, Any], is_built_in: bool) -> None:
+        """Notes one file of the defaults list. `name` is as in algo/sac, and `values` start at the root."""
+        keys = set(self._keys(values))
+        if name.startswith("algo/"):
+            # An algorithm's own presets win over its file, which wins over the presets that it inherits.
+            self.defaults |= dict.fromkeys(keys, len(self.algos))
+            self.users_defaults |= set() if is_built_in else keys
+            self.algos += [] if name.startswith("algo/base/") else [name.removeprefix("algo/")]
+            self.fixed -= keys
+        elif is_built_in and not re.fullmatch(r"experiment/.*|buffer/(?!total|base/).*", name):
+            self.defaults |= dict.fromkeys(keys, 0)
+            self.fixed -= keys
+        else:
+            self.fixed |= keys
+
+    def is_chosen(self, key: str) -> bool:
+        """Whether the key's value is the user's, and neither rlframe's default nor a preset's."""
+        is_users_default = key in self.users_defaults and not is_under(key, *self._replaced)
+        return is_users_default or key in self.fixed
+
+    def make_way(self, config: DictConfig, key: str, value: Any) -> None:
+        """Before an override. A value that is given whole replaces the preset's, and is not merged in."""
+        keys = [key] if key in self.defaults else list(self._keys({key: value}))
+        self.fixed.update(keys)
+        for each in keys:
+            if each in self._replaced and OmegaConf.is_config(_node(config, each)):
+                OmegaConf.update(config, each, None, merge=False)
+        for each in self._replaced:  # as for net_arch.pi=[64], where the preset's net_arch is a list
+            if isinstance(_node(config, each), ListConfig) and re.match(rf"{re.escape(each)}\.\D", key):
+                OmegaConf.update(config, each, None, merge=False)
+
+    def is_current(self, config: DictConfig) -> bool:
+        return self._selection == _selection(config)
+
+    def merge_into(self, config: DictConfig) -> None:
+        """Merges the presets that the config now selects, in place of those that it selected before."""
+        self._selection = choice, name, env_id = _selection(config)
+        with flag_override(config, ["struct", "readonly"], False):
+            self.take_back(config)
+            if choice != "auto" or env_id is None:
+                return
+            for rank, algo in self._ranked_algos(name):
+                for file, preset in find_presets(algo, env_id, self.folders):
+                    self._merge(config, self._as_config(config, preset, file), rank)
+                    is_built_in = file.is_relative_to(builtin_config_dir())
+                    self.files.append(f"{'built-in' if is_built_in else 'your'} presets/{algo}.yaml")
+
+    def watch(self, config: DictConfig) -> None:
+        """Starts to look out for assignments to the config, which `note_assignments` then finds."""
+        self._last_seen = {}
+        for key, node in _leaves(config):
+            self._last_seen[key] = _written(node)
+            if type(node) is AnyNode:
+                node.__class__ = _UnassignedNode
+
+    def note_assignments(self, config: DictConfig) -> None:
+        if (last_seen := self._last_seen) is None:
+            return
+        leaves = dict(_leaves(config))
+        self.fixed |= last_seen.keys() ^ leaves.keys()
+        self.fixed |= {
+            key
+            for key, node in leaves.items()
+            if type(node) is AnyNode or _written(node) != last_seen.get(key)
+        }
+
+    def _keys(self, values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+        """The dotted keys that `values` set. An object, such as a schedule, is one value."""
+        for name, value in values.items():
+            key = f"{prefix}{name}"
+            if isinstance(value, Mapping) and not (
+                key in self.defaults and {"_target_", "schedule"} & {*value}
+            ):
+                yield from self._keys(value, f"{key}.")
+            elif value != "???":
+                yield key
+
+    def _ranked_algos(self, name: str | None) -> list[tuple[int, str]]:
+        """The algorithms whose presets apply: those of `algos`, and the one that `algo.name` names."""
+        ranked = list(enumerate(self.algos))
+        if name is None or name in self.algos:
+            return ranked
+        is_built_in = any(file.stem == name for file in (builtin_config_dir() / "algo").glob("*.yaml"))
+        if is_built_in:  # a file of the user's that takes the name of an algorithm, and does not build on it
+            return ranked if len(ranked) > 1 else [(-1, name), *ranked]
+        return [*ranked, (len(ranked), name)]
+
+    def take_back(self, config: DictConfig) -> None:
+        """Restores what was beneath the preset's values, except where the user has changed them since."""
+        for key, beneath in reversed(self._replaced.items()):
+            if not self._is_fixed(key):
+                section, _, name = key.rpartition(".")
+                parent: Any = _node(config, section) if section else config
+                if beneath:
+                    parent[name] = beneath[0]
+                else:
+                    del parent[name]
+        self._replaced, self.files = {}, []
+
+    def _is_fixed(self, key: str) -> bool:
+        return any(is_under(key, each) or is_under(each, key) for each in self.fixed | self.kept)
+
+    def _as_config(self, config: DictConfig, preset: Preset, file: Path) -> dict[str, Any]:
+        """The preset as a config from the root, without the parts that this config has no use for."""
+        written = {
+            key: _written(node)
+            for key in config
+            if key != "hydra" and (node := _node(config, str(key))) is not None
+        }
+        values = {key: copy.deepcopy(preset[key]) for key in preset.keys() & Settings.model_fields.keys()}
+        for section in values.keys() & {"algo", "env", "buffer", "callbacks"}:
+            if not isinstance(values[section], dict):
+                raise UsageError(f"{file}: {section} takes keys, as in `env: {{n: 8}}`, and not an option.")
+        for key in flatten(values).keys() & SELECTORS:
+            raise UsageError(f"{file}: {key} chooses the preset, so a preset cannot set it.")
+        if select(values, "buffer.policy"):
+            raise UsageError(f"{file}: buffer.policy comes with buffer=OPTION. Choose that in an experiment.")
+
+        for key in (key for key in preset if key not in Settings.model_fields):
+            if key in written["algo"]:
+                values.setdefault("algo", {})[key] = preset[key]
+            elif f"${{tuned:{key}" not in str(written):
+                raise UsageError(
+                    f"{file}: {key} is not a setting of this algorithm."
+                    f"{did_you_mean(str(key), written['algo'])} "
+                    f"An argument of your own class goes in `algo: {{{key}: ...}}`."
+                )
+
+        # A preset tunes the callbacks and the kind of buffer that are chosen. It only adds the user's own.
+        values["callbacks"] = {
+            name: spec
+            for name, spec in values.get("callbacks", {}).items()
+            if select(written, f"callbacks.{name}")
+            or (name not in CallbackSettings.model_fields and select(spec, "_target_"))
+        }
+        policy = select(written, "buffer.policy")
+        if policy != "total":
+            values.get("buffer", {}).pop("size", None)
+        return {key: value for key, value in values.items() if value != {} and (key != "buffer" or policy)}
+
+    def _merge(self, section: DictConfig, values: dict[str, Any], rank: int, prefix: str = "") -> None:
+        for name, value in values.items():
+            key, node = f"{prefix}{name}", section._get_node(name, validate_access=False)
+            if isinstance(value, dict) and isinstance(node, DictConfig) and not node._is_none():
+                self._merge(node, value, rank, f"{key}.")
+            elif not self._is_fixed(key) and self._may_tune(key, rank):
+                self._replaced.setdefault(key, [] if node is None else [_written(node)])
+                section[name] = value
+
+    def _may_tune(self, key: str, rank: int) -> bool:
+        """False if an algorithm that builds on the preset's sets this key, or a part of it."""
+        return all(
+            first <= rank or (first == 0 and each not in self.users_defaults)
+            for each, first in self.defaults.items()
+            if is_under(each, key)
+        )
+
+
+class _UnassignedNode(AnyNode):
+    """Becomes a plain node on assignment, so that `config.env.n = 1` counts also where it was 1."""
+
+    def _set_value(self, value: Any, flags: dict[str, bool] | None = None) -> None:
+        super()._set_value(value, flags)
+        self.__class__ = AnyNode  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> AnyNode:
+        node = super().__deepcopy__(memo)
+        node.__class__ = _UnassignedNode
+        return node
+
+
+def with_current_preset(config: DictConfig) -> DictConfig:
+    """The config, or a copy with another preset if a script has changed the keys that choose it."""
+    if (layer := PresetLayer.of(config)) and not layer.is_current(config):
+        config = copy.deepcopy(config)
+        layer = PresetLayer.of(config) or layer
+        layer.note_assignments(config)
+        layer.merge_into(config)
+        layer.watch(config)
+    return config
+
+
+def tuned(key: str, default: Any, *, _root_: DictConfig) -> Any:
+    """`${tuned:KEY,DEFAULT}`, with which a file of the user's takes a value from the preset."""
+    layer = PresetLayer.of(_root_) or PresetLayer(project_config_dirs())
+    choice, name, env_id = _selection(_root_)
+    value = default
+    for _, algo in layer._ranked_algos(name) if choice == "auto" and env_id else ():
+        for _, preset in find_presets(algo, env_id, layer.folders):
+            value = select(preset, key, value)
+    # A bare list or dict breaks `--cfg job --resolve`.
+    return OmegaConf.create(value) if isinstance(value, list | dict) else value
+
+
+def _selection(config: DictConfig) -> tuple[Any, ...]:
+    """The values of SELECTORS. One that cannot be resolved yet is None; the job reports it if that lasts."""
+    choice, name, env_id = (
+        OmegaConf.select(config, key, default=default, throw_on_resolution_failure=False)
+        for key, default in zip(SELECTORS, ("auto", None, None), strict=True)
+    )
+    return choice, name and str(name), env_id and str(env_id)
+
+
+def _node(config: DictConfig, key: str) -> Node | None:
+    """Unlike `OmegaConf.select`, resolves nothing."""
+    node: Any = config
+    for name in key.split("."):
+        node = node._get_node(name, validate_access=False) if isinstance(node, DictConfig) else None
+    return node
+
+
+def _leaves(section: DictConfig, prefix: str = "") -> Iterable[tuple[str, Node]]:
+    for name in section.keys():  # noqa: SIM118  (unlike iteration, this takes a section that is None)
+        node: Any = section._get_node(name)
+        if not isinstance(node, DictConfig):
+            yield f"{prefix}{name!s}", node
+        elif prefix or name != "hydra":
+            yield from _leaves(node, f"{prefix}{name!s}.")
+
+
+def _written(node: Node) -> Any:
+    return OmegaConf.to_container(node) if isinstance(node, DictConfig | ListConfig) else node._value()

@@ -60,7 +60,7 @@ def forget(placeholders: Iterable[str]) -> None:
         _known.pop(made, None)
 
 
-def leave_visible(path: str) -> None:
+def mark_public(path: str) -> None:
     """Messages may show this path whole, even if a part of it came from a variable such as $SCRATCH."""
     _public_paths.add(path)
 

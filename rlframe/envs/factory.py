@@ -30,7 +30,7 @@ from rlframe.envs.mistakes import PORTING, explain_creation
 from rlframe.envs.recorders import are_all_envs_spare, without_recording
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
-from rlframe.runs.inputs.recording import note_supplier
+from rlframe.runs.inputs.recording import note_env_package
 
 log = logging.getLogger(__name__)
 
@@ -236,7 +236,9 @@ def _find_spec(env_id: str) -> EnvSpec:
         if getattr(spec.entry_point, "__module__", None) == "gymnasium.envs":  # a stub that only raises
             newest = max(key for key, other in gym.registry.items() if other.name == spec.name)
             raise UsageError(f"env.id: Gymnasium no longer ships {name}. Use {newest}.")
-        note_supplier(getattr(creator_of(spec if spec.entry_point else _as_vector(spec)), "__module__", ""))
+        note_env_package(
+            getattr(creator_of(spec if spec.entry_point else _as_vector(spec)), "__module__", "")
+        )
         return spec
     if hasattr(imported, name) or (not module and "." in name and name.replace(".", "_").isidentifier()):
         creator = locate(env_id, "env.id")

@@ -279,7 +279,7 @@ class Journal:
     def _write_whole(self, whole: WholeJournal) -> None:
         self._folder.mkdir(exist_ok=True)
         added = b"".join(self._unwritten)
-        store.write_by_commit(self._folder / whole["file"], whole["size"], added)
+        store.write_before_commit(self._folder / whole["file"], whole["size"], added)
         whole["size"], whole["crc32"] = whole["size"] + len(added), zlib.crc32(added, whole["crc32"])
         self._unwritten = []
 

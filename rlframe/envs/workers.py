@@ -25,8 +25,7 @@ from rlframe.envs.vector.host import VectorHost
 from rlframe.errors import WORKER_NOTE, RlframeError, RunError, users_traceback
 from rlframe.runs.inputs import recording
 from rlframe.system.output import ignoring_output_errors
-from rlframe.system.processes import die_with
-from rlframe.system.signals import STOP_SIGNALS, disregard, holding_signals
+from rlframe.system.signals import STOP_SIGNALS, die_with, disregard, holding_signals
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SECONDS_TO_CLOSE, _SECONDS_TO_FINISH_A_CALL = 5, 0.1

@@ -38,7 +38,7 @@ class ProgressCsv(KVWriter):
         self._rows, self._size = self._rows + 1, self._size + len(line)
 
     def position(self) -> dict[str, Any]:
-        store.fsync_by_commit(self._path)
+        store.fsync_before_commit(self._path)
         return {"columns": list(self._columns), "rows": self._rows}
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class MonitorCsv:
 
     def position(self) -> int:
         self.flush()
-        store.fsync_by_commit(self._path)
+        store.fsync_before_commit(self._path)
         return len(self._title) + len(_MONITOR_COLUMNS) + self._size
 
     def read(self) -> list[dict[str, Any]]:

@@ -54,7 +54,7 @@ class TensorBoardWriter(TensorBoardOutputFormat):
 
     def position(self) -> dict[str, int]:
         self.writer.flush()
-        store.fsync_by_commit(self._file.path)
+        store.fsync_before_commit(self._file.path)
         return self._sizes | {self._file.path.name: self._file.size}
 
     def write_settings(self, folder: RunFolder, settings: Settings, swept: Sequence[str]) -> None:
@@ -81,7 +81,9 @@ def copy_events(source: Path, sizes: dict[str, int], target: Path) -> dict[str, 
                 tags = (value.tag for value in Event.FromString(content[at + 12 : end - 4]).summary.value)
                 kept += b"" if any(tag.startswith(_OF_THE_SETTINGS) for tag in tags) else content[at:end]
             at = end
-        store.write_by_commit(target / name, 0, bytes(kept))  # TensorBoard would read a temporary file too
+        store.write_before_commit(
+            target / name, 0, bytes(kept)
+        )  # TensorBoard would read a temporary file too
         copies[name] = len(kept)
     return copies
 

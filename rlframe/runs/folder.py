@@ -102,7 +102,7 @@ class RunFolder:
                 f"{self.config_file} no longer holds the settings of this run. Undo the edit, or repeat "
                 "the run's command; other settings make another run."
             )
-        secrets.leave_visible(settings.output_dir)
+        secrets.mark_public(settings.output_dir)
         if secrets.PLACEHOLDER.search(str(values)):
             with suppress(UsageError, OSError):
                 self.read_env_set()  # a secret may have come from there

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rlframe.config import secrets
-from rlframe.config.concealing import revealed
 from rlframe.config.interpolation import without_runtime_paths
-from rlframe.config.job import Job
+from rlframe.config.job import Job, revealed
 from rlframe.config.nested import flatten, is_under
 from rlframe.config.overrides import key_of
 from rlframe.config.roles import Role

@@ -21,8 +21,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from rlframe.errors import RunError, UsageError
-from rlframe.system.retry import retry
+from rlframe.errors import RunError, UsageError, retry
 
 FORMAT = 3
 MANIFEST = "manifest.json"
@@ -55,9 +54,6 @@ def retrying(function: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return trying_again
-
-
-patient = retrying
 
 
 def _is_temporary(error: Exception) -> bool:
@@ -105,12 +101,12 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
-def fsync_by_commit(path: Path) -> None:
+def fsync_before_commit(path: Path) -> None:
     """For a file that a commit refers to. Within `committing` it is synced meanwhile, and otherwise now."""
     _start_sync.get(operator.call)(fsync, path)
 
 
-def write_by_commit(path: Path, size: int, content: bytes) -> None:
+def write_before_commit(path: Path, size: int, content: bytes) -> None:
     """The same with `write_at` first. After a failed fsync the data may be gone, so both are tried again."""
 
     def write_and_sync() -> None:

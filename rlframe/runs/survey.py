@@ -1,19 +1,27 @@
 """The true state of runs. A killed process cannot correct its status.json, so the lock and SLURM decide."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from typing import Any, Literal
 
-from rlframe.errors import RlframeError
+import yaml
+
+from rlframe.config.limits import check_yaml
+from rlframe.config.nested import flatten
+from rlframe.config.roles import Role
+from rlframe.config.schema import has_role
+from rlframe.errors import RlframeError, UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.project import Projects
 from rlframe.runs.queue import QueueEntry
 from rlframe.runs.status import State, Status
 from rlframe.system import slurm
-from rlframe.text import plural
+from rlframe.text import format_return, format_setting, plural, printable
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +68,8 @@ class RunInfo:
         return stored | job | {"state": self.state, "error": self.error, "path": str(self.folder.path)}
 
 
-def survey(folders: Iterable[RunFolder], *, insist: bool = False) -> list[RunInfo]:
-    """If SLURM cannot be asked about a job, `insist` raises SlurmError. Otherwise the job counts as alive."""
+def survey(folders: Iterable[RunFolder], *, strict: bool = False) -> list[RunInfo]:
+    """If SLURM cannot be asked about a job, `strict` raises SlurmError. Otherwise the job counts as alive."""
     infos = [_on_this_disk(folder) for folder in folders]
     by_cluster: dict[str | None, dict[int, str]] = defaultdict(dict)
     for index, info in enumerate(infos):
@@ -71,7 +79,7 @@ def survey(folders: Iterable[RunFolder], *, insist: bool = False) -> list[RunInf
         try:
             states = slurm.job_states(jobs.values(), cluster)
         except slurm.SlurmError as error:
-            if insist:
+            if strict:
                 raise
             _warn_of_unknown_jobs(len(jobs), cluster, error)
             for index in jobs:
@@ -135,3 +143,144 @@ def _given_its_job(info: RunInfo, job_state: str | None) -> RunInfo:
     if job_state in slurm.CRASHED and info.state == "interrupted" and unrecorded:
         return replace(info, state="failed", error=f"SLURM job {_awaited_job(info)} ended as {job_state}.")
     return info
+
+
+_HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
+_RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
+_LABEL_LENGTH = 16
+_MOST_CHANGES_SHOWN = 6
+_ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
+_SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
+
+Row = tuple[RunInfo, dict[str, Any] | None]
+
+
+def overview(infos: Sequence[RunInfo]) -> str:
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for info in infos:
+        groups[str(info.folder).rpartition("/")[0] or "."].append((info, _with_variables(info.folder)))
+    lines, projects = [], Projects()
+    for parent, rows in sorted(groups.items()):
+        lines += [f"{parent}/", *_group(rows, projects), ""]
+    return "\n".join(map(printable, [*lines, count_states(infos)]))
+
+
+def count_states(infos: Sequence[RunInfo]) -> str:
+    counts = Counter("pruned" if info.is_pruned else info.state for info in infos)
+    listed = ", ".join(f"{count:,} {state}" for state, count in counts.most_common())
+    return f"{plural(len(infos), 'run')}: {listed}"
+
+
+def _group(rows: list[Row], projects: Projects) -> Iterator[str]:
+    keys = _differing_keys([settings for _, settings in rows if settings])
+    cells = [_cells(info, settings, keys) for info, settings in rows]
+    header = _HEADER if keys else (*_HEADER[:-1], "")
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+
+    def aligned(row: Sequence[str]) -> str:
+        columns = zip(row, widths, _HEADER, strict=True)
+        padded = (c.rjust(width) if name in _RIGHT_ALIGNED else c.ljust(width) for c, width, name in columns)
+        return f"  {'  '.join(padded)}".rstrip()
+
+    yield aligned(header)
+    for row, (info, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _order(pair[0])):
+        yield aligned(row)
+        yield from (f"      {remark}" for remark in _remarks(info, settings))
+        if changed := info.changed_inputs(projects):
+            yield f"      code or data changed since: {', '.join(changed[:_MOST_CHANGES_SHOWN])}"
+
+
+def _order(row: Sequence[str]) -> list[str | int]:
+    """By settings, with seed=10 after seed=9."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", f"{row[-1]} {row[0]}")]
+
+
+def _cells(info: RunInfo, settings: dict[str, Any] | None, keys: list[str]) -> tuple[str, ...]:
+    name, status = _shortened(info.folder.path.name), info.status
+    state = "pruned" if info.is_pruned else info.state
+    shown = " ".join(
+        f"{key}={format_setting(settings[key], digits=15)}" for key in keys if settings and key in settings
+    )
+    if status is None:
+        return name, state, "", "", "", "", "", shown
+    share = 100 * min(status.step, status.total_timesteps) // max(1, status.total_timesteps)
+    best = "" if status.best_return is None else format_return(status.best_return)
+    exact = "yes" if status.exact else "no"
+    return name, state, f"{status.step:,}", f"{share}%", best, str(status.resumes), exact, shown
+
+
+def _shortened(name: str) -> str:
+    """To a pattern that a shell expands to the folder."""
+    label, _, identity = name.rpartition("-")
+    words = label[: _LABEL_LENGTH + 1].rpartition("_")[0]  # never half a value
+    return f"{words}*-{identity}" if len(label) > _LABEL_LENGTH + 1 else name
+
+
+def _remarks(info: RunInfo, settings: dict[str, Any] | None) -> Iterator[str]:
+    status, entry = info.status, info.entry
+    if info.folder.why_set_aside:
+        yield info.folder.why_set_aside
+    if info.is_live and entry and entry.slurm_job:
+        yield f"SLURM job {entry.slurm_job}{', which cannot be confirmed from here' * info.is_unconfirmed}"
+    if info.error:
+        yield from info.error.splitlines()
+    if info.state == "failed":
+        yield from (f"log: {path}" for path in info.logs)
+    if settings is None and not info.is_live:
+        yield "config.yaml is missing or damaged"
+    if status:
+        yield from (f"extended from {total:,} steps" for total in status.extended_from)
+        yield from (f"not exact: {reason}" for reason in status.inexact_reasons)
+
+
+def _differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
+    differing: dict[str, None] = {}
+    for settings in all_settings[1:]:
+        first = all_settings[0]
+        differing |= {key: None for key, value in settings.items() if first.get(key) != value}
+        differing |= {key: None for key in sorted(first.keys() - settings.keys()) if first[key] is not None}
+    return sorted(filter(_affects_the_result, differing), key=lambda key: (key == "seed", key))
+
+
+@cache
+def _affects_the_result(key: str) -> bool:
+    return has_role(key, Role.CHANGES_SCORE) or not has_role(key, Role.OUTSIDE_IDENTITY)
+
+
+def _with_variables(folder: RunFolder) -> dict[str, Any] | None:
+    """Its settings, and the inputs that a command gives and that may tell it from other runs."""
+    settings = read_flat_settings(folder)
+    with suppress(OSError):
+        return settings and settings | folder.read_inputs().as_settings()
+    return settings
+
+
+def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:
+    """By dotted key, or None if config.yaml cannot be read. Entries that runs share are parsed only once."""
+    try:
+        text = folder.config_file.read_text(encoding="utf-8")
+        try:
+            return _mapping(text, "") or None
+        except (yaml.YAMLError, AttributeError):  # entries that refer to each other
+            return flatten(_load(text))
+    except (OSError, ValueError, yaml.YAMLError, AttributeError, RecursionError, UsageError):
+        return None
+
+
+def _mapping(text: str, prefix: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for entry in _ENTRY_START.split(text):
+        values |= _entry(entry, prefix)
+    return values
+
+
+@lru_cache(maxsize=10_000)
+def _entry(text: str, prefix: str) -> dict[str, Any]:
+    if section := _SECTION_START.match(text):
+        return _mapping(text[section.end() - 1 :].replace("\n  ", "\n")[1:], f"{prefix}{section[1]}.")
+    return flatten(_load(text) or {}, prefix)
+
+
+def _load(text: str) -> Any:
+    check_yaml(text, "config.yaml")
+    return yaml.load(text, yaml.CSafeLoader)

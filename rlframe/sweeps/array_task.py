@@ -19,7 +19,7 @@ from omegaconf import DictConfig
 from rlframe.config.secrets import ConcealingFormatter, conceal, conceal_override
 from rlframe.errors import Interrupted, RunError
 from rlframe.runs import store
-from rlframe.runs.requeue import can_make_progress, requeue_if_due
+from rlframe.runs.queue import can_make_progress, requeue_if_due
 from rlframe.system import slurm
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.signals import StopRequest

@@ -14,14 +14,14 @@ from rlframe.config.limits import check_sweep
 from rlframe.config.overrides import choices_of, parse
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
-from rlframe.runs.finding import accept, inputs_of_command
-from rlframe.runs.inputs.record import describe
-from rlframe.runs.overview import overview
-from rlframe.runs.repeating import (
+from rlframe.runs.finding import (
+    accept_changed_inputs,
+    check_scoring_settings,
+    inputs_of_command,
     start_over,
-    warn_of_other_scoring,
 )
-from rlframe.runs.survey import RunInfo, survey
+from rlframe.runs.inputs.record import describe
+from rlframe.runs.survey import RunInfo, overview, survey
 from rlframe.sweeps.launch import Launch, choose_launch, wait_for
 from rlframe.sweeps.plan import PlannedRun, Planner, SweeperOptions
 from rlframe.sweeps.preflight import preflight
@@ -100,10 +100,15 @@ def _announce(runs: Sequence[tuple[PlannedRun, RunInfo]], due: int) -> None:
             "changed after the older ones of these settings. To take those instead, add any_code=true."
         )
     finished = [run for run, info in runs if info.state == "finished" and not run.job.settings.restart]
-    accepted = [each for run in finished if run.project for each in accept(run.folder, run.job, run.project)]
+    accepted = [
+        each
+        for run in finished
+        if run.project
+        for each in accept_changed_inputs(run.folder, run.job, run.project)
+    ]
     if accepted:
         log.info(f"With any_code=true the finished runs count, although {describe(accepted)} changed.")
-    warn_of_other_scoring((run.job, run.folder) for run in finished)
+    check_scoring_settings((run.job, run.folder) for run in finished)
 
 
 def _announce_twins(new: Iterable[PlannedRun]) -> None:

@@ -24,10 +24,8 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.lock import RunHeldError
 from rlframe.runs.status import Status
 from rlframe.system.output import ignoring_output_errors
-from rlframe.system.processes import die_with, run_forked
-from rlframe.system.resources import CPU_SHARE
-from rlframe.system.signals import StopRequest, TrialPruned
-from rlframe.system.slots import holding_a_slot
+from rlframe.system.resources import CPU_SHARE, holding_a_slot
+from rlframe.system.signals import StopRequest, TrialPruned, die_with, run_forked
 from rlframe.text import printable
 from rlframe.training.run import run_job
 

@@ -19,8 +19,7 @@ from rlframe.config.overrides import quote
 from rlframe.errors import Interrupted, UsageError, unwritable_output_dir
 from rlframe.runs import lock, queue
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.overview import count_states
-from rlframe.runs.survey import RunInfo, survey
+from rlframe.runs.survey import RunInfo, count_states, survey
 from rlframe.sweeps.job import STOP_FILE, Pruner, SweepJob
 from rlframe.sweeps.plan import PlannedRun
 from rlframe.sweeps.slurm import Submitit, check_options, sleep
@@ -226,7 +225,7 @@ def wait_for(folders: Sequence[RunFolder], stop: StopRequest) -> None:
         if stop.interruption:
             return
         try:
-            infos = survey(folders, insist=True)
+            infos = survey(folders, strict=True)
             if not any(info.is_live for info in infos):
                 break
             report = f"Waiting for {count_states(infos)}"

@@ -18,7 +18,7 @@ from rlframe.config.schema import BufferSettings, EnvSettings, Settings
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs.identity import run_id
 from rlframe.runs.inputs.project import Project
-from rlframe.runs.inputs.recording import running
+from rlframe.runs.inputs.recording import using_stored_code
 from rlframe.sweeps.job import run_with_torch
 from rlframe.sweeps.plan import PlannedRun, Problems, describe, refuse
 from rlframe.system.signals import StopRequest
@@ -77,7 +77,7 @@ def _build_each(
         settings = run.job.settings.model_copy(update={"seed": 0, "name": None})
         kind = run_id(settings), f"{settings.device} {settings.env.eval_kwargs}"
         if kind not in by_kind:
-            with running((run.project or Project.stored_in(run.folder)).code, settings):
+            with using_stored_code((run.project or Project.stored_in(run.folder)).code, settings):
                 by_kind[kind] = _build(settings, check_device)
         if finding := by_kind[kind]:
             findings.append((finding, run.label))

@@ -1,10 +1,14 @@
 """Standard output and error that cannot end a run: a pipe's reader may leave, and a disk may fill."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TextIO
+
+from rlframe.config.secrets import ConcealingFormatter
 
 
 @contextmanager
@@ -54,3 +58,31 @@ class _Guard:
         except OSError:
             with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+class _LogFile(logging.FileHandler):
+    """A disk that fails is reported once, by whatever the run cannot do without."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = _LogFile(path, encoding="utf-8", delay=True)
+    handler.setFormatter(ConcealingFormatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("rlframe")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    # This opens the file. Later the path may belong to another run, if the folder is deleted and made anew.
+    logger.debug("Process %d starts.", os.getpid())
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
-from rlframe.system.retry import retry
+from rlframe.errors import retry
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from rlframe.callbacks.collected_data import check_reset_steps_can_be_left_out
 from rlframe.callbacks.evaluation import keep_evaluations_apart
 from rlframe.checkpoint.exactness import current_conditions, default_threads
 from rlframe.checkpoint.run import Parts
-from rlframe.config.concealing import revealed
+from rlframe.config.job import revealed
 from rlframe.config.schema import Settings
 from rlframe.config.sources import run_folder_of
 from rlframe.config.targets import factory, locate, require_extra

@@ -22,24 +22,24 @@ from rlframe.config.secrets import begin_run, conceal_override
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs import store
-from rlframe.runs.finding import accept, take_up
+from rlframe.runs.finding import (
+    accept_changed_inputs,
+    check_scoring_settings,
+    set_unresumable_progress_aside,
+    start_over,
+    store_inputs,
+    with_stored_retention,
+)
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import as_stored_in
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import describe
 from rlframe.runs.inputs.recording import recording
 from rlframe.runs.lock import RunHeldError
-from rlframe.runs.log_file import logging_to
 from rlframe.runs.queue import known_to_slurm
-from rlframe.runs.repeating import (
-    set_unresumable_progress_aside,
-    start_over,
-    warn_of_other_scoring,
-    with_stored_retention,
-)
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
-from rlframe.system.output import ignoring_output_errors
+from rlframe.system.output import ignoring_output_errors, logging_to
 from rlframe.system.signals import StopRequest, TrialPruned
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def run_job(
             status = _read_status(folder)
             if status is None or status.state != "finished":
                 return _train(job, project, folder, status, stop, on_progress)
-    if project and (changes := accept(folder, job, project)):
+    if project and (changes := accept_changed_inputs(folder, job, project)):
         log.info(f"With any_code=true this run counts as finished, although {describe(changes)} changed.")
     _report_finished(job, folder, status)
     return status
@@ -81,7 +81,7 @@ def _train(
         python_objects.pickled_env(job.settings.env.id)
         folder.clean_up()
         set_unresumable_progress_aside(folder, status)
-        take_up(folder, job, project)
+        store_inputs(folder, job, project)
         folder.write_hydra_files(job)
         with _importing_quickly():
             from rlframe.training.trainer import train
@@ -178,7 +178,7 @@ def _read_status(folder: RunFolder) -> Status | None:
 def _report_finished(job: Job, folder: RunFolder, status: Status) -> None:
     for note in job.notes:
         log.info(f"Note: {note}")
-    warn_of_other_scoring([(job, folder)])
+    check_scoring_settings([(job, folder)])
     log.info(_closing_summary(folder, status, "Already finished"))
     log.info("For another run of these settings add name=<any text>; restart=true moves this one aside.")
 

@@ -25,8 +25,8 @@ from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.loggers.history import History
 from rlframe.policy.files import write_policy
 from rlframe.runs import lock, provenance, store
+from rlframe.runs.finding import set_unresumable_progress_aside
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.repeating import set_unresumable_progress_aside
 from rlframe.runs.status import OnProgress, Status
 from rlframe.system.signals import StopRequest
 from rlframe.training.boundary import Boundary, StepsAfterInterruption

@@ -18,7 +18,7 @@ from unittest.mock import patch
 import rlframe
 import rlframe.training.trainer
 from rlframe.config.compose import compose_job
-from rlframe.runs.finding import accept, find_run
+from rlframe.runs.finding import accept_changed_inputs, find_run
 from rlframe.runs.inputs.project import Project, Projects
 
 ENV = """
@@ -52,7 +52,7 @@ def cpu_seconds_of_a_run(name: str, is_recorded: bool) -> float:
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         if not is_recorded:
-            stack.enter_context(patch("rlframe.training.run.take_up"))
+            stack.enter_context(patch("rlframe.training.run.store_inputs"))
             stack.enter_context(patch("rlframe.training.run.recording"))
         start = time.process_time()
         rlframe.train([*RUN, f"name={name}"])
@@ -78,7 +78,7 @@ def time_a_repeated_sweep() -> None:
     start, project, projects = time.process_time(), Project.at(Path.cwd()), Projects()
     for job in jobs:
         folder = find_run(job, project).folder
-        assert folder.final.is_dir() and not accept(folder, job, project)
+        assert folder.final.is_dir() and not accept_changed_inputs(folder, job, project)
         assert not projects.changed_since(folder.read_inputs())
     print(f"a finished sweep of 100 runs: {time.process_time() - start:.2f} s")
 

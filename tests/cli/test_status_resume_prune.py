@@ -19,8 +19,8 @@ from rlframe.config.nested import flatten
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import path_for
-from rlframe.runs.overview import read_flat_settings
 from rlframe.runs.queue import QueueEntry
+from rlframe.runs.survey import read_flat_settings
 
 NO_TORCH = {"PYTHONPROFILEIMPORTTIME": "1"}
 

@@ -13,7 +13,7 @@ from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.limits import MAX_DEPTH
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.overview import read_flat_settings
+from rlframe.runs.survey import read_flat_settings
 
 
 def doubling(line):

@@ -19,8 +19,7 @@ from rlframe.config.compose import compose_job
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.job import make_job
 from rlframe.config.nested import flatten, select
-from rlframe.config.preset_layer import with_current_preset
-from rlframe.config.presets import builtin_config_dir, find_presets, options, presets_of
+from rlframe.config.presets import builtin_config_dir, find_presets, options, presets_of, with_current_preset
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 

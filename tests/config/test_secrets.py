@@ -21,7 +21,7 @@ import rlframe
 from rlframe.cli import eval as eval_command
 from rlframe.config import python_objects, secrets
 from rlframe.config.compose import compose_job
-from rlframe.config.concealing import revealed
+from rlframe.config.job import revealed
 from rlframe.errors import UsageError
 from rlframe.runs.identity import path_for, run_id
 

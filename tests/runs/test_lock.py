@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from rlframe.runs import lease, lock
+from rlframe.runs import lock
 
 
 def is_refused_elsewhere(path, prepare=lambda: None):
@@ -46,8 +46,8 @@ def without_locks(monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(fcntl, "fcntl", unsupported)
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.05)
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.5)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 1.5)
 
 
 def move_to_another_machine():

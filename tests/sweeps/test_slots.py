@@ -11,7 +11,7 @@ from sweeping import QUICK
 
 HOLDER = """
 import os, sys
-from rlframe.system.slots import holding_a_slot
+from rlframe.system.resources import holding_a_slot
 with holding_a_slot():
     print(os.environ["RLFRAME_SLOT"], flush=True)
     sys.stdin.read()

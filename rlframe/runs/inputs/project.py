@@ -16,8 +16,7 @@ from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.code import Code
 from rlframe.runs.inputs.declared import named_modules
-from rlframe.runs.inputs.modules import code_digest, find_module
-from rlframe.runs.inputs.packages import package_input
+from rlframe.runs.inputs.modules import code_digest, find_module, package_input
 from rlframe.runs.inputs.record import DATA, DECLARED, Input, Inputs, Record, by_key, conflicts
 
 

@@ -4,11 +4,14 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, Literal
 
 from rlframe.config import secrets
 from rlframe.config.python_objects import is_given, keeping_digests
@@ -16,11 +19,9 @@ from rlframe.config.schema import Settings
 from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.inputs import declared, file_access
-from rlframe.runs.inputs.code import Code, save_late_module
-from rlframe.runs.inputs.importing import StoredCodeFinder, fall_back_on, importing_from
-from rlframe.runs.inputs.modules import is_users, loaded_file
-from rlframe.runs.inputs.packages import package_input
+from rlframe.runs.inputs import declared
+from rlframe.runs.inputs.code import Code, StoredCodeFinder, fall_back_on, importing_from, save_late_module
+from rlframe.runs.inputs.modules import is_installed, is_users, loaded_file, package_input
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import DATA, Edit, Input, Kind, Record
 
@@ -42,6 +43,25 @@ _READ_NATIVELY = (
 )
 _MOST_OWN_FILES = 8  # in a folder of data. With more it is a folder of outputs.
 
+Access = Literal["read", "read and write", "write", "list", "make folder"]
+_EVENTS = frozenset(
+    {"open", "exec", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.remove"}
+    | {"sqlite3.connect", "ctypes.dlopen"}
+)
+_CREATING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_CREAT
+_SYSTEM_FOLDERS = (
+    "/proc/",
+    "/sys/",
+    "/dev/",
+    "/etc/",
+    "/run/",
+    "/lib/",
+    "/usr/lib",
+    "/usr/share/",
+    "/usr/bin/",
+)
+_listener: Callable[[Access, str], None] | None = None
+_thread = threading.local()
 _recorder: "Recorder | None" = None
 _fallback: RunFolder | None = None
 
@@ -66,15 +86,15 @@ def recording(folder: RunFolder, settings: Settings) -> Iterator[None]:
             for path in sorted(paths):
                 recorder.note_data("folder" if Path(path).is_dir() else "file", path)
             if paths or definitions or is_given(settings.env.id):
-                file_access.listen(recorder.note_access)
+                listen(recorder.note_access)
             yield
         finally:
-            file_access.listen(None)
+            listen(None)
             _recorder = None
 
 
 @contextmanager
-def running(code: Code, settings: Settings) -> Iterator[None]:
+def using_stored_code(code: Code, settings: Settings) -> Iterator[None]:
     """As `recording` without a record, for a trial build. `code` gains the modules that it lacked."""
     outdated = _outdated(code, _loaded_modules(code, declared.named_modules(settings)))
     with importing_from(StoredCodeFinder(code), outdated):
@@ -103,12 +123,12 @@ def set_up_worker(state: str) -> None:
         case [folder, outputs]:
             _recorder = Recorder(RunFolder(folder), Path(outputs))
             sys.meta_path.insert(0, StoredCodeFinder(_recorder.project.code, _recorder.note_module))
-            file_access.listen(_recorder.note_access)
+            listen(_recorder.note_access)
         case [folder]:
             fall_back_on_stored_code(RunFolder(folder))
 
 
-def note_supplier(module: str) -> None:
+def note_env_package(module: str) -> None:
     """For the module behind a registered env id, which no setting names."""
     if _recorder:
         _recorder.note_packages([module])
@@ -160,14 +180,14 @@ class Recorder:
         for text in sorted(texts | (named.texts_at_import if is_loaded else set())):
             for path in filter(os.path.isfile, (text, f"{file.parent}/{text}")):
                 self.note_data("file", path)
-        file_access.listen(self.note_access)
+        listen(self.note_access)
 
     def note_packages(self, modules: Iterable[str]) -> None:
         for name in sorted({module.partition(".")[0] for module in modules}):
             if ("package", name) not in self.refreshed().inputs and (package := package_input(name)):
                 self._append(package.to_dict())
 
-    def note_access(self, access: file_access.Access, path: str) -> None:
+    def note_access(self, access: Access, path: str) -> None:
         if access in ("write", "make folder"):
             self._note_write(path, is_folder=access == "make folder")
         elif access == "list":
@@ -247,7 +267,7 @@ class Recorder:
         is_module = full in code.files and any(
             each.path == code.name_of(full) for each in self._record.of_kind("module")
         )
-        if is_own or is_around or is_module or not file_access.is_data(str(full)):
+        if is_own or is_around or is_module or not is_data(str(full)):
             return None
         is_relative = not Path(path).is_absolute() and Path.cwd() == code.project
         return secrets.conceal(os.path.normpath(path) if is_relative else code.name_of(full))
@@ -297,3 +317,81 @@ def _outdated(code: Code, loaded: dict[str, Path]) -> list[str]:
         if file in code.files and (not on_disk or store.read_if_there(on_disk) != code.files[file]):
             return list(loaded)
     return []
+
+
+def listen(listener: Callable[[Access, str], None] | None) -> None:
+    """It hears of every write, and of the reads that the user's code makes. None ends the listening."""
+    global _listener
+    _listener = listener
+    if listener:
+        _add_hook()
+
+
+def is_data(path: str) -> bool:
+    """Whether an absolute path may be the user's, rather than the system's or an installed package's."""
+    home = os.path.expanduser("~")  # noqa: PTH111
+    is_a_setting = path.startswith(f"{home}/.config/") or (
+        path.rpartition("/.")[0] == home and "/" not in path[len(home) + 1 :]
+    )
+    is_systems = path.startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
+    return is_users(path) and not (is_a_setting or is_systems or "/__pycache__" in path or "/.git/" in path)
+
+
+@cache
+def _add_hook() -> None:
+    """Python cannot remove a hook, and calls it for every `id`, so its first test has to be quick."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _EVENTS and _listener and not getattr(_thread, "is_in_hook", False):
+            _thread.is_in_hook = True  # the listener opens files too
+            try:
+                _report(_listener, event, arguments, sys._getframe().f_back)
+            finally:
+                _thread.is_in_hook = False
+
+    sys.addaudithook(hook)
+
+
+def _report(
+    listener: Callable[[Access, str], None], event: str, arguments: Any, frame: FrameType | None
+) -> None:
+    access: Access = "read"
+    paths = arguments[:1]
+    match event:
+        case "open" if arguments[2] & _CREATING:
+            access = "write"
+        case "open" if arguments[2] & os.O_RDWR:
+            access = "read and write"
+        case "sqlite3.connect":
+            access = "read and write"
+        case "exec":  # of a file that is loaded by its path, perhaps from its cached bytecode
+            paths = [getattr(arguments[0], "co_filename", None)]
+        case "os.listdir" | "os.scandir":
+            access = "list"
+        case "os.mkdir":
+            access = "make folder"
+        case "os.rename" | "os.remove":
+            access, paths = "write", arguments[: 2 if event == "os.rename" else 1]
+    for path in (os.fsdecode(each) for each in paths if isinstance(each, str | bytes | os.PathLike)):
+        if event in ("exec", "ctypes.dlopen", "sqlite3.connect") and not Path(path[:4000]).is_file():
+            continue
+        if not is_data(os.path.abspath(path)):  # noqa: PTH100
+            continue
+        if access in ("write", "make folder") or _is_for_the_user(frame, through_libraries=access != "list"):
+            listener(access, path)
+
+
+def _is_for_the_user(frame: FrameType | None, *, through_libraries: bool) -> bool:
+    """Whether the user's code led here, with neither rlframe nor an import in between."""
+    is_in_a_pool = False
+    while frame:
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] in ("rlframe", "linecache") or frame.f_code.co_name == "_find_and_load":
+            return False
+        if is_installed(file) and not through_libraries:
+            return False
+        if is_users(file) or (module == "__main__" and file.startswith("<")):
+            return True
+        is_in_a_pool |= module == "concurrent.futures.thread"  # as in pool.map(np.load, files)
+        frame = frame.f_back
+    return is_in_a_pool

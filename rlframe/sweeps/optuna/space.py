@@ -11,7 +11,7 @@ from pydantic import Field
 
 from rlframe.config.nested import is_under
 from rlframe.config.overrides import choices_of, key_of, parse
-from rlframe.config.preset_layer import PresetLayer
+from rlframe.config.presets import PresetLayer
 from rlframe.config.roles import Role
 from rlframe.config.schema import Mode, has_role
 from rlframe.config.values import Auto, Count, CountOrZero, Kwargs, Text, expecting

@@ -16,8 +16,7 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.study import Study
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from rlframe.config.preset_layer import SELECTORS, with_current_preset
-from rlframe.config.presets import options
+from rlframe.config.presets import SELECTORS, options, with_current_preset
 from rlframe.config.schema import Mode
 from rlframe.config.secrets import is_secret
 from rlframe.errors import RunError, unwritable_output_dir

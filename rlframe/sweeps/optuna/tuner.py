@@ -25,7 +25,7 @@ from rlframe.config.secrets import conceal
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import store
-from rlframe.runs.finding import accept, inputs_of_command
+from rlframe.runs.finding import accept_changed_inputs, inputs_of_command
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id, version_of, with_version
 from rlframe.runs.inputs.record import Input, describe
@@ -160,7 +160,9 @@ class Tuner:
         if self._settings.any_code:
             for folder in (RunFolder(self._output_dir / run) for run in runs_of_study(self._folder)):
                 if folder.final.is_dir():
-                    accept(folder, self._extremes[0].job, self._planner.project, keeping_declared=True)
+                    accept_changed_inputs(
+                        folder, self._extremes[0].job, self._planner.project, keeping_declared=True
+                    )
 
     def _next_round(self, file: StudyFile) -> list[Trial]:
         study, options = file.study, self._options

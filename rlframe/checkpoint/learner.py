@@ -23,8 +23,7 @@ from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.runs import migrations
 from rlframe.snapshot import Baseline, Snapshot
 from rlframe.snapshot.contents import CONTENT, offers_state
-from rlframe.snapshot.tracked import OWN_STATE
-from rlframe.snapshot.walk import OwnCode
+from rlframe.snapshot.tracking import OWN_STATE, OwnCode
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from rlframe.buffers.changes import RowDigests
 from rlframe.buffers.rows import STOCK_CLASSES, has_rows, row_arrays, row_attributes
 from rlframe.buffers.storage import (
     EXTRAS,
     WHOLE,
+    RowDigests,
     RowIndex,
     Segment,
     is_intact,

@@ -15,12 +15,11 @@ from rlframe.config.compose import AS_RLFRAME, checked_job, composing
 from rlframe.config.hydra_internals import create_hydra
 from rlframe.config.job import Job
 from rlframe.config.targets import import_from_working_directory
-from rlframe.envs.recorders import ALL_ENVS_ARE_SPARE
 from rlframe.errors import WORKER_NOTE, RunError, UsageError
 from rlframe.text import plural
 
 if TYPE_CHECKING:
-    from rlframe.envs.checks import Verdict
+    from rlframe.envs.trials import Verdict
 
 _HELP = """usage: python -m rlframe check [--config-name NAME] [--config-dir DIR] [KEY=VALUE ...]
 
@@ -43,6 +42,8 @@ def main(arguments: list[str]) -> None:
         job = checked_job(
             hydra.compose_config(flags.config_name or "config", [AS_RLFRAME, *overrides], RunMode.RUN)
         )
+    from rlframe.envs.factory import ALL_ENVS_ARE_SPARE
+
     failures, variables = 0, job.env_set | {ALL_ENVS_ARE_SPARE: "1"}
     with tempfile.TemporaryDirectory(prefix="rlframe-check-") as scratch, env_override(variables):
         for name, verdict in _verdicts(job, Path(scratch)):
@@ -57,9 +58,9 @@ def main(arguments: list[str]) -> None:
 
 
 def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
-    from rlframe.envs.checks import Verdict, check_api, check_repeats
     from rlframe.envs.copies import choose_workers
     from rlframe.envs.factory import make_recipe
+    from rlframe.envs.trials import Verdict, check_api, check_repeats
 
     settings, recipe = job.settings, make_recipe(job.settings.env)
     print(f"Checking {settings.algo.name} on {settings.env.id}.", flush=True)

@@ -17,9 +17,9 @@ from rlframe.cli.terminal import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.config.targets import import_from_working_directory, require_extra
 from rlframe.datasets.dataset import Dataset
-from rlframe.datasets.minari import require_minari, write_minari
-from rlframe.datasets.npz import write_npz
 from rlframe.datasets.sb3 import write_sb3_pickle
+from rlframe.datasets.third_party import require_minari, write_minari
+from rlframe.datasets.transitions import write_npz
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.spaces import env_action_space, parts_of
 from rlframe.errors import UsageError, about

@@ -7,22 +7,24 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.save_util import save_to_pkl
 
 from rlframe.buffers.frames import rows_of
 from rlframe.buffers.rows import OBSERVATIONS, as_columns
+from rlframe.buffers.sizing import transition_bytes
 from rlframe.config.schema import Settings
-from rlframe.datasets import imitation
 from rlframe.datasets.dataset import Dataset, episodes_of, spans
+from rlframe.datasets.filling import Packing, fill, pack
+from rlframe.datasets.third_party import ImitationObject, holds_rollouts, read_unpickled_rollouts
 from rlframe.envs.spaces import check_stored_actions
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
-
-if TYPE_CHECKING:
-    from rlframe.datasets.packing import Packing
 
 _COLUMNS = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts")
 _REQUIRED = ("observations", "actions", "rewards", "dones", "pos", "full")
@@ -109,7 +111,7 @@ class RingBuffer:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return imitation.Pickled if module.startswith("imitation.") else super().find_class(module, name)
+        return ImitationObject if module.startswith("imitation.") else super().find_class(module, name)
 
 
 def read_pickle(path: Path) -> Dataset:
@@ -123,8 +125,8 @@ def read_pickle(path: Path) -> Dataset:
             f"cannot be unpickled ({type(error).__name__}: {error}). It must be a whole file from SB3's "
             "save_replay_buffer, and its buffer's class must be importable."
         ) from None
-    if imitation.holds_rollouts(buffer):
-        return imitation.from_pickle(buffer)
+    if holds_rollouts(buffer):
+        return read_unpickled_rollouts(buffer)
     saved = getattr(buffer, "__dict__", {})
     if not all(name in saved for name in (*_REQUIRED, "action_space")):
         raise UsageError(
@@ -144,14 +146,8 @@ def write_sb3_pickle(
     env_spaces: tuple[spaces.Space, spaces.Space],
     n_envs: int,
     rows_per_env: int,
-) -> "Packing":
+) -> Packing:
     """As one of SB3's own buffer classes, which stock `load_replay_buffer` takes."""
-    from stable_baselines3 import HerReplayBuffer
-    from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-    from stable_baselines3.common.save_util import save_to_pkl
-
-    from rlframe.buffers.sizing import transition_bytes
-    from rlframe.datasets.packing import fill, pack
 
     assert settings.buffer is not None
     n_steps = settings.algo.n_steps or 1

@@ -1,22 +1,24 @@
 """How copies of an env get on: whether they can share a process, and whether two can exist at all."""
 
 import logging
+import math
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rlframe.config.schema import EnvSettings
 from rlframe.envs.factory import Recipe
-from rlframe.envs.host import parts_of_code
-from rlframe.envs.isolated import IsolatedHosts
+from rlframe.envs.host import Host, parts_of_code
 from rlframe.envs.mistakes import EnvError
 from rlframe.envs.seeding import preserving_globals
-from rlframe.envs.trials import Episode, Neighbour, build_and_play, play_beside_a_copy
+from rlframe.envs.trials import Episode, Player, build_and_play
+from rlframe.envs.workers import IsolatedHosts
 from rlframe.errors import UsageError
-from rlframe.snapshot.contents import Kind, kind_of
-from rlframe.snapshot.walk import Walk
+from rlframe.snapshot.contents import STATE, Kind, kind_of
+from rlframe.snapshot.tracking import Walk
 from rlframe.system.resources import usable_cpus
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,10 @@ _SLOWDOWN, _SECONDS_TO_SHARE, _SECONDS_TO_START = 10, 10.0, 30.0
 _COSTLY_STEP_SECONDS = 200e-6
 _COSTLY_VECTOR_STEP_SECONDS = 1e-3
 _MOST_WORKERS = 1024
+
+
+Neighbour = Literal["absent", "idle", "first", "interleaved"]
+"""What a second copy in the same process does while an env plays its episode."""
 
 
 class TwoCopies(NamedTuple):
@@ -166,3 +172,47 @@ def _workers_for_speed(hosts: IsolatedHosts, n: int) -> int:
         return 0
     # Each process has its own global generators and modules, so there a timing would decide what is learned.
     return most if step and step >= _COSTLY_STEP_SECONDS and step * n >= _COSTLY_VECTOR_STEP_SECONDS else 0
+
+
+def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: float = math.inf) -> Episode:
+    """The first episode of an env that has a second copy in its process."""
+    with warnings.catch_warnings(action="ignore"), closing(Host(host.recipe)) as other_host:
+        host.build(range(1), 0)
+        player, generators = Player(host), _Generators(host)
+        if neighbour == "absent":
+            player.reset(0)
+            return player.finish(steps, seconds)
+        with generators.preserved():
+            other_host.build(range(1), 1)
+            other = Player(other_host, action_seed=1)
+            if neighbour == "first":
+                other.reset(1)
+                other.finish(steps)
+        player.reset(0)
+        if neighbour != "interleaved":
+            return player.finish(steps)
+        generators = _Generators(host)  # the reset may have made more
+        with generators.preserved():
+            other.reset(1)
+        while not player.episode.end and player.episode.steps < steps:
+            if not other.episode.end:
+                with generators.preserved():
+                    other.step()
+            player.step()
+        return player.episode
+
+
+class _Generators:
+    """All that an env can draw from. Copies that share only a random generator do each other no harm."""
+
+    def __init__(self, host: Host) -> None:
+        tracked = Walk(host.layers(), {}, {}).tracked.values()
+        self._generators = [each for each in tracked if each and each.kind is Kind.GENERATOR]
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        states = [generator.read()[STATE] for generator in self._generators]
+        with preserving_globals():
+            yield
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.write(STATE, state)

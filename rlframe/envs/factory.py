@@ -1,8 +1,10 @@
 """From the env settings to a recipe that any process can make an env from."""
 
+import builtins
 import copy
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,13 +29,17 @@ from rlframe.config.targets import (
     require_extra,
 )
 from rlframe.envs.mistakes import PORTING, explain_creation
-from rlframe.envs.recorders import are_all_envs_spare, without_recording
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
 from rlframe.runs.inputs.recording import note_env_package
 
 log = logging.getLogger(__name__)
 
+ALL_ENVS_ARE_SPARE = "RLFRAME_ALL_ENVS_ARE_SPARE"
+"""An environment variable that `check` sets, since even the envs that it trains on must record nothing."""
+
+_MONITOR_SUFFIX = "monitor.csv"  # SB3 ends the name of every Monitor's and VecMonitor's file with it
+_VIDEO_TRIGGERS = ("episode_trigger", "step_trigger", "record_video_trigger")
 _TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
 
 
@@ -254,3 +260,46 @@ def _find_spec(env_id: str) -> EnvSpec:
         f"env.id: there is no env {name}.{did_you_mean(name, gym.registry)}\n"
         "Your own env is written module:Id-v0 if that module registers it, or module.Class."
     )
+
+
+def are_all_envs_spare() -> bool:
+    return ALL_ENVS_ARE_SPARE in os.environ
+
+
+def without_recording(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Makes an env or a wrapper whose Monitors and video recorders write no files."""
+    with _discarding_monitor_files():
+        env = create(*args, **kwargs)
+    _stop_video_recorders(env)
+    return env
+
+
+@contextmanager
+def _discarding_monitor_files() -> Iterator[None]:
+    """A Monitor empties its file as it is made, so it has to be given another one at that moment."""
+    real_open = builtins.open
+
+    def open_elsewhere(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        is_monitor_file = str(file).endswith(_MONITOR_SUFFIX) and "r" not in mode
+        return real_open(os.devnull if is_monitor_file else file, mode, *args, **kwargs)
+
+    builtins.open = open_elsewhere
+    try:
+        yield
+    finally:
+        builtins.open = real_open
+
+
+def _stop_video_recorders(env: Any) -> None:
+    """Gymnasium's and SB3's, in a single env or a vector env and all that it wraps."""
+    attributes = getattr(env, "__dict__", {})
+    if "video_folder" in attributes:
+        attributes.update({name: _never for name in _VIDEO_TRIGGERS if name in attributes})
+    envs = attributes.get("envs")
+    for inner in (attributes.get("env"), attributes.get("venv"), *(envs if isinstance(envs, list) else ())):
+        if hasattr(inner, "step") and inner is not env:
+            _stop_video_recorders(inner)
+
+
+def _never(count: int) -> bool:
+    return False

@@ -18,7 +18,6 @@ from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
 from rlframe.envs import mistakes
-from rlframe.envs.batches import batch, from_zero, join, start_of
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe, creator_of
 from rlframe.envs.journal import pack, unpack
@@ -29,6 +28,7 @@ from rlframe.envs.seeding import (
     seed_globals,
     set_global_states,
 )
+from rlframe.envs.spaces import batch, from_zero, join, start_of
 from rlframe.envs.wrappers import (
     AtariState,
     LateScore,

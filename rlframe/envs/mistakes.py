@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rlframe.envs.spaces import can_be_reshaped
 from rlframe.envs.wrappers import layers_of
 from rlframe.errors import RunError, UsageError
 
@@ -153,12 +154,6 @@ def check_observation(who: str, observation: Any, space: spaces.Space, key: str 
         raise EnvError(f"{who}: {declared} holds whole numbers ({space.dtype}), and {came}", _AGREE)
     if not isinstance(space, spaces.Box) and values.astype(np.int64).reshape(shape) not in _as_int64(space):
         raise EnvError(f"{who}: {declared} is {space}, and an {name} is {values.tolist()}", _AGREE)
-
-
-def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
-    """Without scrambling it, as reading a channels-first image as channels-last would."""
-    ours, theirs = ([length for length in each if length != 1] for each in (shape, declared))
-    return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
 
 
 def refuse_nan(env_id: str, observations: Any, actions: Any, name: str = "observation") -> None:

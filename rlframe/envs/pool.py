@@ -11,12 +11,12 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from rlframe.envs.batches import join, zero_based
 from rlframe.envs.episodes import MONITOR_METHODS, EpisodeMetrics, EpisodeRecord
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Description, code_of
 from rlframe.envs.journal import Journal
 from rlframe.envs.seeding import GeneratorWatch
+from rlframe.envs.spaces import join, zero_based
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
 from rlframe.errors import UsageError
 from rlframe.runs import migrations

@@ -14,7 +14,7 @@ from rlframe.errors import UsageError
 from rlframe.runs.store import writing_atomically
 
 if TYPE_CHECKING:
-    from rlframe.envs.isolated import EpisodePool
+    from rlframe.envs.episode_pool import EpisodePool
 
 FORMATS = (".mp4", ".gif")
 _ATARI_FRAMES_PER_SECOND = 15  # 60, less the frames that are skipped

@@ -7,12 +7,12 @@ actions that it was trained with. This module needs no torch; `vec_wrappers` app
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from rlframe.envs.batches import start_of, zero_based
 from rlframe.errors import RunError, UsageError
 
 # An attribute of a model's action space, holding the env's own where the two differ. It is pickled with the
@@ -240,3 +240,65 @@ def _rescaled_dimensions(model_space: spaces.Box) -> np.ndarray:
     own_low, own_high = _bounds(env_action_space(model_space))
     is_same = np.isclose(_bounds(model_space), (own_low, own_high), rtol=1e-6, atol=0)
     return np.asarray(~is_same.all(axis=0))
+
+
+def batch(space: spaces.Space, observations: Sequence[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: batch(part, [each[key] for each in observations]) for key, part in space.items()}
+    return shaped(np.array(observations, space.dtype), space)
+
+
+def shaped(rows: np.ndarray, space: spaces.Space) -> np.ndarray:
+    if rows.shape[1:] == space.shape:
+        return rows
+    if not can_be_reshaped(rows.shape[1:], space.shape or ()):
+        raise ValueError(f"rows of shape {rows.shape[1:]} do not fit {space}")
+    return rows.reshape(len(rows), *(space.shape or ()))
+
+
+def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """Without scrambling it, as reading a channels-first image as channels-last would."""
+    ours, theirs = ([length for length in each if length != 1] for each in (shape, declared))
+    return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
+
+
+def row_of(observations: Any, row: int) -> Any:
+    """A copy."""
+    if isinstance(observations, dict):
+        return {key: row_of(part, row) for key, part in observations.items()}
+    return observations[row].copy()
+
+
+def join(batches: Sequence[Any]) -> Any:
+    if len(batches) == 1:
+        return batches[0]
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    return np.concatenate(batches)
+
+
+def start_of(space: spaces.Space) -> Any:
+    """The first value of a discrete space, by key for a Dict. None if all of it starts at 0."""
+    if isinstance(space, spaces.Dict):
+        starts = {key: start_of(part) for key, part in space.items()}
+        return {key: start for key, start in starts.items() if start is not None} or None
+    is_discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    return space.start if is_discrete and np.any(space.start) else None  # type: ignore[attr-defined]
+
+
+def zero_based(space: spaces.Space) -> spaces.Space:
+    """SB3 takes every discrete space to start at 0."""
+    if start_of(space) is None:
+        return space
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, zero_based(part)) for key, part in space.items()])
+    if isinstance(space, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(space.nvec)
+    return spaces.Discrete(space.n)  # type: ignore[attr-defined]
+
+
+def from_zero(observations: Any, start: Any) -> Any:
+    """One observation or a batch, for the `zero_based` space."""
+    if isinstance(start, dict):
+        return {key: from_zero(part, start.get(key)) for key, part in observations.items()}
+    return observations if start is None else np.asarray(observations, np.int64) - start

@@ -5,26 +5,34 @@ The functions that take a host are meant for `Host.apply`, in a process that is 
 
 import copy
 import math
+import os
 import signal
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from rlframe.envs.batches import zero_based
+from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
 from rlframe.envs.journal import digest
 from rlframe.envs.mistakes import EnvError
-from rlframe.envs.seeding import preserving_globals, seed_globals
-from rlframe.snapshot.contents import STATE, Kind
-from rlframe.snapshot.walk import Walk
+from rlframe.envs.seeding import seed_globals
+from rlframe.envs.spaces import join, row_of, zero_based
+from rlframe.envs.vector.base import RESET_STEP
+from rlframe.envs.workers import IsolatedHosts, Worker
+from rlframe.envs.wrappers import SeedEveryReset
+from rlframe.errors import RunError
+from rlframe.text import plural
 
-Neighbour = Literal["absent", "idle", "first", "interleaved"]
-"""What a second copy in the same process does while an env plays its episode."""
+_COMPARED_STEPS = 1_000  # of each episode that `find_next_task` compares
+_SAMPLE_EPISODES, _SAMPLE_STEPS, _SAMPLE_SECONDS = 100, 50, 10.0  # the limits of `random_episodes`
+_CHECK_EPISODES, _CHECK_STEPS, _CHECK_SECONDS = 3, 3_000, 2.0  # the limits of `check_api`
 
 
 class Episode(NamedTuple):
@@ -133,45 +141,184 @@ def play_episodes(
     return episodes
 
 
-def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: float = math.inf) -> Episode:
-    """The first episode of an env that has a second copy in its process."""
-    with warnings.catch_warnings(action="ignore"), closing(Host(host.recipe)) as other_host:
-        host.build(range(1), 0)
-        player, generators = Player(host), _Generators(host)
-        if neighbour == "absent":
-            player.reset(0)
-            return player.finish(steps, seconds)
-        with generators.preserved():
-            other_host.build(range(1), 1)
-            other = Player(other_host, action_seed=1)
-            if neighbour == "first":
-                other.reset(1)
-                other.finish(steps)
-        player.reset(0)
-        if neighbour != "interleaved":
-            return player.finish(steps)
-        generators = _Generators(host)  # the reset may have made more
-        with generators.preserved():
-            other.reset(1)
-        while not player.episode.end and player.episode.steps < steps:
-            if not other.episode.end:
-                with generators.preserved():
-                    other.step()
-            player.step()
-        return player.episode
+class NextTask(Enum):
+    """What takes an env to another task."""
+
+    SEED = auto()
+    RESET = auto()
+    UNSEEDED_RESET = auto()
+    """A reset with a seed goes back to the first task."""
+    EPISODE = auto()
+    """Only playing does, so evaluation plays its episodes in turn in one env."""
 
 
-class _Generators:
-    """All that an env can draw from. Copies that share only a random generator do each other no harm."""
+def find_next_task(hosts: IsolatedHosts, rows: int, episodes: int) -> NextTask:
+    """Compares an env's first episode with later ones up to `episodes`, for the same seed and actions."""
 
-    def __init__(self, host: Host) -> None:
-        tracked = Walk(host.layers(), {}, {}).tracked.values()
-        self._generators = [each for each in tracked if each and each.kind is Kind.GENERATOR]
+    def play(*plan: Sequence[int | None]) -> list[Episode | None]:
+        with hosts.trial(play_episodes, rows, plan, _COMPARED_STEPS) as played:
+            return list(played)
 
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        states = [generator.read()[STATE] for generator in self._generators]
-        with preserving_globals():
-            yield
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.write(STATE, state)
+    skips = sorted({1, min(2, episodes - 1), episodes - 1})
+    # A later episode follows the env's own reset at the end of the one before, which also counts as a skip.
+    first, *later, other_seed, unseeded = play([0], [0], [0, 0], [0] * episodes, [1], [0, None])
+    if first is None:
+        return NextTask.SEED
+    if any(episode not in (None, first) for episode in later):
+        if any(play([0] * (count + 1))[0] not in (None, first) for count in skips):
+            return NextTask.RESET
+        if any(_differ(first, episode) for episode in later) and not hosts.recipe.is_vector:
+            return NextTask.EPISODE
+    if not _differ(first, other_seed) and _differ(first, unseeded) and not hosts.recipe.is_vector:
+        return NextTask.UNSEEDED_RESET
+    return NextTask.SEED
+
+
+def find_own_limit(hosts: IsolatedHosts, rows: int, longer_than: int, most_steps: int) -> int | None:
+    """The length of an episode of random actions, if it ends at a limit that the env does not declare."""
+    with hosts.trial(play_episodes, rows, [[0]], most_steps) as (episode,):
+        if episode and (episode.end == "truncated" or (episode.end and episode.steps > longer_than)):
+            return int(episode.steps)
+    return None
+
+
+def _differ(first: Episode, other: Episode | None) -> bool:
+    """In what the policy sees or scores."""
+    return other is not None and (first.observations, first.scores) != (other.observations, other.scores)
+
+
+def random_episodes(recipe: Recipe, n: int) -> list[Any]:
+    """The observations of each, as a batch. `n` is `env.n`, which only a vector env is built with."""
+    rows = range(n if recipe.is_vector else 1)
+    episodes: list[Any] = []
+    with closing(Worker.spawn(recipe, recipe.spec.id, {})) as worker:
+        actions = zero_based(worker.ask("build", rows, 0).action_space)
+        actions.seed(0)
+        deadline = time.monotonic() + _SAMPLE_SECONDS
+        while len(episodes) < _SAMPLE_EPISODES and time.monotonic() < deadline:
+            seeds = [len(episodes) * len(rows) + row for row in rows]
+            seen = [worker.ask("reset", seeds, [None] * len(rows))[0]]
+            for _ in range(_SAMPLE_STEPS):
+                observations, _, dones, *_ = worker.ask("step", np.array([actions.sample() for _ in rows]))
+                if dones[0]:
+                    break
+                seen.append(observations)
+            episodes.append(join([_first_row(each) for each in seen]))
+    return episodes
+
+
+def _first_row(observations: Any) -> Any:
+    if isinstance(observations, dict):
+        return {key: part[:1] for key, part in observations.items()}
+    return observations[:1]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["ok", "note", "FAIL"]
+    finding: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A few episodes under random actions."""
+
+    verdict: Verdict
+    steps: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+
+
+def check_api(recipe: Recipe, n: int) -> Trial:
+    """`n` is `env.n`, which only a vector env is built with."""
+    try:
+        return _in_new_process(recipe, _try_api, n)
+    except EnvError as mistake:
+        return Trial(Verdict("FAIL", mistake.finding, mistake.fix))
+    except RunError as error:
+        finding, _, fix = str(error).partition("\n")
+        return Trial(Verdict("FAIL", finding, fix or None))
+
+
+def check_repeats(recipe: Recipe, n: int, steps: int) -> Verdict:
+    """Plays the same actions in several new processes, which differ in one thing at a time."""
+    own_seed = os.environ.get("PYTHONHASHSEED", "random")
+    hash_seeds = ["1", "2", "3"] if own_seed == "random" else [own_seed]
+
+    def replies(recipe: Recipe, hash_seed: str = hash_seeds[0]) -> list[int]:
+        return list(_in_new_process(recipe, _digests_of_replies, n, steps, PYTHONHASHSEED=hash_seed))
+
+    if (first := replies(recipe)) != (second := replies(recipe)):
+        seeded = replace(recipe, wrappers=[SeedEveryReset, *recipe.wrappers])
+        if first[0] == second[0] and not recipe.is_vector and replies(seeded) == replies(seeded):
+            finding = "it takes fresh entropy at each reset that has no seed"
+            return Verdict("FAIL", finding, "Set env.seed_resets=true.")
+        when = "its first observation differs" if first[0] != second[0] else "its steps differ"
+        return Verdict(
+            "FAIL",
+            f"{when} between two processes, for one seed",
+            "Call super().reset(seed=seed) in reset, and draw every random number from self.np_random, not "
+            "from an unseeded generator or the clock. For hardware, set env.restore=reset.",
+        )
+    if any(replies(recipe, other) != first for other in hash_seeds[1:]):
+        return Verdict(
+            "FAIL",
+            "it depends on hash order, which differs between processes",
+            "Sort each set before iterating over it, or export PYTHONHASHSEED=0 wherever you start rlframe.",
+        )
+    return Verdict("ok", f"new processes give the same replies to {plural(len(first), 'call')}")
+
+
+def _in_new_process(recipe: Recipe, function: Callable[..., Any], *args: Any, **variables: str) -> Any:
+    with closing(Worker.spawn(recipe, recipe.spec.id, variables)) as worker:
+        return worker.ask("apply", function, *args)
+
+
+def _start(host: Host, n: int) -> Any:
+    """Builds the env, and returns its first observations."""
+    rows = range(n if host.recipe.is_vector else 1)
+    host.build(rows, 0)
+    return host.reset(rows, [None] * len(rows))[0]
+
+
+def _digests_of_replies(host: Host, n: int, steps: int) -> list[int]:
+    digests = [digest(_start(host, n))]
+    for step, action in zip(range(steps), random_actions(host), strict=False):
+        *reply, infos, _ = host.step(action)
+        digests.append(digest([reply, [info.get("terminal_observation") for info in infos]]))
+        if step == steps // 2:
+            digests.append(digest(host.reset([None] * len(infos), [None] * len(infos))[0]))
+    return digests
+
+
+def _try_api(host: Host, n: int) -> Trial:
+    """Counts the steps and episodes of the first env."""
+    observations = _start(host, n)
+    space = zero_based(host.env_description.observation_space)
+    began, steps, episodes, note = time.perf_counter(), 0, 0, None
+    for action in random_actions(host):
+        if not note and not _is_within(row_of(observations, 0), space):
+            note = Verdict("note", "an observation lies outside observation_space", "Widen its bounds.")
+        if (
+            steps >= _CHECK_STEPS
+            or episodes >= _CHECK_EPISODES
+            or time.perf_counter() - began > _CHECK_SECONDS
+        ):
+            break
+        observations, _, dones, infos, _ = host.step(action)
+        steps, episodes = steps + 1, episodes + bool(dones[0] and RESET_STEP not in infos[0])
+    seconds = (time.perf_counter() - began) / host.rows
+    if not episodes:
+        fix = "If it should have, set env.kwargs.max_episode_steps."
+        note = Verdict("note", f"no episode ended in {plural(steps, 'step')}", fix)
+    verdict = note or Verdict("ok", f"{plural(steps, 'step')} and {plural(episodes, 'episode')} were sound")
+    return Trial(verdict, steps, episodes, seconds)
+
+
+def _is_within(observation: Any, space: spaces.Space) -> bool:
+    if isinstance(space, spaces.Dict):
+        return all(_is_within(observation[key], space[key]) for key in space)
+    if space.shape is None:
+        return True
+    return bool(space.contains(np.asarray(observation, space.dtype).reshape(space.shape)))

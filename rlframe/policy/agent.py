@@ -9,10 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rlframe.config.schema import Settings
-from rlframe.envs.batches import from_zero, start_of, zero_based
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.envs.spaces import check_mask, choices_of, parts_of
+from rlframe.envs.spaces import check_mask, choices_of, from_zero, parts_of, start_of, zero_based
 from rlframe.envs.vec_wrappers import wrap_frozen
 from rlframe.errors import UsageError
 from rlframe.policy.files import SavedPolicy, find_policy

@@ -24,16 +24,17 @@ from rlframe.algos.patches import (
 from rlframe.config.schema import MAX_ENVS, EnvSettings, EvalSettings
 from rlframe.config.targets import locate
 from rlframe.envs.copies import TwoCopies, one_instance_error, try_two_copies
+from rlframe.envs.episode_pool import EpisodePool, VectorEpisodePool
 from rlframe.envs.episodes import WRAPPED_RETURN, EpisodeMetrics, differs, mean_of
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.isolated import EpisodePool, IsolatedHosts, VectorEpisodePool
 from rlframe.envs.rendering import first_frame
 from rlframe.envs.seeding import preserving_globals
-from rlframe.envs.tasks import NextTask, find_next_task, find_own_limit
+from rlframe.envs.trials import NextTask, find_next_task, find_own_limit
 from rlframe.envs.vec_wrappers import wrap_frozen
+from rlframe.envs.workers import IsolatedHosts
 from rlframe.errors import RunError
 from rlframe.snapshot import Baseline
-from rlframe.snapshot.walk import OwnCode
+from rlframe.snapshot.tracking import OwnCode
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ import numpy as np
 from rlframe.config.schema import EnvSettings
 from rlframe.config.sources import statistics_of
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.sampling import random_episodes
 from rlframe.envs.spaces import Spaces, parts_of
+from rlframe.envs.trials import random_episodes
 from rlframe.errors import UsageError
 
 

@@ -15,8 +15,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
-from rlframe.envs.batches import start_of
-from rlframe.envs.spaces import action_scaling, choices_of, is_integer_box, parts_of
+from rlframe.envs.spaces import action_scaling, choices_of, is_integer_box, parts_of, start_of
 from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.errors import RunError, UsageError
 from rlframe.policy.agent import Agent

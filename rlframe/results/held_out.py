@@ -12,7 +12,7 @@ from rlframe.algos.build import algorithm_class
 from rlframe.callbacks.best_model import Ranking, Record, record_of
 from rlframe.callbacks.evaluation import no_success
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
-from rlframe.envs.isolated import EpisodePool
+from rlframe.envs.episode_pool import EpisodePool
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING

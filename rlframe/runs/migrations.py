@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 # Names inside stored pickles
 
 _MOVED_MODULES = {
+    "rlframe.envs.adapters": "rlframe.envs.vec_wrappers",
+    "rlframe.envs.vector.gathering": "rlframe.envs.vector.gymnasium",
     "rlframe.envs.snapshot.contents": "rlframe.snapshot.contents",
     "rlframe.envs.snapshot.pickling": "rlframe.snapshot.pickling",
 }

@@ -32,8 +32,16 @@ from rlframe.snapshot.contents import (
     read,
     tensor_memory,
 )
-from rlframe.snapshot.tracked import OWN_STATE, TrackedObject, is_as_marked, is_path, mark, pickled_digest
-from rlframe.snapshot.walk import Gap, Walk
+from rlframe.snapshot.tracking import (
+    OWN_STATE,
+    Gap,
+    TrackedObject,
+    Walk,
+    is_as_marked,
+    is_path,
+    mark,
+    pickled_digest,
+)
 
 _MOST_BYTES_TO_REMEMBER = 1 << 20
 

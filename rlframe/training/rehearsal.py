@@ -19,9 +19,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.config.job import Job
 from rlframe.config.schema import EvalSettings, Settings
-from rlframe.envs.checks import Trial, Verdict
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.journal import REPLAY_LIMIT_SECONDS
+from rlframe.envs.trials import Trial, Verdict
 from rlframe.errors import RlframeError, UsageError
 from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.files import SavedPolicy

@@ -9,14 +9,18 @@ from rlframe.buffers.rows import codecs_in
 from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source, arrow_files, minari_data, verify
-from rlframe.datasets.d4rl import is_hdf5, read_d4rl
 from rlframe.datasets.dataset import Dataset, joined
-from rlframe.datasets.imitation import is_imitations_npz, read_arrow_folder, read_imitations_npz
-from rlframe.datasets.minari import read_minari
-from rlframe.datasets.npz import read_npz
-from rlframe.datasets.packing import Packing, fill, pack
-from rlframe.datasets.preprocessing import EnvSpaces, preprocess
+from rlframe.datasets.filling import EnvSpaces, Packing, fill, pack, preprocess
 from rlframe.datasets.sb3 import read_pickle
+from rlframe.datasets.third_party import (
+    is_hdf5,
+    is_imitations_npz,
+    read_arrow_folder,
+    read_d4rl,
+    read_imitations_npz,
+    read_minari,
+)
+from rlframe.datasets.transitions import read_npz
 from rlframe.datasets.vec_normalize import add_to_statistics
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.pool import EnvPool

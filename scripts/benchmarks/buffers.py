@@ -21,7 +21,7 @@ import numpy as np
 import rlframe
 from rlframe.buffers.rows import row_arrays
 from rlframe.config.compose import compose_job
-from rlframe.datasets.npz import write_npz
+from rlframe.datasets.transitions import write_npz
 from rlframe.training.build import build
 from rlframe.warmstart.prefill import InitialBuffer
 from rlframe.warmstart.source_run import SourceRun

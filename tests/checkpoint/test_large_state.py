@@ -9,8 +9,7 @@ from comparing import differences, status
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlframe.buffers.changes import RowDigests
-from rlframe.buffers.storage import read_rows, write_rows
+from rlframe.buffers.storage import RowDigests, read_rows, write_rows
 
 HOARDER = [*PPO, "env.id=toys.Hoarder", "env.n=2", INTERRUPTIBLE]
 TABLE_BYTES, HISTORY_BYTES = 4_000_000, 432 * 8_000

@@ -22,7 +22,7 @@ from toys import Walk
 
 import rlframe
 from rlframe.cli import export
-from rlframe.datasets.d4rl import read_d4rl
+from rlframe.datasets.third_party import read_d4rl
 from rlframe.errors import UsageError
 
 LIMIT = 5

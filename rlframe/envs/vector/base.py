@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlframe.envs.batches import shaped
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.mistakes import EnvError, refuse_reward, shown
+from rlframe.envs.spaces import shaped
 
 Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], dict[int, dict[str, Any]]]
 """Observations, rewards, dones, infos, and by row the infos of any resets."""

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from rlframe.envs.batches import row_of
 from rlframe.envs.host import Description, Host, step_limit_of, warning_if_it_cannot_close
 from rlframe.envs.mistakes import EnvError, check_observation, describe_unsaved_statistics, unsaved_statistics
+from rlframe.envs.spaces import row_of
 from rlframe.envs.vector.base import HostedVector, Step
 from rlframe.envs.vector.gymnasium import AtariVector, GymnasiumVector
 from rlframe.envs.wrappers import layers_of

@@ -1,5 +1,7 @@
 """Checking a dataset against an env, and bringing it into the form in which the buffer stores it."""
 
+import heapq
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,15 +9,21 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import StackedObservations
 
-from rlframe.buffers.frames import FrameArray, FrameCodec, chunks, rows_of
-from rlframe.buffers.rows import OBSERVATIONS, column_name
-from rlframe.datasets.dataset import Dataset, refuse_rows
+from rlframe.buffers.frames import FrameArray, FrameCodec, chunks, copy_rows, rows_of
+from rlframe.buffers.rows import OBSERVATIONS, STOCK_CLASSES, column_name, row_arrays
+from rlframe.datasets.dataset import Dataset, episodes_of, refuse_rows, spans
 from rlframe.envs.spaces import channels_order, env_action_space, is_integer_box, parts_of
 from rlframe.errors import UsageError
 
 _ROUNDING = 1e-5  # of an action's range: a bound that passed through another float type may lie outside
+# Repeats weigh on sampling and on memory. They may outnumber the transitions only up to this count.
+_MAX_REPEATS = 100_000
+
+Pieces = list[tuple[int, int]]  # of episodes: the first row and the length
 
 
 @dataclass(frozen=True)
@@ -188,3 +196,103 @@ def _whole_range(space: spaces.Space | None) -> tuple[np.ndarray | int, np.ndarr
     if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind in "iu":
         return int(np.iinfo(space.dtype).min), int(np.iinfo(space.dtype).max)
     return None
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Which transition goes in which cell of the buffer."""
+
+    rows: np.ndarray
+    """The dataset's row for each cell, shaped (height, env.n)."""
+    ends: np.ndarray
+    """The cells after which a column does not carry on the same episode."""
+    cuts: int
+    repeats: int
+
+
+def pack(breaks: np.ndarray, n_envs: int, max_height: int | None, *, whole_episodes: bool) -> Packing:
+    """With `whole_episodes`, cuts only if the repeats would not fit. The transitions themselves must fit."""
+    count = len(breaks)
+    episodes = list(zip(*(values.tolist() for values in episodes_of(breaks)), strict=True))
+    least = -(-count // n_envs)
+    columns, heights = _deal(episodes, n_envs, count if whole_episodes else least)
+    most = max(least, (count + max(count, _MAX_REPEATS)) // n_envs)
+    if max(heights) > min(most, max_height or most):
+        columns, heights = _deal(episodes, n_envs, least)
+    height, cuts = max(heights), sum(map(len, columns)) - len(episodes)
+    repeats = height * n_envs - count
+
+    spread = [(row * count // repeats, 1) for row in range(0 if whole_episodes else repeats)]
+    spare = itertools.cycle(spread or episodes)
+    pieces: Pieces = []
+    for column, filled in zip(columns, heights, strict=True):
+        while filled < height:  # at the bottom, where they are the first to be overwritten
+            start, length = next(spare)
+            taken = min(length, height - filled)
+            pieces.append((start + length - taken, taken))
+            filled += taken
+        pieces += column
+    starts, lengths = np.array(pieces).T
+    ends = np.zeros(height * n_envs, bool)
+    ends[np.cumsum(lengths) - 1] = True
+    rows = spans(starts, lengths)
+    return Packing(rows.reshape(n_envs, height).T, ends.reshape(n_envs, height).T, cuts, repeats)
+
+
+def _deal(episodes: Pieces, n_envs: int, max_height: int) -> tuple[list[Pieces], list[int]]:
+    columns: list[Pieces] = [[] for _ in range(n_envs)]
+    shortest = [(0, env) for env in range(n_envs)]
+    for start, length in episodes:
+        while length:
+            height, env = shortest[0]
+            taken = min(length, max_height - height)
+            columns[env].append((start, taken))
+            heapq.heapreplace(shortest, (height + taken, env))
+            start, length = start + taken, length - taken
+    return columns, [height for height, _ in sorted(shortest, key=lambda entry: entry[1])]
+
+
+def fill(buffer: ReplayBuffer, dataset: Dataset, packing: Packing, *, leave_open: bool = False) -> None:
+    """With `leave_open`, the envs are about to carry on the episode at the top of each column."""
+    terminal, dones = dataset.columns["terminations"][packing.rows], packing.ends.copy()
+    if leave_open:
+        dones[-1] = terminal[-1] | dataset.columns["truncations"][packing.rows[-1]]
+    if type(buffer) not in STOCK_CLASSES:
+        _add_row_by_row(buffer, dataset, packing, dones, dones & ~terminal)
+        return
+    height = len(dones)
+    arrays = {name: array for name, array in row_arrays(buffer).items() if name in dataset.columns}
+    copy_rows(arrays, np.arange(height), dataset.columns, packing.rows)
+    buffer.dones[:height] = dones
+    if buffer.handle_timeout_termination:  # otherwise SB3 never clears the flag
+        buffer.timeouts[:height] = dones & ~terminal
+    buffer.pos, buffer.full = height % buffer.buffer_size, height == buffer.buffer_size
+    if isinstance(buffer, HerReplayBuffer):
+        _index_episodes(buffer, dones)
+        if buffer.copy_info_dict:
+            buffer.infos[:height] = dataset.columns["infos"][packing.rows]
+
+
+def _index_episodes(buffer: HerReplayBuffer, dones: np.ndarray) -> None:
+    height = len(dones)
+    after = np.arange(1, height + 1)[:, None]
+    next_start = np.maximum.accumulate(np.where(dones, after, 0))
+    buffer.ep_start[1:height] = next_start[:-1]
+    end = np.minimum.accumulate(np.where(dones, after, height + 1)[::-1])[::-1]
+    buffer.ep_length[:height] = np.where(end > height, 0, end - buffer.ep_start[:height])
+    buffer._current_ep_start[:] = next_start[-1] % buffer.buffer_size
+
+
+def _add_row_by_row(
+    buffer: ReplayBuffer, dataset: Dataset, packing: Packing, dones: np.ndarray, timeouts: np.ndarray
+) -> None:
+    """A user's class may keep priorities or an index of its own, which only its `add` knows about."""
+    columns, fields = dataset.columns, [dataset.part(field) for field in OBSERVATIONS]
+    for rows, done, timeout in zip(packing.rows, dones, timeouts, strict=True):
+        parts = [{key: column[rows] for key, column in field.items()} for field in fields]
+        observation, following = (part.get(None, part) for part in parts)
+        given = columns["infos"][rows] if "infos" in columns else [{}] * len(rows)
+        infos = [
+            info | {"TimeLimit.truncated": bool(flag)} for info, flag in zip(given, timeout, strict=True)
+        ]
+        buffer.add(observation, following, columns["actions"][rows], columns["rewards"][rows], done, infos)

@@ -11,8 +11,8 @@ from recording import as_set, record
 from toys import Walk
 
 from rlframe import RlframeError, Transitions
-from rlframe.datasets.npz import read_npz
-from rlframe.datasets.preprocessing import EnvSpaces, preprocess
+from rlframe.datasets.filling import EnvSpaces, preprocess
+from rlframe.datasets.transitions import read_npz
 
 WALK = EnvSpaces(Walk().observation_space, Walk().observation_space, Walk().action_space, 1, 17)
 

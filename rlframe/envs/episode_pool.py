@@ -5,126 +5,15 @@ So whatever it keeps on its class or in its module starts the same each time.
 """
 
 import copy
-import os
-import pickle
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from rlframe.envs.batches import batch, join, zero_based
-from rlframe.envs.factory import Recipe
-from rlframe.envs.host import Description, code_of
-from rlframe.envs.seeding import preserving_globals
-from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
-
-_AVERSE_TO_FORKS = {"jax", "jaxlib", "tensorflow"}
-
-
-class IsolatedHosts:
-    """Hands out hosts of one env each. Make it before any env is built in this process."""
-
-    def __init__(self, recipe: Recipe, description: str, *, in_parallel: bool = False) -> None:
-        self.recipe, code = recipe, code_of(recipe)
-        # Gymnasium's and ALE's envs share no state, and a seeded reset makes them as good as new.
-        self.is_users = code.has_users_code
-        self._is_reusable = not (self.is_users or recipe.is_vector)
-        self._idle: list[AnyHost] = []
-        self._templates: list[Worker] = []
-        needs_new_interpreter = code.has_ties or code.packages & _AVERSE_TO_FORKS
-        if not (self.is_users or in_parallel):
-            self._new_host: Any = partial(InProcess, recipe)
-        elif (needs_new_interpreter or ("torch" in code.packages and _forks_lack_cuda())) and _can_be_sent(
-            recipe
-        ):
-            self._new_host = partial(Worker.spawn, recipe, description)
-        else:
-            self._templates = [Worker.fork_this_process(recipe, description)]
-            self._new_host = lambda: self._templates[-1].fork()
-
-    def warm_up(self, rows: int = 1) -> Description:
-        """Builds one env, so that what its class or module caches is loaded once."""
-        host = self._new_host()
-        try:
-            with preserving_globals():
-                description, can_be_forked = host.ask("warm_up", rows)
-        except BaseException:
-            host.close()
-            raise
-        if self._templates and can_be_forked:
-            self._templates.append(host)
-        else:
-            host.close()
-        return description
-
-    def take(self, seeds: Sequence[int], rows: int = 1) -> list[AnyHost]:
-        reused = [self._idle.pop() for _ in seeds[: len(self._idle)]]
-        hosts = list(reused)
-        try:
-            for host in reused:
-                host.send("wrap_again")
-            for seed in seeds[len(reused) :]:
-                hosts.append(self._new_host())
-                hosts[-1].send("build", range(rows), seed)
-            with preserving_globals():
-                replies(hosts)
-        except BaseException:
-            for host in hosts:
-                host.close()
-            raise
-        return hosts
-
-    @contextmanager
-    def trial(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Iterator[Any]:
-        """Yields `function(host, *args)` for a new host without envs, which stays open within the block."""
-        with closing(self._new_host()) as host:
-            with preserving_globals():
-                host.send("apply", function, *args)
-                result = host.receive(timeout)
-            yield result
-
-    def give_back(self, host: AnyHost) -> None:
-        if self._is_reusable and not getattr(host, "last_request", None):
-            self._idle.append(host)
-        else:
-            host.close()
-
-    def close(self) -> None:
-        for hosts in (self._idle, self._templates):
-            while hosts:
-                hosts.pop().close()
-
-
-def _forks_lack_cuda() -> bool:
-    """Whether this machine has a GPU that a fork of this process could not use.
-
-    A call of `torch.cuda.is_available()` causes that and leaves `is_initialized()` false, so this tries.
-    """
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_initialized():
-        return True
-    if not cuda.device_count():  # which asks the driver without starting CUDA
-        return False
-    if (child := os.fork()) == 0:
-        try:
-            cuda.init()
-        except BaseException:
-            os._exit(1)
-        os._exit(0)
-    return os.waitpid(child, 0)[1] != 0
-
-
-def _can_be_sent(recipe: Recipe) -> bool:
-    """A class of the main script travels with its globals, and those may include a socket."""
-    with suppress(TypeError, pickle.PicklingError):
-        return bool(cloudpickle.dumps(recipe))
-    return False
+from rlframe.envs.spaces import batch, join, zero_based
+from rlframe.envs.workers import AnyHost, IsolatedHosts, replies
 
 
 class EpisodePool(VecEnv):

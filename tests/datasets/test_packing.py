@@ -14,9 +14,8 @@ from toys import PictureWalk, Walk
 
 from rlframe import Transitions
 from rlframe.buffers.rows import row_arrays
-from rlframe.datasets.npz import dataset_of
-from rlframe.datasets.packing import fill, pack
-from rlframe.datasets.preprocessing import EnvSpaces, preprocess
+from rlframe.datasets.dataset import dataset_of
+from rlframe.datasets.filling import EnvSpaces, fill, pack, preprocess
 from rlframe.datasets.sb3 import RingBuffer
 
 OBSERVATIONS, ACTIONS = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(0, 4, (1,))

@@ -155,7 +155,7 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     from rlframe.policy.files import find_policy, saved_policies
     from rlframe.results.held_out import choose_policy
-    from rlframe.results.scores import save_score
+    from rlframe.results.scores import save_held_out_score
 
     extras: dict[str, Any] = {}
     settings, how = run.read_settings(), _how(options)
@@ -176,7 +176,7 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     result = {"run": str(run.path), "model": str(name)} | _score(settings, policy, options) | extras
     result |= {"changed_code": [each.label for each in changed]} if changed else {}
     if options.save:
-        save_score(run, settings, result)
+        save_held_out_score(run, settings, result)
     return result
 
 

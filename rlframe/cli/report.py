@@ -22,6 +22,9 @@ from rlframe.runs import store
 log = logging.getLogger(__name__)
 
 
+_CHECKSUMS = ".report.sha256"  # lists the files that the last report wrote
+
+
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
 
@@ -33,7 +36,7 @@ def main(arguments: list[str]) -> None:
 
     references = options.references and read_references(options.references)
     only: dict[str, list[Any]] = {}
-    for key, values in map(_selection, options.only):
+    for key, values in map(_parse_only, options.only):
         only.setdefault(key, []).extend(values)
     mode: Any = options.mode or ("min" if options.metric.endswith("loss") else "max")
     scoring = Scoring(
@@ -41,26 +44,26 @@ def main(arguments: list[str]) -> None:
     )
     results = Results(options.dir, scoring)
     if not options.mode:
-        results.scoring = scoring = replace(scoring, mode=results.mode_of_the_runs() or mode)
-    across, notes = aggregate(results.groups, scoring, references)
+        results.scoring = scoring = replace(scoring, mode=results.mode_in_training() or mode)
+    comparison, notes = aggregate(results.groups, scoring, references)
     try:
         with replacing_report(options.out) as folder:
-            table = write_tables(results, across, notes, folder)
+            table = write_tables(results, comparison, notes, folder)
             colours = write_curves(results.groups, scoring, folder)
-            if across:
-                write_aggregate(across, scoring, colours, folder)
+            if comparison:
+                write_aggregate(comparison, scoring, colours, folder)
     except OSError as error:
         raise UsageError(
             f"--out: cannot write to {error.filename or options.out}: {error.strerror}."
         ) from None
-    figures = "curves.png" + " and aggregate.png" * bool(across)
+    figures = "curves.png" + (" and aggregate.png" if comparison else "")
     print(f"{table}\nWrote {figures}, with PDFs and tables in Markdown, LaTeX and CSV, to {options.out}")
-    if not (across or notes) and len({group.env_id for group in results.groups if group.counted}) > 1:
+    if not (comparison or notes) and len({group.env_id for group in results.groups if group.counted}) > 1:
         log.info("There is no comparison across envs, since no label has a score on two of them.")
 
 
-def _selection(text: str) -> tuple[str, list[Any]]:
-    """Values read as they do in training's overrides, with commas between alternatives."""
+def _parse_only(text: str) -> tuple[str, list[Any]]:
+    """Parses one `--only`. Values are written as in overrides, with commas between alternatives."""
     with suppress(HydraException):
         (override,) = parse([normalize_override(text)])
         values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
@@ -113,21 +116,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-_CHECKSUMS = ".report.sha256"
-_SUMMARY_HEADER = b"env,label,runs,mean,"
-_AGGREGATE_FILES = ("aggregate.png", "aggregate.pdf", "aggregate.csv", "profiles.csv", "improvement.csv")
-
-
 @contextmanager
 def replacing_report(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to write in, whose files then take the place of the report in `folder`."""
+    """Yields an empty folder, whose files then replace the earlier report in `folder`.
+
+    A file that the user has edited, or whose name the report needs, is moved aside and not lost.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".report-", dir=folder) as draft:
         yield Path(draft)
         new = {file.name: _checksum(file) for file in Path(draft).iterdir()}
         earlier = _earlier_report(folder)
         in_the_way = [file for file in sorted(folder.iterdir()) if file.name in earlier | new]
-        changed = [file for file in in_the_way if _checksum(file) != (earlier.get(file.name) or "")]
+        changed = [file for file in in_the_way if _checksum(file) != earlier.get(file.name, "")]
         _move_aside(changed, folder)
         for file in in_the_way:
             file.unlink(missing_ok=True)
@@ -137,13 +138,10 @@ def replacing_report(folder: Path) -> Iterator[Path]:
             Path(draft, name).rename(folder / name)
 
 
-def _earlier_report(folder: Path) -> dict[str, str | None]:
-    """Each file's checksum as it was written. That is unknown for a report that has no list of them."""
-    if listed := store.read_if_there(folder / _CHECKSUMS):
-        lines = (line.partition("  ") for line in listed.decode().splitlines())
-        return {name: checksum for checksum, _, name in lines}
-    is_a_report = (store.read_if_there(folder / "summary.csv") or b"").startswith(_SUMMARY_HEADER)
-    return dict.fromkeys(_AGGREGATE_FILES) if is_a_report else {}
+def _earlier_report(folder: Path) -> dict[str, str]:
+    """The checksum that each file of the last report had when it was written."""
+    lines = (store.read_if_there(folder / _CHECKSUMS) or b"").decode().splitlines()
+    return {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
 
 
 def _checksum(file: Path) -> str | None:

@@ -1,1 +1,1 @@
-"""From runs to results: scoring saved policies, and reports across seeds."""
+"""Turning runs into results: scores on held-out episodes, and reports across seeds and envs."""

@@ -1,6 +1,8 @@
-"""The results under a folder as DataFrames: what `rlframe.load_results` returns, and `report` writes."""
+"""The results under a folder as DataFrames, which `rlframe.load_results` returns and `report` writes."""
 
+import math
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +13,7 @@ import pandas as pd
 from rlframe.config.schema import Mode
 from rlframe.errors import UsageError, did_you_mean
 from rlframe.results import lineage
-from rlframe.results.groups import Group, Scoring, as_texts, gather
+from rlframe.results.groups import Group, ScoredRun, Scoring, as_texts, group_runs
 from rlframe.results.scores import RETURN, logged_names
 from rlframe.results.statistics import bootstrap_interval, interquartile_mean
 from rlframe.runs.folder import RunFolder, find_runs
@@ -21,8 +23,9 @@ from rlframe.sweeps.studies import find_trials
 from rlframe.text import plural
 
 STATISTICS: dict[str, Any] = {"mean": np.mean, "iqm": interquartile_mean}
+_LOGGED_NAMES = {"evaluation": "eval/mean_reward", "training": "rollout/ep_rew_mean"}
 _CURVE_COLUMNS = {"step": "steps", "seconds": "seconds", "value": "values"}
-_RUNS_SEARCHED = 100
+_RUNS_SEARCHED = 100  # for the names to suggest after a mistyped metric
 
 
 class Results:
@@ -33,7 +36,7 @@ class Results:
             raise UsageError(f"There are no runs under {folder}.")
         self.scoring = scoring
         self.trials = find_trials(folders)
-        self.groups, self.unreadable = gather(survey(folders), scoring, self.trials)
+        self.groups, self.unreadable = group_runs(survey(folders), scoring, self.trials)
         if not self.groups:
             raise UsageError(f"No run under {folder} can be read. {self.unreadable[0]}")
         self._runs = [
@@ -45,10 +48,12 @@ class Results:
     def __repr__(self) -> str:
         return f"<Results: {plural(len(self._runs), 'run')} in {plural(len(self.groups), 'group')}>"
 
-    def mode_of_the_runs(self) -> Mode | None:
-        """The direction in which the runs went by the metric, for their best model or to stop early."""
+    def mode_in_training(self) -> Mode | None:
+        """Whether the runs maximised or minimised the metric, to choose their best model or to stop early."""
         metric, modes = self.scoring.metric.removeprefix("eval/").removeprefix("rollout/"), set()
-        for group in self.groups if metric != RETURN else ():
+        if metric == RETURN:
+            return None
+        for group in self.groups:
             callbacks = group.runs[0].folder.read_settings().callbacks
             rules = filter(None, [callbacks.best_model, callbacks.early_stop])
             modes |= {rule.mode for rule in rules if rule.metric == metric}
@@ -60,41 +65,40 @@ class Results:
     def runs(self) -> pd.DataFrame:
         differing = _differing_settings(self.groups)
         return pd.DataFrame(
-            {"env": group.env_id, "label": group.label.full, "seed": run.seed, "state": run.state}
-            | {"exact": run.exact, "score": run.score, "left_out_because": run.left_out_because}
-            | {
+            {
+                "env": group.env_id,
+                "label": group.label.full,
+                "seed": run.seed,
+                "state": run.state,
+                "exact": run.exact,
+                "score": run.score,
+                "left_out_because": run.left_out_because,
                 "path": str(run.folder),
                 "id": run.id,
                 "fork_of": run.origin,
                 "algo": group.settings["algo.name"],
+                **differing[group],
             }
-            | differing[group]
             for group, run in self._runs
         )
 
     @cached_property
     def curves(self) -> pd.DataFrame:
-        pairs = [(group, run, run.curve) for group, run in self._runs if run.curve]
-        facts = pd.DataFrame(
-            [
-                (
-                    group.env_id,
-                    group.label.full,
-                    run.seed,
-                    run.id,
-                    not run.left_out_because,
-                    _name(curve.source),
+        curves, rows = [], []
+        for group, run in self._runs:
+            if curve := run.curve:
+                curves.append(curve)
+                metric = _LOGGED_NAMES.get(curve.source, curve.source)
+                rows.append(
+                    (group.env_id, group.label.full, run.seed, run.id, not run.left_out_because, metric)
                 )
-                for group, run, curve in pairs
-            ],
-            columns=["env", "label", "seed", "id", "counted", "metric"],
-        )
+        runs = pd.DataFrame(rows, columns=["env", "label", "seed", "id", "counted", "metric"])
         points = {
-            column: np.concatenate([getattr(curve, name) for _, _, curve in pairs] or [[]])
+            column: np.concatenate([getattr(curve, name) for curve in curves] or [[]])
             for column, name in _CURVE_COLUMNS.items()
         }
-        rows = facts.index.repeat([len(curve.steps) for _, _, curve in pairs])
-        return facts.loc[rows].reset_index(drop=True).assign(**points)
+        one_row_a_point = runs.index.repeat([len(curve.steps) for curve in curves])
+        return runs.loc[one_row_a_point].reset_index(drop=True).assign(**points)
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -102,6 +106,7 @@ class Results:
 
     @cached_property
     def _has_mixed_sources(self) -> bool:
+        """Whether the metric's short name means different scalars in different groups."""
         is_logged = self.scoring.score == "last" and self.scoring.metric != RETURN
         return is_logged and len({group.source for group in self.groups} - {None}) > 1
 
@@ -124,10 +129,11 @@ class Results:
 
 
 def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
+    """What a reader should know about a group before trusting its mean."""
     counted = group.counted
     inexact, left_out = sum(not run.exact for run in counted), len(group.runs) - len(counted)
     code = describe(lineage.differences(group.inputs, group.inputs))
-    versions = _mixed([run.versions for run in counted])
+    versions = ", ".join(_packages_with_several_versions(counted))
     outdated = [run for run in group.runs if run.outdated_by]
     edited = describe(each for run in outdated for each in run.outdated_by)
     unfinished = [run.inputs for run in group.runs if run.state != "finished" and not run.folder.is_set_aside]
@@ -150,18 +156,16 @@ def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _mixed(records: list[dict[str, str]]) -> str:
-    pairs = {pair for record in records for pair in record.items()}
-    names = [name for name, value in pairs for _ in value.split("~")]
-    return ", ".join(sorted({name for name in names if names.count(name) > 1}))
-
-
-def _name(source: str) -> str:
-    return {"evaluation": "eval/mean_reward", "training": "rollout/ep_rew_mean"}.get(source, source)
+def _packages_with_several_versions(runs: list[ScoredRun]) -> list[str]:
+    versions = defaultdict(set)
+    for run in runs:
+        for package, used in run.versions.items():
+            versions[package].update(used)
+    return sorted(package for package, used in versions.items() if len(used) > 1)
 
 
 def _differing_settings(groups: Sequence[Group]) -> dict[Group, dict[str, Any]]:
-    """Numbers stay numbers, and a list or a schedule reads as in an override."""
+    """Each group's value of the settings that differ between groups. Values other than numbers are text."""
     texts = {group: as_texts(group.settings) for group in groups}
     keys = sorted({key for own in texts.values() for key in own} - {"env.id", "algo.name", "algo._target_"})
     keys = [key for key in keys if len({own.get(key) for own in texts.values()}) > 1]
@@ -175,7 +179,7 @@ def _differing_settings(groups: Sequence[Group]) -> dict[Group, dict[str, Any]]:
 
 
 def _unknown_metric(metric: str, folders: list[RunFolder]) -> UsageError:
-    sample = folders[:: -(-len(folders) // _RUNS_SEARCHED)]
+    sample = folders[:: math.ceil(len(folders) / _RUNS_SEARCHED)]
     names = sorted({name for folder in sample for name in logged_names(folder)})
     choices = [*names, *(name.rpartition("/")[2] for name in names)]
     return UsageError(

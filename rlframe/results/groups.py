@@ -1,9 +1,9 @@
-"""Groups of runs that differ only in their seed, and what each run scored."""
+"""Sorting runs into groups that differ only in their seed, scoring each run, and labelling each group."""
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,39 +18,54 @@ from rlframe.results.lineage import (
     Lineage,
     code_label,
     differences,
-    of_the_task,
     outdated_by,
-    settings_from_inputs,
+    shared_on_one_env,
+    swept_inputs,
     versions_of,
     why_left_out,
 )
-from rlframe.results.scores import RETURN, UNREADABLE, Curve, changed_arguments, read_scores
+from rlframe.results.scores import (
+    READ_ERRORS,
+    RETURN,
+    Curve,
+    HeldOutScore,
+    changed_env_kwargs,
+    read_held_out_scores,
+)
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.record import Input, Record
 from rlframe.runs.survey import RunInfo
 from rlframe.text import format_setting
 
 _MOST_VALUES_SHOWN = 12
-_HELD_OUT_NAMES = {RETURN: "mean_return", "mean_reward": "mean_return", "mean_ep_length": "mean_length"}
-_HELD_OUT_NAMES["mean_wrapped_reward"] = "mean_wrapped_return"
+# What a held-out score calls the scalars that are logged under eval/.
+_HELD_OUT_NAMES = {
+    RETURN: "mean_return",
+    "mean_reward": "mean_return",
+    "mean_wrapped_reward": "mean_wrapped_return",
+    "mean_ep_length": "mean_length",
+}
 
 
-# Where these differ, two algorithms did not face the same task. The last two stand for a run's inputs.
+# Algorithms faced different tasks if these settings differ. "code" and "env_set" come from a run's inputs.
 _TASK_KEYS = (*keys_with(Role.DEFINES_TASK), "code", "env_set")
 _EXTENDED = "extended_from"
 _MOST_IN_A_LEGEND = 3
 
 Texts = dict[str, str]
+"""A group's settings by dotted key, with each value written as in an override."""
 
 
 class Label(NamedTuple):
+    """A group's name: its algorithm, and the settings that tell it from the other groups on its env."""
+
     full: str
     short: str
-    """For a legend: with many settings, only as many as make it unique."""
+    """For a legend. If many settings differ, this has only enough of them to be unique."""
     method: str = ""
-    """The part that names the same thing on another env."""
+    """The algorithm and its own settings, by which the group is matched with groups on other envs."""
     task: str = ""
-    """The env, and the rest."""
+    """The env, and the settings that change the task or how it is scored."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +80,7 @@ class Scoring:
     trials: bool = False
     """Whether the trials of tuning studies count."""
     only: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    """By dotted key, the values that a run's setting must be among."""
+    """`report --only`: for each dotted key, the values that a run may have."""
 
     @property
     def sign(self) -> int:
@@ -73,7 +88,7 @@ class Scoring:
 
     @property
     def name(self) -> str:
-        return f"{'held-out ' * (self.score == 'held-out')}{self.metric}"
+        return f"held-out {self.metric}" if self.score == "held-out" else self.metric
 
     @property
     def why_no_score(self) -> str:
@@ -84,6 +99,8 @@ class Scoring:
 
 @dataclass
 class ScoredRun:
+    """A run with one score. A run that has held-out scores for several sets of env arguments has one each."""
+
     folder: RunFolder
     id: str
     seed: int
@@ -95,17 +112,26 @@ class ScoredRun:
     is_trial: bool = False
     step: int = 0
     origin: str | None = None
-    """The run that it is a fork of."""
-    copy_of: str = ""
-    """The same for all runs that had the same training."""
+    """The id of the run that this one continues, directly or through others."""
+    training_id: str = ""
+    """Equal for copies of one run, which must not count as two seeds."""
     inputs: Record = field(default_factory=Record)
     outdated_by: list[Input] = field(default_factory=list)
-    """The code and data in which it differs from the newest run of its group."""
-    versions: dict[str, str] = field(default_factory=dict)
+    """The code and data that changed between this run and the newest run of its group."""
+    versions: dict[str, list[str]] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The settings that it must share with the other runs of its group."""
+    preset: str = "auto"
+
+    @property
+    def group_key(self) -> str:
+        return json.dumps(self.settings, sort_keys=True)
 
 
 @dataclass(eq=False)
 class Group:
+    """Runs that differ only in their seed. Those without a reason to be left out count towards its mean."""
+
     settings: dict[str, Any]
     preset: str
     label: Label = field(init=False)
@@ -125,7 +151,7 @@ class Group:
 
     @property
     def seeds(self) -> list[list[ScoredRun]]:
-        """The counted runs, with the forks of one run together. Only these lists are independent."""
+        """The counted runs, with one list for each independent seed. Forks of one run share a list."""
         by_origin = defaultdict(list)
         for run in self.counted:
             by_origin[run.origin or id(run)].append(run)
@@ -133,126 +159,143 @@ class Group:
 
     @property
     def scores(self) -> np.ndarray:
-        """One for each independent seed."""
+        """One score for each independent seed, which is the mean over its forks."""
         return np.array([sum(run.score or 0 for run in forks) / len(forks) for forks in self.seeds])
 
     @property
     def steps(self) -> tuple[int, int]:
-        """The fewest and the most that a counted run trained for. A last rollout may overshoot the budget."""
+        """The fewest and the most steps of a counted run. A last rollout may go past total_timesteps."""
         steps = [run.step for run in self.counted] or [self.settings["total_timesteps"]]
         return min(steps), max(steps)
 
     @property
     def source(self) -> str | None:
+        """Which logged scalar the counted runs' curves show. See `Curve.source`."""
         return next((run.curve.source for run in self.counted if run.curve), None)
 
 
-def gather(
+def group_runs(
     infos: Sequence[RunInfo], scoring: Scoring, trials: Collection[Path] = ()
 ) -> tuple[list[Group], list[str]]:
-    """The groups, and a line for each folder that could not be read. `trials` are those of tuning trials."""
-    found, unreadable, lineage = [], [], Lineage(infos)
+    """Returns the labelled groups, and a message for each folder that could not be read.
+
+    `trials` are the folders of the runs that were trials of a tuning study.
+    """
+    runs: list[ScoredRun] = []
+    unreadable, lineage = [], Lineage(infos)
     for info in sorted(infos, key=lambda info: info.state != "finished"):
         try:
-            step = info.status.step if info.status else 0
-            saved = read_scores(info.folder, step) if scoring.score == "held-out" else []
-            found += [_read(info, lineage, scoring, each) for each in saved] or [
-                _read(info, lineage, scoring, None)
-            ]
-        except UNREADABLE as error:
+            runs += _score_run(info, lineage, scoring, is_trial=info.folder.path in trials)
+        except READ_ERRORS as error:
             unreadable.append(f"{info.folder}: {error}")
-    for run, _, _ in found:
-        run.is_trial = run.folder.path in trials
     for key, values in scoring.only.items():
-        found = _selected(found, key, values)
-    found = found if scoring.trials else _without_trials(found)
-    kinds = [json.dumps(settings, sort_keys=True) for _, settings, _ in found]
-    swept = settings_from_inputs([run.inputs for run, _, _ in found], kinds)
-    groups: dict[str, Group] = {}
-    for (run, settings, preset), from_inputs in zip(found, swept, strict=True):
-        settings |= from_inputs
-        groups.setdefault(json.dumps(settings, sort_keys=True), Group(settings, preset)).runs.append(run)
-    for group in groups.values():
-        _leave_out_misfits(group, scoring)
+        runs = _runs_with_setting(runs, key, values)
+    if not scoring.trials:
+        runs = _without_trials(runs)
+
+    swept = swept_inputs([run.inputs for run in runs], [run.group_key for run in runs])
+    by_key: dict[str, Group] = {}
+    for run, inputs in zip(runs, swept, strict=True):
+        run.settings |= inputs
+        by_key.setdefault(run.group_key, Group(dict(run.settings), run.preset)).runs.append(run)
+    groups = list(by_key.values())
+    for group in groups:
+        _choose_counted_runs(group, scoring)
     if not scoring.any_code:
-        _label_other_code(list(groups.values()))
-    ordered = sorted(groups.values(), key=_order)
-    labels = label_all([group.settings | {"preset": group.preset} for group in ordered])
-    for group, label in zip(ordered, labels, strict=True):
+        _add_code_to_settings(groups)
+
+    groups.sort(key=_sort_key)
+    labels = label_groups([group.settings | {"preset": group.preset} for group in groups])
+    for group, label in zip(groups, labels, strict=True):
         group.label = label
-    return ordered, unreadable
+    return groups, unreadable
 
 
-def _read(
-    info: RunInfo, lineage: Lineage, scoring: Scoring, held_out: dict[str, Any] | None
-) -> tuple[ScoredRun, dict[str, Any], str]:
-    """Also what it must share with the other runs of its group, and its preset."""
-    folder, status = info.folder, info.status
-    stored, identity, settings = lineage.read(info)
-    curve = lineage.curve(folder, stored, scoring.metric)
-    if scoring.score == "held-out":
-        score = _held_out_score(held_out, scoring.metric.removeprefix("eval/")) if held_out else None
-    else:
-        score = curve.values[-1] if curve else None
-    settings |= _scoring_choices(stored, scoring.metric, held_out)
+def groups_by_env(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    by_env = defaultdict(list)
+    for group in groups:
+        by_env[group.env_id].append(group)
+    return by_env
+
+
+def _score_run(info: RunInfo, lineage: Lineage, scoring: Scoring, is_trial: bool) -> list[ScoredRun]:
+    stored, run_id, settings = lineage.read(info)
+    status, curve = info.status, lineage.curve(info.folder, stored, scoring.metric)
     if status and status.extended_from:
-        settings["extended_from"] = "+".join(map(str, status.extended_from))
-    score = float(score) if isinstance(score, int | float) else None
-    run = ScoredRun(folder, identity, stored.seed, info.state, status is None or status.exact, curve, score)
-    run.step = status.step if status else 0
-    run.origin, run.inputs, run.versions = lineage.origin(stored), folder.read_inputs(), versions_of(info)
-    run.copy_of = lineage.id_without_extend(stored, identity)
-    return run, settings, stored.preset
+        settings[_EXTENDED] = "+".join(map(str, status.extended_from))
+    run = ScoredRun(
+        info.folder,
+        run_id,
+        stored.seed,
+        info.state,
+        exact=status is None or status.exact,
+        curve=curve,
+        score=float(curve.values[-1]) if curve and scoring.score == "last" else None,
+        is_trial=is_trial,
+        step=status.step if status else 0,
+        origin=lineage.origin(stored),
+        training_id=lineage.id_without_extend(stored, run_id),
+        inputs=info.folder.read_inputs(),
+        versions=versions_of(info),
+        settings=settings | _scoring_settings(stored, scoring.metric),
+        preset=stored.preset,
+    )
+    saved = read_held_out_scores(info.folder, run.step) if scoring.score == "held-out" else []
+    return [
+        replace(
+            run,
+            score=_held_out_score(result, scoring.metric.removeprefix("eval/")),
+            settings=run.settings | _held_out_settings(stored, result),
+        )
+        for result in saved
+    ] or [run]
 
 
-def _without_trials(found: list[tuple[ScoredRun, dict[str, Any], str]]) -> list[Any]:
-    """Drops the tuning trials, except those whose settings have other seeds: a report names those."""
-    trained_afresh = {json.dumps(settings, sort_keys=True) for run, settings, _ in found if not run.is_trial}
-    kept = [each for each in found if json.dumps(each[1], sort_keys=True) in trained_afresh]
-    if found and not kept:
+def _without_trials(runs: list[ScoredRun]) -> list[ScoredRun]:
+    """Drops the groups that hold only tuning trials. Other groups keep theirs, to list them as left out."""
+    with_fresh_seeds = {run.group_key for run in runs if not run.is_trial}
+    if runs and not with_fresh_seeds:
         raise UsageError(
             "These runs are all trials of a tuning study, whose best score is biased upward. Train the "
             "best settings on other seeds, or report the trials with --trials (in Python, trials=True)."
         )
-    return kept
+    return [run for run in runs if run.group_key in with_fresh_seeds]
 
 
-def _selected(
-    found: list[tuple[ScoredRun, dict[str, Any], str]], key: str, values: Sequence[Any]
-) -> list[Any]:
+def _runs_with_setting(runs: list[ScoredRun], key: str, values: Sequence[Any]) -> list[ScoredRun]:
+    """Applies one `--only KEY=VALUES`. Values are compared as text, so that 1e4 matches 10000."""
     key = {"algo": "algo.name", "env": "env.id"}.get(key, key)
     wanted = [
         format_setting(int(each) if isinstance(each, float) and each.is_integer() else each, 15)
         for each in values
     ]
-    known = [
-        settings | {"seed": run.seed, "extend": "extended_from" in settings} for run, settings, _ in found
-    ]
-    own = [format_setting(settings.get(key), 15) for settings in known]
-    if found and set(own).isdisjoint(wanted):
-        keys, have = set().union(*known), ", ".join(sorted(set(own))[:_MOST_VALUES_SHOWN])
-        hint = f" They have {have}." if key in keys else did_you_mean(key, keys)
+    settings = [run.settings | {"seed": run.seed, "extend": _EXTENDED in run.settings} for run in runs]
+    actual = [format_setting(each.get(key), 15) for each in settings]
+    if runs and set(actual).isdisjoint(wanted):
+        keys, listed = set().union(*settings), ", ".join(sorted(set(actual))[:_MOST_VALUES_SHOWN])
+        hint = f" They have {listed}." if key in keys else did_you_mean(key, keys)
         raise UsageError(f"--only: no run has {key}={','.join(wanted)}.{hint}")
-    return [each for each, text in zip(found, own, strict=True) if text in wanted]
+    return [run for run, value in zip(runs, actual, strict=True) if value in wanted]
 
 
-def _label_other_code(groups: list[Group]) -> None:
-    """Groups on one env that differ in their code or data did not face the same task."""
-    by_env = defaultdict(list)
-    for group in groups:
-        by_env[group.env_id].append(group)
-    for on_env in by_env.values():
-        records = of_the_task(record for group in on_env for record in group.inputs)
+def _add_code_to_settings(groups: list[Group]) -> None:
+    """Gives groups a "code" setting if their code or data differ from those of others on the same env."""
+    for on_env in groups_by_env(groups).values():
+        records = shared_on_one_env(record for group in on_env for record in group.inputs)
         differing = {each.key for each in differences(records, records)}
-        for group in on_env if differing else ():
-            own = {
-                key: record.inputs[key] for record in group.inputs for key in differing & record.inputs.keys()
-            }
-            own = {key: each for key, each in own.items() if f"env_set.{each.name}" not in group.settings}
-            group.settings |= {"code": code_label(own.values())} if own else {}
+        for group in on_env:
+            inputs = [
+                each
+                for record in group.inputs
+                for each in record.inputs.values()
+                if each.key in differing and f"env_set.{each.name}" not in group.settings
+            ]
+            if inputs:
+                group.settings["code"] = code_label(inputs)
 
 
-def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
+def _choose_counted_runs(group: Group, scoring: Scoring) -> None:
+    """Sets `left_out_because` on each run that must not count towards the group's mean."""
     ids, source = set(), None
     newest_first = sorted(group.runs, key=lambda run: -run.inputs.created)
     results = [run for run in newest_first if run.state == "finished" and not run.folder.is_set_aside]
@@ -265,50 +308,56 @@ def _leave_out_misfits(group: Group, scoring: Scoring) -> None:
             "a tuning trial": run.is_trial and not scoring.trials,
             run.state: run.state != "finished",
             why_left_out(run.outdated_by): run.outdated_by,
-            "a second copy of this run": run.copy_of in ids,
+            "a second copy of this run": run.training_id in ids,
             "inexact": scoring.exact_only and not run.exact,
             scoring.why_no_score: run.score is None,
             "scored differently from the others": run.curve and source not in (None, run.curve.source),
         }
         run.left_out_because = next((reason for reason, applies in reasons.items() if applies), None)
         if not run.left_out_because:
-            ids.add(run.copy_of)
+            ids.add(run.training_id)
             source = run.curve.source if run.curve else source
 
 
-def _held_out_score(result: dict[str, Any], name: str) -> Any:
-    metrics = result.get("metrics", {})
-    return metrics[name] if name in metrics else result.get(_HELD_OUT_NAMES.get(name, name))
+def _held_out_score(result: HeldOutScore, name: str) -> float | None:
+    score = result.get("metrics", {}).get(name, result.get(_HELD_OUT_NAMES.get(name, name)))
+    return float(score) if isinstance(score, int | float) else None
 
 
-def _scoring_choices(settings: Settings, metric: str, held_out: dict[str, Any] | None) -> dict[str, Any]:
-    """The unusual ones. They leave a run the same run, and still make its score another measure."""
-    choices = flatten(settings.env.eval_kwargs, "env.eval_kwargs.")
+def _scoring_settings(settings: Settings, metric: str) -> dict[str, Any]:
+    """The settings that change what a score means, where they are not at their defaults.
+
+    They are outside a run's identity, but runs that differ in them are never averaged.
+    """
+    changed = flatten(settings.env.eval_kwargs, "env.eval_kwargs.")
     evaluation = settings.callbacks.eval or EvalSettings()
-    deterministic = evaluation.deterministic
     if evaluation.max_steps != EvalSettings.model_fields["max_steps"].default:
-        choices["callbacks.eval.max_steps"] = evaluation.max_steps
+        changed["callbacks.eval.max_steps"] = evaluation.max_steps
     for name, reduction in settings.env.metrics.items():
         if metric in (name, f"eval/{name}", f"rollout/{name}"):
-            choices[f"env.metrics.{name}"] = reduction
-    if not deterministic:
-        choices["callbacks.eval.deterministic"] = False
-    if held_out is None:
-        return choices
-    model = "all" if "candidates" in held_out else held_out["model"].rpartition("/")[2]
+            changed[f"env.metrics.{name}"] = reduction
+    if not evaluation.deterministic:
+        changed["callbacks.eval.deterministic"] = False
+    return changed
+
+
+def _held_out_settings(settings: Settings, result: HeldOutScore) -> dict[str, Any]:
+    """The choices of model, actions and env arguments in which a held-out score differs from the default."""
+    changed = {}
+    model = "all" if "candidates" in result else result["model"].rpartition("/")[2]
     if model != "best":
-        choices["held_out.model"] = model
+        changed["held_out.model"] = model
     if model in ("best", "all"):
-        usual = flatten(BestModelSettings().model_dump(), "callbacks.best_model.")
+        defaults = flatten(BestModelSettings().model_dump(), "callbacks.best_model.")
         chosen_by = settings.values_under(*keys_with(Role.CHOOSES_BEST))
-        choices |= {key: value for key, value in chosen_by.items() if value != usual[key]}
-    if held_out["deterministic"] != deterministic:
-        choices["held_out.deterministic"] = held_out["deterministic"]
-    return choices | flatten(changed_arguments(settings, held_out), "held_out.")
+        changed |= {key: value for key, value in chosen_by.items() if value != defaults[key]}
+    if result["deterministic"] != (settings.callbacks.eval or EvalSettings()).deterministic:
+        changed["held_out.deterministic"] = result["deterministic"]
+    return changed | flatten(changed_env_kwargs(settings, result), "held_out.")
 
 
-def _order(group: Group) -> tuple[Any, ...]:
-    """With n=4 before n=20."""
+def _sort_key(group: Group) -> tuple[Any, ...]:
+    """Orders groups by env, algorithm and settings. Numbers compare as numbers, so n=4 precedes n=20."""
     values = [
         (0, value, "") if isinstance(value, int | float) else (1, 0, str(value))
         for value in group.settings.values()
@@ -316,60 +365,76 @@ def _order(group: Group) -> tuple[Any, ...]:
     return group.env_id, group.settings["algo.name"], values
 
 
-def label_all(settings: Sequence[dict[str, Any]]) -> list[Label]:
-    """Names each group by the settings that tell it apart. Each has dotted keys, `preset` among them."""
-    everyone = list(map(as_texts, settings))
+# Labels
+
+
+def label_groups(settings: Sequence[dict[str, Any]]) -> list[Label]:
+    """Labels each group, given its settings by dotted key, including `preset`."""
+    groups = list(map(as_texts, settings))
     labels: dict[int, Label] = {}
-    for on_env in _split(everyone, "env.id"):
-        of_the_task = [key for key in _differing(on_env) if is_under(key, *_TASK_KEYS)]
-        always = of_the_task + sorted({key for each in on_env for key in each if key.startswith("held_out.")})
-        for rivals in _split(on_env, "algo.name"):
-            apart = [key for key in _differing(rivals) if key not in (*always, "preset", _EXTENDED)]
-            others = telling = [*apart, _EXTENDED]
-            if len(apart) > _MOST_IN_A_LEGEND:
-                telling = [*_enough_to_tell(rivals, always, ["name", "preset", *apart]), _EXTENDED]
-            more = " …" if set(others) - set(telling) else ""
-            budgets = {own[_EXTENDED] for own in rivals if _EXTENDED in own}
-            for own in rivals:
-                full, short = (_text(own, "algo.name", keys + always) for keys in (others, telling))
-                # Another env may have had another budget, and that alone makes no other method.
-                method = _text(own, "algo.name", others if len(budgets) > 1 else apart)
-                method += " extended" * (_EXTENDED in own and len(budgets) == 1)
-                labels[id(own)] = Label(full, short + more, method, _text(own, "env.id", always))
-    return [labels[id(own)] for own in everyone]
+    for on_env in _split_by(groups, "env.id"):
+        task_keys = [key for key in _differing_keys(on_env) if is_under(key, *_TASK_KEYS)]
+        task_keys += sorted({key for group in on_env for key in group if key.startswith("held_out.")})
+        for same_algo in _split_by(on_env, "algo.name"):
+            labels |= zip(map(id, same_algo), _label_one_algorithm(same_algo, task_keys), strict=True)
+    return [labels[id(group)] for group in groups]
 
 
-def _split(groups: Sequence[Texts], key: str) -> list[list[Texts]]:
+def _label_one_algorithm(groups: list[Texts], task_keys: list[str]) -> Iterator[Label]:
+    """Labels the groups of one algorithm on one env. Every label shows `task_keys`."""
+    keys = [key for key in _differing_keys(groups) if key not in (*task_keys, "preset", _EXTENDED)]
+    legend_keys = keys
+    if len(keys) > _MOST_IN_A_LEGEND:
+        legend_keys = _distinguishing_keys(groups, task_keys, ["name", "preset", *keys])
+    ellipsis = " …" if set(keys) - set(legend_keys) else ""
+    earlier_budgets = {group[_EXTENDED] for group in groups if _EXTENDED in group}
+    for group in groups:
+        if _EXTENDED in group and len(earlier_budgets) == 1:
+            # The same method may have been extended from another budget on another env.
+            method = _join(group, "algo.name", keys) + " extended"
+        else:
+            method = _join(group, "algo.name", [*keys, _EXTENDED])
+        yield Label(
+            full=_join(group, "algo.name", [*keys, _EXTENDED, *task_keys]),
+            short=_join(group, "algo.name", [*legend_keys, _EXTENDED, *task_keys]) + ellipsis,
+            method=method,
+            task=_join(group, "env.id", task_keys),
+        )
+
+
+def _split_by(groups: Sequence[Texts], key: str) -> list[list[Texts]]:
     values = dict.fromkeys(group[key] for group in groups)
     return [[group for group in groups if group[key] == value] for value in values]
 
 
 def as_texts(settings: dict[str, Any]) -> Texts:
-    """With a linear schedule as one setting."""
+    """Writes each value as in an override. A linear schedule becomes one setting, as in lin_0.001."""
     values = dict(settings)
     for key in [key.removesuffix(".schedule") for key in settings if key.endswith(".schedule")]:
         if key.startswith("algo.") and settings[f"{key}.schedule"] == "linear":
             _, start, end, until = (values.pop(f"{key}.{part}", None) for part in Linear.model_fields)
-            values[key] = f"lin_{start}" + bool(end) * f"_to_{end}" + (until != 1) * f"_by_{until}"
+            values[key] = f"lin_{start}{f'_to_{end}' if end else ''}{f'_by_{until}' if until != 1 else ''}"
     return {key: format_setting(value, digits=15) for key, value in values.items()}
 
 
-def _differing(groups: Sequence[Texts]) -> list[str]:
+def _differing_keys(groups: Sequence[Texts]) -> list[str]:
     keys = sorted({key for group in groups for key in group})
-    return [key for key in keys if _count_kinds(groups, [key]) > 1]
+    return [key for key in keys if _count_distinct(groups, [key]) > 1]
 
 
-def _enough_to_tell(groups: Sequence[Texts], shown: list[str], candidates: list[str]) -> list[str]:
+def _distinguishing_keys(groups: Sequence[Texts], shown: list[str], candidates: list[str]) -> list[str]:
+    """The candidates that each tell more groups apart than the keys before them do."""
     chosen: list[str] = []
     for key in candidates:
-        if _count_kinds(groups, [*shown, *chosen, key]) > _count_kinds(groups, [*shown, *chosen]):
+        if _count_distinct(groups, [*shown, *chosen, key]) > _count_distinct(groups, [*shown, *chosen]):
             chosen.append(key)
     return chosen
 
 
-def _count_kinds(groups: Sequence[Texts], keys: list[str]) -> int:
+def _count_distinct(groups: Sequence[Texts], keys: list[str]) -> int:
     return len({tuple(map(group.get, keys)) for group in groups})
 
 
-def _text(own: Texts, first: str, keys: Iterable[str]) -> str:
-    return " ".join([own[first], *(f"{k.removeprefix('algo.')}={own[k]}" for k in keys if k in own)])
+def _join(group: Texts, first: str, keys: Iterable[str]) -> str:
+    settings = (f"{key.removeprefix('algo.')}={group[key]}" for key in keys if key in group)
+    return " ".join([group[first], *settings])

@@ -1,4 +1,4 @@
-"""Scoring saved policies on start states that had no part in training or in choosing them."""
+"""Scoring saved policies on held-out episodes, which neither training nor model selection has used."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -26,16 +26,18 @@ from rlframe.runs.folder import STATISTICS, RunFolder
 
 log = logging.getLogger(__name__)
 
-_SETS_OF_TASKS = 10  # that --seed picks among. Reaching a later task takes a reset for each earlier one.
+# In an env that steps through tasks, --seed picks one of this many successive sets of them. The number is
+# small, because reaching a task takes a reset for each task before it.
+_SETS_OF_TASKS = 10
 
 
 @dataclass(frozen=True)
 class EvalOptions:
-    """How to score."""
+    """The options of `eval` that affect how episodes are played."""
 
     episodes: int = 100
     deterministic: bool | None = None
-    """None follows the run's own evaluation."""
+    """None means the same as in the run's own evaluation."""
     seed: int = 0
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     max_envs: int | None = None
@@ -48,24 +50,25 @@ def score_held_out(
     options: EvalOptions,
     each_step: Callable[[EpisodePool], None] = lambda pool: None,
 ) -> dict[str, Any]:
+    """Returns the scores as `eval --json` prints them. `stored` are the settings that trained the policy."""
     settings = _with_options(stored, options)
     assert settings.callbacks.eval is not None
     seed = first_seed(settings.seed, Stream.HELD_OUT, options.seed)
     if options.deterministic is False and not algorithm_class(stored).samples_actions:
         log.warning(f"--stochastic has no effect: {stored.algo.name} samples no actions.")
-    selection = stored.callbacks.eval if isinstance(policy, SavedPolicy) else None
-    first_task = selection.episodes if selection else 0  # after the tasks that chose best/
+    in_training = stored.callbacks.eval if isinstance(policy, SavedPolicy) else None
+    first_task = in_training.episodes if in_training else 0  # skips the tasks on which best/ was chosen
     first_task += options.seed % _SETS_OF_TASKS * options.episodes
     with closing(_evaluator(stored, settings, options, seed, first_task)) as evaluator:
-        for doubt in filter(None, [*evaluator.pool.description.warnings, evaluator.try_env()]):
-            log.warning(doubt)
+        for warning in filter(None, [*evaluator.pool.description.warnings, evaluator.try_env()]):
+            log.warning(warning)
         if isinstance(policy, ForeignPolicy):
             loaded = policy.load(settings, options.device, evaluator.pool)
         else:
             loaded = _load(policy, settings, options, evaluator)
         scores = evaluator.evaluate(*loaded, lambda: each_step(evaluator.pool))
     if problem := evaluator.metrics.problem():
-        # Only a key that training has seen can be a rare event, whose sum really is 0.
+        # A run has checked its metrics' keys in training, so a key that is missing now is a rare event.
         if isinstance(policy, ForeignPolicy) or evaluator.metrics.not_numbers:
             raise UsageError(problem)
         log.warning(problem)
@@ -79,7 +82,10 @@ def score_held_out(
 
 
 def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[SavedPolicy, list[Record]]:
-    """The best of all the run's saved policies by the evaluation's own start states, and each one's score."""
+    """Scores all of a run's saved policies on the start states of its own evaluation.
+
+    Returns the best policy and every policy's record. With `promote`, the winner becomes the run's best/.
+    """
     stored = run.read_settings()
     settings = _with_options(stored, options)
     best_model = settings.callbacks.best_model or BestModelSettings()
@@ -104,7 +110,7 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
             raise UsageError(f"{run} has no usable model.")
         if promote:
             record = records[winner.step]
-            if options.env_kwargs:  # best/ has to compare with the run's other scores, and with other runs'
+            if options.env_kwargs:  # the score in best/ must be comparable with the run's other scores
                 record = _record_in_own_env(stored, winner, options)
             ranking.promote(winner, record)
             winner.folder = run.best
@@ -115,6 +121,7 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
 
 
 def _record_in_own_env(stored: Settings, policy: SavedPolicy, options: EvalOptions) -> Record:
+    """Scores a policy without the env arguments of `--env-kwarg`."""
     settings = _with_options(stored, replace(options, env_kwargs={}))
     with closing(_evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))) as evaluator:
         return record_of(policy.step, evaluator.evaluate(*policy.load(settings, options.device)), settings)
@@ -127,6 +134,7 @@ def _load(policy: SavedPolicy, settings: Settings, options: EvalOptions, evaluat
 
 
 def _usable_policies(run: RunFolder, settings: Settings) -> Iterator[SavedPolicy]:
+    """Skips, with a message, the saved policies that are damaged, gone or lack their statistics."""
     for name in saved_policies(run):
         try:
             policy = find_policy(run, name)
@@ -137,23 +145,18 @@ def _usable_policies(run: RunFolder, settings: Settings) -> Iterator[SavedPolicy
         except store.DamagedError as error:
             log.warning(f"{error}, and is left out.")
         except UsageError:
-            log.info(f"The run has dropped its model {name} meanwhile.")
-
-
-def _evaluation(settings: Settings, options: EvalOptions) -> EvalSettings:
-    own = settings.callbacks.eval or EvalSettings()
-    has_a_say = options.deterministic is not None and algorithm_class(settings).samples_actions
-    deterministic = options.deterministic if has_a_say else own.deterministic
-    return own.model_copy(update={"episodes": options.episodes, "deterministic": deterministic})
+            log.info(f"The run has deleted its model {name} in the meantime.")
 
 
 def _with_options(settings: Settings, options: EvalOptions) -> Settings:
-    """The run's settings, as if its evaluation had been this one."""
-    evaluation = _evaluation(settings, options)
+    """The run's settings, with its evaluation changed as the options say."""
+    changes: dict[str, Any] = {"episodes": options.episodes}
+    if options.deterministic is not None and algorithm_class(settings).samples_actions:
+        changes["deterministic"] = options.deterministic
+    evaluation = (settings.callbacks.eval or EvalSettings()).model_copy(update=changes)
     env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | options.env_kwargs})
-    return settings.model_copy(
-        update={"env": env, "callbacks": settings.callbacks.model_copy(update={"eval": evaluation})}
-    )
+    callbacks = settings.callbacks.model_copy(update={"eval": evaluation})
+    return settings.model_copy(update={"env": env, "callbacks": callbacks})
 
 
 def _evaluator(

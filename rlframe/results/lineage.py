@@ -1,4 +1,7 @@
-"""Where runs came from: their settings, the runs that they continue, and the versions that trained them."""
+"""Where runs came from: the runs that they started from, and the code, data and versions that trained them.
+
+A report needs both to decide which runs are independent seeds, and which may be averaged or compared.
+"""
 
 import itertools
 import json
@@ -14,7 +17,7 @@ import numpy as np
 
 from rlframe.config.schema import Settings
 from rlframe.config.sources import Source, run_folder_of
-from rlframe.results.scores import UNREADABLE, Curve, read_curve
+from rlframe.results.scores import READ_ERRORS, Curve, read_curve
 from rlframe.runs import provenance, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import hash_of, id_of, learning_settings, run_id
@@ -24,110 +27,114 @@ from rlframe.runs.survey import RunInfo
 _SEED = re.compile(rb"^seed: (\d+)$", re.MULTILINE)
 
 
+_DIGEST_LENGTH = 6
+
+
 class Lineage:
-    """Reads a run together with the runs that it started from, as far as those can still be found."""
+    """Reads runs together with their sources, the runs that `continue_from` or `buffer.prefill` name."""
 
     def __init__(self, infos: Iterable[RunInfo]) -> None:
         self._by_id = {each.status.id: each.folder for each in infos if each.status}
-        self._first_of_kind: dict[str, str] = {}
-        self._seedless: dict[bytes, tuple[Settings, dict[str, Any]]] = {}
+        self._first_digest: dict[str, str] = {}
+        self._parsed_configs: dict[bytes, tuple[Settings, dict[str, Any]]] = {}
         self._sources: dict[str, tuple[RunFolder, Settings] | None] = {}
 
     def read(self, info: RunInfo) -> tuple[Settings, str, dict[str, Any]]:
-        """Its settings, its id, and `comparable` of them. The seeds of one config are parsed once."""
+        """Returns a run's settings, its id, and the settings that all runs of its group share.
+
+        Parsing is slow, so configs that differ only in their seed are parsed once.
+        """
         text = store.read_if_there(info.folder.config_file) or b""
         seed, key = _SEED.search(text), _SEED.sub(b"", text)
-        if seed and info.status and key in self._seedless:
-            stored, values = self._seedless[key]
+        if seed and info.status and key in self._parsed_configs:
+            stored, values = self._parsed_configs[key]
             if id_of(values | {"seed": int(seed[1])}) == hash_of(info.status.id):
                 stored = stored.model_copy(update={"seed": int(seed[1])})
-                return stored, info.status.id, self._comparable(stored, values)
+                return stored, info.status.id, self._group_settings(stored, values)
         stored = info.folder.read_settings()
-        self._seedless[key] = _, values = stored, learning_settings(stored)
-        return stored, info.status.id if info.status else id_of(values), self._comparable(stored, values)
+        self._parsed_configs[key] = _, values = stored, learning_settings(stored)
+        return stored, info.status.id if info.status else id_of(values), self._group_settings(stored, values)
 
     def id_without_extend(self, stored: Settings, identity: str) -> str:
-        """Where extend=true made no difference, a run is a copy of the one without it."""
+        """The run's id with extend=false. If there was nothing to extend, both runs had the same training."""
         return run_id(stored.model_copy(update={"extend": False})) if stored.extend else hash_of(identity)
 
     def curve(self, folder: RunFolder, stored: Settings, metric: str) -> Curve | None:
-        """Its seconds count from step 0, as its steps do."""
+        """The run's curve. Its seconds include those of the runs that it continues, as its steps do."""
         curve, source = read_curve(folder, metric), stored.continue_from
-        if curve and source and (found := self._find(source)):
-            with suppress(*UNREADABLE):
+        if curve and source and (found := self._find_source(source)):
+            with suppress(*READ_ERRORS):
                 if earlier := self.curve(*found, metric):
                     spent = np.interp(source.step or 0, earlier.steps, earlier.seconds)
                     return replace(curve, seconds=curve.seconds + spent)
         return curve
 
     def origin(self, stored: Settings) -> str | None:
-        """The id of the first run in its chain of `continue_from`. Runs that share one are forks."""
+        """The id of the first run in a chain of `continue_from`. Runs with the same origin are forks."""
         if (source := stored.continue_from) is None:
             return None
-        found = self._find(source)
+        found = self._find_source(source)
         return (found and self.origin(found[1])) or source.run_id
 
-    def _comparable(self, stored: Settings, values: dict[str, Any]) -> dict[str, Any]:
-        """Those that affect learning, but for the seed. Sources that differ only in theirs read as one."""
+    def _group_settings(self, stored: Settings, values: dict[str, Any]) -> dict[str, Any]:
+        """The settings that affect learning, without the seed of the run or the seeds of its sources."""
         values = {key: value for key, value in values.items() if key not in ("seed", "extend")}
         if stored.continue_from:
-            values["continue_from"] = self._kind(stored.continue_from)
+            values["continue_from"] = self._source_label(stored.continue_from)
         if stored.buffer and stored.buffer.prefill:
-            values["buffer.prefill"] = list(map(self._kind, stored.buffer.prefill))
+            values["buffer.prefill"] = list(map(self._source_label, stored.buffer.prefill))
         return values
 
-    def _kind(self, source: Source) -> str:
-        if (found := self._find(source)) is None:
+    def _source_label(self, source: Source) -> str:
+        """A digest that is the same for all sources that differ only in their seed."""
+        if (found := self._find_source(source)) is None:
             return source.digest
-        kind = json.dumps([self._comparable(found[1], learning_settings(found[1])), source.step])
-        return self._first_of_kind.setdefault(kind, source.digest)
+        _, settings = found
+        key = json.dumps([self._group_settings(settings, learning_settings(settings)), source.step])
+        return self._first_digest.setdefault(key, source.digest)
 
-    def _find(self, source: Source) -> tuple[RunFolder, Settings] | None:
+    def _find_source(self, source: Source) -> tuple[RunFolder, Settings] | None:
+        """Returns None unless the source is among the reported runs, or still at its recorded path."""
         if source.run_id is None:
             return None
         if source.run_id not in self._sources:
             folder = self._by_id.get(source.run_id) or RunFolder(run_folder_of(Path(source.path)))
             self._sources[source.run_id] = None
-            with suppress(*UNREADABLE):
+            with suppress(*READ_ERRORS):
                 if run_id(settings := folder.read_settings()) == hash_of(source.run_id):
                     self._sources[source.run_id] = folder, settings
         return self._sources[source.run_id]
 
 
-def versions_of(info: RunInfo) -> dict[str, str]:
-    """Of the packages that the run's arithmetic depends on. What changed in mid-run reads as a~b."""
+def versions_of(info: RunInfo) -> dict[str, list[str]]:
+    """The versions of each package that trained a run. There are several if one changed at a resume."""
     first = provenance.read_provenance(info.folder.provenance_file)
     starts = [first, *first.get("resumes", [])]
-    if info.status and info.status.exact:  # so any earlier start with other versions left nothing
+    if info.status and info.status.exact:  # then no work from a start with other versions was kept
         starts = starts[-1:]
-    return _merged([start.get("versions", {}) for start in starts])
+    versions = defaultdict(list)
+    for start in starts:
+        for package, version in start.get("versions", {}).items():
+            versions[package].append(version)
+    return versions
 
 
-def _merged(records: list[dict[str, str]]) -> dict[str, str]:
-    if len(records) == 1:
-        return records[0]
-    names = {name for record in records for name in record}
-    return {name: "~".join(dict.fromkeys(each[name] for each in records if name in each)) for name in names}
+def swept_inputs(records: Sequence[Record], settings_keys: Sequence[str]) -> list[dict[str, Any]]:
+    """For each run, the environment variables and orders of mappings that its sweep varied.
 
-
-_DIGEST_LENGTH = 6
-
-
-def settings_from_inputs(records: Sequence[Record], kinds: Sequence[str]) -> list[dict[str, Any]]:
-    """For each run, the variables and orders that a sweep varied. Those are settings, and no edits.
-
-    `kinds` are the same for runs whose settings differ only in the seed.
+    A report treats these as settings, and not as edits that make older runs outdated. `settings_keys` has
+    the same text for runs that differ only in their seed.
     """
-    settings, values = [record.as_settings() for record in records], defaultdict(set)
-    for record, own, kind in zip(records, settings, kinds, strict=True):
-        for key, value in own.items():
-            values[key, kind, record.created].add(value)
-    swept = {key for (key, _, _), each in values.items() if len(each) > 1}
-    return [{key: value for key, value in own.items() if key in swept} for own in settings]
+    as_settings, values = [record.as_settings() for record in records], defaultdict(set)
+    for record, inputs, settings_key in zip(records, as_settings, settings_keys, strict=True):
+        for key, value in inputs.items():
+            values[key, settings_key, record.created].add(value)  # the runs of one sweep share `created`
+    swept = {key for (key, _, _), distinct in values.items() if len(distinct) > 1}
+    return [{key: value for key, value in inputs.items() if key in swept} for inputs in as_settings]
 
 
 def outdated_by(newest_first: Iterable[Sequence[Record]]) -> list[list[Input]]:
-    """For each entry, the inputs in which it differs from a newer one that is not outdated itself."""
+    """For each set of runs, the inputs that have changed since, judged by the newer sets that still count."""
     kept: dict[str, Record] = {}
     found = []
     for records in newest_first:
@@ -138,17 +145,18 @@ def outdated_by(newest_first: Iterable[Sequence[Record]]) -> list[list[Input]]:
 
 
 def differences(ours: Iterable[Record], theirs: Iterable[Record]) -> list[Input]:
+    """The inputs in which any of our runs conflicts with any of theirs."""
     pairs = itertools.product(_distinct(ours), _distinct(theirs))
     return [each for first, second in pairs for each in first.conflicts_with(second)]
 
 
-def of_the_task(records: Iterable[Record]) -> list[Record]:
-    """For comparing groups on one env. Each has sources and mappings of its own, which its settings show."""
+def shared_on_one_env(records: Iterable[Record]) -> list[Record]:
+    """The inputs that must agree between groups on one env. Sources and mappings are each group's own."""
     return _without(records, "source", "order")
 
 
-def of_the_method(records: Iterable[Record]) -> list[Record]:
-    """For comparing groups on different envs, each of which may also need variables of its own."""
+def shared_across_envs(records: Iterable[Record]) -> list[Record]:
+    """The inputs that must agree between groups on different envs, which may need different variables."""
     return _without(records, "source", "order", "variable")
 
 
@@ -163,7 +171,7 @@ def _without(records: Iterable[Record], *kinds: Kind) -> list[Record]:
 
 
 def code_label(inputs: Iterable[Input]) -> str:
-    """As in my_envs@3fa9c1."""
+    """Names the version of each input, as in my_envs@3fa9c1."""
     versions = {each.name: (each.digest or "none") for each in inputs}
     return ",".join(f"{name}@{digest[:_DIGEST_LENGTH]}" for name, digest in sorted(versions.items()))
 

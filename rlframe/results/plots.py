@@ -1,7 +1,6 @@
 """The figures of a report: learning curves for each env, and the comparison across envs."""
 
 import textwrap
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from rlframe.results.aggregate import Aggregate
-from rlframe.results.groups import Group, Scoring
+from rlframe.results.groups import Group, Scoring, groups_by_env
 from rlframe.results.statistics import mean_curve
 from rlframe.text import plural
 
@@ -38,11 +37,9 @@ Styles = dict[Group, dict[str, Any]]
 
 
 def write_curves(groups: Sequence[Group], scoring: Scoring, folder: Path) -> dict[str, str]:
-    """A row for each env, by steps and by time. Returns the colour of each method."""
-    by_env = defaultdict(list)
-    for group in groups:
-        by_env[group.env_id].append(group)
-    panels = [_best_that_fit(rivals, scoring.sign) for rivals in by_env.values()]
+    """Draws a row for each env, with curves by steps and by time. Returns the colour of each method."""
+    by_env = groups_by_env(groups)
+    panels = [_best_that_fit(on_env, scoring.sign) for on_env in by_env.values()]
     styles = _styles([group for shown in panels for group in shown])
     legends = [
         _legend_handles(shown, styles, hidden=len(every) - len(shown))
@@ -64,13 +61,15 @@ def write_curves(groups: Sequence[Group], scoring: Scoring, folder: Path) -> dic
     return {group.label.method: style["color"] for group, style in reversed(styles.items())}
 
 
-def write_aggregate(aggregate: Aggregate, scoring: Scoring, in_curves: dict[str, str], folder: Path) -> None:
-    """The interquartile means, the performance profiles, and the best method against each of the others."""
+def write_aggregate(
+    aggregate: Aggregate, scoring: Scoring, curve_colours: dict[str, str], folder: Path
+) -> None:
+    """Draws the interquartile means, the performance profiles, and the best method against each other."""
     scores, pairs = aggregate.scores, aggregate.improvements
-    colours, best = {label: in_curves.get(label, "") for label in scores["label"]}, scores["label"][0]
-    if len(set(colours.values()) - {""}) < len(colours):
+    colours, best = {label: curve_colours.get(label, "") for label in scores["label"]}, scores["label"][0]
+    if len(set(colours.values()) - {""}) < len(colours):  # the curves' colours would not tell them apart
         colours = dict(zip(colours, _COLOURS, strict=False))
-    measure = f"Normalised {scoring.name}" + ", 1 at the lowest" * (scoring.mode == "min")
+    measure = f"Normalised {scoring.name}" + (", 1 at the lowest" if scoring.mode == "min" else "")
     with matplotlib.rc_context(_STYLE):
         panels = 3 if len(pairs) else 2
         figure = Figure(figsize=(3 * panels, _ROW_INCHES))
@@ -100,7 +99,7 @@ def write_aggregate(aggregate: Aggregate, scoring: Scoring, in_curves: dict[str,
 
 
 def _draw_intervals(axes: Axes, rows: Any, name: str, colours: dict[str, str], by: str = "label") -> None:
-    """Each method keeps its height and its colour from panel to panel."""
+    """Draws the column `name` with its interval. A method has the same height and colour in every panel."""
     for row in rows.to_dict("records"):
         y, low, high = list(colours).index(row[by]), row[f"{name}_low"], row[f"{name}_high"]
         axes.fill_between([low, high], y - 0.25, y + 0.25, color=colours[row[by]], alpha=0.45, linewidth=0)
@@ -115,13 +114,13 @@ def _wrapped(label: str) -> str:
 
 
 def _save(figure: Figure, stem: Path) -> None:
-    box = figure.get_tightbbox().padded(0.1)  # once, where "tight" would draw each file twice
+    box = figure.get_tightbbox().padded(0.1)  # bbox_inches="tight" would draw each file twice
     for suffix in (".png", ".pdf"):
         figure.savefig(stem.with_suffix(suffix), dpi=200, bbox_inches=box)
 
 
 def _best_that_fit(groups: list[Group], sign: int) -> list[Group]:
-    """A tuning study has more groups than there are ways to draw a line."""
+    """The best groups, as many as there are line styles. A tuning study can have many more."""
 
     def score(group: Group) -> float:
         return sign * float(group.scores.mean()) if group.counted else -np.inf
@@ -131,14 +130,14 @@ def _best_that_fit(groups: list[Group], sign: int) -> list[Group]:
 
 
 def _styles(groups: Sequence[Group]) -> Styles:
-    """A label keeps its colour from env to env, while there are colours enough."""
+    """Gives a label the same colour on every env, as long as there are enough colours."""
     styles = {}
     is_crowded = len({group.label.short for group in groups}) > len(_COLOURS)
     for group in groups:
         neighbours = (each for each in groups if each.env_id == group.env_id or not is_crowded)
         labels = list(dict.fromkeys(each.label.short for each in neighbours))
-        lap, index = divmod(labels.index(group.label.short), len(_COLOURS))
-        styles[group] = {"color": _COLOURS[index], "linestyle": _DASHES[lap]}
+        dashes, index = divmod(labels.index(group.label.short), len(_COLOURS))
+        styles[group] = {"color": _COLOURS[index], "linestyle": _DASHES[dashes]}
     return styles
 
 
@@ -153,20 +152,21 @@ def _draw_env(groups: list[Group], styles: Styles, by_steps: Axes, by_time: Axes
         _draw_group(by_steps, group, lambda curve: curve.steps, styles[group])
         _draw_group(by_time, group, lambda curve: curve.seconds / seconds, styles[group])
     by_steps.set_title(groups[0].env_id, loc="left", fontweight="bold")
-    by_steps.set(xlabel="Transitions", ylabel=_name_of(sources))
+    by_steps.set(xlabel="Transitions", ylabel=_y_label(sources))
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_time.set(xlabel=f"Time ({unit})")
     for axes in (by_steps, by_time):
         axes.set_xlim(left=0)
 
 
-def _name_of(sources: set[str]) -> str:
+def _y_label(sources: set[str]) -> str:
     if sources <= {"evaluation", "training"}:
         return f"{sources.pop().title()} return" if len(sources) == 1 else "Return"
     return ",\n".join(sorted(sources))
 
 
 def _draw_group(axes: Axes, group: Group, x_of: Any, style: dict[str, Any]) -> None:
+    """Draws the counted runs' mean with its interval, and a dotted line for each run that is left out."""
     for run in group.runs:
         if run.left_out_because and run.curve:
             line = ":" if len(run.curve.values) > 1 else "x"
@@ -183,7 +183,7 @@ def _draw_group(axes: Axes, group: Group, x_of: Any, style: dict[str, Any]) -> N
 def _legend_handles(groups: list[Group], styles: Styles, hidden: int) -> list[Line2D]:
     runs = [run for group in groups for run in group.runs]
     is_mixed = len({run.curve.source for run in runs if run.curve}) > 1
-    handles = [Line2D([], [], label=_legend(group, is_mixed), **styles[group]) for group in groups]
+    handles = [Line2D([], [], label=_legend_text(group, is_mixed), **styles[group]) for group in groups]
     if any(run.left_out_because and run.curve for run in runs):
         handles.append(Line2D([], [], color="grey", linestyle=":", label="a run left out of the mean"))
     if hidden:
@@ -191,13 +191,13 @@ def _legend_handles(groups: list[Group], styles: Styles, hidden: int) -> list[Li
     return handles
 
 
-def _legend(group: Group, name_the_source: bool) -> str:
-    count, inexact = len(group.counted), sum(not run.exact for run in group.counted)
-    seeds = len(group.seeds)
-    notes = [
-        plural(seeds, "seed") if count else "all left out",
-        *([f"{count} forks"] if seeds < count else []),
-        *([f"{inexact} inexact"] if inexact else []),
-    ]
-    notes += [group.source] if name_the_source and group.source else []
+def _legend_text(group: Group, name_the_source: bool) -> str:
+    runs, seeds = len(group.counted), len(group.seeds)
+    notes = [plural(seeds, "seed") if runs else "all left out"]
+    if seeds < runs:
+        notes.append(f"{runs} forks")
+    if inexact := sum(not run.exact for run in group.counted):
+        notes.append(f"{inexact} inexact")
+    if name_the_source and group.source:
+        notes.append(group.source)
     return textwrap.fill(f"{group.label.short} ({', '.join(notes)})", 44)

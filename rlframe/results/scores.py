@@ -1,4 +1,7 @@
-"""One run's curve of a logged scalar, read with no pickle and no torch."""
+"""What a run has scored: its learning curves, and the held-out scores that `eval --save` keeps.
+
+Nothing here imports torch or loads a pickle, so a report on many runs is quick and safe.
+"""
 
 import csv
 import hashlib
@@ -14,50 +17,60 @@ from rlframe.config.schema import Settings
 from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.store import read_manifest, writing_output
 from rlframe.text import csv_rows
 
-UNREADABLE = (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, csv.Error)
+READ_ERRORS = (RlframeError, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, csv.Error)
+"""What reading a missing or damaged run folder can raise."""
 RETURN = "return"
 
-_SECTIONS = ("eval/", "rollout/", "train/", "time/", "buffer/")  # where a short name is looked for first
-_CLOCK = ("time/total_timesteps", "time/time_elapsed")
+_SECTIONS = ("eval/", "rollout/", "train/", "time/", "buffer/")  # in which a short name is looked up
+_X_COLUMNS = ("time/total_timesteps", "time/time_elapsed")
+
+
+HeldOutScore = dict[str, Any]
+"""What `eval --json` prints for one run."""
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One scalar over the course of a run."""
+
     steps: np.ndarray
     seconds: np.ndarray
     values: np.ndarray
     source: str
-    """For the return, "evaluation" or "training". For any other scalar, its name in the logs."""
+    """Either "evaluation" or "training" for the return, and otherwise the scalar's name in the logs."""
 
 
 def read_curve(folder: RunFolder, metric: str = RETURN) -> Curve | None:
-    """`metric` is a scalar's whole name, or the part after its section."""
+    """Returns None if the run has not logged `metric`, which may be given without its section.
+
+    The return is that of the evaluations, or of training if the run has none.
+    """
     if metric != RETURN:
-        return _logged(folder, metric)
+        return _read_logged_curve(folder, metric)
     if folder.evaluations_file.exists():
         with np.load(folder.evaluations_file) as saved:
             means = np.nanmean(saved["results"], axis=1)
             return Curve(saved["timesteps"], saved["seconds"], means, "evaluation")
-    curve = _logged(folder, "rollout/ep_rew_mean")
+    curve = _read_logged_curve(folder, "rollout/ep_rew_mean")
     return curve and Curve(curve.steps, curve.seconds, curve.values, "training")
 
 
 def logged_names(folder: RunFolder) -> list[str]:
-    return next(iter(_rows(folder)), [])
+    """The names of all scalars in the run's progress.csv."""
+    return next(iter(_read_progress(folder)), [])
 
 
-def _logged(folder: RunFolder, metric: str) -> Curve | None:
-    rows = iter(_rows(folder))
+def _read_logged_curve(folder: RunFolder, metric: str) -> Curve | None:
+    rows = iter(_read_progress(folder))
     names = next(rows, [])
     candidates = [metric, *(section + metric for section in _SECTIONS)]
     candidates += [name for name in names if name.endswith(f"/{metric}")]
     source = next((name for name in candidates if name in names), None)
-    if source is None or not set(_CLOCK) <= set(names):
+    if source is None or not set(_X_COLUMNS) <= set(names):
         return None
-    columns = [names.index(name) for name in (*_CLOCK, source)]
+    columns = [names.index(name) for name in (*_X_COLUMNS, source)]
     cells = [[row[at] for at in columns] for row in rows if len(row) > max(columns)]
     try:
         table = np.array([row for row in cells if all(row)], float).reshape(-1, 3)
@@ -67,45 +80,45 @@ def _logged(folder: RunFolder, metric: str) -> Curve | None:
     return Curve(steps.astype(int), seconds, values, source) if len(values) else None
 
 
-def _rows(folder: RunFolder) -> list[list[str]]:
-    """Only whole lines of progress.csv, since the run may be writing."""
+def _read_progress(folder: RunFolder) -> list[list[str]]:
+    """The rows of progress.csv, without a last line that a live run is still writing."""
     content = store.read_if_there(folder.path / "progress.csv") or b""
     return csv_rows(content[: content.rfind(b"\n") + 1])
 
 
-Result = dict[str, Any]
-
-
-def save_score(run: RunFolder, settings: Settings, result: Result) -> None:
-    file = _file_for(run, settings, result)
-    # The file may hold a score under other arguments, if the run's own have changed since it was written.
-    if file.exists() and (proper := _file_for(run, settings, json.loads(file.read_bytes()))) != file:
-        file.replace(proper)
-    with writing_output(file) as temporary:
+def save_held_out_score(run: RunFolder, settings: Settings, result: HeldOutScore) -> None:
+    """Stores a score in the run's folder, which has one file for each set of env arguments."""
+    file = _score_file(run, settings, result)
+    # If the run's env.eval_kwargs have changed, the score in this file now belongs under another name.
+    if file.exists() and (own_file := _score_file(run, settings, json.loads(file.read_bytes()))) != file:
+        file.replace(own_file)
+    with store.writing_output(file) as temporary:
         temporary.write_text(json.dumps(result, indent=2) + "\n")
 
 
-def read_scores(run: RunFolder, step: int) -> list[Result]:
-    """Without those for which training up to `step`, or `--promote`, has since brought another model."""
+def read_held_out_scores(run: RunFolder, step: int) -> list[HeldOutScore]:
+    """The stored scores that still apply to the run, which has now trained for `step` steps."""
     results = [json.loads(file.read_bytes()) for file in sorted(run.path.glob("held_out*.json"))]
     return [result for result in results if not _is_stale(run, step, result)]
 
 
-def changed_arguments(settings: Settings, result: Result) -> dict[str, Any]:
-    """The env's arguments that differed from those of the run's own evaluation."""
+def changed_env_kwargs(settings: Settings, result: HeldOutScore) -> dict[str, Any]:
+    """The env arguments in which a held-out score differs from the run's own evaluation."""
     own, given = settings.env.kwargs | settings.env.eval_kwargs, result["env_kwargs"]
     changed = {key: value for key, value in given.items() if key not in own or value != own[key]}
     changed.pop("render_mode", None)
     return changed
 
 
-def _file_for(run: RunFolder, settings: Settings, result: Result) -> Path:
-    if not (changed := changed_arguments(settings, result)):
+def _score_file(run: RunFolder, settings: Settings, result: HeldOutScore) -> Path:
+    if not (changed := changed_env_kwargs(settings, result)):
         return run.path / "held_out.json"
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
     return run.path / f"held_out.{digest}.json"
 
 
-def _is_stale(run: RunFolder, step: int, result: Result) -> bool:
-    is_replaced = result["model"] == "best" and read_manifest(run.best)["step"] != result["step"]
-    return bool(is_replaced or ("candidates" in result and result["candidates"][-1]["step"] < step))
+def _is_stale(run: RunFolder, step: int, result: HeldOutScore) -> bool:
+    """Whether best/ has been replaced since, or the run has saved models that `--model all` did not see."""
+    if result["model"] == "best" and store.read_manifest(run.best)["step"] != result["step"]:
+        return True
+    return "candidates" in result and result["candidates"][-1]["step"] < step

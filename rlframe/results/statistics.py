@@ -1,8 +1,8 @@
-"""Summaries of a few runs' scores and curves, on one task or across several, with 95% intervals.
+"""Means of scores and curves over seeds, on one task or across several, with 95% bootstrap intervals.
 
-Those across tasks follow Agarwal et al., "Deep Reinforcement Learning at the Edge of the Statistical
-Precipice" (2021). They take one array of scores for each task, with the seeds along the last axis. Every
-task counts alike, however many seeds it has.
+The statistics across tasks follow Agarwal et al., "Deep Reinforcement Learning at the Edge of the Statistical
+Precipice" (2021). They take one array of scores for each task, with the seeds along the last axis. Every task
+has the same weight, however many seeds it has.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,19 +19,19 @@ _MAX_POINTS = 300
 
 
 def interquartile_mean(values: ArrayLike, axis: int = 0) -> Any:
-    """The mean of the middle half. Nothing is left out of fewer than four values."""
+    """The mean of the middle half. With fewer than four values, this is the plain mean."""
     return stats.trim_mean(values, 0.25, axis)
 
 
 def bootstrap_interval(values: ArrayLike, statistic: Callable[..., Any] = np.mean) -> tuple[Any, Any]:
-    """By percentiles, over the first axis, and the same every time. NaN for a single value."""
+    """A percentile interval that resamples the first axis, with a fixed seed. NaN for a single value."""
     return stratified_interval([np.asarray(values, float).T], partial(statistic, axis=-1))
 
 
 def mean_curve(seeds: Sequence[Sequence[tuple[np.ndarray, np.ndarray]]]) -> tuple[np.ndarray, ...]:
-    """x, the mean and its interval, from the x and y of each fork of each seed.
+    """Averages curves over seeds, and returns x, the mean, and the low and high ends of its interval.
 
-    A run that ended sooner holds its last value, as its policy does.
+    Each seed has an (x, y) pair for each of its forks. A run that ended sooner keeps its last value.
     """
     xs = [x for forks in seeds for x, _ in forks]
     points = np.unique(np.concatenate(xs))
@@ -43,7 +43,7 @@ def mean_curve(seeds: Sequence[Sequence[tuple[np.ndarray, np.ndarray]]]) -> tupl
 
 
 def stratified_interval(tasks: Sequence[np.ndarray], statistic: Callable[..., Any]) -> tuple[Any, Any]:
-    """The seeds of each task are resampled among themselves. NaN if a task has only one."""
+    """A percentile interval that resamples the seeds within each task. NaN if a task has only one seed."""
     if min(task.shape[-1] for task in tasks) < 2:
         return (np.full(np.shape(statistic(*tasks)), np.nan)[()],) * 2
     result = stats.bootstrap(
@@ -60,6 +60,7 @@ def stratified_interval(tasks: Sequence[np.ndarray], statistic: Callable[..., An
 
 
 def aggregate_iqm(*tasks: np.ndarray) -> Any:
+    """The interquartile mean of all scores. SciPy's `trim_mean` cannot give each task the same weight."""
     scores = np.concatenate(tasks, axis=-1)
     weights = np.concatenate([np.full(task.shape[-1], 1 / task.shape[-1] / len(tasks)) for task in tasks])
     order, cut = scores.argsort(axis=-1), len(weights) // 4 / len(weights)
@@ -76,15 +77,18 @@ def aggregate_median(*tasks: np.ndarray) -> Any:
 
 
 def performance_profile(thresholds: np.ndarray, *tasks: np.ndarray) -> np.ndarray:
-    """The share of runs above each threshold, along the first axis."""
+    """The share of runs that score above each threshold. The thresholds are the result's first axis."""
     return sum(np.less.outer(thresholds, task).mean(axis=-1) for task in tasks) / len(tasks)  # type: ignore[return-value]
 
 
 def probability_of_improvement(*tasks: np.ndarray) -> Any:
-    """That a run of one method beats a run of another on a random task. The first half are the one's."""
+    """The chance that a run of one method beats a run of another on a random task. A tie counts half.
+
+    The first half of `tasks` are the first method's scores, and the second half are the other method's.
+    """
+    half = len(tasks) // 2
     chances = []
-    for ours, theirs in zip(tasks[: len(tasks) // 2], tasks[len(tasks) // 2 :], strict=True):
-        m, n = ours.shape[-1], theirs.shape[-1]
-        ranks = stats.rankdata(np.concatenate([ours, theirs], axis=-1), axis=-1)
-        chances.append((ranks[..., :m].sum(axis=-1) - m * (m + 1) / 2) / (m * n))  # a tie counts half
+    for ours, theirs in zip(tasks[:half], tasks[half:], strict=True):
+        wins = stats.mannwhitneyu(ours, theirs, axis=-1, method="asymptotic").statistic
+        chances.append(wins / (ours.shape[-1] * theirs.shape[-1]))
     return np.mean(chances, axis=0)

@@ -1,7 +1,7 @@
 """The tables of a report, as CSV, Markdown and LaTeX."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,59 +14,52 @@ from rlframe.results.groups import Scoring
 from rlframe.results.scores import RETURN
 from rlframe.text import format_return, plural, spreadsheet_cell
 
-# pandas escapes LaTeX's special characters. These ones would still print as others in a text font.
+# pandas escapes LaTeX's special characters, but not these, which a text font would print as other symbols.
 _LATEX_SYMBOLS = str.maketrans({"<": "$<$", ">": "$>$", "|": "$|$", "…": r"\dots{}"})
 
 Table = tuple[dict[str, str], list[list[str]]]
-"""Each heading with its alignment, l or r, and the rows."""
+"""The headings, each with its alignment ("l" for text and "r" for numbers), and the rows."""
 
 
 def write_tables(results: Results, aggregate: Aggregate | None, notes: list[str], folder: Path) -> str:
-    """Returns the Markdown. `notes` are those of the comparison across tasks."""
+    """Writes all tables, and returns the Markdown. `notes` belong to the comparison across tasks."""
     frames = {"summary": results.summary, "runs": results.runs, "curves": results.curves}
     if aggregate:
         frames |= {"aggregate": aggregate.scores, "profiles": aggregate.profiles}
         frames["improvement"] = aggregate.improvements
     for name, frame in frames.items():
-        _as_text_cells(frame).to_csv(folder / f"{name}.csv", index=False)
+        _without_formulas(frame).to_csv(folder / f"{name}.csv", index=False)
     tables = [_summary_table(results.summary), *(_aggregate_tables(aggregate) if aggregate else ())]
-    remarks = [*_what_a_score_is(results.scoring).splitlines(), *notes]
+    remarks = [*_explain_scores(results.scoring).splitlines(), *notes]
     comments = "".join(f"% {' '.join(remark.split())}\n" for remark in remarks)
     (folder / "summary.tex").write_text(comments + "\n".join(map(_latex, tables)), encoding="utf-8")
-    parts = [_markdown(tables[0]), _what_a_score_is(results.scoring), "\n".join(_marked_runs(results))]
-    parts += [*map(_markdown, tables[1:]), "\n".join(map(_escaped, notes))]
+    parts = [_markdown(tables[0]), _explain_scores(results.scoring), "\n".join(_list_special_runs(results))]
+    parts += [*map(_markdown, tables[1:]), "\n".join(map(_escape_markdown, notes))]
     markdown = "\n\n".join(filter(None, parts)) + "\n"
     (folder / "summary.md").write_text(markdown, encoding="utf-8")
     return markdown
 
 
-def _as_text_cells(frame: pd.DataFrame) -> pd.DataFrame:
-    texts = frame.select_dtypes(exclude=["number", "bool"])
-    formulas = {
-        name: {
-            each: spreadsheet_cell(each)
-            for each in column.dropna().unique()
-            if spreadsheet_cell(each) != each
-        }
-        for name, column in texts.items()
-    }
-    return frame.replace({name: own for name, own in formulas.items() if own}).rename(
-        columns=spreadsheet_cell
-    )
+def _without_formulas(frame: pd.DataFrame) -> pd.DataFrame:
+    """Quotes the headings and text cells that a spreadsheet would run as formulas."""
+    frame = frame.copy()
+    for name in frame.select_dtypes(exclude=["number", "bool"]):
+        frame[name] = frame[name].map(spreadsheet_cell)
+    return frame.rename(columns=spreadsheet_cell)
 
 
 def _summary_table(summary: pd.DataFrame) -> Table:
     headings = {"Env": "l", "Settings": "l", "Steps": "r", "Runs": "r", "Mean [95%]": "r"}
     rows = [
-        [row["env"], row["label"], _steps(row), str(row["runs"])]
-        + [_estimate(row, name) for name in STATISTICS]
+        [row["env"], row["label"], _format_steps(row), str(row["runs"])]
+        + [_format_estimate(row, name) for name in STATISTICS]
         + [row["notes"]]
         for row in summary.to_dict("records")
     ]
     return headings | {"Interquartile mean [95%]": "r", "Notes": "l"}, rows
 
 
-def _steps(row: dict[Any, Any]) -> str:
+def _format_steps(row: dict[Any, Any]) -> str:
     return " to ".join(dict.fromkeys(f"{row[name]:,}" for name in ("fewest_steps", "most_steps")))
 
 
@@ -76,30 +69,37 @@ def _aggregate_tables(aggregate: Aggregate) -> Iterator[Table]:
         headings | {"Mean [95%]": "r", "Median [95%]": "r"},
         [
             [row["label"], str(row["tasks"]), str(row["seeds"])]
-            + [_estimate(row, name, "{:.2f}".format) for name in ("iqm", "mean", "median")]
+            + [_format_estimate(row, name, decimals=2) for name in ("iqm", "mean", "median")]
             for row in aggregate.scores.to_dict("records")
         ],
     )
     if pairs := aggregate.improvements.to_dict("records"):
         yield (
             {"A run of": "l", "beats one of": "l", "with probability [95%]": "r"},
-            [[row["label"], row["against"], _estimate(row, "probability", "{:.2f}".format)] for row in pairs],
+            [
+                [row["label"], row["against"], _format_estimate(row, "probability", decimals=2)]
+                for row in pairs
+            ],
         )
 
 
-def _estimate(row: dict[Any, Any], name: str, number: Callable[[float], str] | None = None) -> str:
-    value, low, high = (row[name + end] for end in ("", "_low", "_high"))
+def _format_estimate(row: dict[Any, Any], name: str, decimals: int | None = None) -> str:
+    """Writes a statistic as "value [low, high]". By default, the value's size decides the precision."""
+    value, low, high = (row[name + suffix] for suffix in ("", "_low", "_high"))
+
+    def text(number: float) -> str:
+        if decimals:
+            return f"{number:.{decimals}f}"
+        is_tiny = 0 < abs(value) < 0.01  # as a loss or a learning rate may be
+        return f"{number:.2e}" if is_tiny else format_return(number, like=value).replace(",", "")
+
     if np.isnan(value):
         return ""
-    is_tiny = 0 < abs(value) < 0.01  # as a loss or a learning rate may be
-    number = number or (
-        "{:.2e}".format if is_tiny else lambda each: format_return(each, value).replace(",", "")
-    )
-    return number(value) if np.isnan(low) else f"{number(value)} [{number(low)}, {number(high)}]"
+    return text(value) if np.isnan(low) else f"{text(value)} [{text(low)}, {text(high)}]"
 
 
-def _what_a_score_is(scoring: Scoring) -> str:
-    name = _escaped(scoring.metric)
+def _explain_scores(scoring: Scoring) -> str:
+    name = _escape_markdown(scoring.metric)
     if scoring.score == "held-out":
         what = f"its best model's mean {name} on fresh episodes, unless its label names another model"
     elif scoring.metric == RETURN:
@@ -112,20 +112,24 @@ def _what_a_score_is(scoring: Scoring) -> str:
     )
 
 
-def _marked_runs(results: Results) -> Iterator[str]:
+def _list_special_runs(results: Results) -> Iterator[str]:
+    """A Markdown list of the runs that are left out, inexact or unreadable."""
     for run in (run for group in results.groups for run in group.runs):
         if run.left_out_because or not run.exact:
             mark = f"left out ({run.left_out_because})" if run.left_out_because else "inexact, and counted"
-            yield f"- {_escaped(f'{run.folder}: {mark}')}"
+            yield f"- {_escape_markdown(f'{run.folder}: {mark}')}"
     if results.trials and not results.scoring.trials:
         yield f"- {plural(len(results.trials), 'tuning trial')} left out; --trials counts them"
-    yield from (f"- {_escaped(f'unreadable: {line}')}" for line in results.unreadable)
+    yield from (f"- {_escape_markdown(f'unreadable: {line}')}" for line in results.unreadable)
 
 
 def _markdown(table: Table) -> str:
     headings, rows = table
     cells = (
-        [_escaped(cell) if side == "l" else cell for cell, side in zip(row, headings.values(), strict=True)]
+        [
+            _escape_markdown(cell) if side == "l" else cell
+            for cell, side in zip(row, headings.values(), strict=True)
+        ]
         for row in rows
     )
     rule = "|".join("---" if side == "l" else "--:" for side in headings.values())
@@ -134,13 +138,13 @@ def _markdown(table: Table) -> str:
     )
 
 
-def _escaped(text: str) -> str:
-    """An underscore inside a word is not markup."""
+def _escape_markdown(text: str) -> str:
+    """Makes users' text appear as it is, on one line. An underscore inside a word needs no escape."""
     return re.sub(r"[\\`*|<\[$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def _latex(table: Table) -> str:
-    """For the booktabs package. A column with nothing in it is left out."""
+    """A table for the booktabs package, without its empty columns."""
     headings, rows = table
     frame = pd.DataFrame(rows, columns=list(headings))
     frame = frame.loc[:, frame.ne("").any()]
@@ -152,7 +156,8 @@ def _latex(table: Table) -> str:
 
 def _latex_text(cell: Any) -> str:
     text = " ".join(cell.split()).translate(_LATEX_SYMBOLS)
-    return "{}" * text.startswith(("[", "*")) + text  # or LaTeX would read it as part of the \\ before it
+    # LaTeX would read a leading [ or * as an argument of the \\ that ends the row before.
+    return "{}" + text if text.startswith(("[", "*")) else text
 
 
 def _latex_number(cell: Any) -> str:

@@ -23,7 +23,7 @@ from rlframe.config.compose import compose_job
 from rlframe.config.schema import Settings
 from rlframe.errors import UsageError
 from rlframe.results.aggregate import aggregate, read_references
-from rlframe.results.groups import Group, Label, ScoredRun, Scoring, gather, label_all
+from rlframe.results.groups import Group, Label, ScoredRun, Scoring, group_runs, label_groups
 from rlframe.results.plots import write_curves
 from rlframe.results.scores import Curve
 from rlframe.runs.folder import RunFolder, find_runs
@@ -138,7 +138,7 @@ def test_seeds_that_were_each_continued_stay_one_group_on_one_clock(train):
     sources = [train(*CASE, f"seed={seed}") for seed in range(2)]
     for seed, source in enumerate(sources):
         train(*CASE, f"seed={seed}", "total_timesteps=600", f"continue_from={source}", out="longer")
-    (group,), _ = gather(survey(find_runs("longer")), Scoring())
+    (group,), _ = group_runs(survey(find_runs("longer")), Scoring())
     assert len(group.counted) == 2
     for run in group.runs:
         own, earlier = (
@@ -161,7 +161,7 @@ def test_a_crowded_plot_keeps_the_best_groups(tmp_path):
 
 def labels_of(*commands):
     jobs = [compose_job(command.split()) for command in commands]
-    return label_all([learning_settings(job.settings) | {"preset": job.settings.preset} for job in jobs])
+    return label_groups([learning_settings(job.settings) | {"preset": job.settings.preset} for job in jobs])
 
 
 def test_a_label_says_when_algorithms_faced_different_tasks():
@@ -243,7 +243,7 @@ def test_runs_that_were_extended_from_other_budgets_on_other_envs_are_one_method
     each = [
         {"algo.name": "ppo", "env.id": env, "extended_from": total} for env, total in (("A", "9"), ("B", "8"))
     ]
-    assert [label.method for label in label_all(each)] == ["ppo extended"] * 2
+    assert [label.method for label in label_groups(each)] == ["ppo extended"] * 2
 
 
 def test_methods_are_compared_across_envs(copies, tmp_path):

@@ -31,7 +31,7 @@ class PruningOptions(Section):
     after_share: Share = 1 / 3
 
 
-def read_scores(folder: RunFolder, metric: str = "return") -> Curve:
+def read_evaluation_curve(folder: RunFolder, metric: str = "return") -> Curve:
     try:
         with np.load(folder.evaluations_file) as saved:
             return dict(zip(saved["timesteps"].tolist(), mean_by_evaluation(saved, metric), strict=True))
@@ -56,7 +56,7 @@ class PercentilePruner:
         if threshold is None or not self.after_share <= step / status.total_timesteps < 1:
             return
         pick, worse = (max, "below") if self.mode == "max" else (min, "above")
-        best = pick(read_scores(folder, self.metric).values(), default=threshold)
+        best = pick(read_evaluation_curve(folder, self.metric).values(), default=threshold)
         if pick(best, threshold) != best:
             scores = f"{format_return(best)}, {worse} {format_return(threshold)}"
             stop.request(TrialPruned(f"its best score by step {step:,} was {scores}"))

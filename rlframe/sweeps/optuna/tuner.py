@@ -31,7 +31,7 @@ from rlframe.runs.identity import run_id, version_of, with_version
 from rlframe.runs.inputs.record import Input, describe
 from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launch import choose_launch, wait_for
-from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_scores
+from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_evaluation_curve
 from rlframe.sweeps.optuna.space import TuningOptions, make_space
 from rlframe.sweeps.optuna.study import BEST_FILE, StudyFile, conclude, experiment_text, opened, trial_row
 from rlframe.sweeps.plan import PlannedRun, Planner
@@ -246,7 +246,7 @@ class Tuner:
         for run in runs:
             if run.folder.exists:
                 store.write_atomically(run.folder.path / TRIAL_FILE, f"{self._folder.name}\n".encode())
-        curves = [read_scores(run.folder, self._options.metric) for run in runs]
+        curves = [read_evaluation_curve(run.folder, self._options.metric) for run in runs]
         if failed := next((run for run in runs if run.state in ("failed", "damaged")), None):
             remark = "\n".join([str(failed.error), *(f"log: {path}" for path in failed.logs)])
             self._end(trial, study, TrialState.FAIL, remark=remark)
@@ -299,7 +299,7 @@ def _refuse_other_scoring(planned: PlannedRun, metric: str) -> None:
     """These settings are outside a run's identity, so an earlier study may have had this run under others."""
     folder, settings = planned.folder, planned.job.settings
     keys = *keys_with(Role.CHANGES_SCORE), "callbacks.eval.episodes", f"env.metrics.{metric}"
-    if read_scores(folder) and (changed := settings.changes_since(folder.read_settings(), *keys)):
+    if read_evaluation_curve(folder) and (changed := settings.changes_since(folder.read_settings(), *keys)):
         key, value = next(iter(changed.items()))
         how = f"with {key}" if value is None else f"without {key}={format_setting(value)}"
         raise UsageError(

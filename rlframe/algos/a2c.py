@@ -14,7 +14,7 @@ class A2C(OnPolicy, sb3.A2C):
     def train_on_rollout(self) -> None:
         for batch in self.rollout_buffer.get(batch_size=None):
             self.minimize(
-                self._compute("loss", batch, record=False), self.policy.optimizer, self.max_grad_norm
+                self._call_loss("loss", batch, record=False), self.policy.optimizer, self.max_grad_norm
             )
         self._n_updates += 1
 

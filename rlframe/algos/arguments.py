@@ -1,4 +1,8 @@
-"""From settings as data to the objects that SB3's constructors take."""
+"""From the `algo` and `buffer` settings to the arguments of SB3's constructors.
+
+The checks at the end catch combinations that SB3 would reject deep inside, or accept and ignore. Their errors
+name the config key.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,11 +41,12 @@ _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckA
 
 
 def constructor_arguments(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> dict[str, Any]:
+    """The keyword arguments for `algorithm`, with names and import paths turned into objects."""
     algo = settings.algo
     arguments = algo.class_arguments()
     check_arguments(algorithm, arguments, "algo")
     for name in arguments.keys() & _SET_ELSEWHERE.keys():
-        raise UsageError(f"algo.{name} is not set here. {_SET_ELSEWHERE[name]}")
+        raise UsageError(f"algo.{name} is set by the run itself. {_SET_ELSEWHERE[name]}")
     arguments = instantiate_within(arguments)
     for name, value in arguments.items():
         if isinstance(value, dict) and value.get("schedule") == "linear":
@@ -64,6 +69,7 @@ def constructor_arguments(settings: Settings, algorithm: type[BaseAlgorithm], en
 
 
 def _policy(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> Any:
+    """The policy's alias or class. `algo.policy=auto` chooses it by the observation space."""
     name, aliases = settings.algo.policy, algorithm.policy_aliases
     if name != "auto":
         return name if name in aliases else _named(name, aliases, "algo.policy")
@@ -111,7 +117,7 @@ def _policy_kwargs(given: dict[str, Any], env: VecEnv) -> dict[str, Any]:
         )
     raw, seen = parts_of(_before_normalisation(env).observation_space), parts_of(env.observation_space)
     if any(is_image_space(raw[key]) and not is_image_space(seen[key]) for key in raw):
-        kwargs.setdefault("normalize_images", False)  # VecNormalize has, and they are no longer bytes
+        kwargs.setdefault("normalize_images", False)  # VecNormalize has already scaled the images
     return kwargs
 
 
@@ -120,7 +126,7 @@ def _before_normalisation(env: VecEnv) -> VecEnv:
 
 
 def _named(name: str, known: Mapping[str, Any], key: str) -> Any:
-    """A short name in any case (relu, nn.ReLU, leaky_relu), or an import path."""
+    """Looks up a short name in any spelling (relu, nn.ReLU, leaky_relu), or else imports a dotted path."""
     short = name.removeprefix("nn.").replace("_", "").lower()
     for candidate, value in known.items():
         if candidate.lower() == short:
@@ -211,12 +217,12 @@ def check_buffer(buffer: BufferSettings, settings: Settings, env: VecEnv) -> Non
 
 
 def check_her_episodes(settings: Settings, plan: BufferPlan, episode_steps: int) -> list[str]:
-    """Returns a note for the user if the first update will come late."""
+    """Refuses a buffer that is too small for HER. Returns a note if the first update will come late."""
     needed = episode_steps * plan.n_envs
-    # HER drops an episode once its first row is overwritten, and the next must have ended by then.
+    # HER drops an episode once its first row is overwritten. The next episode must have ended by then.
     if plan.rows_per_env < 2 * episode_steps:
         raise UsageError(
-            f"buffer: HER needs room for two episodes of {episode_steps} steps an env, and each has only "
+            f"buffer: HER needs room for two episodes of {episode_steps} steps per env, and each has only "
             f"{plan.rows_per_env} rows. Set buffer=total buffer.size={2 * needed} or more."
         )
     has_episodes = settings.continue_from or (settings.buffer and settings.buffer.prefill)

@@ -17,13 +17,13 @@ class ARS(Algorithm, sb3_contrib.ARS):
     weights: Any
 
     def _do_one_update(self, *args: Any, **kwargs: Any) -> None:
-        """Plays the candidates and updates the weights, so the boundary comes before it."""
-        with self._one_collection():
+        """ARS has no `collect_rollouts`. This method plays its episodes, so the boundary comes here."""
+        with self._collecting():
             super()._do_one_update(*args, **kwargs)
 
     def after_collection(self, first_step: int) -> None:
         self._clear_logged_values()
 
     def after_loading_weights(self) -> None:
-        """The search goes on from a flat copy of them."""
+        """The search perturbs a flat copy of the weights, which has to follow the loaded ones."""
         self.weights = th.nn.utils.parameters_to_vector(self.policy.parameters()).detach()

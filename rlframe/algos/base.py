@@ -1,4 +1,9 @@
-"""What every algorithm has: its traits, and the boundary at which a run evaluates, logs and saves."""
+"""The two mixins that rlframe puts in front of SB3's classes.
+
+`Algorithm` declares the traits that other packages ask about, and hands control to the run at each
+*boundary*: the moment between an update and the next collection, when a run evaluates, logs and saves.
+`GradientUpdates` turns losses into optimiser steps and `train/*` scalars.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,27 +37,31 @@ from torch.optim import Optimizer
 from rlframe.algos.patches import is_library_code, is_patched
 
 
+class StopLearning(Exception):
+    """Raised at a boundary to end `learn_in_run` as if the budget were spent."""
+
+
 class Algorithm(BaseAlgorithm):
-    """Comes before SB3's class among the bases. Outside a run, the model behaves as SB3's does."""
+    """A mixin that comes before SB3's class among the bases. Outside a run, the model behaves as in SB3."""
 
     off_policy: ClassVar[bool] = False
-    """It learns from a replay buffer."""
+    """Whether the algorithm learns from a replay buffer."""
     on_policy: ClassVar[bool] = False
-    """It learns from rollouts of `n_steps` steps."""
+    """Whether the algorithm learns from rollouts of `n_steps` steps."""
     required_action_space: ClassVar[type[spaces.Space] | None] = None
     samples_actions: ClassVar[bool] = True
-    """`predict` can draw its actions at random."""
+    """Whether `predict(deterministic=False)` draws its actions at random."""
     explores_in_weights: ClassVar[bool] = False
-    """It tries other weights, and adds no noise to its actions."""
+    """Whether the algorithm explores by perturbing its weights rather than its actions."""
     uses_action_masks: ClassVar[bool] = False
     is_recurrent: ClassVar[bool] = False
     supports_many_envs: ClassVar[bool] = True
     tracks_success: ClassVar[bool] = True
-    """It keeps the `is_success` of recent training episodes."""
+    """Whether the model keeps the `is_success` of recent training episodes in `ep_success_buffer`."""
     schedule_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of `algo` that `plan_schedule` turns into SB3's arguments."""
 
-    # A run sets these. They stay out of model.zip, which must load where rlframe is not installed.
+    # A run sets these attributes. They stay out of model.zip, which must load without rlframe.
     update_schedule: UpdateSchedule | None = None
     fast_engine: "Engine | None" = None
     _boundary_callback: Callable[[], None] | None = None
@@ -72,40 +81,43 @@ class Algorithm(BaseAlgorithm):
         at_start: Callable[[], None],
         at_boundary: Callable[[], None],
     ) -> None:
-        """Calls `learn`, which may be a user's, and gives control to the run at two moments.
+        """Calls `learn`, which may be a user's override, and gives control to the run at two moments.
 
-        `at_start` is called once, when `learn` has reset the envs and the counters and the callbacks have
-        started. What it restores is therefore not overwritten. `at_boundary` is called before each
+        `at_start` is called once, after `learn` has reset the envs and the counters and started the
+        callbacks, so nothing overwrites the state that it restores. `at_boundary` is called before each
         collection, and may raise `StopLearning`.
         """
 
         def start() -> None:
             self._boundary_callback = at_boundary
             if "collect_rollouts" in vars(self):
-                self._put_boundary_before_patch()
+                self._wrap_patched_collect_rollouts()
             at_start()
 
         assert self.env is not None
         self._envs_of_run = self.env.unwrapped
-        callback = _StartingLast(list(callbacks), start)
+        callback = _CallbacksWithStartHook(list(callbacks), start)
         try:
             self.learn(total_timesteps, callback, log_interval=None)  # type: ignore[arg-type]
         except StopLearning:
             callback.on_training_end()
 
-    def _put_boundary_before_patch(self) -> None:
-        """A callback has replaced `collect_rollouts` on this model, and its version may not call ours."""
+    def _wrap_patched_collect_rollouts(self) -> None:
+        """Keeps the boundary when a callback has replaced `collect_rollouts` with code that skips ours."""
         patch = vars(self)["collect_rollouts"]
 
         def collect_rollouts(*args: Any, **kwargs: Any) -> Any:
-            with self._one_collection():
+            with self._collecting():
                 return patch(*args, **kwargs)
 
         vars(self)["collect_rollouts"] = collect_rollouts
 
     @contextmanager
-    def _one_collection(self) -> Iterator[None]:
-        """Encloses `collect_rollouts`. Where an override calls `super()`, only the outermost one counts."""
+    def _collecting(self) -> Iterator[None]:
+        """Encloses one collection: calls `at_boundary` before it and `after_collection` after it.
+
+        Nested uses do nothing, so that an override which calls `super()` passes only one boundary.
+        """
         if self._is_collecting:
             yield
             return
@@ -118,10 +130,10 @@ class Algorithm(BaseAlgorithm):
         self.after_collection(first_step)
 
     def at_boundary(self) -> None:
-        """Between an update and the next collection, the one moment at which a run's state is whole.
+        """Called between an update and the next collection, the only moment when a run can be saved.
 
-        In `on_step` the transition is not yet stored. At `on_rollout_end` an update is pending. At
-        `on_rollout_start` gSDE has already drawn its noise.
+        SB3's callback hooks come too early or too late. In `on_step` the transition is not yet stored, at
+        `on_rollout_end` an update is pending, and at `on_rollout_start` gSDE has already drawn its noise.
         """
         if self._boundary_callback:
             self._refuse_other_envs(self.env, "Assigning model.env")
@@ -138,22 +150,23 @@ class Algorithm(BaseAlgorithm):
         self.dump_logs()
 
     def _clear_logged_values(self) -> None:
-        """Called where SB3 dumps its logger by default, so that callbacks find in it what they would there.
+        """Empties `logger.name_to_value` at the moments when SB3 would dump its logger by default.
 
-        A run writes its rows at other times. Its logger keeps the values for the next row.
+        Callbacks then read the same values as in SB3, whatever `log_every` is. The run's logger keeps the
+        values for its own next row.
         """
         if clear := getattr(self.logger, "clear_visible_values", None):
             clear()
 
     def after_loading_weights(self) -> None:
-        """Called once `init_from` has written into the policy."""
+        """Called once `init_from` or `continue_from` has loaded weights into the policy."""
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         self._refuse_other_envs(env, "model.set_env")
         super().set_env(env, force_reset)
 
     def _refuse_other_envs(self, env: Any, action: str) -> None:
-        """A run can save and restore only the envs that it built. Wrappers around those are fine."""
+        """A run can save and restore only the envs that it built. Wrappers around those envs are allowed."""
         if self._envs_of_run is not None and getattr(env, "unwrapped", None) is not self._envs_of_run:
             raise UsageError(
                 f"{action} cannot give a run other envs, since its checkpoints could not restore them.\n"
@@ -162,72 +175,62 @@ class Algorithm(BaseAlgorithm):
             )
 
     def _setup_model(self) -> None:
-        with without_importing_dynamo():
+        with _without_importing_dynamo():
             super()._setup_model()  # type: ignore[safe-super]
 
     def get_parameters(self) -> dict[str, dict]:
-        with without_importing_dynamo():
+        with _without_importing_dynamo():
             return super().get_parameters()
 
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
-        with without_importing_dynamo():
+        with _without_importing_dynamo():
             super().set_parameters(*args, **kwargs)
 
     def save(
         self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """In a run, leaves out what would drag the run into the file. `load` makes those attributes anew."""
+        """As SB3's `save`, but leaves out attributes that would pull the whole run into model.zip.
+
+        Checkpoints hold those attributes in their snapshot instead.
+        """
         excluded = [*(exclude or ())]
         if self._envs_of_run is not None:
             in_torch_files = (
                 name.partition(".")[0] for names in self._get_torch_save_params() for name in names
             )
             skipped = {*excluded, *self._excluded_save_params(), *in_torch_files}
-            excluded += attributes_tied_to_run(self, self._envs_of_run, skipped)
+            excluded += _attributes_tied_to_run(self, self._envs_of_run, skipped)
         super().save(path, excluded, include)
 
-    def attributes_of_run(self) -> list[str]:
-        """The attributes that `save` leaves out besides SB3's: rlframe's own, and patched methods."""
+    def run_attribute_names(self) -> list[str]:
+        """The attributes that `save` always leaves out, besides SB3's: rlframe's own, and patched methods."""
         own = ["update_schedule", "fast_engine", "_boundary_callback", "_envs_of_run", "_is_collecting"]
         return own + replaced_on_instance(self)
 
     def _excluded_save_params(self) -> list[str]:
-        return super()._excluded_save_params() + self.attributes_of_run()
+        return super()._excluded_save_params() + self.run_attribute_names()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the model is no part of the run."""
+        """Leaves out the links to the run, since a copy or a pickle of the model does not belong to it."""
         of_run = ("_boundary_callback", "_envs_of_run", "_is_collecting")
         return {name: value for name, value in vars(self).items() if name not in of_run}
 
 
-class StopLearning(Exception):
-    """Raised at a boundary to end `learn_in_run` as if the budget were spent."""
-
-
-class _StartingLast(CallbackList):
-    """Calls `start` when all its callbacks have started."""
-
-    def __init__(self, callbacks: list[BaseCallback], start: Callable[[], None]) -> None:
-        super().__init__(callbacks)
-        self._start = start
-
-    def _on_training_start(self) -> None:
-        super()._on_training_start()
-        self._start()
-
-
 class GradientUpdates(Algorithm):
-    """For algorithms that learn by minimising losses."""
+    """A mixin for algorithms that learn by minimising losses."""
 
     update_methods: ClassVar[tuple[str, ...]] = ()
-    """The losses, and the other methods that an update calls. The fast engine steps aside for overrides."""
+    """The names of the losses and of the other methods that an update calls.
+
+    If a user overrides any of them, the update runs in torch rather than in the fast engine.
+    """
 
     _recorded: dict[str, list[float]] | None = None
 
     def minimize(
         self, loss: th.Tensor, optimizer: th.optim.Optimizer, max_grad_norm: float | None = None
     ) -> None:
-        """Makes one step down the gradient. `max_grad_norm` applies to the whole policy."""
+        """Makes one optimiser step on `loss`. `max_grad_norm` clips the gradient of the whole policy."""
         optimizer.zero_grad()
         loss.backward()
         if max_grad_norm is not None:
@@ -235,12 +238,12 @@ class GradientUpdates(Algorithm):
         optimizer.step()
 
     def record_train(self, name: str, value: th.Tensor | float) -> None:
-        """Logs `train/<name>` as the mean of the values that this call of `train` gives it."""
+        """Logs `train/<name>`, as the mean of all values that are recorded during this call of `train`."""
         if self._recorded is not None:
             self._recorded[name].append(value.item() if isinstance(value, th.Tensor) else value)
 
-    def _compute(self, name: str, batch: Any, *, record: bool = True) -> th.Tensor:
-        """Calls the loss of that name, which may be a user's."""
+    def _call_loss(self, name: str, batch: Any, *, record: bool = True) -> th.Tensor:
+        """Calls the loss method `name`, which may be a user's, and checks that it returns a scalar."""
         loss = getattr(self, name)(batch)
         if not isinstance(loss, th.Tensor) or loss.numel() != 1:
             given = f"shape {tuple(loss.shape)}" if isinstance(loss, th.Tensor) else type(loss).__name__
@@ -254,7 +257,7 @@ class GradientUpdates(Algorithm):
 
     @contextmanager
     def _training(self) -> Iterator[None]:
-        """Encloses the updates of one call of `train`, and logs what they recorded."""
+        """Encloses the updates of one call of `train`: sets the learning rate first, and logs at the end."""
         self.policy.set_training_mode(True)
         self._update_learning_rate(self._scheduled_optimizers())
         recorded: dict[str, list[float]] = defaultdict(list)
@@ -268,32 +271,45 @@ class GradientUpdates(Algorithm):
             self.logger.record(f"train/{name}", np.mean(values))
 
     def _scheduled_optimizers(self) -> Any:
-        """The optimiser, or the list of them, that follows `learning_rate`."""
+        """The optimiser, or the list of optimisers, whose rate follows the `learning_rate` schedule."""
         return self.policy.optimizer
 
     def overridden_update_methods(self) -> list[str]:
-        """Those that a subclass or a patch has replaced."""
-        return [name for name in self._steps_of_update() if not is_library_code(getattr(self, name))]
+        """The names of the update's methods that a user's subclass or patch has replaced."""
+        return [name for name in self._update_method_names() if not is_library_code(getattr(self, name))]
 
-    def _steps_of_update(self) -> tuple[str, ...]:
+    def _update_method_names(self) -> tuple[str, ...]:
         return ("gradient_step" if self.off_policy else "train_on_rollout", "minimize", *self.update_methods)
 
-    def _must_defer_to(self, sb3_train: Any) -> bool:
-        """Whether SB3's `train` has to run in place of rlframe's, usually because it has been patched."""
-        if not all(callable(getattr(self, name)) for name in self._steps_of_update()):
-            return True  # code written for SB3 keeps a value in an attribute such as `model.loss`
+    def _must_use_sb3_train(self, sb3_train: Any) -> bool:
+        """Whether SB3's `train` has to run in place of rlframe's, usually because a user has patched it."""
+        if not all(callable(getattr(self, name)) for name in self._update_method_names()):
+            return True  # code written for SB3 has stored a value under a name such as `model.loss`
         if not is_patched(sb3_train):
             return False
         if overridden := self.overridden_update_methods():
             raise UsageError(
-                f"{type(self).__name__} overrides {overridden[0]}, which SB3's train never calls, and that "
-                "train is patched too. Move the patch into an override of train in the same class."
+                f"{type(self).__name__} overrides {overridden[0]}, and SB3's train is patched too. The "
+                "patched train would never call that override. Move the patch into an override of train "
+                "in the same class."
             )
         return True
 
 
-def attributes_tied_to_run(model: Any, envs: Any, skipped: Collection[str]) -> list[str]:
-    """Those that cannot be pickled, or that lead back to the model or its envs.
+class _CallbacksWithStartHook(CallbackList):
+    """A CallbackList that calls `start` once all its callbacks have had `on_training_start`."""
+
+    def __init__(self, callbacks: list[BaseCallback], start: Callable[[], None]) -> None:
+        super().__init__(callbacks)
+        self._start = start
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        self._start()
+
+
+def _attributes_tied_to_run(model: Any, envs: Any, skipped: Collection[str]) -> list[str]:
+    """The names of the model's attributes that cannot be pickled, or that refer to the model or its envs.
 
     An example is `model.lr_schedule = lambda _: self.rate` in a callback, which holds the whole callback.
     """
@@ -305,6 +321,8 @@ def attributes_tied_to_run(model: Any, envs: Any, skipped: Collection[str]) -> l
 
 
 def _pickles_without(value: Any, *others: Any) -> bool:
+    """Whether `value` can be pickled without reaching any of `others`."""
+
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
             if any(part is other for other in others):
@@ -320,19 +338,20 @@ def _pickles_without(value: Any, *others: Any) -> bool:
     return True
 
 
-_lock = threading.RLock()
+_optimizer_lock = threading.RLock()
 
 
 @contextmanager
-def without_importing_dynamo() -> Iterator[None]:
-    """Meanwhile, three of `Optimizer`'s methods run without the decorator that imports `torch._dynamo`.
+def _without_importing_dynamo() -> Iterator[None]:
+    """Builds, saves or loads optimisers without importing `torch._dynamo`, which takes seconds.
 
-    The decorator only keeps the compiler out of them, so it has no effect until that has been imported.
+    Three methods of `Optimizer` have a decorator that imports the compiler only to hide the method from it.
+    Until something else has imported the compiler, the decorator can be skipped with no effect on results.
     """
     if "torch._dynamo" in sys.modules:
         yield
         return
-    with _lock:
+    with _optimizer_lock:
         methods = {
             name: vars(Optimizer)[name] for name in ("add_param_group", "state_dict", "load_state_dict")
         }
@@ -343,7 +362,7 @@ def without_importing_dynamo() -> Iterator[None]:
             yield
         finally:
             for name, method in decorated.items():
-                if vars(Optimizer)[name] is method.__wrapped__:  # unless the user has patched it meanwhile
+                if vars(Optimizer)[name] is method.__wrapped__:  # unless the user has patched it since
                     setattr(Optimizer, name, method)
 
 

@@ -1,4 +1,4 @@
-"""Building a model from the settings."""
+"""Building a model from the settings: its class, update schedule, replay buffer, device and engine."""
 
 import copy
 import math
@@ -53,16 +53,21 @@ _LIBRARIES = ("stable_baselines3", "sb3_contrib", "torch", "numpy", "gymnasium",
 
 @dataclass(frozen=True)
 class BuiltModel:
+    """A model, and the decisions that were made in building it."""
+
     model: Algorithm
     schedule: UpdateSchedule
     buffer: BufferPlan | None
     engine: Engine | None
     why_not_fast: str | None
+    """Why the updates run in torch, or None if the fast engine makes them."""
     notes: list[str]
+    """Remarks for the user, which follow the opening summary."""
     why_this_device: str | None
 
 
 def algorithm_class(settings: Settings) -> type[Algorithm]:
+    """The class that `algo._target_` names, with rlframe's mixins."""
     algorithm = locate(settings.algo.target, "algo._target_")
     if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
         raise UsageError(f"algo._target_: {settings.algo.target} is not a subclass of an SB3 algorithm.")
@@ -76,6 +81,7 @@ def build_model(
     starting_point: StartingPoint | None = None,
     earlier_device: str | None = None,
 ) -> BuiltModel:
+    """`earlier_device` is the device of the checkpoint that the run starts from, which `device=auto` keeps."""
     starting_point = starting_point or StartingPoint()
     algorithm = algorithm_class(settings)
     check_schedule_keys(algorithm, settings.algo)
@@ -106,7 +112,7 @@ def build_model(
         )
 
     def takes_frames(buffer_class: type) -> bool:
-        """Only the constructor shows which class an algorithm of the user's takes."""
+        """Whether this buffer class gets compressed frames. A user's constructor may choose any class."""
         assert plan and settings.buffer
         if settings.buffer.storage == "frames" and not has_rows(buffer_class):
             raise UsageError(
@@ -119,35 +125,36 @@ def build_model(
         return False
 
     def construct(device: str) -> tuple[Algorithm, str | None]:
+        """Returns the model, and why the fast engine cannot run it, if it cannot."""
         with (
-            _refusals_as_usage_errors(algorithm),
+            _sb3_errors_as_usage_errors(algorithm),
             ignoring_schedule_warnings(),
             storing_frames(codecs, takes_frames),
         ):
-            own: dict[str, Any] = {
+            copied: dict[str, Any] = {
                 key: copy.copy(value) if isinstance(value, dict) else value
                 for key, value in arguments.items()
             }
-            model = algorithm(env=env, seed=settings.seed, device=prepare_device(device), **own)
+            model = algorithm(env=env, seed=settings.seed, device=prepare_device(device), **copied)
         return model, "engine=sb3" if settings.engine == "sb3" else why_not_fast(model)
 
     is_auto, why_this_device = settings.device == "auto", None
-    model, slow_because = construct("cpu" if is_auto else settings.device)
+    model, reason_for_torch = construct("cpu" if is_auto else settings.device)
     if is_auto:  # only the built model shows how large its networks are
-        device, why_this_device = choose_device(model, slow_because is None, earlier_device)
+        device, why_this_device = choose_device(model, reason_for_torch is None, earlier_device)
         if device != "cpu":
-            model, slow_because = construct(device)
+            model, reason_for_torch = construct(device)
     model.update_schedule = schedule
-    engine = None if slow_because else accelerate(model, _engine_threads(settings, model))
+    engine = None if reason_for_torch else accelerate(model, _engine_threads(settings, model))
     if plan:
         buffer = vars(model)["replay_buffer"]
         check_row_attributes(buffer)
         plan = _with_frames(plan, codecs_in(buffer), settings)
-    return BuiltModel(model, schedule, plan, engine, slow_because, notes, why_this_device)
+    return BuiltModel(model, schedule, plan, engine, reason_for_torch, notes, why_this_device)
 
 
 def _engine_threads(settings: Settings, model: Algorithm) -> int:
-    """The engine's bits do not depend on the count, so wide networks may take whatever cores there are."""
+    """The fast engine's results do not depend on the thread count, so wide networks may use every core."""
     if settings.threads != "auto":
         return settings.threads
     return min(usable_cpus(), MAX_DEFAULT_THREADS) if is_wide(model) else 1
@@ -156,7 +163,7 @@ def _engine_threads(settings: Settings, model: Algorithm) -> int:
 def _run_length(
     settings: Settings, schedule: UpdateSchedule, max_episode_steps: int | None, first_step: int
 ) -> int:
-    """The step that the run ends at, at the latest: the last collection runs to its end."""
+    """The latest step at which the run can end. The last collection may run past `total_timesteps`."""
     if schedule.interval is None:
         episodes, _ = schedule.arguments["train_freq"]
         return settings.total_timesteps + episodes * (max_episode_steps or 0)
@@ -176,6 +183,7 @@ def _plan_buffer(
 
 
 def _codecs(settings: Settings, algorithm: type[Algorithm], env: VecEnv) -> Codecs:
+    """The codecs for the image observations that the replay buffer should store compressed."""
     buffer = settings.buffer
     if buffer is None or buffer.storage == "plain" or not algorithm.off_policy:
         return {}
@@ -194,10 +202,10 @@ def _with_frames(plan: BufferPlan, codecs: Codecs, settings: Settings) -> Buffer
 
 
 def _buffer_arguments(buffer: BufferSettings, plan: BufferPlan) -> dict[str, Any]:
-    own = locate(buffer.target, "buffer._target_") if buffer.target else None
-    if own is not None and not (isinstance(own, type) and issubclass(own, ReplayBuffer)):
+    custom = locate(buffer.target, "buffer._target_") if buffer.target else None
+    if custom is not None and not (isinstance(custom, type) and issubclass(custom, ReplayBuffer)):
         raise UsageError(f"buffer._target_: {buffer.target} is not a subclass of SB3's ReplayBuffer.")
-    chosen = HerReplayBuffer if buffer.her else own
+    chosen = HerReplayBuffer if buffer.her else custom
     check_arguments(chosen or ReplayBuffer, buffer.kwargs, "buffer.kwargs")
     optional = {
         "replay_buffer_class": chosen,
@@ -208,15 +216,18 @@ def _buffer_arguments(buffer: BufferSettings, plan: BufferPlan) -> dict[str, Any
 
 @contextmanager
 def ignoring_schedule_warnings() -> Iterator[None]:
-    """SB3 warns of a short last minibatch and of its own rounding of `target_update_interval`."""
+    """Silences SB3's warnings of a short last minibatch and of its rounding of `target_update_interval`.
+
+    rlframe chooses the rollout's size itself, and does not round that interval.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have specified a mini-batch size|The number of environments")
         yield
 
 
 @contextmanager
-def _refusals_as_usage_errors(algorithm: type) -> Iterator[None]:
-    """An error that never passed through the user's code is SB3 rejecting a setting."""
+def _sb3_errors_as_usage_errors(algorithm: type) -> Iterator[None]:
+    """Reports an error as bad settings if its traceback has no frame of the user's code."""
     try:
         yield
     except (AssertionError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:

@@ -5,12 +5,12 @@ import torch as th
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.nn import functional as F
 
-from rlframe.algos.off_policy import lowest
+from rlframe.algos.off_policy import min_over_critics
 from rlframe.algos.sac import EntropyBonus
 
 
 class CrossQ(EntropyBonus, sb3_contrib.CrossQ):
-    """A network's batch statistics move only in the one pass that trains it."""
+    """Each network's batch statistics are updated only in the forward pass that trains that network."""
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
         if self.use_sde:
@@ -18,19 +18,19 @@ class CrossQ(EntropyBonus, sb3_contrib.CrossQ):
         self.record_train("ent_coef", self.current_ent_coef())
         self.actor.set_bn_training_mode(False)
         self.critic.set_bn_training_mode(True)
-        self.minimize(self._compute("critic_loss", batch), self.critic.optimizer)
+        self.minimize(self._call_loss("critic_loss", batch), self.critic.optimizer)
         self.critic.set_bn_training_mode(False)
         if self._n_updates % self.policy_delay == 0:
             self.actor.set_bn_training_mode(True)
             with self._drawing_actions_once(batch):
                 self.actor.set_bn_training_mode(False)
-                self.minimize(self._compute("actor_loss", batch), self.actor.optimizer)
+                self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
                 self._update_ent_coef(batch)
 
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         with th.no_grad():
             next_actions, next_log_prob = self.actor.action_log_prob(batch.next_observations)
-        # One pass over both halves, so that they are normalised by the same statistics.
+        # Current and next observations share one pass, so that the same batch statistics normalise both.
         observations = th.cat([batch.observations, batch.next_observations])
         both = th.cat(self.critic(observations, th.cat([batch.actions, next_actions])), dim=1)
         values, next_values = both.chunk(2)
@@ -42,5 +42,5 @@ class CrossQ(EntropyBonus, sb3_contrib.CrossQ):
 
     def actor_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         actions, log_prob = self._actions_for(batch)
-        values = lowest(self.critic(batch.observations, actions))
+        values = min_over_critics(self.critic(batch.observations, actions))
         return (self.current_ent_coef() * log_prob - values).mean()

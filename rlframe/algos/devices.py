@@ -1,4 +1,4 @@
-"""Which device a model trains on, and why."""
+"""Checking `device`, and choosing between the CPU and a GPU for `device=auto`."""
 
 import os
 import re
@@ -10,11 +10,11 @@ from rlframe.envs.vec_wrappers import has_images
 from rlframe.errors import UsageError
 from rlframe.system.resources import SLOT
 
-_LARGE_PRODUCT = 512 * 512 * 256  # a layer's weights times the batch; an estimate, which no GPU has checked
+_LARGE_PRODUCT = 512 * 512 * 256  # from which a GPU should be faster; estimated, not measured
 
 
 def check_device(device: str) -> None:
-    """SB3 would fall back to the CPU without a word."""
+    """Refuses a device that torch does not see, where SB3 would silently fall back to the CPU."""
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
         raise UsageError(f"device={device}: expected auto, cpu, cuda, cuda:N or mps.")
     kind, _, index = device.partition(":")
@@ -23,18 +23,22 @@ def check_device(device: str) -> None:
 
 
 def largest_product(model: BaseAlgorithm) -> int:
+    """The multiply-adds of the largest layer in one update: its number of weights times the batch size."""
     widest = max(parameter.numel() for parameter in model.policy.parameters())
-    rollout = getattr(model, "n_steps", 0) * model.n_envs  # which is A2C's one batch
+    rollout = getattr(model, "n_steps", 0) * model.n_envs  # A2C's batch is the whole rollout
     return widest * (getattr(model, "batch_size", 0) or rollout)
 
 
 def is_wide(model: BaseAlgorithm) -> bool:
-    """Whether an update gains from more cores."""
+    """Whether the networks are large enough for an update to gain from more CPU cores."""
     return model.device.type == "cpu" and largest_product(model) >= 256 * 256 * 64
 
 
 def choose_device(on_cpu: BaseAlgorithm, is_fast: bool, earlier: str | None) -> tuple[str, str | None]:
-    """For `device=auto`. `earlier` is the device of the checkpoint. There is a reason only beside a GPU."""
+    """Returns the device for `device=auto` and, if there is a GPU to choose, the reason for the choice.
+
+    `on_cpu` is the model as built on the CPU, and `earlier` is the device of the checkpoint, if any.
+    """
     if not _has_gpu():
         return "cpu", None
     if earlier:
@@ -48,10 +52,10 @@ def choose_device(on_cpu: BaseAlgorithm, is_fast: bool, earlier: str | None) -> 
 
 
 def prepare_device(device: str) -> str:
-    """Returns its full name. Call before the first computation on it."""
+    """Call before the first computation on the device. Returns its name, with this sweep job's GPU index."""
     if not device.startswith("cuda"):
         return device
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which LSTMs do not repeat
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # makes LSTMs deterministic
     slot = os.environ.get(SLOT, "")
     if device == "cuda" and slot.isdecimal():
         return f"cuda:{int(slot) % torch.cuda.device_count()}"

@@ -1,4 +1,4 @@
-"""Deep Q-learning (Mnih et al., 2015)."""
+"""Deep Q-learning (Mnih et al., 2015), and the target updates that it shares with QR-DQN."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -16,15 +16,17 @@ from rlframe.algos.schedule import multiples_between, updates_between
 
 
 class QLearning(OffPolicy):
-    """SB3 rounds `target_update_interval` down to whole steps of all envs, and to at least one.
+    """A Q-network with a target network, which is updated equally often for any number of envs.
 
-    In a run where that rounding would matter, the target is updated where a single env would have updated
-    it, which may be between two updates of one call of `train`.
+    SB3 rounds `target_update_interval` down to a multiple of `n_envs`, and to at least `n_envs`. Where that
+    would change the interval, a run updates the target at the points where a single env would. Such a point
+    may lie between two gradient steps of one call of `train`.
     """
 
     required_action_space = spaces.Discrete
     update_methods = ("loss", "td_target")
     network_name: ClassVar[str]
+    """The model's attribute that holds the Q-network. The target's name adds `_target`."""
 
     target_update_interval: int
     max_grad_norm: Any
@@ -33,20 +35,20 @@ class QLearning(OffPolicy):
     batch_norm_stats_target: list[th.Tensor]
     _n_calls: int
     _target_updates_due: tuple[tuple[int, int], ...] = ()
-    """Pairs of how many of the coming gradient steps go first, and how many target updates then follow."""
+    """For the next `train`: pairs of a number of gradient steps, and the target updates that follow them."""
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         for steps in self._split_at_target_updates(gradient_steps):
             super().train(gradient_steps=steps, batch_size=batch_size)
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
-        self.minimize(self._compute("loss", batch), self.policy.optimizer, self.max_grad_norm)
+        self.minimize(self._call_loss("loss", batch), self.policy.optimizer, self.max_grad_norm)
 
     def _on_step(self) -> None:
         """SB3 calls this after each step of the envs, to update the target and the exploration rate."""
         schedule = self.update_schedule
-        is_whole = self.target_update_interval % self.n_envs == 0
-        if is_whole or schedule is None or schedule.ratio is None or is_patched(super()._on_step):
+        needs_no_rounding = self.target_update_interval % self.n_envs == 0
+        if needs_no_rounding or schedule is None or schedule.ratio is None or is_patched(super()._on_step):
             return super()._on_step()
         self._n_calls += 1
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
@@ -55,7 +57,7 @@ class QLearning(OffPolicy):
         for _, count in self._target_updates_due:  # left over if nothing was trained, as in the warm-up
             self._update_target(count)
         self._target_updates_due = ()
-        # With many envs, this one step stands for several rounds of collecting and training.
+        # With a single env, this step of all envs would be several rounds of collecting and training.
         first, last = self.num_timesteps - self.n_envs, self.num_timesteps
         per_round = schedule.train_every if schedule.interval == self.n_envs else self.n_envs
         for start in range(first, last, per_round):
@@ -67,7 +69,7 @@ class QLearning(OffPolicy):
         return None
 
     def _split_at_target_updates(self, gradient_steps: int) -> Iterator[int]:
-        """Yields numbers of steps that add up to `gradient_steps`, and updates the target between them."""
+        """Yields step counts that add up to `gradient_steps`, and updates the target between the yields."""
         done = 0
         for steps_before, count in vars(self).pop("_target_updates_due", ()):
             if (steps := min(steps_before, gradient_steps) - done) > 0:
@@ -78,13 +80,13 @@ class QLearning(OffPolicy):
             yield gradient_steps - done
 
     def _update_target(self, count: int) -> None:
-        """As `count` updates in a row would."""
+        """Has the effect of `count` Polyak updates in a row."""
         online, target = getattr(self, self.network_name), getattr(self, f"{self.network_name}_target")
         polyak_update(online.parameters(), target.parameters(), 1 - (1 - self.tau) ** count)
         polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
-    def attributes_of_run(self) -> list[str]:
-        return [*super().attributes_of_run(), "_target_updates_due"]
+    def run_attribute_names(self) -> list[str]:
+        return [*super().run_attribute_names(), "_target_updates_due"]
 
 
 class DQN(QLearning, sb3.DQN):

@@ -1,4 +1,7 @@
-"""Every generator that training draws from outside the envs."""
+"""Saving, restoring and seeding the random generators that training uses outside the envs.
+
+Those are Python's, NumPy's and torch's global generators, the GPU's, and the action space's.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +41,7 @@ def seed_generators(model: BaseAlgorithm, seed: int) -> None:
 
 @contextmanager
 def preserving_generators(model: BaseAlgorithm) -> Iterator[None]:
-    """Whatever is drawn inside leaves no mark on training."""
+    """Restores the generators on leaving, so that random draws inside the block do not affect training."""
     states = generator_states(model)
     try:
         yield

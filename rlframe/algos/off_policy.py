@@ -18,18 +18,24 @@ _EPISODES_BETWEEN_DUMPS = 4  # the default `log_interval` of SB3's off-policy al
 
 
 class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
-    """SB3's `learn` alternates between `collect_rollouts` and `train(self.gradient_steps)`."""
+    """The base of algorithms with a replay buffer. A subclass writes `gradient_step`.
+
+    SB3's `learn` alternates between `collect_rollouts` and `train(self.gradient_steps)`. In a run,
+    `after_collection` works out `gradient_steps` anew each time, so that `algo.replay_ratio` may be a
+    fraction.
+    """
 
     off_policy = True
     schedule_keys = ("replay_ratio", "train_every")
 
     _updates_due: int | None = None
+    """The updates that the last collection earned, where that differs from SB3's fixed number."""
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Makes exactly `gradient_steps` updates."""
         if self.fast_engine and self.fast_engine.train(gradient_steps, batch_size):
             return None
-        if self._must_defer_to(super().train):
+        if self._must_use_sb3_train(super().train):
             return super().train(gradient_steps=gradient_steps, batch_size=batch_size)
         assert self.replay_buffer is not None
         with self._training():
@@ -39,7 +45,7 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
         return None
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
-        """One update. `step` counts from 0 in each call of `train`."""
+        """Makes one update on `batch`. `step` counts from 0 in each call of `train`."""
         raise NotImplementedError(f"{type(self).__name__} needs a gradient_step or a train method.")
 
     def td_target(self, batch: ReplayBufferSamples, next_values: th.Tensor) -> th.Tensor:
@@ -60,14 +66,14 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
         if algo.gradient_steps is not None:
             return UpdateSchedule({"train_freq": train_freq, "gradient_steps": algo.gradient_steps}, interval)
         ratio = Fraction(algo.replay_ratio or 1).limit_denominator(10**9)
-        # The nearest whole number is what a saved model goes on with in stock SB3.
+        # A run keeps to the exact ratio. The rounded number is for a saved model that trains on in stock SB3.
         gradient_steps = max(1, round(ratio * interval)) if interval else -1
         arguments = {"train_freq": train_freq, "gradient_steps": gradient_steps}
         return UpdateSchedule(arguments, interval, ratio, algo.train_every or n_envs)
 
     @property
     def gradient_steps(self) -> int:
-        """SB3's attribute. From the end of a collection to the next boundary it is what that one earned."""
+        """SB3's attribute. Between a collection and the next boundary, it is the number of updates due."""
         return vars(self)["gradient_steps"] if self._updates_due is None else self._updates_due
 
     @gradient_steps.setter
@@ -90,13 +96,13 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
 
     def _needs_fractional_updates(self, schedule: UpdateSchedule, ratio: Fraction) -> bool:
         if self.gradient_steps != schedule.arguments["gradient_steps"]:
-            return False  # the user's code has set it, and it means what it does in SB3
+            return False  # the user's code has set gradient_steps, which then has SB3's meaning
         return schedule.interval is None or bool(ratio.numerator * schedule.interval % ratio.denominator)
 
-    # Collecting, which is SB3's own loop
+    # Collecting: SB3's own loop, in which the fast engine may choose actions and store transitions
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        with self._one_collection():
+        with self._collecting():
             if self.fast_engine:
                 return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
             return super().collect_rollouts(*args, **kwargs)
@@ -112,15 +118,16 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
             super()._store_transition(*args, **kwargs)
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        """SB3 dumps its logger every few episodes, right after this method."""
         super()._update_info_buffer(infos, dones)
         ended = 0 if dones is None else int(np.count_nonzero(dones))
         if ended and multiples_between(_EPISODES_BETWEEN_DUMPS, self._episode_num, self._episode_num + ended):
             self._clear_logged_values()
 
-    def attributes_of_run(self) -> list[str]:
-        return [*super().attributes_of_run(), "_updates_due"]
+    def run_attribute_names(self) -> list[str]:
+        return [*super().run_attribute_names(), "_updates_due"]
 
 
-def lowest(values: tuple[th.Tensor, ...]) -> th.Tensor:
-    """For each transition, the lowest of the critics' values, as a column."""
+def min_over_critics(values: tuple[th.Tensor, ...]) -> th.Tensor:
+    """The lowest of the critics' values for each transition, as a column."""
     return th.cat(values, dim=1).min(dim=1, keepdim=True).values

@@ -14,7 +14,7 @@ from rlframe.config.algo import AlgoSettings
 
 
 class Evaluated(NamedTuple):
-    """What the current policy makes of a batch: one number of each kind for each transition."""
+    """The current policy's value, log-probability and entropy for each transition of a batch."""
 
     values: th.Tensor
     log_prob: th.Tensor
@@ -22,12 +22,17 @@ class Evaluated(NamedTuple):
 
     @classmethod
     def of(cls, values: th.Tensor, log_prob: th.Tensor, entropy: th.Tensor | None) -> "Evaluated":
-        """From the policy's outputs. Where the entropy has no closed form, -log_prob estimates it."""
+        """Takes the outputs of `evaluate_actions`. Where the entropy has no closed form, -log_prob estimates
+        it.
+        """
         return cls(values.flatten(), log_prob, -log_prob if entropy is None else entropy)
 
 
 class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
-    """SB3's `learn` alternates between `collect_rollouts` and `train`."""
+    """The base of algorithms that learn from rollouts. A subclass writes `train_on_rollout`.
+
+    SB3's `learn` alternates between `collect_rollouts` and `train`.
+    """
 
     on_policy = True
     schedule_keys = ("rollout_size",)
@@ -35,7 +40,7 @@ class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
     def train(self) -> None:
         if self.fast_engine and self.fast_engine.train():
             return None
-        if self._must_defer_to(super().train):
+        if self._must_use_sb3_train(super().train):
             return super().train()
         return self._train_in_torch()
 
@@ -56,12 +61,13 @@ class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
         return Evaluated.of(*self.policy.evaluate_actions(batch.observations, self._actions_of(batch)))
 
     def _actions_of(self, batch: RolloutBufferSamples) -> th.Tensor:
-        """The buffer stores discrete actions as a column of floats."""
+        """The batch's actions as the policy takes them. The buffer stores discrete actions as floats."""
         is_discrete = isinstance(self.action_space, spaces.Discrete)
         return batch.actions.long().flatten() if is_discrete else batch.actions
 
     @classmethod
     def plan_schedule(cls, algo: AlgoSettings, n_envs: int) -> UpdateSchedule:
+        """Divides `algo.rollout_size` among the envs, unless the user has set SB3's `n_steps`."""
         if algo.n_steps is not None or algo.rollout_size is None:
             return UpdateSchedule({}, algo.n_steps * n_envs if algo.n_steps else None)
         share = steps_per_env(algo.rollout_size, n_envs)
@@ -76,13 +82,13 @@ class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
         return UpdateSchedule({"n_steps": n_steps}, n_steps * n_envs, note=note)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
-        with self._one_collection():
+        with self._collecting():
             if self.fast_engine:
                 return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
             return super().collect_rollouts(*args, **kwargs)
 
     def after_collection(self, first_step: int) -> None:
-        if self.num_timesteps - first_step >= self.n_steps * self.n_envs:  # else a callback has stopped it
+        if self.num_timesteps - first_step >= self.n_steps * self.n_envs:  # unless a callback cut it short
             self._clear_logged_values()
 
     def write_log_row(self) -> None:

@@ -1,7 +1,7 @@
 """Telling the libraries' own methods from those that a user has overridden or patched.
 
-Some of SB3's methods are replaced by rlframe's, and those by the fast engine. Each replacement steps aside
-where it would skip code of the user's.
+rlframe replaces some of SB3's methods, and the fast engine replaces some of rlframe's. Before it runs, each
+replacement asks here whether it would skip any of the user's code.
 """
 
 import types
@@ -13,7 +13,7 @@ from torch.optim import optimizer as torch_optimizer
 
 _LIBRARIES = {"rlframe", "stable_baselines3", "sb3_contrib", "torch"}
 # fmt: off
-_COMPUTING = (
+_COMPUTING_METHODS = (
     "forward", "forward_actor", "forward_critic", "q1_forward", "extract_features", "obs_to_tensor",
     "predict", "_predict", "predict_values", "evaluate_actions", "get_distribution", "action_log_prob",
     "get_action_dist_params", "_get_action_dist_from_latent", "scale_action", "set_training_mode",
@@ -31,7 +31,10 @@ GLOBAL_OPTIMIZER_HOOKS = [
 
 
 def is_library_code(function: Any) -> bool:
-    """Goes by where the code was written, since `functools.wraps` gives a patch the original's name."""
+    """Whether rlframe, SB3 or torch defines the function.
+
+    This looks at the function's globals, since `functools.wraps` gives a patch the original's `__module__`.
+    """
     function = getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
         return isinstance(function, types.BuiltinFunctionType)
@@ -50,16 +53,16 @@ def is_patched(method: Any) -> bool:
 
 @cache
 def functions_called_by(function: types.FunctionType) -> list[str]:
-    """The names of those in its module's globals, such as `polyak_update`."""
+    """The names of the module-level functions that `function` calls, such as `polyak_update`."""
     found = {name: function.__globals__.get(name) for name in function.__code__.co_names}
     return [name for name, value in found.items() if callable(value) and not isinstance(value, type)]
 
 
 def replaced_on_instance(instance: Any) -> list[str]:
-    """The methods that attributes of the instance hide."""
+    """The names of the methods that have been patched on this instance rather than on its class."""
     return [name for name in vars(instance) if callable(getattr(type(instance), name, None))]
 
 
 def method_names(cls: type) -> list[str]:
     """The methods through which a network or a distribution of this class computes its outputs."""
-    return [name for name in _COMPUTING if callable(getattr(cls, name, None))]
+    return [name for name in _COMPUTING_METHODS if callable(getattr(cls, name, None))]

@@ -12,7 +12,7 @@ from rlframe.algos.on_policy import Evaluated, OnPolicy, standardized
 
 
 class ClippedObjective(OnPolicy):
-    """Several epochs of minibatches on each rollout, with a loss that discourages large steps."""
+    """PPO's update, which MaskablePPO and RecurrentPPO share: epochs of minibatches on a clipped loss."""
 
     update_methods = ("loss", "evaluate_batch", "_clip_ranges")
 
@@ -24,7 +24,7 @@ class ClippedObjective(OnPolicy):
     target_kl: float | None
     _fixed_clip_ranges: tuple[float, float | None] | None = None
     _log_ratio: th.Tensor | None = None
-    """Of the new and the old probabilities in the current minibatch, if `loss` has computed it."""
+    """The log of new over old action probabilities in this minibatch, if `loss` has computed it."""
 
     def train_on_rollout(self) -> None:
         self._fixed_clip_ranges = clip_range, clip_range_vf = self._clip_ranges()
@@ -79,23 +79,24 @@ class ClippedObjective(OnPolicy):
         return policy_loss + self.ent_coef * entropy_loss + self.vf_coef * value_loss
 
     def _loss_and_divergence(self, batch: RolloutBufferSamples) -> tuple[th.Tensor, np.ndarray]:
-        """The second is an estimate of the KL divergence from the policy that collected the rollout."""
-        loss = self._compute("loss", batch, record=False)
+        """Returns the loss, and an estimate of the KL divergence from the policy that collected the rollout."""
+        loss = self._call_loss("loss", batch, record=False)
         log_ratio = vars(self).pop("_log_ratio", None)
-        if log_ratio is None:  # a user's loss, which does not call this class's
+        if log_ratio is None:  # a user's override of `loss` has not called super()
             with th.no_grad():
                 batch, evaluated = self._without_padding(batch, self.evaluate_batch(batch))
                 log_ratio = evaluated.log_prob - batch.old_log_prob
         return loss, (th.exp(log_ratio) - 1 - log_ratio).mean().cpu().numpy()
 
     def _clip_ranges(self) -> tuple[float, float | None]:
-        """Those of the policy and of the values, by their schedules, which are read once for each rollout."""
+        """The clip ranges of the policy and of the values. Their schedules are read once for each rollout."""
         if self._fixed_clip_ranges:
             return self._fixed_clip_ranges
         progress = self._current_progress_remaining
         return self.clip_range(progress), None if self.clip_range_vf is None else self.clip_range_vf(progress)
 
     def _without_padding(self, batch: Any, evaluated: Evaluated) -> tuple[Any, Evaluated]:
+        """A hook for RecurrentPPO, whose batches hold padded sequences."""
         return batch, evaluated
 
     def _squared_error(self, returns: th.Tensor, values: th.Tensor) -> th.Tensor:
@@ -103,4 +104,4 @@ class ClippedObjective(OnPolicy):
 
 
 class PPO(ClippedObjective, sb3.PPO):
-    """The clipped objective on SB3's usual rollouts."""
+    """The clipped objective with SB3's usual policy and rollout buffer."""

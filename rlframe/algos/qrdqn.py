@@ -17,11 +17,11 @@ class QRDQN(QLearning, sb3_contrib.QRDQN):
         with th.no_grad():
             next_quantiles = self.quantile_net_target(batch.next_observations)
             best_actions = next_quantiles.mean(dim=1).argmax(dim=1, keepdim=True)
-            targets = self.td_target(batch, _of_actions(next_quantiles, best_actions))
-        quantiles = _of_actions(self.quantile_net(batch.observations), batch.actions.long())
+            targets = self.td_target(batch, _quantiles_of_actions(next_quantiles, best_actions))
+        quantiles = _quantiles_of_actions(self.quantile_net(batch.observations), batch.actions.long())
         return quantile_huber_loss(quantiles, targets, sum_over_quantiles=True)
 
 
-def _of_actions(quantiles: th.Tensor, actions: th.Tensor) -> th.Tensor:
-    """The quantiles of one action for each transition. `actions` is a column."""
+def _quantiles_of_actions(quantiles: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """Selects each transition's quantiles for its action. `actions` has the shape (batch, 1)."""
     return quantiles.gather(2, actions[..., None].expand(-1, quantiles.shape[1], 1)).squeeze(2)

@@ -29,5 +29,5 @@ class RecurrentPPO(ClippedObjective, sb3_contrib.RecurrentPPO):
         return batch, Evaluated(*(each[is_real] for each in evaluated))
 
     def _squared_error(self, returns: th.Tensor, values: th.Tensor) -> th.Tensor:
-        """As sb3-contrib writes it, since the gradient of `mse_loss` is rounded differently."""
+        """Written as in sb3-contrib, since `mse_loss` would round the gradient differently."""
         return ((returns - values) ** 2).mean()

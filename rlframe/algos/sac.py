@@ -1,4 +1,8 @@
-"""Soft Actor-Critic (Haarnoja et al., 2018)."""
+"""Soft Actor-Critic (Haarnoja et al., 2018), in three layers that its relatives share.
+
+`SAC` has the two losses. `TargetCritics` orders the steps of an update, for TQC too. `EntropyBonus` learns
+the entropy coefficient, for TQC and CrossQ too.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +15,12 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.utils import polyak_update
 from torch.nn import functional as F
 
-from rlframe.algos.off_policy import OffPolicy, lowest
+from rlframe.algos.off_policy import OffPolicy, min_over_critics
 
 
 class EntropyBonus(OffPolicy):
+    """An entropy bonus whose coefficient is either fixed or learned."""
+
     required_action_space = spaces.Box
     update_methods: ClassVar[tuple[str, ...]] = (
         "critic_loss",
@@ -32,9 +38,10 @@ class EntropyBonus(OffPolicy):
     ent_coef_tensor: th.Tensor
     target_entropy: Any
     _drawn: tuple[Any, th.Tensor, th.Tensor] | None = None
+    """Inside `_drawing_actions_once`: the observations, the actions, and their log-probabilities."""
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        """SB3's default batch size is smaller for these algorithms."""
+        """Differs from `OffPolicy.train` only in the default batch size, which follows SB3's."""
         super().train(gradient_steps=gradient_steps, batch_size=batch_size)
 
     def current_ent_coef(self) -> th.Tensor:
@@ -43,13 +50,13 @@ class EntropyBonus(OffPolicy):
         return th.exp(self.log_ent_coef.detach())
 
     def ent_coef_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
-        """Raises the coefficient while the policy's entropy is below `target_entropy`."""
+        """Minimising this increases the coefficient while the policy's entropy is below `target_entropy`."""
         _, log_prob = self._actions_for(batch)
         return -(self.log_ent_coef * (log_prob + self.target_entropy).detach()).mean()
 
     def _update_ent_coef(self, batch: ReplayBufferSamples) -> None:
         if self.ent_coef_optimizer is not None:
-            self.minimize(self._compute("ent_coef_loss", batch), self.ent_coef_optimizer)
+            self.minimize(self._call_loss("ent_coef_loss", batch), self.ent_coef_optimizer)
 
     def _actions_for(self, batch: ReplayBufferSamples) -> tuple[th.Tensor, th.Tensor]:
         """The actor's actions for the batch's observations, and a column of their log-probabilities."""
@@ -60,7 +67,10 @@ class EntropyBonus(OffPolicy):
 
     @contextmanager
     def _drawing_actions_once(self, batch: ReplayBufferSamples) -> Iterator[None]:
-        """Draws them now, and gives the same ones to each loss meanwhile. SB3 draws in this order too."""
+        """Samples actions for the batch now, and has `_actions_for` return those inside the block.
+
+        The actor's loss and the coefficient's loss thus share one sample, drawn at the same point as in SB3.
+        """
         self._drawn = (batch.observations, *self._actions_for(batch))
         try:
             yield
@@ -73,7 +83,7 @@ class EntropyBonus(OffPolicy):
 
 
 class TargetCritics(EntropyBonus):
-    """Critics that learn from slowly moving copies of themselves. TQC shares this update with SAC."""
+    """The update of SAC and TQC, whose critics learn from slowly moving target copies of themselves."""
 
     update_methods = (*EntropyBonus.update_methods, "update_targets")
 
@@ -87,14 +97,17 @@ class TargetCritics(EntropyBonus):
             self.actor.reset_noise()
         self.record_train("ent_coef", self.current_ent_coef())
         with self._drawing_actions_once(batch):
-            self.minimize(self._compute("critic_loss", batch), self.critic.optimizer)
-            self.minimize(self._compute("actor_loss", batch), self.actor.optimizer)
+            self.minimize(self._call_loss("critic_loss", batch), self.critic.optimizer)
+            self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
             self._update_ent_coef(batch)
         if self.is_target_update_due(step):
             self.update_targets()
 
     def is_target_update_due(self, step: int) -> bool:
-        """SB3 counts from 0 in each call of `train`, which would make the interval depend on `env.n`."""
+        """In a run, counts all updates so far.
+
+        SB3 counts from 0 in each call of `train`, which would make the interval depend on `env.n`.
+        """
         counts_all_updates = self.update_schedule and self.update_schedule.ratio
         return (self._n_updates - 1 if counts_all_updates else step) % self.target_update_interval == 0
 
@@ -107,7 +120,7 @@ class SAC(TargetCritics, sb3.SAC):
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         with th.no_grad():
             next_actions, next_log_prob = self.actor.action_log_prob(batch.next_observations)
-            next_values = lowest(self.critic_target(batch.next_observations, next_actions))
+            next_values = min_over_critics(self.critic_target(batch.next_observations, next_actions))
             next_values = next_values - self.current_ent_coef() * next_log_prob.reshape(-1, 1)
             targets = self.td_target(batch, next_values)
         values = self.critic(batch.observations, batch.actions)
@@ -115,5 +128,5 @@ class SAC(TargetCritics, sb3.SAC):
 
     def actor_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         actions, log_prob = self._actions_for(batch)
-        values = lowest(self.critic(batch.observations, actions))
+        values = min_over_critics(self.critic(batch.observations, actions))
         return (self.current_ent_coef() * log_prob - values).mean()

@@ -10,7 +10,7 @@ class UpdateSchedule:
     """How much a model collects at a time, and how many updates it then makes."""
 
     arguments: dict[str, Any] = field(default_factory=dict)
-    """For SB3's constructor."""
+    """The arguments for SB3's constructor, such as `train_freq` or `n_steps`."""
     interval: int | None = None
     """Transitions in each collection, or None if that varies."""
     ratio: Fraction | None = None
@@ -18,7 +18,7 @@ class UpdateSchedule:
     train_every: int = 1
     """Transitions between two rounds of updates, as a run with a single env would have them."""
     note: str | None = None
-    """Tells the user where the settings could not be met."""
+    """A remark for the user, if the settings could not be met exactly."""
 
 
 def multiples_between(interval: int, after: int, until: int) -> int:
@@ -27,10 +27,13 @@ def multiples_between(interval: int, after: int, until: int) -> int:
 
 
 def updates_between(ratio: Fraction, after: int, until: int) -> int:
-    """The updates that transitions (after, until] earn. Fractions carry over with no state to save."""
+    """The number of updates that the transitions in (after, until] earn.
+
+    Both ends are rounded down from step 0, so fractions of an update carry over with no state to save.
+    """
     return until * ratio.numerator // ratio.denominator - after * ratio.numerator // ratio.denominator
 
 
 def steps_per_env(transitions: int, n_envs: int) -> int:
-    """The nearest whole number, with a half rounded up."""
+    """Divides `transitions` among the envs, and rounds to the nearest whole number, with halves going up."""
     return (2 * transitions + n_envs) // (2 * n_envs)

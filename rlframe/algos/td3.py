@@ -7,7 +7,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.utils import polyak_update
 from torch.nn import functional as F
 
-from rlframe.algos.off_policy import OffPolicy, lowest
+from rlframe.algos.off_policy import OffPolicy, min_over_critics
 
 
 class TD3(OffPolicy, sb3.TD3):
@@ -16,9 +16,9 @@ class TD3(OffPolicy, sb3.TD3):
     update_methods = ("critic_loss", "actor_loss", "td_target", "update_targets")
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
-        self.minimize(self._compute("critic_loss", batch), self.critic.optimizer)
+        self.minimize(self._call_loss("critic_loss", batch), self.critic.optimizer)
         if self._n_updates % self.policy_delay == 0:
-            self.minimize(self._compute("actor_loss", batch), self.actor.optimizer)
+            self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
             self.update_targets()
 
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
@@ -26,7 +26,9 @@ class TD3(OffPolicy, sb3.TD3):
             noise = th.empty_like(batch.actions).normal_(0, self.target_policy_noise)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
             next_actions = (self.actor_target(batch.next_observations) + noise).clamp(-1, 1)
-            targets = self.td_target(batch, lowest(self.critic_target(batch.next_observations, next_actions)))
+            targets = self.td_target(
+                batch, min_over_critics(self.critic_target(batch.next_observations, next_actions))
+            )
         values = self.critic(batch.observations, batch.actions)
         return sum(F.mse_loss(each, targets) for each in values)  # type: ignore[return-value]
 

@@ -106,7 +106,7 @@ class ModelWatch(NetworkWatch):
         containers = [owner["q_networks"] for owner in owners if "q_networks" in owner]
         entries = [(owner, key) for owner in owners for key in {"optimizer", "q_networks"} & owner.keys()]
         entries += [(vars(model), "log_ent_coef"), (vars(model), "ent_coef_optimizer")]
-        updating = model._steps_of_update()
+        updating = model._update_method_names()
         entries += [(vars(model), name) for name in updating]
         methods = [(type(model), name) for name in updating] + bypassed_in_updates(model)
         containers += filter(None, GLOBAL_OPTIMIZER_HOOKS)

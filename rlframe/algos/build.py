@@ -81,7 +81,7 @@ def build_model(
     starting_point: StartingPoint | None = None,
     earlier_device: str | None = None,
 ) -> BuiltModel:
-    """`earlier_device` is the device of the checkpoint that the run starts from, which `device=auto` keeps."""
+    """`earlier_device` is the device of the run's checkpoint, if any. `device=auto` keeps it."""
     starting_point = starting_point or StartingPoint()
     algorithm = algorithm_class(settings)
     check_schedule_keys(algorithm, settings.algo)

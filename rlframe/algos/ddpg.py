@@ -6,4 +6,4 @@ from rlframe.algos.td3 import TD3
 
 
 class DDPG(TD3, sb3.DDPG):
-    """TD3 with one critic, no policy delay and no target policy smoothing, as SB3's constructor sets it up."""
+    """SB3's constructor makes this TD3 with one critic, no policy delay and no target policy smoothing."""

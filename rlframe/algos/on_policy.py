@@ -22,9 +22,7 @@ class Evaluated(NamedTuple):
 
     @classmethod
     def of(cls, values: th.Tensor, log_prob: th.Tensor, entropy: th.Tensor | None) -> "Evaluated":
-        """Takes the outputs of `evaluate_actions`. Where the entropy has no closed form, -log_prob estimates
-        it.
-        """
+        """From the outputs of `evaluate_actions`. Without a closed-form entropy, -log_prob estimates it."""
         return cls(values.flatten(), log_prob, -log_prob if entropy is None else entropy)
 
 

@@ -79,7 +79,7 @@ class ClippedObjective(OnPolicy):
         return policy_loss + self.ent_coef * entropy_loss + self.vf_coef * value_loss
 
     def _loss_and_divergence(self, batch: RolloutBufferSamples) -> tuple[th.Tensor, np.ndarray]:
-        """Returns the loss, and an estimate of the KL divergence from the policy that collected the rollout."""
+        """Returns the loss, and the approximate KL divergence from the policy of the rollout."""
         loss = self._call_loss("loss", batch, record=False)
         log_ratio = vars(self).pop("_log_ratio", None)
         if log_ratio is None:  # a user's override of `loss` has not called super()

@@ -1,5 +1,6 @@
-"""The built-in callbacks. Each has `at_boundary(step, is_last)`, and none changes what is learned.
+"""The built-in callbacks: evaluation, the best model, checkpoints, logging and progress.
 
-They run between an update and the next collection. An SB3 callback runs inside the collection, where a
-run's state cannot be saved.
+These are not SB3 callbacks, which run inside a collection, where a run cannot be saved. Each has a method
+`at_boundary(step, is_last)`, which `training/boundary.py` calls between an update and the next collection.
+None of them changes what is learned. Only `collected_data.py` and `user_callbacks.py` hold SB3 callbacks.
 """

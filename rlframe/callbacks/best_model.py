@@ -1,7 +1,8 @@
-"""Choosing the best model: best/, and with `keep` above 1 the k best in top/<step>/.
+"""Keeping the best model in best/ and, with `keep` above 1, the k best in top/<step>/.
 
-The folders are the only record. A resume may go back to before one was found; the ranking does not
-depend on the order of offers, so the run ends with the same ones either way.
+Those folders are the only record of the ranking, which no checkpoint holds. A resume may go back to a step
+before a model was found, and offer that model again. The order of offers does not affect the ranking, so the
+run ends with the same models either way.
 """
 
 import json
@@ -29,19 +30,22 @@ log = logging.getLogger(__name__)
 
 
 Record = dict[str, Any]
+"""A model's step and scores, as stored in JSON beside it."""
 _PROTOCOL = 2
-"""Raise it when evaluation comes to play other episodes, so that a resume scores its best models again."""
+"""Increase this when evaluation starts to play different episodes, so that a resume rescores its best models.
+"""
 
 
 def scoring_settings(settings: Settings) -> dict[str, Any]:
+    """All that a score depends on besides the model. Two scores compare only if this is equal."""
     assert settings.callbacks.eval is not None
     metrics = {"metrics": settings.env.metrics} if settings.env.metrics else {}
     own = settings.callbacks.eval.model_dump(exclude={"every", "video"})
-    return own | {"env_kwargs": settings.env.eval_kwargs, "protocol": _PROTOCOL} | metrics | _edits()
+    return own | {"env_kwargs": settings.env.eval_kwargs, "protocol": _PROTOCOL} | metrics | _edit_count()
 
 
-def _edits() -> dict[str, int]:
-    """How often the run's code or data have changed. Scores from either side of a change do not compare."""
+def _edit_count() -> dict[str, int]:
+    """How often the run's code or data have changed. Scores from before and after an edit do not compare."""
     edits = len(recording.current_record().edits)
     return {"edits": edits} if edits else {}
 
@@ -68,6 +72,8 @@ def metric_of(record: Record, metric: str) -> float | None:
 
 
 class Ranking:
+    """The models in a run's best/ and top/ folders, with the record of each."""
+
     def __init__(self, folder: RunFolder, settings: BestModelSettings) -> None:
         self._folder, self._best, self._top, self._settings = folder, folder.best, folder.path / TOP, settings
         self.records: dict[Path, Record] = {}
@@ -77,7 +83,7 @@ class Ranking:
         return self.records.get(self._best)
 
     def open(self) -> None:
-        """Reads what is there. Only the holder of the run's lock may call it."""
+        """Reads the folders, and moves damaged ones aside. The caller must hold the run's lock."""
         store.clean_up(self._top)
         for path in [*store.entries(self._best.parent, self._best.name), *store.entries(self._top, "[0-9]*")]:
             try:
@@ -88,22 +94,22 @@ class Ranking:
                 log.warning(f"{error}. It is now in {aside.name}/, and out of the ranking.")
 
     def set_evaluated_aside(self) -> None:
-        """An evaluation's score does not compare with a mean of training episodes."""
+        """Takes out the models that evaluation chose, whose scores do not compare with training returns."""
         for path in [path for path, record in self.records.items() if record["source"] == "eval"]:
             aside = store.set_aside(path, self._best.with_name("best.by_eval"))
             del self.records[path]
             log.warning(f"callbacks.best_model.source is now train, so {path.name}/ is now {aside.name}/.")
 
     def set_outdated_aside(self) -> None:
-        """Training episodes from before a change to the code or data cannot be played again."""
-        edits = _edits().get("edits")
+        """Takes out the models that were ranked by training episodes from before an edit to code or data."""
+        edits = _edit_count().get("edits")
         for path in [path for path, record in self.records.items() if record.get("edits") != edits]:
             aside = store.set_aside(path, self._best.with_name("best.before_edit"))
             del self.records[path]
-            log.info(f"Other code or data chose {path.name}/, which is now {aside.name}/.")
+            log.info(f"{path.name}/ was chosen before the code or data changed, so it is now {aside.name}/.")
 
     def rank(self, record: Record) -> tuple[float, ...]:
-        """Ties go to the higher return, then to the higher one after wrappers, then to the later model."""
+        """A sort key. Ties go to the higher return, then the higher wrapped return, then the later step."""
         value, mean = metric_of(record, self._settings.metric), record["mean_return"]
         tie_breakers: tuple[Any, ...] = mean, record.get("mean_wrapped_return", mean), record["step"]
         if value is None:
@@ -111,21 +117,24 @@ class Ranking:
         return value if self._settings.mode == "max" else -value, *tie_breakers
 
     def offer(self, record: Record, write: Callable[[Path], None], *, is_extra: bool = False) -> None:
-        """`write` puts the policy's files into a folder. An extra is offered only because the run ends."""
+        """Saves a model if it ranks high enough. `write` puts the model's files into a folder.
+
+        `is_extra` marks a model that is offered only because the run ends at this step.
+        """
         rank, place = self.rank(record), self._top / str(record["step"])
         if is_extra and record in self.records.values():
             return
         if is_extra:
-            self._keep_what_it_displaces(rank)
-        better = sum(self.rank(self.records[path]) > rank for path in self._runners() if path != place)
+            self._keep_displaced_model(rank)
+        better = sum(self.rank(self.records[path]) > rank for path in self._top_paths() if path != place)
         if self._settings.keep > 1 and better < self._settings.keep:
             self._commit(place, record, write, is_extra=is_extra)
         if self.best is None or rank > self.rank(self.best):
             self._commit(self._best, record, write, is_extra=is_extra)
-        self._trim()
+        self._delete_beyond_keep()
 
-    def take_over(self, twin: RunFolder) -> None:
-        """The models that the twin would have had at its last step, had it been going on."""
+    def copy_from_twin(self, twin: RunFolder) -> None:
+        """Ranks the models of a shorter twin, except the one that was offered only because the twin ended."""
         self.open()
         paths = (twin.best, twin.displaced, *store.entries(twin.path / TOP, "[0-9]*"))
         for path in filter(None, map(store.committed, paths)):
@@ -140,33 +149,37 @@ class Ranking:
         self._commit(target, record, policy.write)
 
     def promote(self, policy: SavedPolicy, record: Record) -> None:
-        """The model that this displaces stays in top/: there may be no other copy of it."""
+        """Makes `policy` the best model. The former best moves to top/, since it may have no other copy."""
         self.open()
         if self.best and self.best["step"] != record["step"]:
             self.copy_in(SavedPolicy(self._best), self._top / str(self.best["step"]), self.best)
         self._commit(self._best, record, policy.write, is_promoted=True)
 
-    def settle(self) -> None:
-        """Puts the right one in best/, after a change of scores or of the metric."""
-        if runners := self._runners():
-            record = self.records[runners[0]]
+    def update_best(self) -> None:
+        """Copies the highest-ranked model of top/ to best/, after the scores or the metric have changed."""
+        if top := self._top_paths():
+            record = self.records[top[0]]
             if self.best is None or self.rank(record) > self.rank(self.best):
-                self.copy_in(SavedPolicy(runners[0]), self._best, record)
+                self.copy_in(SavedPolicy(top[0]), self._best, record)
 
-    def _runners(self) -> list[Path]:
-        """Best first."""
+    def _top_paths(self) -> list[Path]:
+        """The folders in top/, best first."""
         paths = (path for path in self.records if path != self._best)
         return sorted(paths, key=lambda path: self.rank(self.records[path]), reverse=True)
 
-    def _keep_what_it_displaces(self, rank: tuple[float, ...]) -> None:
-        """A longer run that starts from this one makes no such offer, and needs that model."""
-        kept = (self._runners() if self._settings.keep > 1 else [self._best])[self._settings.keep - 1 :]
+    def _keep_displaced_model(self, rank: tuple[float, ...]) -> None:
+        """Keeps a copy of the model that an extra offer of this rank is about to push out.
+
+        A longer run that starts from this one never makes the extra offer, so its ranking includes that
+        model.
+        """
+        kept = (self._top_paths() if self._settings.keep > 1 else [self._best])[self._settings.keep - 1 :]
         if kept and (record := self.records.get(kept[0])) and rank > self.rank(record):
             self.copy_in(SavedPolicy(kept[0]), self._folder.displaced, record)
             del self.records[self._folder.displaced]
 
-    def _trim(self) -> None:
-        for path in self._runners()[self._settings.keep :]:
+    def _delete_beyond_keep(self) -> None:
+        for path in self._top_paths()[self._settings.keep :]:
             store.retrying(store.discard)(path)
             del self.records[path]
 
@@ -180,16 +193,19 @@ class Ranking:
 
 
 class BestModel:
+    """Offers the model to the ranking: after each evaluation, or at intervals with `source=train`."""
+
     def __init__(self, run: Run, settings: BestModelSettings) -> None:
         self._run, self._settings = run, settings
-        self._looked_at = run.model.num_timesteps
+        self._checked_at = run.model.num_timesteps
         self._ranking = Ranking(run.folder, settings)
         self._ranking.open()
         if settings.source == "train":
             self._ranking.set_evaluated_aside()
             if recording.current_record().edits_since(run.model.num_timesteps):
                 run.history.recent_returns.clear()
-        for record in self._ranking.records.values():  # training episodes cannot be scored again
+        # Training episodes cannot be replayed, so a metric whose reduction has changed is dropped.
+        for record in self._ranking.records.values():
             for name, _ in record.get("reductions", {}).items() - run.settings.env.metrics.items():
                 record["metrics"].pop(name, None)
 
@@ -198,14 +214,14 @@ class BestModel:
         return self._ranking.best
 
     def at_boundary(self, step: int, is_last: bool) -> None:
-        """Ranks by the recent training episodes, if those are the source."""
+        """With `source=train`, ranks the model by its recent training episodes."""
         settings = self._settings
-        is_due = multiples_between(settings.every, self._looked_at, step)
+        is_due = multiples_between(settings.every, self._checked_at, step)
         if settings.source != "train" or not (is_due or is_last):
             return
-        self._looked_at = step
+        self._checked_at = step
         returns = self._run.history.recent_returns
-        # Until the window is full, one lucky episode would set a mark that no later mean could pass.
+        # Until the window is full, one lucky episode could set a score that no later mean would beat.
         if len(returns) == settings.window or (is_last and returns):
             refuse_if_diverged(self._run.model)
             record: Record = {"mean_return": float(np.mean(returns)), "episodes": len(returns)}
@@ -214,7 +230,7 @@ class BestModel:
             if metrics := self._run.history.recent_metrics(settings.window):
                 record |= {"metrics": metrics, "reductions": self._run.settings.env.metrics}
             self._ranking.set_outdated_aside()
-            record |= {"source": "train", "proxy": True} | _edits()
+            record |= {"source": "train", "proxy": True} | _edit_count()
             self._offer({"step": step, **record}, is_extra=is_last)
 
     def offer_scores(self, scores: Scores, *, is_extra: bool) -> None:
@@ -226,7 +242,10 @@ class BestModel:
             )
 
     def rescore_if_stale(self, each_step: Callable[[], None]) -> None:
-        """Scores made under other evaluation settings do not compare with the ones to come."""
+        """Evaluates the saved models again if their scores come from other evaluation settings.
+
+        `each_step` is called at every step of those evaluations, and may raise to abandon them.
+        """
         run, evaluator = self._run, self._run.evaluator
         if evaluator is None or self._settings.source != "eval":
             return
@@ -241,7 +260,7 @@ class BestModel:
                 f"Evaluation has changed, so {path.relative_to(run.folder.path)} was scored "
                 f"again: {format_return(scores.mean_return)}, from {format_return(old['mean_return'])}."
             )
-        self._ranking.settle()
+        self._ranking.update_best()
 
     def _offer(self, record: Record, *, is_extra: bool) -> None:
         self._ranking.offer(record, lambda folder: write_policy(folder, self._run.model), is_extra=is_extra)

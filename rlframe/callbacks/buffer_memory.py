@@ -1,4 +1,8 @@
-"""Watching a buffer of compressed frames, whose size no one knows before the frames have come."""
+"""Stopping a run cleanly before its buffer of compressed frames outgrows memory.
+
+How well frames compress is known only once they have been collected, so the size cannot be checked in
+advance.
+"""
 
 import logging
 import math
@@ -17,15 +21,17 @@ from rlframe.system.resources import free_memory
 log = logging.getLogger(__name__)
 
 _FIRST_ESTIMATE_AT = 1_000  # transitions
-_BYTES_BETWEEN_CHECKS = 32 << 20  # at the most, as with noise
+_BYTES_BETWEEN_CHECKS = 32 << 20  # of raw frames, which is the most that the buffer can grow by
 _RESERVE = 256 << 20  # for the last checkpoint, and whatever else the run allocates meanwhile
 
 
 class OutOfMemoryError(RunError):
-    """The run saves a checkpoint before it ends."""
+    """Raised at a boundary, so that the run saves a checkpoint before it ends."""
 
 
 class BufferMemory:
+    """Extrapolates the buffer's size, warns if it will not fit, and stops the run when memory is low."""
+
     def __init__(self, run: Run) -> None:
         assert run.built.buffer is not None
         self._run, self._plan = run, run.built.buffer
@@ -33,7 +39,7 @@ class BufferMemory:
         self._interval = _BYTES_BETWEEN_CHECKS // self._plan.frame_bytes
         self._estimate_at: float = self._checked_at + min(_FIRST_ESTIMATE_AT, self._steps_left() // 2)
         self._has_warned = False
-        self._used_when_roomy = bytes_in_use(self._buffer)
+        self._used_when_memory_sufficed = bytes_in_use(self._buffer)
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         held = self._buffer.size() * self._plan.n_envs
@@ -56,11 +62,11 @@ class BufferMemory:
                 f"before that. Give it more memory, or set buffer=total buffer.size={fits}."
             )
         if free >= reserve:
-            self._used_when_roomy = used
-        elif expected - self._used_when_roomy > free / 2:  # a full buffer grows too, if its frames do
+            self._used_when_memory_sufficed = used
+        elif expected - self._used_when_memory_sufficed > free / 2:  # even a full buffer may grow
             raise OutOfMemoryError(
                 f"Stopped at step {step:,}, since the buffer has grown to {format_bytes(used)} and "
-                f"{shortage}.\n{self._way_on(fits)}"
+                f"{shortage}.\n{self._how_to_continue(fits)}"
             )
         self._checked_at = step
 
@@ -71,7 +77,7 @@ class BufferMemory:
     def _steps_left(self) -> int:
         return max(0, self._run.settings.total_timesteps - self._run.model.num_timesteps)
 
-    def _way_on(self, fits: int) -> str:
+    def _how_to_continue(self, fits: int) -> str:
         smaller = f"buffer=total buffer.size={fits}"
         if not self._run.settings.callbacks.checkpoint:
             return f"Give it more memory, or add {smaller}"
@@ -82,5 +88,5 @@ class BufferMemory:
 
 
 def _free_memory() -> tuple[int, str]:
-    """Other programs count too, such as the other jobs of a sweep."""
+    """The free bytes, and what limits them. Other programs count too, such as the other jobs of a sweep."""
     return min(free_memory(), (psutil.virtual_memory().available, "this machine"))

@@ -25,10 +25,10 @@ class Checkpointer:
             self.save()
 
     def save(self) -> None:
-        """Training goes on while older checkpoints are deleted."""
+        """Saves a checkpoint, and starts a thread that deletes old checkpoints while training goes on."""
         run, settings = self._state.run, self._settings
         if self._dropping:
-            self._dropping.exception()  # which waits, and leaves any error until the run is saved
+            self._dropping.exception()  # waits without raising, so that the run is saved first
         refuse_if_diverged(run.model)
         self._state.save(with_buffer=settings.save_replay_buffer, with_statistics=settings.save_vecnormalize)
         self.wait()
@@ -39,6 +39,7 @@ class Checkpointer:
         self._saved_step, self._saved_at = run.model.num_timesteps, time.monotonic()
 
     def wait(self) -> None:
+        """Waits until the old checkpoints are deleted, and raises any error from deleting them."""
         dropping, self._dropping = self._dropping, None
         if dropping:
             dropping.result()

@@ -1,8 +1,4 @@
-"""Keeping out of the data the steps that a vector env spends on its resets.
-
-SB3's buffers have a cell for each env at each step, so none can be left out. A copy of a real transition
-takes its place, chosen at random, which leaves the distribution of the data as it was.
-"""
+"""SB3 callbacks that correct collected transitions before the model learns from them."""
 
 from typing import Any
 
@@ -21,9 +17,10 @@ from rlframe.errors import UsageError
 
 
 class PlayedActions(BaseCallback):
-    """SB3 calls `on_step` after the env has stepped, and before it stores `buffer_actions`.
+    """Stores actions for an integer Box as the env received them, which is after rounding.
 
-    On-policy algorithms keep the action as it was sampled, since its probability enters their loss.
+    SB3 calls `on_step` after the env has stepped, and before it stores `buffer_actions`. On-policy algorithms
+    keep the action as it was sampled, since its probability enters their loss.
     """
 
     @staticmethod
@@ -37,7 +34,7 @@ class PlayedActions(BaseCallback):
         return True
 
 
-_OF_A_ROLLOUT = ("observations", "actions", "rewards", "returns", "values", "log_probs", "advantages")
+_ROLLOUT_ARRAYS = ("observations", "actions", "rewards", "returns", "values", "log_probs", "advantages")
 
 
 def check_reset_steps_can_be_left_out(settings: Settings, env: VecEnv) -> None:
@@ -54,7 +51,12 @@ def check_reset_steps_can_be_left_out(settings: Settings, env: VecEnv) -> None:
 
 
 class ResetSteps(BaseCallback):
-    """Goes before the user's callbacks. It holds nothing at a boundary, and so has no state to save."""
+    """Keeps the steps that a vector env spends on its resets out of the training data.
+
+    SB3's buffers have a cell for each env at each step, so no step can be left out. A copy of a random real
+    transition takes the cell, which leaves the distribution of the data unchanged. This callback is empty at
+    each boundary, so it has no state to save.
+    """
 
     model: Any
 
@@ -75,41 +77,47 @@ class ResetSteps(BaseCallback):
             model = self.model
             generator = np.random.default_rng([self._seed, model.num_timesteps])
             if model.off_policy:
-                mend_replay_buffer(model.replay_buffer, is_reset, generator)
+                replace_in_replay_buffer(model.replay_buffer, is_reset, generator)
             else:
-                mend_rollout(model.rollout_buffer, is_reset, generator)
+                replace_in_rollout(model.rollout_buffer, is_reset, generator)
 
     def _on_training_end(self) -> None:
-        """A callback has stopped the run, and the last step was never stored."""
+        """Handles a collection that a callback has cut short. SB3 never stored its last step."""
         if self._rows and self.model.off_policy:
             self._rows.pop()
             self._on_rollout_end()
 
 
-def mend_rollout(buffer: Any, is_reset: np.ndarray, generator: np.random.Generator) -> None:
-    """The advantages have been computed, and each reset step is an episode of its own in them."""
+def replace_in_rollout(buffer: Any, is_reset: np.ndarray, generator: np.random.Generator) -> None:
+    """Overwrites the reset steps of a rollout with copies of real transitions.
+
+    SB3 has already computed the advantages, in which each reset step counted as an episode of its own.
+    """
     sources = ~is_reset
-    if hasattr(buffer, "hidden_states_pi"):  # an LSTM will begin the copy without memory
+    if hasattr(buffer, "hidden_states_pi"):  # an LSTM has no memory at a copy, as at an episode's start
         sources &= buffer.episode_starts != 0
-    if not sources.any():  # so the step stays, with nothing to learn from it
+    if not sources.any():  # with nothing to copy, make the reset steps teach nothing
         buffer.returns[is_reset] = buffer.values[is_reset]
         buffer.advantages[is_reset] = buffer.advantages[~is_reset].mean()
         return
     rows, envs = sources.nonzero()
     chosen = generator.integers(len(rows), size=is_reset.sum())
-    for stored in (getattr(buffer, name, {}) for name in (*_OF_A_ROLLOUT, "action_masks")):
+    for stored in (getattr(buffer, name, {}) for name in (*_ROLLOUT_ARRAYS, "action_masks")):
         for array in stored.values() if isinstance(stored, dict) else [stored]:
             array[is_reset] = array[rows[chosen], envs[chosen]]
 
 
-def mend_replay_buffer(buffer: Any, is_reset: np.ndarray, generator: np.random.Generator) -> None:
-    """`is_reset` covers the newest rows. Each copy is an episode of one step, so nothing reads past it."""
+def replace_in_replay_buffer(buffer: Any, is_reset: np.ndarray, generator: np.random.Generator) -> None:
+    """Overwrites the reset steps with copies of real transitions. `is_reset` covers the newest rows.
+
+    Each copy is stored as an episode of one step, so that n-step returns and HER do not read past it.
+    """
     size, is_reset = buffer.buffer_size, is_reset[-buffer.buffer_size :]
     steps, envs = is_reset.nonzero()
     targets = (buffer.pos - len(is_reset) + steps) % size, envs
     taken = np.sort(targets[0] * buffer.n_envs + envs)
     cells = generator.integers(buffer.size() * buffer.n_envs - len(taken), size=len(taken))
-    cells += np.searchsorted(taken - np.arange(len(taken)), cells, side="right")  # steps over the taken ones
+    cells += np.searchsorted(taken - np.arange(len(taken)), cells, side="right")  # skips the reset cells
     sources = np.divmod(cells, buffer.n_envs)
     is_terminal = (buffer.dones[sources] != 0) & (buffer.timeouts[sources] == 0)
     arrays = row_arrays(buffer) | ({"infos": buffer.infos} if hasattr(buffer, "infos") else {})

@@ -1,10 +1,8 @@
-"""Evaluating during training, at the end, and at the start of a run that starts from a model."""
+"""Evaluating during training, stopping early, and checking that the env reports the metrics for both."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
 
 from rlframe.algos.schedule import multiples_between
 from rlframe.callbacks.best_model import BestModel
@@ -17,20 +15,11 @@ from rlframe.loggers.tensorboard import Video
 from rlframe.policy.evaluate import Scores
 
 
-def keep_evaluations_apart(callback: BaseCallback, settings: Settings) -> None:
-    """An EvalCallback whose log_path is the run's folder would overwrite the run's evaluations.npz."""
-    folder = settings.hydra_paths.get("output_dir")
-    if isinstance(callback, EvalCallback) and folder and callback.log_path and settings.callbacks.eval:
-        file = Path(callback.log_path)
-        if file.parent.resolve() == Path(folder).resolve():
-            callback.log_path = str(file.parent / "eval_callback" / file.name)
-    for inner in callback.callbacks if isinstance(callback, CallbackList) else ():
-        keep_evaluations_apart(inner, settings)
-
-
 class Evaluation:
+    """Evaluates at intervals, at the end, and at the start of a run that starts from a trained model."""
+
     def __init__(self, run: Run, best: BestModel | None, each_step: Callable[[], None]) -> None:
-        """`each_step` may raise to abandon an evaluation, which is then still due on resume."""
+        """`each_step` may raise to abandon an evaluation, which is then still due after a resume."""
         assert run.evaluator is not None and run.settings.callbacks.eval is not None
         self._run, self._best, self._each_step = run, best, each_step
         self._evaluator, self._every = run.evaluator, run.settings.callbacks.eval.every
@@ -69,7 +58,7 @@ class Evaluation:
             "success_rate": scores.success_rate,
         }
         history.logger.record_evaluation({name: mean for name, mean in means.items() if mean is not None})
-        if step == 0:  # where there is no row of training's scalars to join
+        if step == 0:  # no row of training scalars is written at step 0, so write one here
             history.logger.record("time/total_timesteps", 0, exclude="tensorboard")
             history.logger.record("time/time_elapsed", 0, exclude="tensorboard")
             history.logger.dump(0)
@@ -77,12 +66,30 @@ class Evaluation:
             self._best.offer_scores(scores, is_extra=is_extra)
 
 
+class EarlyStop:
+    """Ends a run early. It decides from the logged evaluations alone, so it has no state to save."""
+
+    def __init__(self, run: Run, settings: EarlyStopSettings) -> None:
+        self._run, self._settings = run, settings
+
+    def at_boundary(self, step: int, is_last: bool) -> None:
+        evaluations = self._run.history.evaluations
+        if not is_last and evaluations.last_step == step:
+            values = evaluations.means_of(self._settings.metric)
+            self._run.stopped_early = reason_to_stop(evaluations.means, self._settings, values)
+
+
 def reason_to_stop(
     means: list[float], settings: EarlyStopSettings, values: list[float] | None = None
 ) -> str | None:
-    """Of the evaluations so far, `means` are the mean returns, and `values` the metric if it is another."""
+    """Why the run should stop after its latest evaluation, or None if it should go on.
+
+    `means` has the mean return of each evaluation so far. `values` has the mean of `settings.metric`, if that
+    is not the return.
+    """
     values, sign = means if values is None else values, 1 if settings.mode == "max" else -1
     name = "" if settings.metric == "return" else f"{settings.metric} "
+    # Each goal has a name, the latest value, a threshold, and 1 if higher is better or else -1.
     goals = [("", means[-1], settings.reward_threshold, 1), (name, values[-1], settings.threshold, sign)]
     goals = [goal for goal in goals if goal[2] is not None]
     if goals and all(sign * value >= sign * (threshold or 0) for _, value, threshold, sign in goals):
@@ -98,60 +105,60 @@ def reason_to_stop(
     return None
 
 
-class EarlyStop:
-    def __init__(self, run: Run, settings: EarlyStopSettings) -> None:
-        self._run, self._settings = run, settings
-
-    def at_boundary(self, step: int, is_last: bool) -> None:
-        evaluations = self._run.history.evaluations
-        if not is_last and evaluations.last_step == step:
-            values = evaluations.means_of(self._settings.metric)
-            self._run.stopped_early = reason_to_stop(evaluations.means, self._settings, values)
-
-
-_KEPT = "The run is saved, and the same command goes on from here once the env or the setting is mended."
+_HOW_TO_CONTINUE = (
+    "The run is saved, and the same command goes on from here once the env or the setting is fixed."
+)
 
 
 class MetricError(RunError):
-    """Raised at a boundary, so that the run can be saved."""
+    """The env does not report a metric that the settings need. Raised at a boundary, so the run is saved."""
 
 
 class MetricChecks:
+    """Stops a run whose training envs do not report `env.metrics`, or `is_success` where that is needed."""
+
     def __init__(self, run: Run) -> None:
-        self._run, self._success_key = run, _key_that_goes_by_success(run.settings)
+        self._run, self._success_key = run, _key_that_needs_success(run.settings)
 
     @staticmethod
     def is_needed(settings: Settings) -> bool:
-        return bool(settings.env.metrics or _key_that_goes_by_success(settings))
+        return bool(settings.env.metrics or _key_that_needs_success(settings))
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         metrics, model = self._run.pool.metrics, self._run.model
         if metrics and (problem := metrics.problem()):
-            raise _error(self._run, problem)
+            raise _metric_error(self._run, problem)
         has_ended_an_episode = self._run.pool.episodes.envs and model.tracks_success
         if self._success_key and has_ended_an_episode and not model.ep_success_buffer:
-            raise _error(self._run, no_success(self._success_key))
+            raise _metric_error(self._run, no_success(self._success_key))
 
 
 def check_evaluation(run: Run, scores: Scores) -> None:
-    """A key that training has seen may be one that a good policy never causes, such as a collision."""
+    """Stops a run whose evaluation lacks a metric.
+
+    A metric that training has reported may be missing, since a good policy may never cause, say, a collision.
+    """
     assert run.evaluator is not None
     if run.pool.metrics and (problem := run.evaluator.metrics.problem(known=run.pool.metrics.reported)):
-        raise _error(run, problem)
-    is_given_at_ends = scores.are_all_cut and run.model.ep_success_buffer
-    if (key := _key_that_goes_by_success(run.settings)) and not (scores.successes or is_given_at_ends):
-        raise _error(run, no_success(key, scores.are_all_cut))
+        raise _metric_error(run, problem)
+    is_reported_at_episode_ends = scores.are_all_cut and run.model.ep_success_buffer
+    if (key := _key_that_needs_success(run.settings)) and not (
+        scores.successes or is_reported_at_episode_ends
+    ):
+        raise _metric_error(run, no_success(key, scores.are_all_cut))
 
 
 def no_success(key: str, are_all_cut: bool = False) -> str:
+    """The error message for a setting `key` that needs a success rate, when the env reports none."""
     cut = " No episode ended within callbacks.eval.max_steps, so you may only need to raise that."
     fix = f"Add it there, or set {key}=return.{cut * are_all_cut}"
     return f"{key}=success_rate, but the env's last info has no is_success. {fix}"
 
 
-def _error(run: Run, problem: str) -> MetricError:
-    return MetricError(f"{problem}\n{_KEPT}" if run.settings.callbacks.checkpoint else problem)
+def _metric_error(run: Run, problem: str) -> MetricError:
+    return MetricError(f"{problem}\n{_HOW_TO_CONTINUE}" if run.settings.callbacks.checkpoint else problem)
 
 
-def _key_that_goes_by_success(settings: Settings) -> str | None:
+def _key_that_needs_success(settings: Settings) -> str | None:
+    """The first config key, if any, that chooses `success_rate` as its metric."""
     return next((key for key, metric in settings.deciding_metrics.items() if metric == "success_rate"), None)

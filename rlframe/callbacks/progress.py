@@ -1,4 +1,4 @@
-"""Keeping the status, the progress bar and the log up to date."""
+"""Reporting on a run while it trains: rows of scalars for the loggers, and its status for the user."""
 
 import logging
 import time
@@ -15,6 +15,11 @@ from rlframe.runs.status import OnProgress, Status
 
 
 class Scalars:
+    """Writes a row of scalars every `log_every` transitions.
+
+    SB3's `log_interval` counts episodes or rollouts, so its spacing would depend on `env.n`.
+    """
+
     def __init__(self, run: Run) -> None:
         self._run = run
         every, total = run.settings.log_every, run.settings.total_timesteps
@@ -38,7 +43,7 @@ class Scalars:
             model.logger.record("buffer/fill", buffer.size() / buffer.buffer_size)
             model.logger.record("buffer/transitions", buffer.size() * buffer.n_envs)
             model.logger.record("buffer/bytes", bytes_in_use(buffer))
-            # In env steps. Prefilled rows are as old as the run, however many of them there are.
+            # The age is in transitions. Prefilled rows count as collected at step 0.
             model.logger.record("buffer/oldest_age", min(step, buffer.size() * buffer.n_envs))
         if (wrapped := history.mean_wrapped_return()) is not None:
             model.logger.record("rollout/ep_wrapped_rew_mean", wrapped)
@@ -52,13 +57,15 @@ _SECONDS_BETWEEN = {"refresh": 0.2, "status": 1.0, "line": 10.0}
 
 
 class Progress:
+    """Keeps status.json, the progress bar and the progress lines of the log up to date."""
+
     def __init__(self, run: Run, status: Status, best: BestModel | None, on_progress: OnProgress) -> None:
         self._run, self._status, self._best, self._on_progress = run, status, best, on_progress
         self._done_at = dict.fromkeys(_SECONDS_BETWEEN, time.monotonic())
 
     def at_boundary(self, step: int, is_last: bool) -> None:
         has_new_score = self._run.history.evaluations.last_step != self._status.eval_step
-        if not (self._is_due("refresh") or has_new_score):  # a tuning study judges each score
+        if not (self._is_due("refresh") or has_new_score):  # a study's pruner must see every score
             return
         self.refresh()
         if self._is_due("status"):
@@ -67,6 +74,7 @@ class Progress:
             log.info(self._status.progress_line(), extra={"is_progress": True})
 
     def refresh(self) -> None:
+        """Copies the run's current figures into the status, and passes that to `on_progress`."""
         run, status = self._run, self._status
         model, evaluations, returns = run.model, run.history.evaluations, recent_returns(run.model)
         status.step, status.n_updates = model.num_timesteps, update_count(model)

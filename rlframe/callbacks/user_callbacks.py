@@ -1,22 +1,57 @@
-"""The user's own callbacks."""
+"""Building and calling the user's SB3 callbacks, and checking a user's override of `learn`."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback, ProgressBarCallback
 
+from rlframe.checkpoint.learner import nested_callbacks
 from rlframe.checkpoint.run import Run
-from rlframe.errors import RunError
+from rlframe.config.schema import Settings
+from rlframe.config.targets import factory
+from rlframe.errors import RunError, UsageError
 
 
-class OwnCallbacks(CallbackList):
-    """SB3 takes a callback that returns nothing for one that asks to stop, so the run looks finished."""
+def build_user_callbacks(settings: Settings) -> dict[str, BaseCallback]:
+    """With `wandb.project`, call this only once the W&B run is open, since `WandbCallback` needs it."""
+    callbacks = {}
+    for name, spec in settings.callbacks.own.items():
+        try:
+            callbacks[name] = factory(spec, f"callbacks.{name}")()
+        except Exception as error:
+            wandb = sys.modules.get("wandb")
+            if not (wandb and type(error) is wandb.Error and wandb.run is None):
+                raise
+            raise UsageError(f"callbacks.{name} needs a run of W&B. Add wandb.project=NAME.") from None
+        if not isinstance(callbacks[name], BaseCallback):
+            raise UsageError(f"callbacks.{name}: {spec['_target_']} does not give an SB3 BaseCallback.")
+        for _, callback in nested_callbacks(name, callbacks[name]):
+            _keep_evaluations_apart(callback, settings)
+    return callbacks
+
+
+def _keep_evaluations_apart(callback: BaseCallback, settings: Settings) -> None:
+    """Redirects an EvalCallback that would overwrite the run's evaluations.npz to eval_callback/."""
+    folder = settings.hydra_paths.get("output_dir")
+    if isinstance(callback, EvalCallback) and folder and callback.log_path and settings.callbacks.eval:
+        file = Path(callback.log_path)
+        if file.parent.resolve() == Path(folder).resolve():
+            callback.log_path = str(file.parent / "eval_callback" / file.name)
+
+
+class UserCallbacks(CallbackList):
+    """Calls the user's callbacks, and fails the run if one returns None.
+
+    SB3 would take None as a request to stop, and the run would then look finished.
+    """
 
     def __init__(self, callbacks: Mapping[str, BaseCallback]) -> None:
         super().__init__(list(callbacks.values()))
         self._names = list(callbacks)
 
     def _on_step(self) -> bool:
-        goes_on = True
+        should_continue = True
         for name, callback in zip(self._names, self.callbacks, strict=True):
             if (answer := callback.on_step()) is None:
                 raise RunError(
@@ -24,16 +59,20 @@ class OwnCallbacks(CallbackList):
                     f"{self.num_timesteps:,}, which SB3 takes as a request to stop.\n"
                     "End it with `return True`, and likewise in any callback that it holds."
                 )
-            goes_on = goes_on and bool(answer)
-        return goes_on
+            should_continue = should_continue and bool(answer)
+        return should_continue
 
 
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "rlframe.")
 _FIX_FOR_A_LOOP = "Keep such state on self, and override train or collect_rollouts in place of learn"
 
 
-class OwnLearnCheck(BaseCallback):
-    """An override that calls `super().learn` once is fine: a resume runs it again up to that call."""
+class CustomLearnCheck(BaseCallback):
+    """Notices when a user's override of `learn` keeps state that no checkpoint can hold.
+
+    Such state is a loop of its own, repeated calls of SB3's `learn`, or a callback that the override adds. An
+    override that calls `super().learn` once is fine, since a resume runs it again up to that call.
+    """
 
     def __init__(self, run: Run, other_callbacks: Iterable[BaseCallback]) -> None:
         super().__init__()
@@ -42,7 +81,7 @@ class OwnLearnCheck(BaseCallback):
 
     def _on_training_start(self) -> None:
         learn, self._starts = f"{type(self.model).__name__}.learn", self._starts + 1
-        # SB3 hands callbacks the globals and the locals of the `learn` that runs the loop.
+        # `globals` and `locals` belong to the `learn` method that runs the training loop.
         if not str(self.globals.get("__name__")).startswith(_LIBRARIES):
             self._run.note_unsaved(f"the local variables of {learn}", _FIX_FOR_A_LOOP)
         elif self._starts > 1:
@@ -54,12 +93,13 @@ class OwnLearnCheck(BaseCallback):
                     self._run.note_unsaved(f"the {name} that {learn} adds", "Give it as callbacks.NAME")
 
     def on_step(self) -> bool:
-        return True  # without SB3's bookkeeping, since this runs at every step
+        return True  # skips SB3's bookkeeping, which would cost time at every step
 
     def _on_step(self) -> bool:
         return True
 
 
 def _single_callbacks(callbacks: Iterable[BaseCallback]) -> Iterator[BaseCallback]:
+    """Flattens any CallbackLists among the callbacks."""
     for callback in callbacks:
         yield from _single_callbacks(callback.callbacks) if isinstance(callback, CallbackList) else [callback]

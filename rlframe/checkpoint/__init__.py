@@ -1,1 +1,1 @@
-"""What a checkpoint holds, and how each part comes back."""
+"""What a checkpoint holds, and how each part is saved and restored. Start reading at `state.py`."""

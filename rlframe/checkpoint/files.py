@@ -1,4 +1,9 @@
-"""A checkpoint on disk, and finding the newest one that is not damaged."""
+"""A checkpoint's files: finding the newest undamaged checkpoint, and writing and reading its state.pkl.
+
+The large data of snapshots is kept apart from state.pkl, in files under blobs/ that checkpoints share. Each
+checkpoint adds at most one such file, with the blobs that are new, and lists all that it needs in its
+blobs.json.
+"""
 
 import io
 import json
@@ -24,9 +29,29 @@ from rlframe.snapshot.blobs import Blobs
 log = logging.getLogger(__name__)
 
 
+STATE = "state.pkl"
+
+
+@dataclass(frozen=True)
+class BlobFile:
+    name: str
+    size: int
+    crc32: int
+    blobs: frozenset[str]
+
+
+@dataclass
+class SavedState:
+    """The contents of state.pkl, with its blobs filled in."""
+
+    state: dict[str, Any]
+    files: list[BlobFile]
+    """The blob files that are intact. The snapshots lack the blobs of any others."""
+
+
 @dataclass
 class Checkpoint:
-    """One whose own files have been verified. The files that checkpoints share may still be damaged."""
+    """A checkpoint whose own files are verified. The buffer rows and blobs that it shares may be damaged."""
 
     path: Path
     manifest: dict[str, Any]
@@ -52,7 +77,7 @@ class Checkpoint:
         return StartingPoint(**self.manifest["starting_point"])
 
     @cached_property
-    def saved(self) -> "SavedState":
+    def saved(self) -> SavedState:
         return read_state(self.path, self.folder.blobs)
 
     @property
@@ -60,12 +85,12 @@ class Checkpoint:
         return self.saved.state
 
     def free_memory(self) -> None:
-        """The state may hold large data of the envs."""
+        """Forgets the loaded state, which may hold large data of the envs."""
         vars(self).pop("saved", None)
 
 
 def newest_good_checkpoint(folder: RunFolder) -> Checkpoint | None:
-    """The newest that is whole; failing that, the newest that lacks only some buffer rows or blobs."""
+    """The newest undamaged checkpoint or, failing that, the newest that lacks only buffer rows or blobs."""
     problems, salvageable = [], None
     for step in reversed(folder.checkpoint_steps()):
         path = folder.checkpoint(step)
@@ -90,26 +115,8 @@ def newest_good_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return salvageable
 
 
-STATE = "state.pkl"
-
-
-@dataclass(frozen=True)
-class BlobFile:
-    name: str
-    size: int
-    crc32: int
-    blobs: frozenset[str]
-
-
-@dataclass
-class SavedState:
-    state: dict[str, Any]
-    files: list[BlobFile]
-    """Those that are intact. The snapshots lack the blobs of the others."""
-
-
 class StateWriter:
-    """Remembers which blobs are on disk, so that each is written once."""
+    """Writes state.pkl, and remembers which blobs are on disk so that each is written only once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -129,14 +136,15 @@ class StateWriter:
         self._staged = files
 
     def mark_committed(self) -> None:
-        """Until then a failed sync may have lost the new file, and the next attempt writes another."""
+        """Call after the commit. Until then a failed sync may lose the new file, so a retry rewrites it."""
         self._files = self._staged
 
     def resume(self, saved: SavedState) -> None:
+        """Lets the next checkpoint reuse the blob files of the one that the run resumes from."""
         self._files = saved.files
 
     def _is_worth_keeping(self, file: BlobFile, needed: dict[str, bytes]) -> bool:
-        """A file that is mostly out of date is given up, and its other blobs are written again."""
+        """Whether at least half of the file is still needed. If not, its needed blobs are written again."""
         path, bytes_in_use = self._folder / file.name, sum(len(needed.get(name, b"")) for name in file.blobs)
         return 2 * bytes_in_use >= file.size and path.exists() and path.stat().st_size == file.size
 
@@ -150,6 +158,7 @@ class StateWriter:
 
 
 def read_state(checkpoint: Path, folder: Path) -> SavedState:
+    """Reads what `StateWriter.write` wrote. `folder` is the run's blobs/."""
     blobs: dict[str, bytes] = {}
     files, damaged = [], []
     for name, content in _listed_files(checkpoint, folder):
@@ -171,7 +180,7 @@ def damaged_blob_files(checkpoint: Path, folder: Path) -> list[Path]:
 
 
 def _mark_envs_incomplete(journal: dict[str, Any], lost: str) -> None:
-    """The envs then come back by a replay from the start, if that is possible."""
+    """Marks the envs' snapshots as incomplete, so that the envs are replayed from the start if possible."""
     for snapshot in [journal["end"], *(stretch["snapshot"] for stretch in journal["stretches"])]:
         for each in [snapshot, *snapshot["hosts"]]:
             each["unsaved"].append(lost)
@@ -200,6 +209,8 @@ class _StatePickler(pickle.Pickler):
 
 
 class _StateUnpickler(pickle.Unpickler):
+    """Fills in the contents of the blobs that `_StatePickler` wrote by name."""
+
     blobs: dict[str, bytes]
 
     def find_class(self, module: str, name: str) -> Any:

@@ -1,5 +1,8 @@
-"""All that the learner holds besides its weights: attributes of the model, its networks, the vector
-wrappers and the user's callbacks, and whatever their code keeps on classes and in modules."""
+"""The *learner's* state: everything on the training side that model.zip and the buffer's rows leave out.
+
+That is the plain attributes of the model, its networks, the vector wrappers and the user's callbacks, and
+whatever the user's code keeps on classes and in modules. `rlframe.snapshot` saves what has changed in them.
+"""
 
 import json
 import logging
@@ -28,26 +31,33 @@ from rlframe.snapshot.tracking import OWN_STATE, OwnCode
 log = logging.getLogger(__name__)
 
 Wanted = Callable[[str, str, bool], bool]
-"""Takes the part (model, policy, optimizer, wrappers, statistics, callbacks, locals, or shared for classes
-and modules), the model's attribute if it is the model, and whether the value had changed since the start."""
+"""`wanted(part, attribute, has_changed)` says whether a saved value should be loaded.
+
+`part` is one of `_PARTS`, or "shared" for classes and modules. `attribute` names the model's attribute when
+`part` is "model". `has_changed` says whether training had changed the value since the start.
+"""
 
 _PARTS = ("model", "policy", "optimizer", "wrappers", "statistics", "callbacks", "locals")
-_BUILT_AGAIN = {"device", "observation_space", "action_space"}
-_OF_THE_MODEL = _BUILT_AGAIN | {"policy_class", "policy_kwargs", "start_time", "_stats_window_size"}
-_OF_THE_MODEL |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_logger"}
-_OF_A_WRAPPER = _BUILT_AGAIN | {"class_attributes", "obs_spaces", "render_mode"}
-_ROWS = (np.ndarray, FrameArray, dict)
-_PLACE_IN_A_BUFFER = ("pos", "full", "generator_ready")
-_OF_A_CALLBACK = ("locals", "globals")
+# Attributes that snapshots skip, because each process builds them anew from the settings.
+_REBUILT = {"device", "observation_space", "action_space"}
+_SKIPPED_IN_MODEL = _REBUILT | {"policy_class", "policy_kwargs", "start_time", "_stats_window_size"}
+_SKIPPED_IN_MODEL |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_logger"}
+_SKIPPED_IN_WRAPPER = _REBUILT | {"class_attributes", "obs_spaces", "render_mode"}
+_ROW_TYPES = (np.ndarray, FrameArray, dict)
+_BUFFER_POSITION = ("pos", "full", "generator_ready")
+_SKIPPED_IN_CALLBACK = ("locals", "globals")
 
 
 class LearnerState:
-    """Make it once SB3 has set itself up and the callbacks have started."""
+    """Saves and loads the changes to the learner since this object was made.
+
+    Make it once SB3 has set itself up and the callbacks have started.
+    """
 
     def __init__(self, model: BaseAlgorithm, callbacks: Mapping[str, BaseCallback], pool: EnvPool) -> None:
         self._model, self._pool, self._given = model, pool, SimpleNamespace(objects={})
         self._callbacks = dict(
-            pair for name, each in callbacks.items() for pair in _family(f"callbacks.{name}", each)
+            pair for name, each in callbacks.items() for pair in nested_callbacks(f"callbacks.{name}", each)
         )
         self.runs_users_code = bool(callbacks) or _has_users_class(
             model, getattr(model, "replay_buffer", None)
@@ -57,14 +67,18 @@ class LearnerState:
         env = model.get_env()
         assert env is not None
         self._wrappers = list(vec_wrappers(env))
+        # The snapshot starts from `roots`, less the attributes in `skip`. Objects in `context` are saved
+        # elsewhere or built anew, so it stores only references to them. Stored snapshots hold these names.
         roots: dict[str, Any] = {"model": model, **self._callbacks, "callbacks.given to envs": self._given}
-        skip: dict[int, Collection[str]] = {id(each): _OF_A_CALLBACK for each in self._callbacks.values()}
-        skip[id(model)] = _OF_THE_MODEL
+        skip: dict[int, Collection[str]] = {
+            id(each): _SKIPPED_IN_CALLBACK for each in self._callbacks.values()
+        }
+        skip[id(model)] = _SKIPPED_IN_MODEL
         roots["locals"] = self._locals.saved
         self._rollout_buffer, self._last_rollout = None, SimpleNamespace()
         for depth, wrapper in enumerate(reversed(self._wrappers)):
             roots["statistics" if type(wrapper) is VecNormalize else f"wrappers.{depth}"] = wrapper
-            skip[id(wrapper)] = _OF_A_WRAPPER
+            skip[id(wrapper)] = _SKIPPED_IN_WRAPPER
         self._in_zip: dict[int, Any] = {}
         for name, part in _in_model_zip(model):
             roots[name] = self._in_zip[id(part)] = part
@@ -72,21 +86,22 @@ class LearnerState:
                 skip[id(part)] = (CONTENT, "grad") if torch.is_tensor(part) else ("state",)
         context = {"pool": pool, "logger": model.logger, **pool.hosts.layers()}
         context |= {f"{name} space": getattr(model, f"{name}_space") for name in ("observation", "action")}
-        # A stock buffer's rows are saved apart. Its settings are tracked, since a callback may edit them.
+        # BufferState saves a stock buffer's rows. Its settings are saved here, as a callback may edit them.
         if type(buffer := vars(model).get("replay_buffer")) in STOCK_CLASSES:
-            roots["model.replay_buffer"], skip[id(buffer)] = buffer, _BUILT_AGAIN | _row_names(buffer)
+            roots["model.replay_buffer"], skip[id(buffer)] = buffer, _REBUILT | _row_names(buffer)
         else:
             context["model.replay_buffer"], roots["model.replay_buffer.__class__"] = buffer, type(buffer)
         if (buffer := vars(model).get("rollout_buffer")) is not None and not _has_users_class(buffer):
-            roots["model.rollout_buffer"], skip[id(buffer)] = buffer, _BUILT_AGAIN | _row_names(buffer)
+            roots["model.rollout_buffer"], skip[id(buffer)] = buffer, _REBUILT | _row_names(buffer)
             roots["model.rollout_buffer.rows"] = self._last_rollout
-            self._rollout_buffer = buffer if self.runs_users_code else None  # SB3 empties it before each use
+            # SB3 empties the buffer before each use, so only the user's code can need the last rollout.
+            self._rollout_buffer = buffer if self.runs_users_code else None
         self._baseline = Baseline(roots, context, skip, model.device)
 
     def state_dict(self, *, with_statistics: bool) -> Snapshot:
         parts = [*(part for part in _PARTS if with_statistics or part != "statistics"), None]
         # A callback may have taken a layer or an optimiser out of the model, and kept it.
-        for gone in self._in_zip.keys() - _whole_in_model_zip(self._model):
+        for gone in self._in_zip.keys() - _fully_in_model_zip(self._model):
             self._baseline.stop_skipping(self._in_zip.pop(gone))
         self._given.objects = {}
         self._locals.save()
@@ -103,7 +118,7 @@ class LearnerState:
         return snapshot
 
     def load_state_dict(self, state: Snapshot | migrations.OldLearner, wanted: Wanted) -> list[str]:
-        """Returns the parts that could not be saved, or have no place now."""
+        """Returns a problem for each value that could not be saved, or that no longer has a place to go."""
         if isinstance(state, migrations.OldLearner):
             state.load_into(self._model, self._callbacks, self._wrappers, wanted)
             return []
@@ -128,10 +143,14 @@ class LearnerState:
         ]
 
     def remember_shared_state(self) -> Callable[[], None]:
+        """Returns a function that puts the user's classes and modules back as they are now."""
         return self._baseline.remember(only_shared=True)
 
     def save_buffer(self, file: Path, attributes: dict[str, Any]) -> list[str]:
-        """Apart from the rest, so that it can be pruned and exported. Returns what could not be saved."""
+        """Saves attributes of the replay buffer, and returns what could not be saved.
+
+        They get a file of their own, so that the buffer can be pruned and exported.
+        """
         buffer = vars(self._model)["replay_buffer"]
         attributes = {OWN_STATE: buffer.state_dict()} if offers_state(buffer) else attributes
         keys, values, unsaved = self._baseline.dump_parts("the replay buffer", attributes)
@@ -156,14 +175,14 @@ class _CallbackLocals:
 
     def __init__(self, callbacks: Iterable[BaseCallback]) -> None:
         self._live: dict[str, Any] = next((each.locals for each in callbacks), {})  # all share one dict
-        self._of_learn = dict(self._live)
+        self._at_start = dict(self._live)
         self.saved = SimpleNamespace()
 
     def save(self) -> None:
-        """`learn` sets its own variables again in each process, and `callback` leads to the trainer."""
+        """Skips what `learn` sets again in each process, and `callback`, which holds the trainer."""
         vars(self.saved).clear()
         for name, value in self._live.items():
-            if name != "callback" and (name not in self._of_learn or value is not self._of_learn[name]):
+            if name != "callback" and (name not in self._at_start or value is not self._at_start[name]):
                 vars(self.saved)[name] = value
 
     def load(self) -> None:
@@ -176,23 +195,29 @@ def _has_users_class(*objects: Any) -> bool:
 
 
 def _row_names(buffer: Any) -> set[str]:
-    """The attributes that hold a buffer's rows, and its place in them."""
+    """The attributes that hold a buffer's rows and its position among them."""
     return {
-        name for name, part in vars(buffer).items() if isinstance(part, _ROWS) or name in _PLACE_IN_A_BUFFER
+        name
+        for name, part in vars(buffer).items()
+        if isinstance(part, _ROW_TYPES) or name in _BUFFER_POSITION
     }
 
 
-def _family(name: str, callback: BaseCallback) -> Iterator[tuple[str, BaseCallback]]:
-    """A callback and those that it triggers."""
+def nested_callbacks(name: str, callback: BaseCallback) -> Iterator[tuple[str, BaseCallback]]:
+    """Yields the callback and all that it holds, at any depth, each under a dotted name."""
     yield name, callback
     for key, value in vars(callback).items():
         for index, child in enumerate(value if isinstance(value, list) else [value]):
             if isinstance(child, BaseCallback) and key != "parent":
-                yield from _family(f"{name}.{key}.{index}", child)
+                yield from nested_callbacks(f"{name}.{key}.{index}", child)
 
 
-def _whole_in_model_zip(model: BaseAlgorithm) -> set[int]:
-    """A gradient that no optimiser clears grows from update to update, and counts in clipping."""
+def _fully_in_model_zip(model: BaseAlgorithm) -> set[int]:
+    """The ids of the parts whose whole state is in model.zip.
+
+    That excludes a tensor with a gradient that no optimiser clears. Such a gradient accumulates from update
+    to update and counts in clipping, so the snapshot has to save it.
+    """
     parts = [part for _, part in _in_model_zip(model)]
     groups = (
         group for part in parts if isinstance(part, torch.optim.Optimizer) for group in part.param_groups
@@ -203,7 +228,7 @@ def _whole_in_model_zip(model: BaseAlgorithm) -> set[int]:
 
 
 def _in_model_zip(model: BaseAlgorithm) -> Iterator[tuple[str, Any]]:
-    """Each network, optimiser and tensor whose numbers SB3 saves."""
+    """Yields each network, optimiser and tensor whose numbers SB3 saves, under its name in snapshots."""
     for path in [name for names in model._get_torch_save_params() for name in names]:
         part = recursive_getattr(model, path)
         name = path if path.partition(".")[0] == "policy" else f"policy.{path}"

@@ -17,48 +17,57 @@ from rlframe.envs.journal import digest
 from rlframe.errors import RunError
 from rlframe.snapshot.contents import CONTENT, tensor_memory
 
-# These follow settings outside `algo`, or where the run began.
-_OF_THIS_RUN = {"seed", "buffer_size", "learning_starts", "_total_timesteps", "_num_timesteps_at_start"}
-_OF_OPEN_EPISODES = {"_last_obs", "_last_original_obs", "_last_episode_starts", "_last_lstm_states"}
+# `continue_from` never copies these attributes. They follow settings outside `algo`, or the run's first step.
+_NEVER_CARRIED = {"seed", "buffer_size", "learning_starts", "_total_timesteps", "_num_timesteps_at_start"}
+_OPEN_EPISODE_ATTRIBUTES = {"_last_obs", "_last_original_obs", "_last_episode_starts", "_last_lstm_states"}
 
 
 def carried_attributes(
     model: BaseAlgorithm, *, hyperparameters: bool, episodes: bool, noise: bool
 ) -> Callable[[str], bool]:
-    """Which of another run's attributes to take. Its counters always; the flags say what else is valid."""
+    """Returns a test of whether `continue_from` copies a model attribute from the other run.
+
+    Counters are always copied. The flags say whether the other run's hyperparameters, open episodes and
+    action noise are valid here too.
+    """
     arguments = {name for cls in type(model).__mro__ for name in inspect.signature(cls.__init__).parameters}  # type: ignore[misc]
     set_by_constructor = {name for name, value in vars(model).items() if not _is_blank(value)} | arguments
 
     def carries(name: str) -> bool:
-        if name in _OF_OPEN_EPISODES or name == "action_noise":
+        if name in _OPEN_EPISODE_ATTRIBUTES or name == "action_noise":
             return noise if name == "action_noise" else episodes
-        return name not in _OF_THIS_RUN and (hyperparameters or name not in set_by_constructor)
+        return name not in _NEVER_CARRIED and (hyperparameters or name not in set_by_constructor)
 
     return carries
 
 
-def count_from_here(model: BaseAlgorithm) -> None:
+def _is_blank(value: Any) -> bool:
+    """An attribute that starts as zero or empty counts as training state, not as a hyperparameter."""
+    return type(value) in (int, float, list, dict, set, deque) and not value
+
+
+def count_steps_from_here(model: BaseAlgorithm) -> None:
+    """Makes the current step the run's first, from which SB3 computes `time/fps`."""
     model._num_timesteps_at_start = model.num_timesteps
     update_progress(model)
 
 
 def update_progress(model: BaseAlgorithm) -> None:
+    """Recomputes `progress_remaining`, which schedules read, from this run's total."""
     model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
 
 
-def _is_blank(value: Any) -> bool:
-    """What a constructor sets to zero or empty is a count or a record, and not derived from a setting."""
-    return type(value) in (int, float, list, dict, set, deque) and not value
-
-
 def load_parameters(model: BaseAlgorithm, zipped: bytes) -> None:
-    """In place. SB3's `load` would reseed the generators, and `set_parameters` omits `log_ent_coef`."""
+    """Loads the weights and optimiser state of a model.zip in place.
+
+    SB3's `load` would reseed the generators, and its `set_parameters` omits variables such as `log_ent_coef`.
+    """
     # Loaded onto a GPU, the count of Adam's steps would stay there, and each update would wait for it.
     _, parameters, variables = load_from_zip_file(io.BytesIO(zipped), load_data=False, device="cpu")
     parts = [recursive_getattr(model, name) for name in parameters]
     groups = {part: part.param_groups for part in parts if isinstance(part, torch.optim.Optimizer)}
     model.set_parameters(parameters)
-    for optimizer, own in groups.items():  # torch makes new groups, and a callback may hold the old
+    for optimizer, own in groups.items():  # a callback may hold the old groups
         for group, loaded in zip(own, optimizer.param_groups, strict=True):
             group.update(loaded, params=group["params"])
         optimizer.param_groups = own
@@ -81,7 +90,7 @@ def start_new_episodes(model: BaseAlgorithm, seed: int) -> None:
 
 
 def renormalize_last_observation(model: BaseAlgorithm) -> None:
-    """`learn` has reset the envs already, under the statistics as they were then."""
+    """Applies newly loaded statistics to the first observation, which `learn` has already normalised."""
     if (normalizer := model.get_vec_normalize_env()) is not None:
         model._last_obs = normalizer.normalize_obs(normalizer.get_original_obs())
 
@@ -90,8 +99,8 @@ def set_elapsed(model: BaseAlgorithm, seconds: float) -> None:
     model.start_time = time.time_ns() - int(seconds * 1e9)
 
 
-def digest_of_learning(model: BaseAlgorithm) -> str:
-    """Of the weights, and of the observations, which move even while the weights wait for an update."""
+def training_digest(model: BaseAlgorithm) -> str:
+    """A digest of the weights and of the last observations, which change even between updates."""
     weights = [tensor_memory(parameter).get(CONTENT) for parameter in model.policy.parameters()]
     return f"{digest([[block.digest() for block in weights if block], model._last_obs]):016x}"
 
@@ -105,11 +114,12 @@ def recent_returns(model: BaseAlgorithm) -> list[float]:
 
 
 def refuse_if_diverged(model: BaseAlgorithm) -> None:
+    """Fails the run if its weights or last observations hold NaN, so that such a model is never saved."""
     step, observations = model.num_timesteps, model._last_obs
     for part in observations.values() if isinstance(observations, dict) else [observations]:
         if part is not None and np.isnan(part).any():
             raise RunError(f"The env gave an observation with NaN by step {step:,}.")
-    # The sum is far quicker, and could only overflow.
+    # A finite sum is a far quicker test. The full test is needed only if the sum has overflowed.
     if not all(
         math.isfinite(each.detach().sum()) or each.isfinite().all() for each in model.policy.parameters()
     ):
@@ -125,7 +135,7 @@ def refuse_if_diverged(model: BaseAlgorithm) -> None:
 
 
 def _first_bad_observation(model: BaseAlgorithm) -> str | None:
-    """One in the buffer that is not finite, unless the policy's own actions were not."""
+    """Returns "NaN" or "infinity" if a stored observation has it, unless the actions were bad too."""
     buffer = getattr(model, "replay_buffer", None) or getattr(model, "rollout_buffer", None)
     if not hasattr(buffer, "actions") or not np.isfinite(buffer.actions).all():  # type: ignore[union-attr]
         return None

@@ -22,17 +22,18 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Parts:
-    """All that can be built without writing anything, which is also how a sweep checks its jobs."""
+    """All of a run that can be built without writing anything. Sweeps build this to check their jobs."""
 
     settings: Settings
     built: BuiltModel
     pool: EnvPool
     evaluator: Evaluator | None
     callbacks: dict[str, BaseCallback]
-    """The user's own, by name."""
+    """The user's own callbacks, by name."""
     conditions: dict[str, Any]
     """What the arithmetic depends on besides the settings: versions, hardware and threads."""
     starting_point: StartingPoint
+    """The step and the buffer contents that a warm start gives the run."""
 
     @property
     def model(self) -> Algorithm:
@@ -41,7 +42,10 @@ class Parts:
 
 @dataclass
 class Run(Parts):
-    """The fields with a default record what has happened to the run, for checkpoints and status.json."""
+    """A run's parts with its folder and logs.
+
+    The fields with a default record what has happened to the run, for checkpoints and status.json.
+    """
 
     folder: RunFolder
     history: History
@@ -49,13 +53,15 @@ class Run(Parts):
     stopped_early: str | None = None
     """Why the run has ended before its total."""
     stopped_by_callback: bool = False
-    """It ended in the middle of a collection, so no other run can go on from its last checkpoint."""
+    """Whether the run ended in the middle of a collection. No longer run can then start from its end."""
     engine_fallbacks: dict[str, int] = field(default_factory=dict)
     """Each reason for which SB3 has stood in for the fast engine, with the first step of that."""
     twin: Origin | None = None
+    """The shorter run from whose end this one started, if any."""
     extended_from: list[int] = field(default_factory=list)
+    """The totals of the twins that this run went on from only because of `extend=true`."""
     unsaved: list[str] = field(default_factory=list)
-    """What is known to be in no checkpoint, apart from what snapshots report."""
+    """State that is known to be in no checkpoint, apart from what the snapshots themselves report."""
 
     def __post_init__(self) -> None:
         self.model.set_logger(self.history.logger)
@@ -64,6 +70,7 @@ class Run(Parts):
             self.built.engine.on_fallback = self._note_fallback
 
     def note_unsaved(self, what: str, fix: str) -> None:
+        """Records state that no checkpoint can hold, and warns of it once."""
         if what not in self.unsaved:
             self.unsaved.append(what)
             if self.settings.callbacks.checkpoint:

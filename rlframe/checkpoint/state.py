@@ -6,11 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
 from rlframe.algos.generators import generator_states, preserving_generators, set_generator_states
 from rlframe.checkpoint import model as model_state
-from rlframe.checkpoint.exactness import changes
+from rlframe.checkpoint.exactness import changed_conditions
 from rlframe.checkpoint.files import Checkpoint, StateWriter
 from rlframe.checkpoint.learner import LearnerState
 from rlframe.checkpoint.replay_buffer import BufferState
@@ -26,14 +24,14 @@ from rlframe.runs.status import Origin, Verified
 log = logging.getLogger(__name__)
 
 LoadBuffer = Callable[[BufferState], str | None]
-"""Fills the replay buffer. Returns the reason if it is not as it was."""
+"""Fills the replay buffer, and returns a reason if it could not be restored exactly."""
 
 
 class RunState:
-    """Saves a run, and loads it into one that was built from the same settings.
+    """Saves a run, and loads it into a run that was built from the same settings.
 
-    Checkpoints hold the changes since this object was made. Make it when SB3's `learn` has set itself up,
-    since every start of a run passes through that same state.
+    Checkpoints hold only the changes since this object was made. Make it right after SB3's `learn` has set
+    itself up, since a fresh run and a resumed run are in the same state at that moment.
     """
 
     def __init__(self, run: Run) -> None:
@@ -41,28 +39,27 @@ class RunState:
         with preserving_generators(model):
             run.pool.journal.start(run.folder.journal, run.settings.env.restore)
             self.learner = LearnerState(model, run.callbacks, run.pool)
-        is_off_policy = isinstance(model, OffPolicyAlgorithm)
-        self.buffer = BufferState(model, self.learner, run.folder.buffer) if is_off_policy else None  # type: ignore[arg-type]
+        self.buffer = BufferState(model, self.learner, run.folder.buffer) if model.off_policy else None
         self._writer = StateWriter(run.folder.blobs)
         self._has_warned = False
 
     @store.retrying
     def save(self, *, with_buffer: bool, with_statistics: bool) -> None:
+        """Commits a checkpoint at the current step. Call it only at a boundary."""
         run, step = self.run, self.run.model.num_timesteps
-        buffer = self.buffer if with_buffer else None
         facts, state = self._save_record()
         with store.committing(run.folder.checkpoint(step), step=step, **facts) as staging:
             state |= self._save_history()
-            with preserving_generators(run.model):  # a user's state_dict may draw from them
+            with preserving_generators(run.model):  # a user's state_dict may draw random numbers
                 state["learner"] = self.learner.state_dict(with_statistics=with_statistics)
-                state["learner"]["unsaved"] += buffer.save(staging) if buffer else []
+                state["learner"]["unsaved"] += self._save_buffer(staging) if with_buffer else []
                 state |= self._save_envs()
-                state |= self._save_weights(staging, with_statistics)  # the disk syncs the rest meanwhile
+                state |= self._save_weights(staging, with_statistics)  # late, while the disk syncs the rest
             state["generators"] = generator_states(run.model)
             self._writer.write(staging, state)
         self._writer.mark_committed()
-        if buffer:
-            buffer.mark_committed()
+        if self.buffer and with_buffer:
+            self.buffer.mark_committed()
         run.pool.journal.remove_other_files()
         run.exactness.digests.start_from_checkpoint()
         self._warn_of_unsaved(state)
@@ -76,17 +73,18 @@ class RunState:
         edits: list[str],
         with_constants: bool,
     ) -> None:
-        """`check_stop` may raise to abandon a long replay of the envs.
+        """Restores every part from `checkpoint`, and tells `run.exactness` what could not be restored.
 
-        `edits` are the changes to code and data since the checkpoint, which any_code=true has allowed.
-        `with_constants` also loads the attributes of the user's objects that training has never changed.
+        `check_stop` may raise to abandon a long replay of the envs. `edits` are the changes to code and data
+        since the checkpoint, which `any_code=true` has allowed. `with_constants` also loads those attributes
+        of the user's objects that training has never changed.
         """
-        run, changed = self.run, changes(checkpoint.conditions, self.run.conditions) + edits
+        run, changed = self.run, changed_conditions(checkpoint.conditions, self.run.conditions) + edits
         self._writer.resume(checkpoint.saved)
         problems = self._load_record(checkpoint)
         restorer = self.env_restorer(check_stop)
         envs = self.load_envs(checkpoint, restorer, has_changed=bool(changed))
-        # After an edit, what the user's new code sets at the start counts, unless training had changed it.
+        # After an edit, the initial values of the new code win over saved ones that training never changed.
         with_constants &= not edits
         problems += self.learner.load_state_dict(
             checkpoint.state["learner"], lambda part, attribute, has_changed: has_changed or with_constants
@@ -97,7 +95,7 @@ class RunState:
         lacks_statistics = run.settings.env.normalize and STATISTICS not in checkpoint.manifest["files"]
         if lacks_statistics:
             problems.append(self._estimate_statistics())
-        set_generator_states(run.model, checkpoint.state["generators"])  # last, since the rest may draw
+        set_generator_states(run.model, checkpoint.state["generators"])  # last, as loading may draw from them
         if envs.method == "reset" or lacks_statistics:
             self.start_new_episodes(restorer, first_seed(run.settings.seed, Stream.RESTART, checkpoint.step))
         run.exactness.after_resume(
@@ -110,7 +108,7 @@ class RunState:
     # What has happened to the run
 
     def _save_record(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """For the manifest, which can be read without torch, and for state.pkl."""
+        """Returns facts for the manifest, which can be read without torch, and state for state.pkl."""
         run = self.run
         facts = {
             "conditions": run.conditions,
@@ -127,7 +125,7 @@ class RunState:
         }
 
     def _load_record(self, checkpoint: Checkpoint) -> list[str]:
-        """Returns what the run knew to be unsaved."""
+        """Returns a problem for each piece of state that the run knew it could not save."""
         run, facts, state = self.run, checkpoint.manifest, checkpoint.state
         run.exactness.inexact_reasons = list(facts["inexact_reasons"])
         run.twin, run.extended_from = facts["twin"] and Origin(**facts["twin"]), facts["extended_from"]
@@ -135,7 +133,7 @@ class RunState:
         run.engine_fallbacks = state["engine_fallbacks"]
         return [f"{what} could not be saved" for what in state["unsaved"]]
 
-    # The logs. Their files were cut back when the history was opened.
+    # The logs, whose files were already cut back to the checkpoint when the history was opened
 
     def _save_history(self) -> dict[str, Any]:
         return {"history": self.run.history.state_dict(), "env_of_episodes": self.run.pool.episodes.envs}
@@ -157,7 +155,7 @@ class RunState:
         model_state.load_parameters(self.run.model, store.read_bytes(checkpoint.path / MODEL))
         for name, parameter in self.run.model.policy.named_parameters():
             if name in checkpoint.state["shared_weights"]:
-                parameter.share_memory_()  # which keeps the fast engine out, as it did before
+                parameter.share_memory_()  # so that the fast engine falls back, as before the resume
 
     # The envs
 
@@ -166,7 +164,7 @@ class RunState:
         return {"envs": pool.journal.state_dict(), "metrics": pool.metrics and pool.metrics.state_dict()}
 
     def load_envs(self, checkpoint: Checkpoint, restorer: EnvRestorer, *, has_changed: bool) -> Restored:
-        """`has_changed` says that the code or the machine has, so the env is not to blame if it differs."""
+        """With `has_changed`, the code or the machine differs, so a mismatch is not blamed on the env."""
         pool, saved = self.run.pool, checkpoint.state["envs"]
         if pool.metrics:
             pool.metrics.load_state_dict(checkpoint.state["metrics"])
@@ -185,19 +183,22 @@ class RunState:
         return EnvRestorer(pool.journal, pool.recipe.spec.id, mode, self.run.folder.journal, check_stop)
 
     def start_new_episodes(self, restorer: EnvRestorer, seed: int) -> None:
-        """For envs that could not go on with their open episodes."""
+        """Resets the envs, for when their open episodes could not be restored."""
         if self.buffer:
             self.buffer.truncate_open_episodes()
         restorer.start_new_episodes(lambda: model_state.start_new_episodes(self.run.model, seed))
 
-    # What takes the place of a part that was not saved
+    # The replay buffer and the normalisation statistics, which the settings may leave out of checkpoints
+
+    def _save_buffer(self, staging: Path) -> list[str]:
+        """Returns descriptions of whatever could not be saved."""
+        return self.buffer.save(staging) if self.buffer else []
 
     def _load_buffer(self, load_buffer: LoadBuffer) -> list[str]:
-        """A run whose buffer comes back too empty warms up again."""
-        model = self.run.model
+        """Returns any problem. With fewer than `learning_starts` transitions, the run warms up again."""
+        model: Any = self.run.model
         if self.buffer is None or not (problem := load_buffer(self.buffer)):
             return []
-        assert isinstance(model, OffPolicyAlgorithm) and model.replay_buffer is not None
         missing = (self.run.settings.algo.learning_starts or 0) - model.replay_buffer.size() * model.n_envs
         if missing <= 0:
             return [problem]
@@ -205,15 +206,19 @@ class RunState:
         return [f"{problem}, so the run warms up again"]
 
     def _estimate_statistics(self) -> str:
+        """Makes up for VecNormalize statistics that were not saved, and returns what it did."""
         model = self.run.model
-        normalizer, buffer = model.get_vec_normalize_env(), getattr(model, "replay_buffer", None)
+        normalizer, buffer = model.get_vec_normalize_env(), model.get_replay_buffer()
         if normalizer is None or buffer is None or not buffer.size():
             return "the normalisation statistics were not saved, and start again"
         estimate_from_buffer(normalizer, buffer)
         return "the normalisation statistics were not saved, and are estimated from the replay buffer"
 
     def _warn_of_unsaved(self, state: dict[str, Any]) -> None:
-        """What a snapshot of the envs lacks matters only once the run is too long to replay."""
+        """Warns once of state that the checkpoint lacks.
+
+        What the envs' snapshot lacks matters only once the run is too long to replay from its start.
+        """
         envs = state["envs"]
         needs_snapshot = isinstance(envs["whole"], str) and self.run.settings.env.restore != "reset"
         unsaved = state["learner"]["unsaved"] + (envs["end"]["unsaved"] if needs_snapshot else [])
@@ -226,7 +231,7 @@ class RunState:
 
 
 def _problem_with_other_workers(snapshot: dict[str, Any], workers: int) -> str | None:
-    """The number of workers matters only to an env that uses what each process has its own of."""
+    """Another worker count changes the results only of an env that uses per-process state."""
     before = snapshot["workers"]
     if snapshot["draws"] and before != workers:
         habit = "draws from the global generators"

@@ -33,28 +33,28 @@ class Boundary:
         status: Status,
         stop: StopRequest,
         on_progress: OnProgress,
-        late_steps: "StepsAfterInterruption",
+        extra_steps: "StepsAfterInterruption",
     ) -> None:
         run, settings = state.run, state.run.settings.callbacks
-        self._run, self._status, self._stop, self._late_steps = run, status, stop, late_steps
+        self._run, self._status, self._stop, self._extra_steps = run, status, stop, extra_steps
         self._best = best = BestModel(run, settings.best_model) if settings.best_model else None
         self._checkpointer = Checkpointer(state, settings.checkpoint) if settings.checkpoint else None
         self._progress = Progress(run, status, best, on_progress)
-        in_order = (
+        callbacks = (
             MetricChecks(run) if MetricChecks.is_needed(run.settings) else None,
             best,
             Evaluation(run, best, stop.check) if run.evaluator else None,
             EarlyStop(run, settings.early_stop) if settings.early_stop else None,
             Scalars(run),
-            self._checkpointer,  # after all that writes history, so that it covers this boundary's
+            self._checkpointer,  # after all that write logs, so that the checkpoint includes those
             self._progress,
             BufferMemory(run) if run.built.buffer and run.built.buffer.frame_bytes else None,
         )
-        self._callbacks = [each.at_boundary for each in in_order if each]
+        self._callbacks = [each.at_boundary for each in callbacks if each]
         self._left_at = self._lock_checked_at = time.monotonic()
 
     def at_start(self, *, must_save: bool) -> None:
-        """`must_save` is for a run that has loaded other runs' files, and should not need them again."""
+        """`must_save` saves a checkpoint at once, so that a warm start never needs its sources again."""
         if not self._checkpointer:
             self._run.pool.journal.stop()
         elif must_save:
@@ -65,23 +65,32 @@ class Boundary:
         self._status.write(self._run.folder.status_file)
 
     def before_collecting(self) -> None:
-        if self._late_steps.interruption:
-            return self._late_steps.at_boundary()
-        is_quick = time.monotonic() - self._left_at < _SECONDS_AFTER_INTERRUPTION
+        """Runs at every boundary. Raises `StopLearning` to stop early, or `Interrupted` after a signal."""
+        if self._extra_steps.interruption:
+            return self._extra_steps.at_boundary()
+        are_boundaries_frequent = time.monotonic() - self._left_at < _SECONDS_AFTER_INTERRUPTION
         if not self._run.stopped_early:
             try:
                 self._call_callbacks(is_last=False)
             except Interrupted as interruption:
-                if not (self._checkpointer and is_quick and self._late_steps.are_useful(interruption)):
+                if not (
+                    self._checkpointer
+                    and are_boundaries_frequent
+                    and self._extra_steps.are_useful(interruption)
+                ):
                     raise
-                self._late_steps.begin(interruption)
+                self._extra_steps.begin(interruption)
         if self._run.stopped_early:
             raise StopLearning
         self._left_at = time.monotonic()
         return None
 
     def at_end(self) -> None:
-        """The last checkpoint comes before the final evaluation, so that a longer run can start from it."""
+        """Saves the last checkpoint, and then evaluates and logs for the last time.
+
+        In this order the checkpoint lacks the final evaluation, which a longer run that starts from it never
+        makes.
+        """
         if self._best:
             self._best.at_boundary(self._run.model.num_timesteps, is_last=False)
         if self._checkpointer:
@@ -116,10 +125,10 @@ class Boundary:
 
 
 class StepsAfterInterruption(BaseCallback):
-    """Once an interrupted run is saved, it trains on briefly and unlogged, and notes digests of its weights.
+    """Trains an interrupted run for a moment after its checkpoint, unlogged, to record weight digests.
 
     The resume passes the same steps, and shows that it is exact by matching those digests. As a context
-    manager around `learn`, this raises the interruption however `learn` ends.
+    manager around `learn`, this object raises the interruption however `learn` ends.
     """
 
     def __init__(self, run: Run) -> None:
@@ -135,18 +144,20 @@ class StepsAfterInterruption(BaseCallback):
     def __exit__(self, error_class: type[BaseException] | None, *details: object) -> None:
         if self.interruption:
             self._run.model.logger.output_formats = self._log_writers
-            if error_class is None or issubclass(error_class, Exception):  # a resume will meet that error too
+            if error_class is None or issubclass(
+                error_class, Exception
+            ):  # a resume will meet the error again
                 raise self.interruption from None
 
     def are_useful(self, interruption: Interrupted) -> bool:
+        """Whether new digests could show a resume to be exact."""
         run, exactness = self._run, self._run.exactness
         is_settled = exactness.inexact_reasons or exactness.digests.has_more_to_match or run.stopped_early
-        will_resume_exactly = run.settings.env.restore != "reset" and not isinstance(
-            interruption, TrialPruned
-        )
-        return will_resume_exactly and not is_settled
+        is_pruned = isinstance(interruption, TrialPruned)
+        return run.settings.env.restore != "reset" and not is_pruned and not is_settled
 
     def begin(self, interruption: Interrupted) -> None:
+        """Holds back the interruption, and turns off the logs."""
         model = self._run.model
         self.interruption, self._deadline = interruption, time.monotonic() + _SECONDS_AFTER_INTERRUPTION
         self._updates_before = update_count(model)
@@ -154,7 +165,7 @@ class StepsAfterInterruption(BaseCallback):
         self._run.pool.on_episode = self._note_episode
 
     def at_boundary(self) -> None:
-        """An update and an episode's end are enough, since between them they use most of a run's state."""
+        """Stops after one update and one episode's end, which together use most of a run's state."""
         assert self.interruption is not None
         is_enough = self._has_ended_an_episode and update_count(self._run.model) > self._updates_before
         self._run.exactness.digests.at_boundary(always=is_enough)

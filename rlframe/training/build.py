@@ -1,18 +1,17 @@
 """Building a run's parts from its settings. Bad input fails here, before anything is written."""
 
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
+from gymnasium import spaces
 
 from rlframe.algos.build import algorithm_class, build_model
 from rlframe.callbacks.collected_data import check_reset_steps_can_be_left_out
-from rlframe.callbacks.evaluation import keep_evaluations_apart
-from rlframe.checkpoint.exactness import current_conditions, default_threads
+from rlframe.callbacks.user_callbacks import build_user_callbacks
+from rlframe.checkpoint.exactness import current_conditions
 from rlframe.checkpoint.run import Parts
 from rlframe.config.job import revealed
 from rlframe.config.schema import Settings
@@ -26,11 +25,12 @@ from rlframe.envs.pool import EnvPool
 from rlframe.envs.rendering import check_renders, prepare_rendering
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
-from rlframe.envs.vec_wrappers import wrap_for_training
-from rlframe.errors import UsageError, about
+from rlframe.envs.vec_wrappers import has_images, wrap_for_training
+from rlframe.errors import about
 from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.model_zip import spaces_if_readable
 from rlframe.runs.folder import MODEL, RunFolder
+from rlframe.system.resources import MAX_DEFAULT_THREADS, usable_cpus
 from rlframe.warmstart.start import Start
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
     """Builds the evaluator, the envs, the model and the user's callbacks, and closes them on leaving."""
     start = start or Start()
     earlier, resumed = start.conditions, start.checkpoint_path
-    stored, settings = settings, revealed(settings)  # the run keeps the placeholders, for all that it writes
+    stored, settings = settings, revealed(settings)  # `stored` has placeholders in place of secrets
     if settings.wandb.project:
         require_extra("wandb", ["wandb"], "wandb.project")
     eval_env = settings.env
@@ -51,16 +51,18 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
             check_renders(settings.env)
         eval_env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | rendering})
     recipe = make_recipe(settings.env)
-    own = [locate(spec["_target_"], f"callbacks.{name}") for name, spec in settings.callbacks.own.items()]
+    callback_classes = [
+        locate(spec["_target_"], f"callbacks.{name}") for name, spec in settings.callbacks.own.items()
+    ]
     if earlier and settings.env.workers in ("auto", earlier["workers"]):
         workers = earlier["workers"]
     else:
-        workers = choose_workers(recipe, settings.env, own).processes
+        workers = choose_workers(recipe, settings.env, callback_classes).processes
     env_seed = first_seed(settings.seed, Stream.TRAIN)
 
     with ExitStack() as stack:
         evaluator = None
-        if evaluation := settings.callbacks.eval:  # first, while no env has left a trace on this process
+        if evaluation := settings.callbacks.eval:  # first, before training envs change any shared state
             evaluator = Evaluator(eval_env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
             stack.callback(evaluator.close)
             evaluator.check_fits_beside_training()
@@ -74,8 +76,8 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
         stack.callback(env.close)
         if evaluator:
             _check_evaluation_env(evaluator, pool, is_resumed=bool(resumed))
-            if not earlier and (doubt := evaluator.try_env()):
-                log.warning(doubt)
+            if not earlier and (warning := evaluator.try_env()):
+                log.warning(warning)
             if records_video:
                 evaluator.try_rendering()
         if pool.description.has_reset_steps:
@@ -83,7 +85,7 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
 
         threads = settings.threads
         if threads == "auto":
-            threads = earlier["threads"] if earlier else default_threads(env.observation_space)
+            threads = earlier["threads"] if earlier else _default_threads(env.observation_space)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
 
@@ -91,33 +93,16 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
         built = build_model(
             settings, env, recipe.max_episode_steps, start.starting_point, earlier.get("device")
         )
-        env.seed(env_seed)  # SB3 has just set `seed + i`
+        env.seed(env_seed)  # in place of the `seed + i` that SB3's constructor has set
         for name, spec in settings.callbacks.own.items():
-            factory(spec, f"callbacks.{name}")
-        callbacks = {} if settings.wandb.project else own_callbacks(settings)
+            factory(spec, f"callbacks.{name}")  # checks the arguments, even if building has to wait for W&B
+        callbacks = {} if settings.wandb.project else build_user_callbacks(settings)
         conditions = current_conditions(built, pool)
         yield Parts(stored, built, pool, evaluator, callbacks, conditions, start.starting_point)
 
 
-def own_callbacks(settings: Settings) -> dict[str, BaseCallback]:
-    """With wandb.project this waits until W&B's run is open, since W&B's callback needs that."""
-    callbacks = {}
-    for name, spec in settings.callbacks.own.items():
-        try:
-            callbacks[name] = factory(spec, f"callbacks.{name}")()
-        except Exception as error:
-            wandb = sys.modules.get("wandb")
-            if not (wandb and type(error) is wandb.Error and wandb.run is None):
-                raise
-            raise UsageError(f"callbacks.{name} needs a run of W&B. Add wandb.project=NAME.") from None
-        if not isinstance(callbacks[name], BaseCallback):
-            raise UsageError(f"callbacks.{name}: {spec['_target_']} does not give an SB3 BaseCallback.")
-        keep_evaluations_apart(callbacks[name], settings)
-    return callbacks
-
-
 def _saved_spaces(settings: Settings, resumed: Path | None) -> Spaces | None:
-    """Those of the model whose weights this run is about to load."""
+    """The spaces of the model whose weights this run is about to load, if any."""
     if resumed:
         return spaces_if_readable(resumed / MODEL)
     if source := settings.continue_from:
@@ -133,3 +118,8 @@ def _check_evaluation_env(evaluator: Evaluator, training: EnvPool, *, is_resumed
         check_env_suits(spaces_of(training.description), spaces_of(description), fix)
         if not is_resumed:
             refuse_unsaved_statistics(description.warnings)
+
+
+def _default_threads(observation_space: spaces.Space) -> int:
+    """torch's results depend on its thread count, so runs use one thread. CNNs would be too slow on one."""
+    return min(usable_cpus(), MAX_DEFAULT_THREADS) if has_images(observation_space) else 1

@@ -1,4 +1,4 @@
-"""What `check` asks of a whole run: a short version of it is trained, killed and resumed in new processes."""
+"""The rehearsal of `check`: a short version of a run is trained, killed and resumed in new processes."""
 
 import json
 import os
@@ -30,11 +30,13 @@ from rlframe.training.run import run_job
 
 _KILL_AT = "RLFRAME_REHEARSAL_KILL_AT"
 _PATH_ARGUMENTS = ("save_path", "best_model_save_path", "log_path", "model_save_path")  # of stock callbacks
-_MOST_ENVS, _UPDATES = 2, 30
-_FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS, _SECONDS_A_PART = 32, 250, 1_500, 1.0
+_MAX_ENVS, _UPDATES = 2, 30
+_MIN_STEPS, _USUAL_STEPS, _MAX_STEPS, _SECONDS_PER_PART = 32, 250, 1_500, 1.0
 
 
 class KillAt(BaseCallback):
+    """Kills its process at the step that an environment variable gives."""
+
     def _on_step(self) -> bool:
         if self.num_timesteps >= float(os.environ.get(_KILL_AT, "inf")):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -42,27 +44,31 @@ class KillAt(BaseCallback):
 
 
 class Rehearsal:
-    """Four parts, each of an episode or more, and ending in a checkpoint. The kill is in the third."""
+    """A short run in four equal parts, each ending in a checkpoint. The kill comes in the third part.
+
+    A part lasts at least an episode, where that is affordable. Call `train` first, since the other checks use
+    the folders that it leaves.
+    """
 
     def __init__(self, job: Job, trial: Trial, max_episode_steps: int | None, scratch: Path) -> None:
         self._full, self._scratch = job.settings, scratch
-        self._seconds_a_step = trial.seconds / max(trial.steps, 1)
+        self._seconds_per_step = trial.seconds / max(trial.steps, 1)
         self._is_vector = make_recipe(job.settings.env).is_vector
-        n = job.settings.env.n if self._is_vector else min(job.settings.env.n, _MOST_ENVS)
-        affordable = min(_MOST_STEPS, int(_SECONDS_A_PART / n / self._seconds_a_step))
+        n = job.settings.env.n if self._is_vector else min(job.settings.env.n, _MAX_ENVS)
+        affordable = min(_MAX_STEPS, int(_SECONDS_PER_PART / n / self._seconds_per_step))
         episode = trial.steps / max(trial.episodes, 1)
-        steps = max(_FEWEST_STEPS, min(affordable, max(_USUAL_STEPS, int(1.2 * episode) + 1)))
+        steps = max(_MIN_STEPS, min(affordable, max(_USUAL_STEPS, int(1.2 * episode) + 1)))
         self._part = n * 2 * -(-steps // 2)  # two rollouts
         settings = _shortened(job.settings, n, self._part, max_episode_steps or 0)
-        settings = _writing_to(scratch / "callbacks", settings)
-        if max_episode_steps and not self._is_vector:  # callbacks.eval.max_steps would not cut such an env
+        settings = _with_callback_paths_in(scratch / "callbacks", settings)
+        if max_episode_steps and not self._is_vector:  # eval.max_steps does not apply to such an env
             limit = {"max_episode_steps": min(max_episode_steps, self._part // n)}
             env = settings.env.model_copy(update={"eval_kwargs": settings.env.eval_kwargs | limit})
             settings = settings.model_copy(update={"env": env})
         self._job = replace(job, settings=settings, composed=None)
 
     def train(self) -> Verdict:
-        """Once undisturbed, and once until the kill."""
+        """Trains once to the end and once until the kill, and compares the weights of the two runs."""
         for name, kill_at in (("whole", None), ("killed", 2.75 * self._part)):
             if failure := self._run(name, "auto", kill_at):
                 return failure
@@ -82,6 +88,7 @@ class Rehearsal:
         return self._folder("whole").final.is_dir() and self._folder("killed").path.is_dir()
 
     def evaluate(self) -> Verdict:
+        """Scores the final policy three times, with one env and with several, and expects equal returns."""
         settings = self._job.settings
         if settings.callbacks.eval is None:
             return Verdict("note", "this run has no evaluation")
@@ -102,7 +109,7 @@ class Rehearsal:
         )
 
     def doubts_about_scores(self) -> Iterator[Verdict]:
-        """What training would warn of."""
+        """The warnings about misleading scores that a real run would give."""
         settings = self._job.settings
         with closing(Evaluator(settings.env, settings.callbacks.eval or EvalSettings(), 0, 0)) as evaluator:
             doubts = dict.fromkeys(evaluator.pool.description.warnings, "FAIL")
@@ -112,6 +119,7 @@ class Rehearsal:
             yield Verdict(outcome, doubt.replace(". ", ".\n"))  # type: ignore[arg-type]
 
     def resume(self, method: str) -> Verdict:
+        """Resumes a copy of the killed run with `env.restore=method`, and compares it with the whole run."""
         shutil.copytree(self._folder("killed").path, self._folder(method).path)
         if failure := self._run(method, method):
             return failure
@@ -119,16 +127,16 @@ class Rehearsal:
         if not status["exact"]:
             finding, _, fix = "; ".join(status["inexact_reasons"]).partition(". ")
             fix = re.split(r"[;.] `rlframe check`", fix)[0]
-            return self._if_it_matters(method, finding, fix.rstrip(". ") + "." if fix else None)
+            return self._verdict_on_resume(method, finding, fix.rstrip(". ") + "." if fix else None)
         if _weights(self._folder(method).final) != _weights(self._folder("whole").final):
-            return self._if_it_matters(method, "the resumed run ended with other weights", None)
+            return self._verdict_on_resume(method, "the resumed run ended with other weights", None)
         transitions = (status["verified"] or {}).get("env_transitions", 0)
         return Verdict("ok", f"{transitions:,} transitions matched, and so did the final weights")
 
-    def _if_it_matters(self, method: str, finding: str, fix: str | None) -> Verdict:
-        """A way of resuming that the real run will never need is no fault."""
+    def _verdict_on_resume(self, method: str, finding: str, fix: str | None) -> Verdict:
+        """A failed way of resuming is only a note if the real run will never use it."""
         fix = fix or "Give state_dict and load_state_dict to whatever holds state that a pickle cannot."
-        mode, seconds = self._full.env.restore, self._full.total_timesteps * self._seconds_a_step
+        mode, seconds = self._full.env.restore, self._full.total_timesteps * self._seconds_per_step
         if mode not in ("auto", method):
             return Verdict("note", f"{finding}. With env.restore={mode} that does not matter")
         if (mode, method) == ("auto", "snapshot") and seconds < REPLAY_LIMIT_SECONDS / 2:
@@ -141,7 +149,7 @@ class Rehearsal:
         return RunFolder(self._scratch / name)
 
     def _run(self, name: str, restore: str, kill_at: float | None = None) -> Verdict | None:
-        """Returns what went wrong."""
+        """Trains in a new process, in the folder `name`. Returns a verdict only if that fails."""
         env = self._job.settings.env.model_copy(update={"restore": restore})
         settings = self._job.settings.model_copy(update={"env": env, "output_dir": str(self._scratch)})
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), _KILL_AT: str(kill_at or "inf")}
@@ -152,14 +160,15 @@ class Rehearsal:
             capture_output=True,
         )
         errors = done.stderr.decode(errors="replace").strip()
-        if done.returncode == UsageError.exit_code:
-            raise UsageError(errors.rpartition("Error: ")[2])
+        if done.returncode == UsageError.exit_code and _error_file(self._folder(name)).exists():
+            raise UsageError(_error_file(self._folder(name)).read_text())
         if done.returncode == 0 or (kill_at and done.returncode == -signal.SIGKILL):
             return None
         return Verdict("FAIL", f"the run ended with exit code {done.returncode}:\n{errors[-4_000:]}")
 
 
 def _shortened(settings: Settings, n: int, part: int, max_episode_steps: int) -> Settings:
+    """The settings for four parts of `part` transitions in `n` envs, with few updates and a small buffer."""
     values, total = settings.to_dict(), 4 * part
     values |= {"total_timesteps": total, "continue_from": None, "restart": False, "wandb": {}}
     algo, env, callbacks = values["algo"], values["env"], values["callbacks"]
@@ -200,7 +209,7 @@ def _shortened(settings: Settings, n: int, part: int, max_episode_steps: int) ->
     return Settings.from_dict(values)
 
 
-def _writing_to(folder: Path, settings: Settings) -> Settings:
+def _with_callback_paths_in(folder: Path, settings: Settings) -> Settings:
     """Points the paths that callbacks save to into `folder`, away from the files of real runs."""
 
     def redirected(value: Any) -> Any:
@@ -215,6 +224,11 @@ def _writing_to(folder: Path, settings: Settings) -> Settings:
     return Settings.from_dict(values | {"callbacks": redirected(values["callbacks"])})
 
 
+def _error_file(folder: RunFolder) -> Path:
+    """Where a rehearsal's process leaves its error message, apart from whatever the user's code prints."""
+    return folder.path.with_suffix(".error")
+
+
 def _weights(folder: Path) -> bytes:
     with zipfile.ZipFile(folder / MODEL) as archive:
         return archive.read("policy.pth")
@@ -225,4 +239,5 @@ if __name__ == "__main__":
         run_job(pickle.load(sys.stdin.buffer), RunFolder(sys.argv[1]))
     except RlframeError as error:
         print(f"Error: {error}", file=sys.stderr)
+        _error_file(RunFolder(sys.argv[1])).write_text(str(error))
         sys.exit(error.exit_code)

@@ -1,6 +1,6 @@
-"""The life of a run folder: claim it, train in it, and leave its status true.
+"""The life of a run folder: lock it, train in it, and leave its status.json accurate however training ends.
 
-torch is imported only once there is training to do.
+torch is imported only once there is training to do, so a finished run answers at once.
 """
 
 import gc
@@ -57,7 +57,8 @@ def run_job(
     job = with_stored_retention(job, folder)
     begin_run(job.settings.to_dict())
     status = _read_status(folder)
-    if status is None or status.state != "finished":  # which needs no lock, so the folder may be read-only
+    # A finished run is reported without the lock, so that its folder may be read-only.
+    if status is None or status.state != "finished":
         with ignoring_output_errors(), StopRequest() as stop, folder.claimed(), env_override(job.env_set):
             status = _read_status(folder)
             if status is None or status.state != "finished":
@@ -77,13 +78,13 @@ def _train(
     on_progress: OnProgress,
 ) -> Status:
     status = found or Status.of_new_run(job.settings, folder.path)
-    with logging_to(folder.log_file), known_to_slurm(folder), _recording_the_end(folder, status, job):
+    with logging_to(folder.log_file), known_to_slurm(folder), _recording_failures(folder, status, job):
         python_objects.pickled_env(job.settings.env.id)
         folder.clean_up()
         set_unresumable_progress_aside(folder, status)
         store_inputs(folder, job, project)
         folder.write_hydra_files(job)
-        with _importing_quickly():
+        with _without_garbage_collection():
             from rlframe.training.trainer import train
 
         with recording(folder, job.settings):
@@ -94,8 +95,8 @@ def _train(
 
 
 @contextmanager
-def _importing_quickly() -> Iterator[None]:
-    """The collector would walk torch's new objects again and again, for a second, and find nothing."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Saves a second on importing torch, whose new objects the collector would scan again and again."""
     is_worth_it = gc.isenabled() and not gc.get_freeze_count() and "torch" not in sys.modules
     if is_worth_it:
         gc.disable()
@@ -104,21 +105,22 @@ def _importing_quickly() -> Iterator[None]:
     finally:
         if is_worth_it:
             gc.freeze()
-            gc.unfreeze()  # which leaves them in the oldest generation
+            gc.unfreeze()  # this moves the new objects to the oldest generation
             gc.enable()
 
 
 @contextmanager
-def _recording_the_end(folder: RunFolder, status: Status, job: Job) -> Iterator[None]:
+def _recording_failures(folder: RunFolder, status: Status, job: Job) -> Iterator[None]:
+    """Writes any interruption or error inside the block to status.json, and raises it again."""
     was = status.state
     try:
         yield
     except RunHeldError:
-        raise  # status.json is the other process's by now
+        raise  # another process holds the run, and status.json is its file now
     except BaseException as caught:
         error = _explained(caught, folder) if isinstance(caught, OSError) else caught
         if isinstance(error, UsageError) and status.state == was and was != "queued":
-            raise  # bad input such as a missing device: the run is as it was
+            raise  # bad input, such as a missing device, has left the run unchanged
         if isinstance(error, Interrupted):
             error.run = folder.path
         if isinstance(error, TrialPruned):
@@ -149,7 +151,7 @@ def _what_was_kept(folder: RunFolder, job: Job) -> str:
 
 
 def _explained(error: OSError, folder: RunFolder) -> BaseException:
-    """A message for trouble with the run's own files. An error in the user's code stays as it is."""
+    """Turns an error about the run's own files into advice, and returns any other error unchanged."""
     is_ours = store.is_storage_error(error) or str(error.filename).startswith(str(folder.path))
     if isinstance(error, FileNotFoundError) and is_ours and not os.path.lexists(folder.lock_file):
         return RunError(

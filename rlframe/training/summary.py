@@ -22,10 +22,10 @@ def opening_summary(parts: Parts, folder: RunFolder) -> str:
     hosts = f"in {plural(parts.pool.workers, 'worker')}" if parts.pool.workers else "in-process"
     best = settings.callbacks.best_model
     threads = plural(built.engine.threads if built.engine else conditions["threads"], "thread")
-    is_held_back = (
+    has_idle_cores = (
         settings.threads == "auto" and not built.engine and conditions["threads"] == 1 < usable_cpus()
     )
-    if is_held_back and is_wide(built.model):
+    if has_idle_cores and is_wide(built.model):
         threads += " (with idle cores, networks this wide gain from threads=2)"
     device = conditions["device"] + (f" ({built.why_this_device})" if built.why_this_device else "")
     rows = {
@@ -46,6 +46,7 @@ def opening_summary(parts: Parts, folder: RunFolder) -> str:
 
 
 def notes_on_envs(parts: Parts) -> list[str]:
+    """Remarks on settings that suit the env badly, and on how rlframe has adapted the env."""
     settings, env, notes = parts.settings, parts.pool.description, []
     n, steps = settings.env.n, (settings.total_timesteps - parts.starting_point.step) // settings.env.n
     if n > 1 and env.max_episode_steps and steps < (needed := _FEW_EPISODES * env.max_episode_steps):
@@ -55,12 +56,12 @@ def notes_on_envs(parts: Parts) -> list[str]:
             f"so the policy sees few whole ones. For {_FEW_EPISODES} each, raise total_timesteps to "
             f"{parts.starting_point.step + needed * n:,}{fewer}."
         )
-    cut = settings.callbacks.eval and settings.callbacks.eval.max_steps
+    max_steps = settings.callbacks.eval and settings.callbacks.eval.max_steps
     limit = parts.evaluator and parts.evaluator.pool.description.max_episode_steps
-    if cut and limit and cut < limit and cut != EvalSettings().max_steps:
+    if max_steps and limit and max_steps < limit and max_steps != EvalSettings().max_steps:
         notes.append(
-            f"callbacks.eval.max_steps={cut} cuts only an env with no limit of its own, and this one has "
-            f"{limit:,} steps. For shorter evaluations, set env.eval_kwargs.max_episode_steps."
+            f"callbacks.eval.max_steps={max_steps} cuts only an env with no limit of its own, and this "
+            f"one has {limit:,} steps. For shorter evaluations, set env.eval_kwargs.max_episode_steps."
         )
     if env.has_reset_steps:
         notes.append(
@@ -74,7 +75,7 @@ def notes_on_envs(parts: Parts) -> list[str]:
             f"the model acts in {seen}, which is converted to the env's {own}. rlframe.load and export "
             "convert too, and stock SB3 does not."
         )
-    elif is_integer_box(seen):
+    elif is_integer_box(seen):  # only a resumed run keeps such a space, from its saved model
         notes.append(
             f"this run began with a replay buffer for {seen}, which cannot hold the actions that are played, "
             "so it learns from wrong data. Add restart=true to train it correctly."

@@ -12,7 +12,7 @@ from functools import partial
 from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.callbacks.collected_data import PlayedActions, ResetSteps
-from rlframe.callbacks.user_callbacks import OwnCallbacks, OwnLearnCheck
+from rlframe.callbacks.user_callbacks import CustomLearnCheck, UserCallbacks, build_user_callbacks
 from rlframe.checkpoint.exactness import Exactness
 from rlframe.checkpoint.files import newest_good_checkpoint
 from rlframe.checkpoint.model import refuse_if_diverged
@@ -30,7 +30,7 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.status import OnProgress, Status
 from rlframe.system.signals import StopRequest
 from rlframe.training.boundary import Boundary, StepsAfterInterruption
-from rlframe.training.build import build, own_callbacks
+from rlframe.training.build import build
 from rlframe.training.summary import notes_on_envs, opening_summary
 from rlframe.warmstart.extend import UnfitTwinError, choose_twin
 from rlframe.warmstart.start import Resume, Start, WarmStart, has_sources
@@ -50,7 +50,7 @@ def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_pro
                     return trainer(_choose_start(settings, folder)).train()
                 except UnfitTwinError as error:
                     log.info(str(error))
-                return trainer(_first_start(settings)).train()
+                return trainer(_start_without_checkpoint(settings)).train()
         except Exception as error:
             if not _may_restart(error, restart, settings, stop):
                 raise
@@ -59,17 +59,18 @@ def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_pro
 
 
 def _choose_start(settings: Settings, folder: RunFolder) -> Start:
+    """Prefers the run's own checkpoint, then a shorter twin, then the sources in its settings."""
     if checkpoint := newest_good_checkpoint(folder):
         return Resume(checkpoint)
-    return choose_twin(settings, folder) or _first_start(settings)
+    return choose_twin(settings, folder) or _start_without_checkpoint(settings)
 
 
-def _first_start(settings: Settings) -> Start:
+def _start_without_checkpoint(settings: Settings) -> Start:
     return WarmStart(settings) if has_sources(settings) else Start()
 
 
 class Trainer:
-    """Takes a run from one start to its end, or to an interruption."""
+    """Takes a run from one `Start` to its end, or to an interruption."""
 
     def __init__(
         self,
@@ -84,15 +85,15 @@ class Trainer:
         self._on_progress, self._start = on_progress, start
         self._resources = ExitStack()
         self._boundary: Boundary | None = None
-        # To build the run a second time in this process, the user's classes and modules must be as new.
-        self._may_build_again = bool(job.settings.env.max_restarts) or start.may_be_given_up
+        # A second build in this process must find the user's classes and modules as they were at first.
+        self._may_build_again = bool(job.settings.env.max_restarts) or start.may_be_abandoned
         self._undo_changes: list[Callable[[], None]] = []
 
     def train(self) -> None:
         try:
             with self._resources:
                 run = self._build()
-                self._learn(run)  # which first calls `_restore`
+                self._learn(run)  # calls `_restore` before the first step
                 self._finish(run)
         except BaseException:
             for undo in reversed(self._undo_changes):
@@ -100,7 +101,7 @@ class Trainer:
             raise
 
     def _build(self) -> Run:
-        """Bad input fails in the first half, before anything is written."""
+        """Builds and checks the parts, so that bad input fails before anything is written. Opens the logs."""
         job, folder, start = self._job, self._folder, self._start
         parts = self._resources.enter_context(build(job.settings, start))
         if self._may_build_again:
@@ -115,7 +116,7 @@ class Trainer:
         if not start.is_resume:
             history.write_settings(self._status.swept or job.overrides)
         if job.settings.wandb.project:  # the history has just opened the run that W&B's callback needs
-            parts.callbacks.update(own_callbacks(job.settings))
+            parts.callbacks.update(build_user_callbacks(job.settings))
         return Run(
             **vars(parts),
             folder=folder,
@@ -123,33 +124,34 @@ class Trainer:
             exactness=Exactness(folder.digests_file, parts.model),
         )
 
-    def _restore(self, run: Run, late_steps: StepsAfterInterruption) -> None:
-        """Runs inside SB3's `learn`, once that has reset the envs and the counters and started the callbacks.
+    def _restore(self, run: Run, extra_steps: StepsAfterInterruption) -> None:
+        """Loads what the run starts from, and sets up the built-in callbacks.
 
-        Anything that was restored earlier would be overwritten by those steps.
+        This runs inside SB3's `learn`, once that has reset the envs and the counters and started the
+        callbacks. Those steps would overwrite anything that was restored earlier.
         """
         state = RunState(run)
         if self._may_build_again:
             self._undo_changes.append(state.learner.remember_shared_state())
         self._start.restore(state, self._stop.check)
-        self._boundary = Boundary(state, self._status, self._stop, self._on_progress, late_steps)
+        self._boundary = Boundary(state, self._status, self._stop, self._on_progress, extra_steps)
         self._resources.callback(self._boundary.close)
         self._boundary.at_start(must_save=self._start.has_sources)
 
     def _learn(self, run: Run) -> None:
-        model, total, late_steps = run.model, run.settings.total_timesteps, StepsAfterInterruption(run)
-        callbacks = [*_sb3_callbacks(run), late_steps]
+        model, total, extra_steps = run.model, run.settings.total_timesteps, StepsAfterInterruption(run)
+        callbacks = [*_sb3_callbacks(run), extra_steps]
         try:
-            with late_steps:
+            with extra_steps:
                 model.learn_in_run(
                     total,
-                    [OwnLearnCheck(run, callbacks), *callbacks],
-                    at_start=partial(self._restore, run, late_steps),
+                    [CustomLearnCheck(run, callbacks), *callbacks],
+                    at_start=partial(self._restore, run, extra_steps),
                     at_boundary=self._at_boundary,
                 )
         except (RlframeError, UnfitTwinError) as error:
             if isinstance(error, UsageError) and model.num_timesteps > self._start.step:
-                raise RunError(str(error)) from None  # bad input would leave no folder, and this is a run
+                raise RunError(str(error)) from None  # training has begun, so keep the folder
             raise
         except Exception:
             refuse_if_diverged(model)  # torch reports NaN as a puzzling ValueError
@@ -169,6 +171,7 @@ class Trainer:
 
     @store.retrying
     def _finish(self, run: Run) -> None:
+        """Commits final/, and marks the run as finished."""
         refuse_if_diverged(run.model)
         finished = self._status.model_copy()
         finished.mark_finished()
@@ -198,19 +201,19 @@ class Trainer:
 
 
 def _sb3_callbacks(run: Run) -> list[BaseCallback]:
-    """Those that mend the collected data come before the user's, which then see it as it is stored."""
+    """Callbacks that correct the collected data come first, so that the user's callbacks see it as stored."""
     callbacks: list[BaseCallback] = []
     if PlayedActions.is_needed(run.model):
         callbacks.append(PlayedActions())
     if run.pool.description.has_reset_steps:
         callbacks.append(ResetSteps(run.settings.seed))
     if run.callbacks:
-        callbacks.append(OwnCallbacks(run.callbacks))
+        callbacks.append(UserCallbacks(run.callbacks))
     return callbacks
 
 
 def _may_restart(error: Exception, restart: int, settings: Settings, stop: StopRequest) -> bool:
-    """Only an env's failure is worth a restart. Raises the interruption if a signal came with it."""
+    """Whether an env caused the error, and restarts are left. Raises `Interrupted` after a signal."""
     env = settings.env
     if isinstance(error, UsageError) or not came_from_an_env(error):
         return False
@@ -227,7 +230,10 @@ def _may_restart(error: Exception, restart: int, settings: Settings, stop: StopR
 
 
 def _exit_at_once(folder: RunFolder, status: Status, reason: Interrupted | RunError) -> None:
-    """For an env that is stuck in native code, where no exception can reach it. This is as safe as a kill."""
+    """Ends the process when an env is stuck in native code, where no exception can reach it.
+
+    Checkpoints are committed atomically, so this is as safe as a kill.
+    """
     outlook = "The run has finished."
     if status.state != "finished":
         status.mark_interrupted() if isinstance(reason, Interrupted) else status.mark_failed(str(reason))

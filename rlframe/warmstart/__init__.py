@@ -1,1 +1,1 @@
-"""Starting a run from other runs' work: continue_from, init_from, buffer.prefill and a shorter twin."""
+"""How a run starts: afresh, from its own checkpoint, or from other runs' work. Read `start.py` first."""

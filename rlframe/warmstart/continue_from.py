@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def has_same_envs(old: Settings, new: Settings) -> bool:
+    """Whether two runs build the same envs from the same seed, so that open episodes can go on."""
     outside = {key.removeprefix("env.") for key in keys_with(Role.OUTSIDE_IDENTITY) if key.startswith("env.")}
     envs = [each.env.model_dump(exclude=outside) for each in (old, new)]
     return envs[0] == envs[1] and old.seed == new.seed
@@ -53,6 +54,8 @@ def _check_normalization(was: bool, now: bool) -> None:
 
 
 class Continuation:
+    """Checks another run's checkpoint against the model when it is made, and loads it in `restore`."""
+
     def __init__(self, source: SourceRun, model: Algorithm) -> None:
         self._source = source
         self._weights = SavedWeights(source.checkpoint / MODEL, model)
@@ -78,7 +81,7 @@ class Continuation:
             self._statistics = read_statistics(file, normalizer)
 
     def restore(self, state: RunState, check_stop: Callable[[], None]) -> None:
-        """Call once `learn` has set itself up and the buffer is filled."""
+        """Call once `learn` has set itself up and the replay buffer is filled."""
         run = state.run
         model, old, new = run.model, self._source.settings, run.settings
         checkpoint = Checkpoint(self._source.checkpoint, self._source.manifest)
@@ -99,11 +102,11 @@ class Continuation:
         state.start_new_episodes(restorer, seed)
 
     def _restore_envs(self, state: RunState, checkpoint: Checkpoint, restorer: EnvRestorer) -> bool:
-        """Returns whether they are back in their episodes."""
+        """Returns whether the envs are back in the middle of their episodes."""
         run = state.run
         source, normalizer = self._source, run.model.get_vec_normalize_env()
         lacks_statistics = normalizer is not None and not (source.checkpoint / STATISTICS).exists()
-        # A run may have been stopped by a callback, after the envs had stepped and before the model saw it.
+        # A callback may have stopped the run after the envs had stepped, and before the model stored that.
         if (
             not has_same_envs(source.settings, run.settings)
             or lacks_statistics
@@ -117,6 +120,7 @@ class Continuation:
         return restored.method != "reset"
 
     def _restore_learner(self, state: RunState, checkpoint: Checkpoint, mid_episode: bool) -> None:
+        """Loads those parts of the learner's state that are still valid under the new settings."""
         run = state.run
         model, old, new = run.model, self._source.settings, run.settings
         same_callbacks = old.callbacks.own == new.callbacks.own
@@ -139,15 +143,15 @@ class Continuation:
             return carries(attribute) if part == "model" else valid.get(part, same_callbacks)
 
         normalizer = model.get_vec_normalize_env()
-        gamma = normalizer.gamma if normalizer else None  # which follows algo.gamma
+        gamma = normalizer.gamma if normalizer else None  # keep this run's, which follows algo.gamma
         for problem in state.learner.load_state_dict(checkpoint.state["learner"], wanted):
             log.warning(f"continue_from: {problem}.")
         if normalizer and gamma is not None:
             normalizer.gamma = gamma
-        model_state.count_from_here(model)
+        model_state.count_steps_from_here(model)
 
     def _restore_statistics(self, run: Run) -> None:
-        normalizer, buffer = run.model.get_vec_normalize_env(), getattr(run.model, "replay_buffer", None)
+        normalizer, buffer = run.model.get_vec_normalize_env(), run.model.get_replay_buffer()
         if normalizer is None:
             return
         if self._statistics is not None:
@@ -158,4 +162,4 @@ class Continuation:
                 "continue_from has no normalisation statistics, so they are estimated from the buffer."
             )
         else:
-            log.warning("continue_from has no statistics of its returns, so they start again.")
+            log.warning("continue_from has no statistics for normalising rewards, so those start again.")

@@ -1,14 +1,15 @@
-"""Starting from a twin. It is a resume from the twin's last checkpoint, into a folder of its own."""
+"""Starting from a *twin*: a finished run of the same settings with a smaller `total_timesteps`.
+
+This is a resume from the twin's last checkpoint, into the new run's own folder. `twin.py` finds the twin.
+"""
 
 import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
 from rlframe.callbacks.best_model import Ranking
-from rlframe.checkpoint.exactness import changes
+from rlframe.checkpoint.exactness import changed_conditions
 from rlframe.checkpoint.files import Checkpoint
 from rlframe.checkpoint.model import update_progress
 from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
@@ -36,7 +37,7 @@ class UnfitTwinError(Exception):
 
 
 def choose_twin(settings: Settings, folder: RunFolder) -> "TwinStart | None":
-    """Says why, if there is a twin and the run does not start from it."""
+    """Returns the start from the run's twin, if it has a usable one. Logs why any other twin is not used."""
     if (twin := find_twin(settings, folder)) is None:
         if settings.extend:
             log.warning(
@@ -45,7 +46,7 @@ def choose_twin(settings: Settings, folder: RunFolder) -> "TwinStart | None":
             )
         return None
     if not twin.is_taken_by(settings):
-        log.log(logging.WARNING if settings.extend else logging.INFO, _passing_over(twin, twin.advice))
+        log.log(logging.WARNING if settings.extend else logging.INFO, _twin_not_used(twin, twin.advice))
         return None
     path = twin.folder.checkpoint(twin.status.step)
     try:
@@ -55,11 +56,11 @@ def choose_twin(settings: Settings, folder: RunFolder) -> "TwinStart | None":
     except store.DamagedError as error:
         if settings.extend:
             raise UsageError(f"extend=true: {error}. Restore it from a copy, or leave out extend.") from None
-        log.warning(_passing_over(twin, f"{error}."))
+        log.warning(_twin_not_used(twin, f"{error}."))
         return None
 
 
-def _passing_over(twin: Twin, why: str) -> str:
+def _twin_not_used(twin: Twin, why: str) -> str:
     return (
         f"This run starts from step 0, and not from its twin of {twin.status.total_timesteps:,} steps, "
         f"{twin.folder}: {why}"
@@ -67,9 +68,11 @@ def _passing_over(twin: Twin, why: str) -> str:
 
 
 class TwinStart(Resume):
+    """A resume from the twin's last checkpoint. Without `extend=true`, it is abandoned unless it is exact."""
+
     is_resume = False
     has_sources = True
-    may_be_given_up = True
+    may_be_abandoned = True
 
     def __init__(self, twin: Twin, settings: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -78,10 +81,10 @@ class TwinStart(Resume):
         self._edit = Edit(describe(twin.changes), self.step) if twin.changes else None
 
     def check(self, parts: Parts) -> None:
-        self._give_up_for(changes(self.conditions, parts.conditions))
+        self._abandon_for(changed_conditions(self.conditions, parts.conditions))
         source = Source(path=str(self._checkpoint.path), digest=f"{self._twin.status.id}@{self.step}")
         grows = self._settings.buffer and self._settings.buffer.policy == "fraction"
-        if grows and isinstance(parts.model, OffPolicyAlgorithm) and parts.built.buffer:
+        if grows and parts.built.buffer:
             with about(f"extend=true: {self._twin.folder}"):
                 saved = SourceRun(source)
                 if saved.has_buffer and saved.buffer_rows()[1] != parts.built.buffer.rows_per_env:
@@ -98,33 +101,33 @@ class TwinStart(Resume):
         run, twin, settings = state.run, self._twin, self._settings
         load_buffer = partial(self._load_buffer, run.model)
         edits = [self._edit.reason] if self._edit else []
-        # A callback may have worked out its constants from the total, so those of the new run stay.
+        # A callback may have computed constants from total_timesteps, so the new run's constants are kept.
         state.load(self._checkpoint, check_stop, load_buffer=load_buffer, edits=edits, with_constants=False)
         self._checkpoint.free_memory()
         if not edits:  # with any_code=true the start is known to be inexact
-            self._give_up_for(run.exactness.inexact_reasons)
+            self._abandon_for(run.exactness.inexact_reasons)
         recording.inherit(twin.folder.read_inputs(), self._edit)
         update_progress(run.model)
         run.twin = Origin(id=twin.status.id, step=self.step)
         if twin.obstacles:
             run.extended_from = [*run.extended_from, twin.status.total_timesteps]
+            schedules = " Schedules go on from where the new total puts them."
             log.warning(
                 "This run is marked as extended, and may differ from one trained from step 0: "
-                f"{'; '.join(twin.obstacles)}."
-                + " Schedules go on from where the new total puts them."
-                * bool(dependence_on_total(settings))
+                f"{'; '.join(twin.obstacles)}.{schedules if dependence_on_total(settings) else ''}"
             )
         if settings.callbacks.best_model:
-            Ranking(run.folder, settings.callbacks.best_model).take_over(twin.folder)
+            Ranking(run.folder, settings.callbacks.best_model).copy_from_twin(twin.folder)
 
     def _load_buffer(self, model: Any, buffer: BufferState) -> str | None:
         if self._resized:
             self._resized.fill(model, buffer, quietly=True)
-            self._resized = None  # which holds a copy of the rows
+            self._resized = None  # frees its copy of the rows
             return None
         return buffer.load_from_other_run(self._checkpoint.path, self._twin.folder.buffer)
 
-    def _give_up_for(self, reasons: list[str]) -> None:
+    def _abandon_for(self, reasons: list[str]) -> None:
+        """Raises if there are reasons why the start is not exact, unless `extend=true` accepts them."""
         if reasons and not self._settings.extend:
             advice = "To go on from it all the same, add extend=true."
-            raise UnfitTwinError(_passing_over(self._twin, f"{'; '.join(reasons).rstrip('.')}. {advice}"))
+            raise UnfitTwinError(_twin_not_used(self._twin, f"{'; '.join(reasons).rstrip('.')}. {advice}"))

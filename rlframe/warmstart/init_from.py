@@ -1,9 +1,8 @@
-"""`init_from`: another model's weights, taken over under this model's hyperparameters."""
+"""`init_from`: starting from another model's weights, with this run's hyperparameters."""
 
 import inspect
 import logging
 import pickle
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,14 @@ from rlframe.policy.model_zip import find_statistics, read_description, spaces_i
 log = logging.getLogger(__name__)
 
 _SAME_NETWORK = "Give the algo, algo.policy_kwargs and algo.use_sde that it was trained with."
-# Another value of these leaves the shape of every layer as it was, and makes every output wrong.
-_UNSEEN_OPTIONS = ("activation_fn", "squash_output", "normalize_images")
-_FROM_SETTINGS = ("ent_coef_tensor",)  # saved as a variable, and yet a hyperparameter
+# With another value of these policy options, the weights would load without error and give wrong outputs.
+_OPTIONS_THAT_KEEP_SHAPES = ("activation_fn", "squash_output", "normalize_images")
+_FROM_SETTINGS = ("ent_coef_tensor",)  # SB3 saves it as a variable, but it is a hyperparameter
 
 
 class InitialWeights:
+    """The weights and normalisation statistics of `init_from`: checked when made, and loaded by `apply`."""
+
     def __init__(self, source: Source, settings: Settings, model: Algorithm) -> None:
         self._settings, self._model = settings, model
         self._path = verify(
@@ -40,8 +41,8 @@ class InitialWeights:
             self._statistics = self._read_statistics(model.get_vec_normalize_env())
 
     def apply(self) -> None:
-        names_a_start = str(self._settings.algo.ent_coef).startswith("auto_")
-        self._weights.load_networks(with_variables=not names_a_start)
+        has_initial_ent_coef = str(self._settings.algo.ent_coef).startswith("auto_")
+        self._weights.load_networks(with_variables=not has_initial_ent_coef)
         normalizer = self._model.get_vec_normalize_env()
         what = "weights" if self._statistics is None else "weights and normalisation statistics"
         log.info(f"Starting from the {what} of {self._path}.")
@@ -49,7 +50,7 @@ class InitialWeights:
             adopt_statistics(normalizer, self._statistics)
 
     def _read_statistics(self, normalizer: VecNormalize | None) -> VecNormalize | None:
-        """Refuses unless the weights will get their observations as they did in their own training."""
+        """Refuses weights that would get their observations normalised differently than in their training."""
         env = self._settings.env
         file = find_statistics(self._path, env, "Put them there as vecnormalize.pkl.")
         if file is None:
@@ -73,7 +74,7 @@ class InitialWeights:
 
 
 class SavedWeights:
-    """Refuses a model whose weights would not mean the same in `model`."""
+    """The contents of a model.zip. Refuses weights that would compute something else in `model`."""
 
     def __init__(self, zip_file: Path, model: Algorithm) -> None:
         self._model = model
@@ -88,29 +89,33 @@ class SavedWeights:
                 "it has no readable policy.pth. It must be a whole .zip from an SB3 model's save()."
             )
         self._variables = variables or {}
-        if saved := spaces_if_readable(zip_file):  # otherwise the shapes of the layers have to do
+        if saved := spaces_if_readable(zip_file):  # otherwise only the layers' shapes are compared
             check_model_suits(saved, spaces_of(model), AS_IN_TRAINING)
         _rename_old_layers(self._parameters["policy"], model.policy.state_dict())
         _check_layers(self._parameters["policy"], model.policy.state_dict(), description)
         _check_options(description.get("policy_kwargs", {}), model)
 
     def load_networks(self, *, with_variables: bool = True) -> None:
-        """The variables are what is learned outside a network, such as SAC's entropy coefficient."""
+        """`with_variables` also loads learned tensors outside the networks, such as `log_ent_coef`."""
         model = self._model
         for name, saved in self._parameters.items():
-            if isinstance(part := _part(model, name), torch.nn.Module):
+            if isinstance(part := recursive_getattr(model, name, None), torch.nn.Module):
                 part.load_state_dict(saved)
         for name, value in self._variables.items() if with_variables else ():
-            if value is not None and name not in _FROM_SETTINGS and (own := _part(model, name)) is not None:
+            own = recursive_getattr(model, name, None)
+            if value is not None and own is not None and name not in _FROM_SETTINGS:
                 with torch.no_grad():
                     own.copy_(value)
         model.after_loading_weights()
 
     def load_optimizers(self) -> list[str]:
-        """Their moments and not their settings. Returns the names of those that have to start afresh."""
+        """Loads the optimisers' moments, but not their settings.
+
+        Returns the names of the optimisers that are of another kind now, and so start without moments.
+        """
         afresh = []
         for name, saved in self._parameters.items():
-            if isinstance(optimizer := _part(self._model, name), torch.optim.Optimizer):
+            if isinstance(optimizer := recursive_getattr(self._model, name, None), torch.optim.Optimizer):
                 groups = optimizer.state_dict()["param_groups"]
                 if list(map(_kind_of_state, groups)) == list(map(_kind_of_state, saved["param_groups"])):
                     optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
@@ -119,19 +124,16 @@ class SavedWeights:
         return afresh
 
 
-def _part(model: Algorithm, name: str) -> Any:
-    with suppress(AttributeError):
-        return recursive_getattr(model, name)
-    return None
-
-
 def _kind_of_state(group: Any) -> tuple[Any, ...]:
-    """Each of these options adds a moment."""
+    """A parameter group's keys, which tell its kind of optimiser, and the options that add a moment."""
     return sorted(group), *(bool(group.get(option)) for option in ("amsgrad", "centered", "momentum"))
 
 
 def _rename_old_layers(saved: Any, own: Any) -> None:
-    """SB3 1.7 gave a shared extractor two more names, and put ARS's linear layer in a Sequential."""
+    """Updates the layer names of a model from before SB3 1.7, such as one of RL Zoo's trained agents.
+
+    SB3 1.7 gave a shared feature extractor two more names, and put ARS's linear layer in a Sequential.
+    """
     is_linear = "action_net.weight" in saved and "action_net.0.weight" in own
     for name in own.keys() - saved.keys():
         if is_linear and (old := name.replace("action_net.0.", "action_net.")) in saved:
@@ -157,7 +159,7 @@ def _check_layers(saved: Any, own: Any, description: dict[str, Any]) -> None:
 def _check_options(saved_kwargs: dict[str, Any], model: Algorithm) -> None:
     arguments = inspect.signature(type(model.policy)).parameters
     has_images = any(map(is_image_space, parts_of(model.observation_space).values()))
-    for name in _UNSEEN_OPTIONS:
+    for name in _OPTIONS_THAT_KEEP_SHAPES:
         if name not in arguments or (name == "normalize_images" and not has_images):
             continue
         theirs, ours = (

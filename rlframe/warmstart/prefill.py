@@ -1,9 +1,12 @@
-"""What a new run's buffer starts with: the buffer of the run that it continues, then `buffer.prefill`."""
+"""What a new run's replay buffer starts with: the buffer of `continue_from`, and then `buffer.prefill`.
+
+SB3's buffer is a table with a row for each step and a column for each env. Transitions from elsewhere have to
+be *packed* into those columns.
+"""
 
 import logging
 
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
+from rlframe.algos.base import Algorithm
 from rlframe.buffers.frames import rows_of
 from rlframe.buffers.rows import codecs_in
 from rlframe.checkpoint.replay_buffer import BufferState, damaged_segments
@@ -33,6 +36,7 @@ _KEY = "buffer.prefill"
 
 
 def read_source(source: Source, settings: Settings) -> Dataset:
+    """Reads one entry of `buffer.prefill`, in whichever format it has."""
     path = source.location if source.step is not None else verify(source, "transitions", _KEY)
     with about(f"{_KEY}: {path}"):
         if source.step is not None:
@@ -44,7 +48,7 @@ def read_source(source: Source, settings: Settings) -> Dataset:
             return read_minari(data)
         if files := arrow_files(path):
             return read_arrow_folder(files)
-        if path.suffix.lower() in (".pkl", ".pickle"):  # only a name that says so is ever unpickled
+        if path.suffix.lower() in (".pkl", ".pickle"):  # unpickling runs code, so never guess it
             dataset = read_pickle(path)
         elif is_hdf5(path):
             dataset = read_d4rl(path, lambda: make_recipe(settings.env).max_episode_steps)
@@ -55,7 +59,7 @@ def read_source(source: Source, settings: Settings) -> Dataset:
 
 
 def needs_whole_episodes(settings: Settings) -> bool:
-    """A plain buffer samples single rows, and never sees where an episode was cut."""
+    """Whether cutting an episode across columns matters. It does not to a buffer that samples single rows."""
     buffer = settings.buffer
     assert buffer is not None
     reads_ahead = (settings.algo.n_steps or 1) > 1 or buffer.her or buffer.target is not None
@@ -63,7 +67,7 @@ def needs_whole_episodes(settings: Settings) -> bool:
 
 
 class InitialBuffer:
-    """In three stages: read the sources, check them against the built model, and fill its buffer."""
+    """Reads the sources when made, checks them against the model in `check`, and loads them in `fill`."""
 
     def __init__(self, settings: Settings, continued: SourceRun | None) -> None:
         assert settings.buffer is not None
@@ -71,23 +75,25 @@ class InitialBuffer:
         self._continued = continued if continued and continued.has_buffer else None
         self.lost_the_buffer = continued is not None and self._continued is None
         old = self._continued and self._continued.settings.buffer
-        had = {source.digest for source in old.prefill} if old else set()
+        already_added = {source.digest for source in old.prefill} if old else set()
         self._prefill = [
             (source, read_source(source, settings))
             for source in self._buffer.prefill
-            if source.digest not in had
+            if source.digest not in already_added
         ]
         self._messages = [
             f"Note: {source.path} was in the prefill of continue_from already, and is not added again."
             for source in self._buffer.prefill
-            if source.digest in had
+            if source.digest in already_added
         ]
         self.prefilled = sum(len(dataset) for _, dataset in self._prefill)
+        """The number of transitions from `buffer.prefill`."""
         self.held = 0
+        """The number of transitions that the buffer starts with. `check` sets it."""
         self._packed: tuple[Dataset, Packing] | None = None
 
     def cells_needed(self) -> int:
-        """The capacity that would hold everything, repeats included."""
+        """The capacity that would hold all the transitions, including those repeated to fill the columns."""
         run, n = self._continued, self._settings.env.n
         with about(self._continued_name):
             rows = run.buffer_rows()[0] if run else 0
@@ -100,8 +106,9 @@ class InitialBuffer:
         breaks = joined([Dataset({}, dataset.breaks) for dataset in datasets]).breaks
         return pack(breaks, n, None, whole_episodes=needs_whole_episodes(self._settings)).rows.size
 
-    def check(self, model: OffPolicyAlgorithm, pool: EnvPool) -> None:
-        buffer, normalizer = model.replay_buffer, model.get_vec_normalize_env()
+    def check(self, model: Algorithm, pool: EnvPool) -> None:
+        """Converts the transitions for this model and packs them, or raises if they do not fit."""
+        buffer, normalizer = model.get_replay_buffer(), model.get_vec_normalize_env()
         assert buffer is not None
         env_spaces = EnvSpaces(
             pool.observation_space,
@@ -118,7 +125,7 @@ class InitialBuffer:
                 self._refuse_overflow(before, len(dataset), capacity)
             before += len(dataset)
         with about(self._continued_name):  # first, so that its frames need not be compressed again
-            datasets = self._carried(env_spaces, buffer.buffer_size)
+            datasets = self._read_continued_buffer(env_spaces, buffer.buffer_size)
         for source, dataset in self._prefill:
             with about(f"{_KEY}: {source.path}"):
                 self._preprocess(dataset, env_spaces)
@@ -130,13 +137,14 @@ class InitialBuffer:
             dataset, whole = joined(datasets), needs_whole_episodes(self._settings)
             packing = pack(dataset.breaks, buffer.n_envs, buffer.buffer_size, whole_episodes=whole)
             self._packed, self.held = (dataset, packing), packing.rows.size
-            self._explain(packing, whole, buffer.handle_timeout_termination)
+            self._note_packing(packing, whole, buffer.handle_timeout_termination)
         self._prefill = []
 
-    def fill(self, model: OffPolicyAlgorithm, state: BufferState | None, *, quietly: bool = False) -> None:
-        assert model.replay_buffer is not None
+    def fill(self, model: Algorithm, state: BufferState | None, *, quietly: bool = False) -> None:
+        buffer = model.get_replay_buffer()
+        assert buffer is not None
         if self._packed:
-            fill(model.replay_buffer, *self._packed, leave_open=self._keeps_columns)
+            fill(buffer, *self._packed, leave_open=self._keeps_columns)
         elif state and (source := self._continued) and self.held:
             problem = state.load_from_other_run(source.checkpoint, source.folder.buffer)
             if problem:
@@ -144,8 +152,8 @@ class InitialBuffer:
         for message in () if quietly else self._messages:
             log.info(message)
 
-    def finish(self, model: OffPolicyAlgorithm) -> None:
-        """Adds the prefill to whatever statistics the run has by now, and lets go of the dataset."""
+    def finish(self, model: Algorithm) -> None:
+        """Adds the prefill to the run's normalisation statistics, and frees the dataset."""
         normalizer = model.get_vec_normalize_env()
         if self._packed and self.prefilled and normalizer is not None:
             dataset, rows = self._packed[0], slice(-self.prefilled, None)
@@ -159,12 +167,12 @@ class InitialBuffer:
 
     @property
     def _keeps_columns(self) -> bool:
-        """Each env's rows stay in its column, with its open episode on top."""
+        """Whether each env's rows stay in their column, so that its open episode can go on."""
         run = self._continued
         return run is not None and run.settings.env.n == self._settings.env.n and not self.prefilled
 
-    def _carried(self, env_spaces: EnvSpaces, rows_per_env: int) -> list[Dataset]:
-        """Nothing where the saved buffer can be loaded as it is."""
+    def _read_continued_buffer(self, env_spaces: EnvSpaces, rows_per_env: int) -> list[Dataset]:
+        """The transitions of `continue_from`, or none if its saved buffer can be loaded as it is."""
         run, settings = self._continued, self._settings
         if run is None:
             return []
@@ -204,7 +212,7 @@ class InitialBuffer:
                 f"buffer.size={-(-self.prefilled // n) * n} or more, or buffer=fraction, which makes room."
             )
 
-    def _explain(self, packing: Packing, whole: bool, keeps_timeouts: bool) -> None:
+    def _note_packing(self, packing: Packing, whole: bool, keeps_timeouts: bool) -> None:
         n = self._settings.env.n
         if packing.repeats:
             aim = "with every episode whole" if whole and not packing.cuts else "evenly"
@@ -224,6 +232,7 @@ class InitialBuffer:
 
 
 def _buffer_class(settings: Settings) -> tuple[object, ...]:
+    """The settings that decide the buffer's class and layout, for comparing two runs."""
     buffer = settings.buffer
     assert buffer is not None
     return buffer.her, buffer.target, buffer.kwargs, bool(settings.algo.optimize_memory_usage)

@@ -28,7 +28,11 @@ _READ_AT_ONCE = (MODEL, SPACES, BUFFER_INDEX, EXTRAS, WHOLE)
 
 
 class SourceRun:
-    """It is verified on opening and only ever read, with no model and no torch."""
+    """Another run's checkpoint, which is verified on opening and then only read. No model is built.
+
+    With `may_be_live`, the run may still be training, and so may delete the checkpoint at any time. Its small
+    files are therefore read at once.
+    """
 
     def __init__(self, source: Source, *, may_be_live: bool = False) -> None:
         path = source.location
@@ -68,15 +72,15 @@ class SourceRun:
         return BUFFER_INDEX in self._files or WHOLE in self._files
 
     def spaces(self) -> tuple[Space, Space]:
-        """Of observations and actions, as the policy saw them."""
+        """The observation space and the action space, as the policy saw them."""
         return read_spaces(io.BytesIO(self._files[MODEL]))
 
     def raw_spaces(self) -> tuple[Space, Space]:
-        """The env's own."""
+        """The env's own observation space and action space, before rlframe adapted them."""
         return pickle.loads(self._files[SPACES])
 
     def buffer_rows(self) -> tuple[int, int]:
-        """The rows for each env that the buffer held, and that it had room for."""
+        """The number of rows per env that the buffer held, and the number that it had room for."""
         if index := self._index:
             return index.end - index.start, index.capacity
         saved = self._buffer_attributes()
@@ -87,6 +91,7 @@ class SourceRun:
         return saved["buffer_size"] if saved["full"] else saved["pos"], saved["buffer_size"]
 
     def read_buffer(self, newest: int | None = None) -> Dataset:
+        """The buffer's transitions, or only the `newest` so many."""
         if self.settings.buffer is None:
             raise UsageError(f"it is a run of {self.settings.algo.name}, which keeps no replay buffer.")
         if not self.has_buffer:
@@ -107,9 +112,9 @@ class SourceRun:
     def _read_rows(self, index: RowIndex, first: int) -> RingBuffer:
         height, segments = index.end - first, [each for each in index.segments if each.end > first]
         refuse_beyond_memory(index.bytes_from(first))
-        arrays = index.new_arrays(height + 1)  # and the newest observation of a memory-optimised buffer
+        arrays = index.new_arrays(height + 1)  # one more row, for optimize_memory_usage's last observation
         with ExitStack() as stack:
-            try:  # all are opened first, since an open file outlasts a live run's deleting it
+            try:  # open all files first, so that a live run cannot delete one before it is read
                 files = [
                     stack.enter_context((self.folder.buffer / each.file).open("rb")) for each in segments
                 ]
@@ -130,7 +135,7 @@ class SourceRun:
         return RingBuffer(arrays, overwritten, height - overwritten)
 
     def _buffer_attributes(self) -> dict[str, Any]:
-        """Those of a buffer that was pickled whole, less any references to the parts of a live model."""
+        """The attributes of a buffer that was pickled whole, without references to a live model's parts."""
         file = io.BytesIO(self._files[WHOLE])
         if (attributes := read_attributes(file, {pickling.DEVICE: "cpu"}.__getitem__)) is not None:
             return attributes
@@ -144,5 +149,6 @@ class SourceRun:
         return f"it has no checkpoint, and so no buffer.{self._what_remains()}"
 
     def _what_remains(self) -> str:
+        """A sentence for error messages that points to the run's final weights, if it has any."""
         override = f"init_from={RunFolder(self.folder.final)}/{MODEL}"
         return f" Its weights remain: {shlex.quote(override)}" * self.folder.final.is_dir()

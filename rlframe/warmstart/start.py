@@ -1,12 +1,14 @@
-"""How a run starts. The trainer treats a fresh start, a resume, a twin and a warm start alike."""
+"""The ways in which a run can start, behind one interface that the trainer calls.
+
+`Start` is a fresh start, `Resume` loads one of the run's own checkpoints, and `WarmStart` loads the sources
+that the settings name. `TwinStart`, in `extend.py`, goes on from a shorter run.
+"""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlframe.buffers.sizing import StartingPoint
 from rlframe.checkpoint.files import Checkpoint
@@ -28,28 +30,29 @@ log = logging.getLogger(__name__)
 
 
 class Start:
-    """A fresh start, and the interface of all others. The trainer calls the methods in this order."""
+    """A fresh start, and the base class of the other starts. The trainer calls the methods in this order."""
 
     is_resume = False
     has_sources = False
-    """It loads files from outside the run's folder, so the run saves a checkpoint at once."""
-    may_be_given_up = False
-    """`check` or `restore` may find it unfit, and then the run is built again for another start."""
+    """Whether the start loads files from outside the run's folder. The run then saves a checkpoint at once.
+    """
+    may_be_abandoned = False
+    """Whether `check` or `restore` may reject this start, so that the run is built again for another."""
 
     def __init__(self) -> None:
         self.step = 0
-        """Where training goes on."""
+        """The step from which training goes on."""
         self.starting_point = StartingPoint()
         self.conditions: dict[str, Any] = {}
-        """Those of the run that it goes on from, whose thread count, worker count and device carry over."""
+        """The conditions of the earlier run, if any. Its thread count, worker count and device are kept."""
         self.checkpoint_path: Path | None = None
-        """The checkpoint that it loads whole, if any."""
+        """The checkpoint that is loaded in full, if any."""
 
     def check(self, parts: Parts) -> None:
-        """Raises if it does not fit the envs and the model. Nothing has been written yet."""
+        """Raises if the start does not fit the envs and the model. Nothing has been written yet."""
 
     def announce(self, status: Status) -> None:
-        """Says where the run goes on from, once the opening summary is out."""
+        """Logs where the run goes on from, after the opening summary."""
 
     def prepare_folder(self, folder: RunFolder) -> dict[str, Any] | None:
         """Returns the state that the logs go on from, or None to start them empty."""
@@ -60,7 +63,7 @@ class Start:
 
 
 class Resume(Start):
-    """From one of the run's own checkpoints."""
+    """A start from one of the run's own checkpoints."""
 
     is_resume = True
 
@@ -75,7 +78,7 @@ class Resume(Start):
         log.info(f"Resuming from step {self.step:,}.")
 
     def prepare_folder(self, folder: RunFolder) -> dict[str, Any]:
-        """Any later checkpoints are damaged, and describe history that is about to be cut off."""
+        """Moves aside any later checkpoints. They are damaged, and their logs are about to be cut off."""
         set_damage_aside(folder, self.step, bool(self._checkpoint.damaged_rows))
         return dict(self._checkpoint.state["history"])
 
@@ -96,7 +99,10 @@ def has_sources(settings: Settings) -> bool:
 
 
 class WarmStart(Start):
-    """Whatever is wrong with a source shows in the constructor or in `check`, before anything is written."""
+    """A start from the sources that `continue_from`, `init_from` and `buffer.prefill` name.
+
+    Any problem with a source shows in the constructor or in `check`, before anything is written.
+    """
 
     has_sources = True
 
@@ -105,7 +111,7 @@ class WarmStart(Start):
         self._settings = settings
         self._continued: SourceRun | None = None
         self._continuation: Continuation | None = None
-        self._initial: InitialWeights | None = None
+        self._initial_weights: InitialWeights | None = None
         if source := settings.continue_from:
             with about(f"continue_from: {source.path}"):
                 self._continued = run = SourceRun(source)
@@ -125,8 +131,8 @@ class WarmStart(Start):
             with about(f"continue_from: {self._continued.folder}"):
                 self._continuation = Continuation(self._continued, model)
         if settings.init_from:
-            self._initial = InitialWeights(settings.init_from, settings, model)
-        if self._buffer and isinstance(model, OffPolicyAlgorithm):
+            self._initial_weights = InitialWeights(settings.init_from, settings, model)
+        if self._buffer and model.off_policy:
             self._buffer.check(model, parts.pool)
             prefilled = self.starting_point.prefilled + self._buffer.prefilled
             self.starting_point = replace(self.starting_point, prefilled=prefilled, held=self._buffer.held)
@@ -134,24 +140,26 @@ class WarmStart(Start):
             raise UsageError(f"buffer.prefill: {type(model).__name__} keeps no replay buffer. Remove it.")
 
     def restore(self, state: RunState, check_stop: Callable[[], None]) -> None:
-        model, buffer = state.run.model, self._buffer
+        model = state.run.model
+        buffer = self._buffer if model.off_policy else None
         if self._continued:
             log.info(f"Continuing {self._continued.folder} from step {self._continued.step:,}.")
             for note in self._continued.notes:
                 log.info(f"Note: {note}")
-        if self._initial:
-            self._initial.apply()
-        if buffer and isinstance(model, OffPolicyAlgorithm):
+        if self._initial_weights:
+            self._initial_weights.apply()
+        if buffer:
             buffer.fill(model, state.buffer)
         if self._continuation:
             self._continuation.restore(state, check_stop)
-        if buffer and isinstance(model, OffPolicyAlgorithm):
+        if buffer:
             buffer.finish(model)
-            self._shorten_warm_up(model, buffer)
-        if self._initial or (buffer and buffer.prefilled):
+            self._adjust_warm_up(model, buffer)
+        if self._initial_weights or (buffer and buffer.prefilled):
             renormalize_last_observation(model)
 
-    def _shorten_warm_up(self, model: OffPolicyAlgorithm, buffer: InitialBuffer) -> None:
+    def _adjust_warm_up(self, model: Any, buffer: InitialBuffer) -> None:
+        """Counts the prefill toward `learning_starts`, and warms up again if the buffer was lost."""
         if buffer.lost_the_buffer:
             log.warning("continue_from did not save its replay buffer, so this run warms up again.")
             model.learning_starts = self.starting_point.step + max(

@@ -1,4 +1,7 @@
-"""A run's twin: a finished run of the same settings with a smaller `total_timesteps`. Needs no torch."""
+"""Finding a run's *twin*: a finished run of the same settings with a smaller `total_timesteps`.
+
+Sweeps and `prune` call this too, so it must not import torch.
+"""
 
 import os
 import re
@@ -30,17 +33,19 @@ class Twin:
     folder: RunFolder
     status: Status
     obstacles: list[str]
-    """Why going on from it may not give the run that training from step 0 would."""
+    """Why going on from the twin may give another result than training from step 0."""
     has_checkpoint: bool
     changes: Sequence[Input] = ()
-    """The code and data that are no longer as the twin had them."""
+    """The code and data that have changed since the twin was trained."""
 
     def is_taken_by(self, settings: Settings) -> bool:
+        """Whether a run with these settings starts from this twin."""
         is_same_code = settings.any_code or not self.changes
         return self.has_checkpoint and is_same_code and (settings.extend or not self.obstacles)
 
     @property
     def advice(self) -> str:
+        """Why the twin is not used, and the overrides that would use it all the same."""
         reasons = self.obstacles + [f"{describe(self.changes)} changed since"] * bool(self.changes)
         needed = ["extend=true"] * bool(self.obstacles) + ["any_code=true"] * bool(self.changes)
         offer = f" To go on from it all the same, add {' '.join(needed)}." if self.has_checkpoint else ""
@@ -50,9 +55,9 @@ class Twin:
 def find_twin(
     settings: Settings, folder: RunFolder, project: Project | None = None, declared: Sequence[Input] = ()
 ) -> Twin | None:
-    """The longest that the run can start from, or failing that the longest.
+    """The longest twin that the run can start from or, failing that, the longest twin of all.
 
-    For a run that is not stored yet, `project` and `declared` are the inputs of its command.
+    For a run that has no folder yet, `project` and `declared` give the code and the data of its command.
     """
     if not settings.extend and (settings.restart or _was_restarted(folder)):
         return None
@@ -69,6 +74,7 @@ def find_twin(
 
 
 def dependence_on_total(settings: Settings) -> list[str]:
+    """The reasons why the first steps of this run may depend on `total_timesteps`."""
     algo, reasons = settings.algo, []
     for key in _SCHEDULES:
         if isinstance(value := getattr(algo, key), dict | Linear):
@@ -86,7 +92,7 @@ def dependence_on_total(settings: Settings) -> list[str]:
 
 def _twins(settings: Settings, folder: RunFolder) -> Iterator[Twin]:
     for path in store.entries(folder.path.parent):
-        seeds = re.findall(r"(?<![^_])seed(\d+)(?=[_-])", path.name)  # which saves reading most of a sweep
+        seeds = re.findall(r"(?<![^_])seed(\d+)(?=[_-])", path.name)  # to skip other seeds without reading
         other = RunFolder(path)
         if path == folder.path or other.is_set_aside or (seeds and str(settings.seed) not in seeds):
             continue
@@ -105,7 +111,8 @@ def _is_shorter_twin(status: Status, settings: Settings) -> bool:
 
 
 def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
-    if status.stopped_by_callback:  # in mid-collection, where its state is not whole
+    """Works out the obstacles to starting from the finished run in `folder`."""
+    if status.stopped_by_callback:  # in the middle of a collection, from where no run can go on
         return Twin(folder, status, ["a callback stopped it"], has_checkpoint=False)
     if not (checkpoint := folder.checkpoint(status.step)).is_dir():
         return Twin(folder, status, ["it has no checkpoint from its end"], has_checkpoint=False)
@@ -134,7 +141,7 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
 
 
 def _has_pickles_of_another_user(folder: RunFolder) -> bool:
-    """No command names a twin, so anyone who can write to a shared output_dir could plant one."""
+    """Twins are found without being named, so anyone who can write to a shared output_dir could plant one."""
     for parent, folders, files in os.walk(folder.path):
         pickles = [name for name in files if name.endswith((".pkl", ".zip", ".calls"))]
         for path in (Path(parent, name) for name in [".", *folders, *pickles]):
@@ -144,7 +151,7 @@ def _has_pickles_of_another_user(folder: RunFolder) -> bool:
 
 
 def _was_restarted(folder: RunFolder) -> bool:
-    """A sweep's job has only the stored settings, which never ask for a restart."""
+    """Whether `restart=true` made this folder. A sweep's job cannot tell from its stored settings."""
     with suppress(store.DamagedError):
         return bool((status := folder.read_status()) and status.restarted)
     return False

@@ -180,8 +180,8 @@ def test_a_run_of_format_1_still_resumes(tmp_path):
     assert rlframe.train((tmp_path / "outputs/overrides.txt").read_text()) == run
     assert [status(run)[key] for key in ("state", "step", "resumes")] == ["finished", 420, 1]
     # Other versions or another processor are the only reasons allowed.
-    others = [reason for reason in status(run)["inexact_reasons"] if " changed from " not in reason]
-    assert others == ["the fast engine's arithmetic has changed"]
+    assert not status(run)["exact"]
+    assert all(" changed from " in reason for reason in status(run)["inexact_reasons"])
     assert (final_rows(run)[:70] == saved_rows).all()
     assert (final_rows(run)["observations"][70] == saved_rows["next_observations"][69]).all()
     assert np.load(run / "evaluations.npz")["timesteps"].tolist() == [132, 264, 393, 420]

@@ -18,7 +18,7 @@ from vector_toys import LIMIT, OBSERVATIONS
 from watchers import seen
 
 import rlframe
-from rlframe.callbacks.collected_data import mend_replay_buffer, mend_rollout
+from rlframe.callbacks.collected_data import replace_in_replay_buffer, replace_in_rollout
 from rlframe.cli import eval as eval_verb
 from rlframe.cli import export
 from rlframe.config.schema import EnvSettings
@@ -128,7 +128,7 @@ def test_mending_a_buffer_copies_only_real_transitions(data, size, added):
         names = np.where(row, -1, 3 * step + np.arange(3) + 1)
         buffer.add(np.repeat(names, 3).reshape(3, 3), np.zeros((3, 3)), np.zeros(3), names, row, [{}] * 3)
     before = buffer.rewards.copy()
-    mend_replay_buffer(buffer, is_reset, np.random.default_rng(added))
+    replace_in_replay_buffer(buffer, is_reset, np.random.default_rng(added))
     assert set(buffer.rewards[before < 0]) <= set(before[before > 0])
     assert np.array_equal(buffer.rewards[before >= 0], before[before >= 0])
     assert np.array_equal(buffer.observations[..., 0], buffer.rewards)
@@ -141,7 +141,7 @@ def test_an_lstm_gets_no_copy_that_needs_a_memory(has_a_start, expected):
     names = np.array([[1, 2], [3, 4]])
     buffer.values[:], buffer.returns[:], buffer.advantages[:] = names, names + 10, names + 20
     buffer.episode_starts[:] = [[has_a_start, 0], [0, 1]]
-    mend_rollout(buffer, names == 4, np.random.default_rng(0))
+    replace_in_rollout(buffer, names == 4, np.random.default_rng(0))
     assert (buffer.values[1, 1], buffer.returns[1, 1], buffer.advantages[1, 1]) == expected
 
 

@@ -127,6 +127,15 @@ def test_a_users_eval_callback_has_a_series_of_its_own(train):
     assert evaluations(run / "eval_callback") == [[2], [2]]
 
 
+def test_an_eval_callback_inside_another_callback_leaves_the_runs_evaluations_alone(train):
+    stock = "stable_baselines3.common.callbacks"
+    inner = "eval_env:{_target_:scored.Ticks,length:2},eval_freq:1,n_eval_episodes:1,verbose:0,warn:false"
+    inner = f"{{_target_:{stock}.EvalCallback,{inner},log_path:'${{hydra:runtime.output_dir}}'}}"
+    run = train(*TICKS, f"+callbacks.mine={{_target_:{stock}.EveryNTimesteps,n_steps:24,callback:{inner}}}")
+    assert evaluations(run) == [[6, 6]]
+    assert evaluations(run / "eval_callback") == [[2], [2]]
+
+
 def test_saved_scores_under_other_env_arguments_stay_apart(train, evaluate):
     run = train(*TICKS)
     for arguments in (

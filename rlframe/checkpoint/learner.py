@@ -25,8 +25,8 @@ from rlframe.envs.pool import EnvPool
 from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.runs import migrations
 from rlframe.snapshot import Baseline, Snapshot
-from rlframe.snapshot.contents import CONTENT, offers_state
-from rlframe.snapshot.tracking import OWN_STATE, OwnCode
+from rlframe.snapshot.contents import CONTENT, has_state_dict
+from rlframe.snapshot.tracking import OWN_STATE, UserCode
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class LearnerState:
         except (AttributeError, ImportError) as error:  # a class has been renamed since
             log.debug("Restoring the learner failed.", exc_info=True)
             return [f"some of the state of your callbacks or networks could not be loaded ({error})"]
-        self._pool.hosts.give_again(self._given.objects)
+        self._pool.hosts.reattach_given_objects(self._given.objects)
         self._locals.load()
         if self._rollout_buffer is not None:
             vars(self._rollout_buffer).update(vars(self._last_rollout))
@@ -152,7 +152,7 @@ class LearnerState:
         They get a file of their own, so that the buffer can be pruned and exported.
         """
         buffer = vars(self._model)["replay_buffer"]
-        attributes = {OWN_STATE: buffer.state_dict()} if offers_state(buffer) else attributes
+        attributes = {OWN_STATE: buffer.state_dict()} if has_state_dict(buffer) else attributes
         keys, values, unsaved = self._baseline.dump_parts("the replay buffer", attributes)
         with file.open("wb") as opened:
             opened.writelines([ATTRIBUTES_MARK, json.dumps(keys).encode(), b"\n", values])
@@ -190,8 +190,8 @@ class _CallbackLocals:
 
 
 def _has_users_class(*objects: Any) -> bool:
-    code = OwnCode(objects)
-    return any(code.is_own(cls) for each in objects for cls in type(each).__mro__)
+    code = UserCode(objects)
+    return any(code.includes(cls) for each in objects for cls in type(each).__mro__)
 
 
 def _row_names(buffer: Any) -> set[str]:

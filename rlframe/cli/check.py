@@ -42,9 +42,9 @@ def main(arguments: list[str]) -> None:
         job = checked_job(
             hydra.compose_config(flags.config_name or "config", [AS_RLFRAME, *overrides], RunMode.RUN)
         )
-    from rlframe.envs.factory import ALL_ENVS_ARE_SPARE
+    from rlframe.envs.factory import NO_RECORDING_VARIABLE
 
-    failures, variables = 0, job.env_set | {ALL_ENVS_ARE_SPARE: "1"}
+    failures, variables = 0, job.env_set | {NO_RECORDING_VARIABLE: "1"}
     with tempfile.TemporaryDirectory(prefix="rlframe-check-") as scratch, env_override(variables):
         for name, verdict in _verdicts(job, Path(scratch)):
             failures += verdict.outcome == "FAIL"

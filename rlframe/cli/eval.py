@@ -20,7 +20,7 @@ from rlframe.config.overrides import key_of, overrides_from
 from rlframe.config.schema import Settings
 from rlframe.config.sources import find_zip
 from rlframe.config.targets import import_from_working_directory
-from rlframe.envs.rendering import FORMATS, check_renders, filming, prepare_rendering
+from rlframe.envs.rendering import FORMATS, check_renders, prepare_rendering, recording_video
 from rlframe.errors import RlframeError, RunError, UsageError
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.inputs.project import Projects
@@ -221,7 +221,7 @@ def _score(settings: Settings, policy: Any, options: argparse.Namespace) -> dict
         check_renders(settings.env)
     if not options.video:
         return score_held_out(settings, policy, _how(options))
-    with filming(options.video) as add_frame:
+    with recording_video(options.video) as add_frame:
         return score_held_out(settings, policy, _how(options), add_frame) | {"video": str(options.video)}
 
 

@@ -90,7 +90,7 @@ def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
     run, dataset = _read(options)
     if dataset.ends_are_ambiguous:
         with env_override(run.folder.read_env_set()):  # the run had handle_timeout_termination=false
-            dataset.tell_time_limits_apart(make_recipe(run.settings.env).max_episode_steps)
+            dataset.infer_truncations(make_recipe(run.settings.env).max_episode_steps)
     with writing_output(out) as temporary:
         if kind == "pkl":
             _write_pickle(temporary, dataset, run, options)

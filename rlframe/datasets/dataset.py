@@ -18,7 +18,7 @@ from rlframe.envs.spaces import start_of, to_env_actions
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 
-_SPELLINGS = {
+_ALIASES = {
     "observations": ("observation", "obs", "states"),
     "next_observations": ("next_observation", "next_obs", "next_states"),
     "actions": ("action", "acts"),
@@ -27,7 +27,7 @@ _SPELLINGS = {
     "truncations": ("truncated", "timeouts", "timeout"),
     "dones": ("done",),
 }
-_FIELD_OF = {spelling: field for field, others in _SPELLINGS.items() for spelling in (field, *others)}
+_FIELD_OF = {source_name: field for field, others in _ALIASES.items() for source_name in (field, *others)}
 _FLAGS = ("terminations", "truncations", "dones")
 _MOST_KEYS_SHOWN = 30
 
@@ -45,15 +45,15 @@ class Dataset:
     """The source had one flag for both ends of an episode, which is in `terminations` for now."""
     is_zero_based: bool = False
     """Discrete values count from 0, as in a buffer, and not from the start of the env's own space."""
-    spellings: dict[str, str] = field(default_factory=dict)
+    source_names: dict[str, str] = field(default_factory=dict)
     """The source's own names for the columns, for messages."""
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.breaks)
 
-    def spelling(self, name: str) -> str:
-        return self.spellings.get(name, name)
+    def source_name(self, name: str) -> str:
+        return self.source_names.get(name, name)
 
     def part(self, field: str) -> dict[str | None, np.ndarray]:
         """An observation's columns by key. One that is not a Dict is under None."""
@@ -93,7 +93,7 @@ class Dataset:
             if name in self.columns and start_of(space) is not None
         }
 
-    def tell_time_limits_apart(self, limit: int | None) -> None:
+    def infer_truncations(self, limit: int | None) -> None:
         """Where one flag marked both kinds of end, takes an end at the env's time limit for a truncation."""
         starts, lengths = self.episodes()
         last_rows = (starts + lengths - 1)[lengths == limit]
@@ -154,31 +154,33 @@ def refuse_rows(bad: np.ndarray, name: str, values: np.ndarray, problem: str, of
 
 def recognise(keys: Collection[str], *, may_lack_next: bool = False) -> dict[str, str]:
     """The file's key for each column."""
-    spellings: dict[str, str] = {}
+    source_names: dict[str, str] = {}
     for key in keys:
-        spelling, *part = re.split(r"[/.]", key, maxsplit=1)
-        field = _FIELD_OF.get(spelling.lower())
+        source_name, *part = re.split(r"[/.]", key, maxsplit=1)
+        field = _FIELD_OF.get(source_name.lower())
         if field is None or (part and field not in OBSERVATIONS):
             continue
         name = column_name(field, part[0] if part else None)
-        if name in spellings:
-            raise UsageError(f"{spellings[name]} and {key} are two names for {name}. Keep one.")
-        spellings[name] = key
-    needed = {"actions", "rewards"} if "dones" in spellings else {"actions", "rewards", "terminations"}
-    parts = {name.partition("/")[2] or None for name in spellings if name.startswith(OBSERVATIONS)} or {None}
-    lacks_next = may_lack_next and not any(name.startswith("next_") for name in spellings)
+        if name in source_names:
+            raise UsageError(f"{source_names[name]} and {key} are two names for {name}. Keep one.")
+        source_names[name] = key
+    needed = {"actions", "rewards"} if "dones" in source_names else {"actions", "rewards", "terminations"}
+    parts = {name.partition("/")[2] or None for name in source_names if name.startswith(OBSERVATIONS)} or {
+        None
+    }
+    lacks_next = may_lack_next and not any(name.startswith("next_") for name in source_names)
     fields = ["observations"] if lacks_next else OBSERVATIONS
     needed |= {column_name(field, part) for field in fields for part in parts}
-    if missing := sorted(needed - spellings.keys()):
+    if missing := sorted(needed - source_names.keys()):
         shown = ", ".join(list(keys)[:_MOST_KEYS_SHOWN])
         raise UsageError(
             f"has no {' and no '.join(missing)}. It needs observations, actions, rewards, next_observations, "
             f"terminations and truncations, and its keys are: {shown or 'none'}."
         )
-    return spellings
+    return source_names
 
 
-def check_headers(headers: dict[str, tuple[tuple[int, ...], np.dtype]], spellings: dict[str, str]) -> None:
+def check_headers(headers: dict[str, tuple[tuple[int, ...], np.dtype]], source_names: dict[str, str]) -> None:
     refuse_beyond_memory(sum(math.prod(shape or ()) * dtype.itemsize for shape, dtype in headers.values()))
     for key, (shape, dtype) in headers.items():
         if dtype.kind not in "biuf":
@@ -189,7 +191,7 @@ def check_headers(headers: dict[str, tuple[tuple[int, ...], np.dtype]], spelling
             )
         if not shape or not shape[0]:
             raise UsageError(f"{key} has shape {shape}, so there are no transitions in it.")
-    rewards = spellings["rewards"]
+    rewards = source_names["rewards"]
     rows = headers[rewards][0][0]
     for key, (shape, _) in headers.items():
         if shape[0] != rows:
@@ -197,19 +199,21 @@ def check_headers(headers: dict[str, tuple[tuple[int, ...], np.dtype]], spelling
                 f"{key} has {shape[0]} rows and {rewards} has {rows}, so row {min(shape[0], rows)} is "
                 "incomplete. Every array has one row for each transition."
             )
-    for name, key in spellings.items():
-        following = spellings.get(f"next_{name}", key)
+    for name, key in source_names.items():
+        following = source_names.get(f"next_{name}", key)
         shapes = headers[key][0], headers[following][0]
         if shapes[0] != shapes[1]:
             raise UsageError(f"{key} has shape {shapes[0]} and {following} {shapes[1]}. They must match.")
 
 
-def dataset_of(columns: dict[str, np.ndarray], spellings: dict[str, str]) -> Dataset:
+def dataset_of(columns: dict[str, np.ndarray], source_names: dict[str, str]) -> Dataset:
     """From columns of one length, with any of the three flags."""
     for name in ("rewards", *_FLAGS):
         if name in columns:
-            columns[name] = _one_per_row(columns[name], spellings.get(name, name))
-    flags = {name: _flag(columns.pop(name), spellings.get(name, name)) for name in _FLAGS if name in columns}
+            columns[name] = _one_per_row(columns[name], source_names.get(name, name))
+    flags = {
+        name: _flag(columns.pop(name), source_names.get(name, name)) for name in _FLAGS if name in columns
+    }
     never = np.zeros(len(columns["rewards"]), bool)
     truncations, dones = flags.get("truncations", never), flags.get("dones", never)
     # As in SB3, `dones` covers both ends. As in Gymnasium, a step that has both flags is terminal.
@@ -217,7 +221,7 @@ def dataset_of(columns: dict[str, np.ndarray], spellings: dict[str, str]) -> Dat
     columns |= {"terminations": terminations, "truncations": truncations | (dones & ~terminations)}
     breaks = terminations | truncations | dones
     breaks[-1] = True
-    return Dataset(columns, breaks, ends_are_ambiguous=list(flags) == ["dones"], spellings=spellings)
+    return Dataset(columns, breaks, ends_are_ambiguous=list(flags) == ["dones"], source_names=source_names)
 
 
 def note_unused(dataset: Dataset, keys: Collection[str]) -> None:

@@ -47,7 +47,7 @@ def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
     """Works in place. A dataset that does not suit the env is refused at its first bad row."""
     if dataset.ends_are_ambiguous:
         _refuse_unknown_limit(dataset, env_spaces.max_episode_steps)
-        dataset.tell_time_limits_apart(env_spaces.max_episode_steps)
+        dataset.infer_truncations(env_spaces.max_episode_steps)
     if env_spaces.own_spaces and not dataset.is_zero_based:
         for name, own in dataset.discrete_columns(*env_spaces.own_spaces).items():
             _reshape(dataset, name, own)
@@ -88,7 +88,7 @@ def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
     if not isinstance(space, spaces.Box):
         return
     own: Any = env_action_space(space)
-    name, low, high = dataset.spelling("actions"), own.low.ravel(), own.high.ravel()
+    name, low, high = dataset.source_name("actions"), own.low.ravel(), own.high.ravel()
     if is_integer_box(own):  # whose type may overflow in the arithmetic below
         low, high = low.astype(np.float64), high.astype(np.float64)
     if dataset.scaled_from is not None:
@@ -135,7 +135,7 @@ def _preprocess_observations(
         for name, column, piece in zip(names, made, pieces, strict=True):
             is_channels_last = piece.ndim == 4 and piece.shape[1:] != stored.shape
             column[part] = _reshaped(  # refuses if env.vec_wrappers shape them further
-                piece.transpose(0, 3, 1, 2) if is_channels_last else piece, dataset.spelling(name), stored
+                piece.transpose(0, 3, 1, 2) if is_channels_last else piece, dataset.source_name(name), stored
             )
     dataset.columns |= zip(names, made, strict=True)
 
@@ -152,7 +152,7 @@ def _stacked(
 
 
 def _reshape(dataset: Dataset, name: str, space: spaces.Space) -> None:
-    dataset.columns[name] = _reshaped(dataset.columns[name], dataset.spelling(name), space)
+    dataset.columns[name] = _reshaped(dataset.columns[name], dataset.source_name(name), space)
 
 
 def _reshaped(column: np.ndarray, name: str, space: spaces.Space) -> np.ndarray:
@@ -167,7 +167,7 @@ def _reshaped(column: np.ndarray, name: str, space: spaces.Space) -> np.ndarray:
 
 
 def _check_values(dataset: Dataset, name: str, space: spaces.Space | None) -> None:
-    column, name = dataset.columns[name], dataset.spelling(name)
+    column, name = dataset.columns[name], dataset.source_name(name)
     if isinstance(space, spaces.Box) and column.dtype == space.dtype == np.uint8:
         return  # no byte can be wrong, and images may be too many to unpack for nothing
     whole_range = _whole_range(space)
@@ -215,10 +215,10 @@ def pack(breaks: np.ndarray, n_envs: int, max_height: int | None, *, whole_episo
     count = len(breaks)
     episodes = list(zip(*(values.tolist() for values in episodes_of(breaks)), strict=True))
     least = -(-count // n_envs)
-    columns, heights = _deal(episodes, n_envs, count if whole_episodes else least)
+    columns, heights = _distribute(episodes, n_envs, count if whole_episodes else least)
     most = max(least, (count + max(count, _MAX_REPEATS)) // n_envs)
     if max(heights) > min(most, max_height or most):
-        columns, heights = _deal(episodes, n_envs, least)
+        columns, heights = _distribute(episodes, n_envs, least)
     height, cuts = max(heights), sum(map(len, columns)) - len(episodes)
     repeats = height * n_envs - count
 
@@ -239,7 +239,7 @@ def pack(breaks: np.ndarray, n_envs: int, max_height: int | None, *, whole_episo
     return Packing(rows.reshape(n_envs, height).T, ends.reshape(n_envs, height).T, cuts, repeats)
 
 
-def _deal(episodes: Pieces, n_envs: int, max_height: int) -> tuple[list[Pieces], list[int]]:
+def _distribute(episodes: Pieces, n_envs: int, max_height: int) -> tuple[list[Pieces], list[int]]:
     columns: list[Pieces] = [[] for _ in range(n_envs)]
     shortest = [(0, env) for env in range(n_envs)]
     for start, length in episodes:

@@ -54,9 +54,8 @@ class RingBuffer:
             arrays["infos"] = saved["infos"]
         if not saved["full"]:
             return cls(arrays, 0, saved["pos"])
-        overwritten = int(
-            bool(saved.get("optimize_memory_usage"))
-        )  # the oldest row has the newest observation
+        # A memory-optimised buffer has written its newest next observation over the oldest row.
+        overwritten = 1 if saved.get("optimize_memory_usage") else 0
         ring = len(arrays["dones"])
         return cls(arrays, (saved["pos"] + overwritten) % ring, ring - overwritten)
 

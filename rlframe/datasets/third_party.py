@@ -39,19 +39,19 @@ def read_d4rl(path: Path, step_limit: Callable[[], int | None]) -> Dataset:
         with h5py.File(path, "r") as file:
             arrays: dict[str, h5py.Dataset] = {}
             file.visititems(lambda key, node: arrays.update({key: node} if hasattr(node, "dtype") else {}))
-            spellings = recognise(arrays, may_lack_next=True)
+            source_names = recognise(arrays, may_lack_next=True)
             check_headers(
-                {key: (arrays[key].shape, arrays[key].dtype) for key in spellings.values()}, spellings
+                {key: (arrays[key].shape, arrays[key].dtype) for key in source_names.values()}, source_names
             )
-            columns = {name: arrays[key][()] for name, key in spellings.items()}
+            columns = {name: arrays[key][()] for name, key in source_names.items()}
     except OSError as error:
         raise UsageError(f"is not a whole HDF5 file ({error}). Copy or download it again.") from None
-    dataset = dataset_of(columns, spellings)
+    dataset = dataset_of(columns, source_names)
     if not dataset.part("next_observations"):
-        if "truncations" not in spellings:
+        if "truncations" not in source_names:
             _add_time_limits(dataset, step_limit())
         _take_next_from_following_rows(dataset)
-    note_unused(dataset, {key.partition("/")[0] for key in arrays.keys() - spellings.values()})
+    note_unused(dataset, {key.partition("/")[0] for key in arrays.keys() - source_names.values()})
     return dataset
 
 

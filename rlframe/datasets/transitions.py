@@ -134,11 +134,11 @@ def read_npz(path: Path) -> Dataset:
             members = {
                 name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")
             }
-            spellings = recognise(members)
-            headers = {key: _header(archive, members[key]) for key in spellings.values()}
-            check_headers(headers, spellings)
+            source_names = recognise(members)
+            headers = {key: _header(archive, members[key]) for key in source_names.values()}
+            check_headers(headers, source_names)
             columns = {}
-            for name, key in spellings.items():
+            for name, key in source_names.items():
                 with archive.open(members[key]) as file:
                     columns[name] = np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
@@ -148,8 +148,8 @@ def read_npz(path: Path) -> Dataset:
             f"is not a whole .npz archive ({error}). Transitions come from an .npz, a Minari dataset, "
             "D4RL's .hdf5, imitation's rollouts, a .pkl from SB3's save_replay_buffer, or a run's folder."
         ) from None
-    dataset = dataset_of(columns, spellings)
-    note_unused(dataset, members.keys() - spellings.values())
+    dataset = dataset_of(columns, source_names)
+    note_unused(dataset, members.keys() - source_names.values())
     return dataset
 
 

@@ -2,34 +2,36 @@
 
 import logging
 import math
+import statistics
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from rlframe.config.schema import EnvSettings
 from rlframe.envs.factory import Recipe
-from rlframe.envs.host import Host, parts_of_code
-from rlframe.envs.mistakes import EnvError
-from rlframe.envs.seeding import preserving_globals
-from rlframe.envs.trials import Episode, Player, build_and_play
+from rlframe.envs.host import Host, code_of, parts_of_code
+from rlframe.envs.seeding import global_states, preserving_globals
+from rlframe.envs.trials import Episode, RandomPlayer, build_and_play
+from rlframe.envs.validation import EnvError
 from rlframe.envs.workers import IsolatedHosts
 from rlframe.errors import UsageError
 from rlframe.snapshot.contents import STATE, Kind, kind_of
-from rlframe.snapshot.tracking import Walk
+from rlframe.snapshot.tracking import ObjectWalk
 from rlframe.system.resources import usable_cpus
 
 log = logging.getLogger(__name__)
 
 _MOST_STEPS, _MOST_SECONDS = 2_000, 1.0  # of the episode that shows whether copies disturb each other
-_STEPS_FOR_MISTAKES = 3
+_STEPS_TO_VALIDATE = 3
 # A second copy counts as hanging once it has taken this many times as long as the first, and these seconds.
 _SLOWDOWN, _SECONDS_TO_SHARE, _SECONDS_TO_START = 10, 10.0, 30.0
 # A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
 _COSTLY_STEP_SECONDS = 200e-6
 _COSTLY_VECTOR_STEP_SECONDS = 1e-3
+_TIMED_STEPS, _TIMED_SECONDS = 30, 0.5  # the limits of the trial that times a step
 _MOST_WORKERS = 1024
 
 
@@ -57,12 +59,12 @@ def choose_workers(recipe: Recipe, env: EnvSettings, callbacks: Sequence[Any] = 
     """
     if env.n in (1, env.workers) or recipe.is_vector:
         return Workers(0 if env.workers == "auto" else env.workers)
-    with closing(IsolatedHosts(replace(recipe, is_spare=True), f"a trial of {recipe.spec.id}")) as hosts:
-        if not (hosts.is_users and _share_a_simulator(hosts)):
+    with closing(IsolatedHosts(replace(recipe, no_recording=True), f"a trial of {recipe.spec.id}")) as hosts:
+        if not (hosts.has_users_code and _share_a_simulator(hosts)):
             if env.workers != "auto":
                 return Workers(env.workers)
             count = _workers_for_speed(hosts, env.n)
-            return Workers(0 if count and _reach_into_envs(callbacks, recipe) else count)
+            return Workers(0 if count and _callbacks_access_envs(callbacks, recipe) else count)
         if conflict := try_two_copies(hosts, hosts, 1).conflict:
             raise one_instance_error(env, conflict)
     finding = f"Copies of {env.id} disturb each other within one process, as if they shared one simulator"
@@ -79,7 +81,7 @@ def try_two_copies(first: IsolatedHosts, second: IsolatedHosts, rows: int, play:
 
     Any other error is left for the env's real use, where its traceback is plainer.
     """
-    arguments, began = (rows, _STEPS_FOR_MISTAKES if play else None), time.monotonic()
+    arguments, began = (rows, _STEPS_TO_VALIDATE if play else None), time.monotonic()
     conflict = None
     try:
         with ExitStack() as stack:
@@ -142,14 +144,14 @@ def _outcome(episode: Episode) -> tuple:
     return episode.observations, episode.scores, (episode.steps, episode.end)
 
 
-def _reach_into_envs(callbacks: Sequence[Any], recipe: Recipe) -> bool:
+def _callbacks_access_envs(callbacks: Sequence[Any], recipe: Recipe) -> bool:
     """Whether the callbacks' code names `envs`, or a class or a global that the env's code names too.
 
     Their changes to those would never arrive in a worker.
     """
     roots = {f"callback{index}": callback for index, callback in enumerate(callbacks)}
-    of_the_env = Walk(parts_of_code(recipe), {}, {}).tracked
-    for key, ours in Walk(roots, {}, {}).tracked.items():
+    of_the_env = ObjectWalk(parts_of_code(recipe), {}, {}).tracked
+    for key, ours in ObjectWalk(roots, {}, {}).tracked.items():
         theirs = of_the_env.get(key)
         if ours and ours.kind is Kind.MODULE:
             names = set(ours.names_in_use or ())
@@ -165,9 +167,9 @@ def _workers_for_speed(hosts: IsolatedHosts, n: int) -> int:
     if (most := min(n, usable_cpus())) < 2:
         return 0
     try:
-        (host,) = hosts.take([0])
+        (host,) = hosts.acquire([0])
         with closing(host), preserving_globals():
-            step = host.ask("time_a_step")
+            step = host.ask("apply", _median_step_seconds)
     except Exception:  # training meets the same error, with a plainer traceback
         return 0
     # Each process has its own global generators and modules, so there a timing would decide what is learned.
@@ -178,20 +180,20 @@ def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: fl
     """The first episode of an env that has a second copy in its process."""
     with warnings.catch_warnings(action="ignore"), closing(Host(host.recipe)) as other_host:
         host.build(range(1), 0)
-        player, generators = Player(host), _Generators(host)
+        player, generators = RandomPlayer(host), _EnvGenerators(host)
         if neighbour == "absent":
             player.reset(0)
             return player.finish(steps, seconds)
         with generators.preserved():
             other_host.build(range(1), 1)
-            other = Player(other_host, action_seed=1)
+            other = RandomPlayer(other_host, action_seed=1)
             if neighbour == "first":
                 other.reset(1)
                 other.finish(steps)
         player.reset(0)
         if neighbour != "interleaved":
             return player.finish(steps)
-        generators = _Generators(host)  # the reset may have made more
+        generators = _EnvGenerators(host)  # the reset may have made more
         with generators.preserved():
             other.reset(1)
         while not player.episode.end and player.episode.steps < steps:
@@ -202,11 +204,11 @@ def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: fl
         return player.episode
 
 
-class _Generators:
+class _EnvGenerators:
     """All that an env can draw from. Copies that share only a random generator do each other no harm."""
 
     def __init__(self, host: Host) -> None:
-        tracked = Walk(host.layers(), {}, {}).tracked.values()
+        tracked = ObjectWalk(host.layers(), {}, {}).tracked.values()
         self._generators = [each for each in tracked if each and each.kind is Kind.GENERATOR]
 
     @contextmanager
@@ -216,3 +218,23 @@ class _Generators:
             yield
         for generator, state in zip(self._generators, states, strict=True):
             generator.write(STATE, state)
+
+
+def _median_step_seconds(host: Host) -> float | None:
+    """Times a few random steps. Returns None if the env must not be moved to a worker.
+
+    That is so if it uses the global generators or state on a class or module, or refuses sampled actions.
+    """
+    env, before, code = (host.gym_envs() or [])[0], global_states(), code_of(host.recipe)
+    durations: list[float] = []
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    with suppress(Exception):
+        while len(durations) < _TIMED_STEPS and sum(durations) < _TIMED_SECONDS:
+            action, start = env.action_space.sample(), time.perf_counter()
+            _, _, terminated, truncated, _ = env.step(action)
+            durations.append(time.perf_counter() - start)
+            if terminated or truncated:
+                env.reset()
+    is_independent = global_states() == before and not code.save(only=[None])["shares_state"]
+    return statistics.median(durations) if durations and is_independent else None

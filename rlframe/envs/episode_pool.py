@@ -22,7 +22,7 @@ class EpisodePool(VecEnv):
     The policy thus sees a batch of one shape however many envs there are, and rounds and samples alike.
     """
 
-    rows_a_host = 1
+    rows_per_host = 1
 
     def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
         self.recipe, self._hosts = hosts.recipe, hosts
@@ -30,19 +30,19 @@ class EpisodePool(VecEnv):
         self.reuses_env = False
         """Whether an env goes on to play the next episode, until the pool is closed."""
         self._kept: list[AnyHost] = []
-        self.description = own = hosts.warm_up(self.rows_a_host)
+        self.description = own = hosts.warm_up(self.rows_per_host)
         self.render_mode, observation_space = own.render_mode, zero_based(own.observation_space)
         super().__init__(rows, copy.deepcopy(observation_space), copy.deepcopy(zero_based(own.action_space)))
         self.metadata = own.metadata
         sampled = copy.deepcopy(observation_space)
         sampled.seed(0)
-        self._blank = batch(observation_space, [sampled.sample()])
+        self._idle_observation = batch(observation_space, [sampled.sample()])
 
-    def deal(self, seeds: Mapping[int, int]) -> None:
+    def assign_envs(self, seeds: Mapping[int, int]) -> None:
         """Gives each of these rows a new env, which the next `reset` starts from its seed."""
         self.end_episodes()
         self._first_seeds: dict[int, Any] = dict(seeds)
-        hosts, self._kept = self._kept or self._hosts.take(list(seeds.values())), []
+        hosts, self._kept = self._kept or self._hosts.acquire(list(seeds.values())), []
         self._playing = dict(zip(seeds, hosts, strict=True))
 
     def skip_episodes(self, first_row_count: int, reseed: bool) -> None:
@@ -64,30 +64,29 @@ class EpisodePool(VecEnv):
         for row, host in self._playing.items():
             host.send("reset", [self._first_seeds[row]], [None])
         results = dict(zip(self._playing, replies(self._playing.values()), strict=True))
-        return join([results[row][0] if row in results else self._blank for row in range(self.num_envs)])
+        return join(
+            [results[row][0] if row in results else self._idle_observation for row in range(self.num_envs)]
+        )
 
     def step_async(self, actions: np.ndarray) -> None:
         for row, host in self._playing.items():
             host.send("step", actions[row : row + 1])
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, infos = [self._blank] * self.num_envs, [{} for _ in range(self.num_envs)]  # type: ignore[var-annotated]
+        observations = [self._idle_observation] * self.num_envs
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         rewards, dones = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
         for row, result in zip(list(self._playing), replies(self._playing.values()), strict=True):
             observations[row], (rewards[row],), (dones[row],), (infos[row],), _ = result
             if dones[row] and "episode" in infos[row]:
                 self._release(self._playing.pop(row))
-        return (
-            copy.deepcopy(observations[0]) if self.num_envs == 1 else join(observations),
-            rewards,
-            dones,
-            infos,
-        )
+        batched = copy.deepcopy(observations[0]) if self.num_envs == 1 else join(observations)
+        return batched, rewards, dones, infos
 
     def close(self) -> None:
         self.end_episodes()
         while self._kept:
-            self._hosts.give_back(self._kept.pop())
+            self._hosts.release(self._kept.pop())
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._ask_rows(None, "has_attr", attr_name))
@@ -117,7 +116,7 @@ class EpisodePool(VecEnv):
         if self.reuses_env:
             self._kept.append(host)
         else:
-            self._hosts.give_back(host)
+            self._hosts.release(host)
 
     def _ask_rows(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
         """A row without an episode repeats another's answer, such as its mask of actions."""
@@ -125,7 +124,7 @@ class EpisodePool(VecEnv):
         asked = [row for row in rows if row in self._playing]
         if not asked and method != "set_attr":
             asked = list(self._playing)[:1]
-        answers = {row: self._playing[row].ask(method, [0], *args)[0] for row in asked}
+        answers = {row: self._playing[row].ask("call_envs", method, [0], args)[0] for row in asked}
         return [answers.get(row, next(iter(answers.values()), None)) for row in rows]
 
 
@@ -133,13 +132,13 @@ class VectorEpisodePool(EpisodePool):
     """The rows of one new vector env, all of which go on stepping until the last episode has ended."""
 
     def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
-        self.rows_a_host = rows
+        self.rows_per_host = rows
         super().__init__(hosts, rows)
 
-    def deal(self, seeds: Mapping[int, int]) -> None:
+    def assign_envs(self, seeds: Mapping[int, int]) -> None:
         self.end_episodes()
         self._seed = seeds[0]
-        self._playing = dict(enumerate(self._hosts.take([self._seed], self.num_envs)))
+        self._playing = dict(enumerate(self._hosts.acquire([self._seed], self.num_envs)))
 
     def skip_episodes(self, first_row_count: int, reseed: bool) -> None:
         counts = range(first_row_count, first_row_count + self.num_envs)
@@ -159,4 +158,4 @@ class VectorEpisodePool(EpisodePool):
         return self._playing[0].receive()[:4]
 
     def _ask_rows(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
-        return list(self._playing[0].ask(method, list(self._get_indices(indices)), *args))
+        return list(self._playing[0].ask("call_envs", method, list(self._get_indices(indices)), args))

@@ -44,7 +44,7 @@ class EpisodeMetrics:
         self._reductions = dict(reductions)
         self._open: list[dict[str, tuple[float, int]]] = [{} for _ in range(num_envs)]
         self.reported: set[str] = set()
-        self.keys_at_an_end: list[str] | None = None
+        self.last_info_keys: list[str] | None = None
         """Those of the last info of the latest episode."""
         self.not_numbers: dict[str, str] = {}
 
@@ -59,7 +59,7 @@ class EpisodeMetrics:
         for row in dones.nonzero()[0].tolist():
             if "episode" in infos[row]:
                 infos[row]["episode"].update(self.end_episode(row))
-                self.keys_at_an_end = sorted(map(str, infos[row].keys() - _ADDED_BY_THE_POOL))
+                self.last_info_keys = sorted(map(str, infos[row].keys() - _ADDED_BY_THE_POOL))
 
     def end_episode(self, row: int) -> dict[str, float]:
         values, self._open[row], results = self._open[row], {}, {}
@@ -72,17 +72,18 @@ class EpisodeMetrics:
         self._open = [{} for _ in self._open]
 
     def problem(self, known: Iterable[str] = ()) -> str | None:
-        """Why a metric cannot be followed. The `known` keys have been reported by other envs."""
-        for name, value in self.not_numbers.items():
+        """Why a metric cannot be logged, or None. `known` are the keys that other envs have reported."""
+        if self.not_numbers:
+            name, value = next(iter(self.not_numbers.items()))
             return f"env.metrics.{name}: info[{name!r}] must be one number, and was {value}."
-        keys = self.keys_at_an_end
-        for name in () if keys is None else sorted(self._reductions.keys() - self.reported - {*known}):
-            assert keys is not None
-            return (
-                f"env.metrics.{name}: a whole episode has passed without {name!r} in the env's info."
-                f"{did_you_mean(name, keys)} Its last info had {', '.join(keys) or 'no keys'}."
-            )
-        return None
+        keys, missing = self.last_info_keys, self._reductions.keys() - self.reported - {*known}
+        if keys is None or not missing:
+            return None
+        name = min(missing)
+        return (
+            f"env.metrics.{name}: a whole episode has passed without {name!r} in the env's info."
+            f"{did_you_mean(name, keys)} Its last info had {', '.join(keys) or 'no keys'}."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"reductions": self._reductions, "open": self._open, "reported": sorted(self.reported)}

@@ -28,14 +28,14 @@ from rlframe.config.targets import (
     locate,
     require_extra,
 )
-from rlframe.envs.mistakes import PORTING, explain_creation
+from rlframe.envs.validation import PORTING, explain_creation
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import UsageError, did_you_mean
 from rlframe.runs.inputs.recording import note_env_package
 
 log = logging.getLogger(__name__)
 
-ALL_ENVS_ARE_SPARE = "RLFRAME_ALL_ENVS_ARE_SPARE"
+NO_RECORDING_VARIABLE = "RLFRAME_NO_RECORDING"
 """An environment variable that `check` sets, since even the envs that it trains on must record nothing."""
 
 _MONITOR_SUFFIX = "monitor.csv"  # SB3 ends the name of every Monitor's and VecMonitor's file with it
@@ -55,14 +55,14 @@ class Recipe:
     is_atari: bool = False
     may_give_nan: bool = False
     """A vector wrapper comes between the env and the model, and may replace it."""
-    is_spare: bool = False
+    no_recording: bool = False
     """The env is for evaluation or a trial, so its Monitors and video recorders write no files."""
     step_timeout: float | None = None
 
     def make(self) -> gym.Env:
         try:
             with _mujoco_warning_once():
-                return self._built(gym.make, self.spec, **copy.deepcopy(self.kwargs))
+                return self._create(gym.make, self.spec, **copy.deepcopy(self.kwargs))
         except (TypeError, AttributeError, AssertionError) as error:
             explain_creation(self.spec.id, error)
             raise
@@ -71,20 +71,20 @@ class Recipe:
         kwargs = copy.deepcopy(self.kwargs) | ({"seed": seed} if self.takes_seed else {})
         if self.is_atari:
             kwargs.pop("render_mode", None)  # rlframe draws for it
-        return self._built(creator_of(self.spec), num_envs=num_envs, **kwargs)
+        return self._create(creator_of(self.spec), num_envs=num_envs, **kwargs)
 
     def wrap(self, env: Any, between: Callable[[Any], Any] = lambda env: env) -> Any:
         for depth, wrapper in enumerate(copy.deepcopy(self.wrappers)):
-            env = self._built(wrapper, between(env) if depth else env)
+            env = self._create(wrapper, between(env) if depth else env)
         return env
 
-    def _built(self, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return without_recording(create, *args, **kwargs) if self.is_spare else create(*args, **kwargs)
+    def _create(self, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return without_recording(create, *args, **kwargs) if self.no_recording else create(*args, **kwargs)
 
     @property
     def takes_seed(self) -> bool:
         """Some vector envs, such as EnvPool's, can be seeded only as they are made."""
-        return "seed" in _arguments_of(creator_of(self.spec)) and "seed" not in self.kwargs
+        return "seed" in inspect.signature(creator_of(self.spec)).parameters and "seed" not in self.kwargs
 
     @property
     def max_episode_steps(self) -> int | None:
@@ -143,8 +143,8 @@ def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
         kwargs["max_episode_steps"] = int(limit)
     wrappers = [factory(wrapper, "env.wrappers", positional=1) for wrapper in settings.wrappers]
     recipe = Recipe(spec, kwargs, wrappers, is_vector, may_give_nan=bool(settings.vec_wrappers))
-    is_spare = for_eval or are_all_envs_spare()
-    recipe = replace(recipe, is_spare=is_spare, step_timeout=settings.step_timeout)
+    no_recording = for_eval or is_recording_disabled()
+    recipe = replace(recipe, no_recording=no_recording, step_timeout=settings.step_timeout)
     if for_eval:
         recipe = replace(recipe, wrappers=_without_video_recorders(wrappers))
     if is_vector:
@@ -174,10 +174,6 @@ def _is_vector_factory(spec: EnvSpec, is_asked_for: bool) -> bool:
     # `gymnasium.make` calls a registered function without num_envs, and expects one env of it.
     works_with_make = gym.registry.get(spec.id) is spec and num_envs.default is not num_envs.empty
     return is_asked_for or not works_with_make
-
-
-def _arguments_of(creator: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(creator).parameters)
 
 
 def _check_required(creator: Callable[..., Any], given: set[str], env_id: str) -> None:
@@ -262,8 +258,8 @@ def _find_spec(env_id: str) -> EnvSpec:
     )
 
 
-def are_all_envs_spare() -> bool:
-    return ALL_ENVS_ARE_SPARE in os.environ
+def is_recording_disabled() -> bool:
+    return NO_RECORDING_VARIABLE in os.environ
 
 
 def without_recording(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

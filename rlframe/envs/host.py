@@ -5,7 +5,6 @@ import gc
 import logging
 import math
 import pickle
-import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ import psutil
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
-from rlframe.envs import mistakes
+from rlframe.envs import validation
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe, creator_of
 from rlframe.envs.journal import pack, unpack
@@ -46,7 +45,6 @@ log = logging.getLogger(__name__)
 _NUMBERS = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 _REWARDS = frozenset({int, float, np.float32, np.float64})
 _MOST_EPISODE_CALLS = 110_000
-_TRIAL_STEPS, _TRIAL_SECONDS = 30, 0.5
 
 
 class Description(NamedTuple):
@@ -86,7 +84,7 @@ class HostedEnv:
     """One env that resets itself and reports raw scores, as it would in SB3's DummyVecEnv under a Monitor."""
 
     def __init__(self, recipe: Recipe, index: int) -> None:
-        self._recipe, self.name = recipe, f"env{index}"
+        self._recipe, self._id, self.name = recipe, recipe.spec.id, f"env{index}"
         self.description = f"env {index} of {recipe.spec.id}"
         made = recipe.make()
         self.bare, self.score = made.unwrapped, RawScore(made)
@@ -111,11 +109,11 @@ class HostedEnv:
                 gym.Env.reset(self.bare, seed=seed)
         try:
             reply = self.env.reset(seed=seed, **({"options": options} if options else {}))
-            mistakes.check_reset(self._recipe.spec.id, reply)
+            validation.check_reset(self._id, reply)
         except Exception as error:
-            mistakes.explain_call(self._recipe.spec.id, self.env, error, None)
+            validation.explain_call(self._id, self.env, error, None)
             raise
-        mistakes.check_observation(self._recipe.spec.id, reply[0], self.env.observation_space)
+        validation.check_observation(self._id, reply[0], self.env.observation_space)
         return reply
 
     def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any], dict[str, Any] | None]:
@@ -130,14 +128,14 @@ class HostedEnv:
             info["TimeLimit.truncated"] = truncated and not terminated
             is_done = terminated or truncated
         except Exception as error:
-            mistakes.explain_call(self._recipe.spec.id, self.env, error, action)
+            validation.explain_call(self._id, self.env, error, action)
             if reply is not None:
-                mistakes.check_step(self._recipe.spec.id, reply)
+                validation.check_step(self._id, reply)
             raise
         if type(reward) not in _REWARDS:
-            reward = mistakes.checked_reward(self._recipe.spec.id, reward)
+            reward = validation.checked_reward(self._id, reward)
         if not math.isfinite(reward):
-            mistakes.refuse_reward(self._recipe.spec.id, reward, action)
+            validation.refuse_reward(self._id, reward, action)
         if self.score.awaits_a_number:
             self.score.offer(reward)
         if self._recipe.wrappers:
@@ -154,11 +152,22 @@ class HostedEnv:
             info["episode"] = theirs | episode if isinstance(theirs, dict) else episode
         return observation, reward, True, info, reset_info
 
+    def get_attr(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def has_attr(self, name: str) -> bool:
+        return self.env.has_wrapper_attr(name)
+
     def set_attr(self, name: str, value: Any) -> Any:
         return self.env.set_wrapper_attr(name, value)
 
     def env_method(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.env.get_wrapper_attr(name)(*args, **kwargs)
+
+    def is_wrapped(self, wrapper_class: type) -> bool:
+        return any(
+            isinstance(layer, wrapper_class) for layer in layers_of(self.env) if layer is not self.bare
+        )
 
     def close(self) -> None:
         with warning_if_it_cannot_close(self.description):
@@ -183,7 +192,7 @@ class _OpenEpisode:
         self._start: Any = None
         self._calls: list[Any] | None = []
         self._snapshot_due_at = 0.0
-        env.before_reset = self._start_again
+        env.before_reset = self._snapshot_before_reset
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def record(*args: Any) -> Any:
@@ -220,7 +229,7 @@ class _OpenEpisode:
         if self._watch:
             self._watch.forget()
 
-    def _start_again(self) -> None:
+    def _snapshot_before_reset(self) -> None:
         if (began := time.perf_counter()) < self._snapshot_due_at and self._calls is not None:
             return
         with preserving_globals():
@@ -238,7 +247,7 @@ class Host:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._envs: list[HostedEnv] = []
-        self._callees: list[Any] = []
+        self._recorded_envs: list[Any] = []
         self._baseline: Baseline | None = None
 
     def build(self, indices: range, seed: int) -> Description:
@@ -253,11 +262,11 @@ class Host:
     def warm_up(self, count: int) -> tuple[Description, bool]:
         """Builds envs and closes them. Returns what `build` does, and whether a fork would now be whole."""
         creator_of(self.recipe.spec)
-        before = _ties_of_this_process()
+        before = _count_threads_and_open_files()
         description = self.build(range(count), 0)
         self.close()
         gc.collect(1)  # an env may leave its files for the collector to close
-        return description, _ties_of_this_process() == before
+        return description, _count_threads_and_open_files() == before
 
     def skip_episodes(self, counts: Sequence[int], seed: int, reseed: bool) -> None:
         """Resets each row so many times: the first time with the seed, and with `reseed` every time."""
@@ -268,16 +277,16 @@ class Host:
     def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
         observations, infos = self._reset(seeds, options)
         if not self.recipe.may_give_nan:
-            mistakes.refuse_nan(self.recipe.spec.id, observations, None)
+            validation.refuse_nan(self.recipe.spec.id, observations, None)
         return from_zero(observations, self._first_observation), infos
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
         """The last item has, by row, the infos of the resets."""
         reply = self._step(actions if self._first_action is None else actions + self._first_action)
         if not self.recipe.may_give_nan:
-            mistakes.refuse_nan(self.recipe.spec.id, reply[0], actions)
+            validation.refuse_nan(self.recipe.spec.id, reply[0], actions)
             for row in reply[4]:
-                mistakes.clear_last_observation(self.recipe.spec.id, reply[3][row], actions, row)
+                validation.clear_last_observation(self.recipe.spec.id, reply[3][row], actions, row)
         if (start := self._first_observation) is None:
             return reply
         for info in reply[3]:
@@ -285,25 +294,13 @@ class Host:
                 info["terminal_observation"] = from_zero(info["terminal_observation"], start)
         return from_zero(reply[0], start), *reply[1:]
 
-    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
-        return [self._envs[index].env.get_wrapper_attr(name) for index in indices]
+    def call_envs(self, method: str, indices: Sequence[int], args: tuple, record: bool = False) -> list[Any]:
+        """Calls `get_attr`, `has_attr`, `set_attr`, `env_method` or `is_wrapped` on each of these envs.
 
-    def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
-        return [self._envs[index].env.has_wrapper_attr(name) for index in indices]
-
-    def set_attr(self, indices: Sequence[int], name: str, value: Any) -> list[Any]:
-        return [self._callees[index].set_attr(name, value) for index in indices]
-
-    def env_method(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        return [self._callees[index].env_method(name, args, kwargs) for index in indices]
-
-    def query(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        """A method that changes nothing, and so needs no record."""
-        return [self._envs[index].env_method(name, args, kwargs) for index in indices]
-
-    def is_wrapped(self, indices: Sequence[int], wrapper_class: type) -> list[bool]:
-        wrappers = (list(layers_of(self._envs[index].env))[:-1] for index in indices)
-        return [any(isinstance(layer, wrapper_class) for layer in layers) for layers in wrappers]
+        `record` says that the call may change the envs, so that a replay of the open episode must repeat it.
+        """
+        envs = self._recorded_envs if record else self._envs
+        return [getattr(envs[index], method)(*args) for index in indices]
 
     def running_scores(self) -> list[tuple[float, int]]:
         """The raw return and the length of each env's open episode."""
@@ -319,22 +316,6 @@ class Host:
         for env in self._envs:
             env.wrap_again()
 
-    def time_a_step(self) -> float | None:
-        """In seconds. None if the env uses what the process shares, or refuses sampled actions."""
-        env, before, code = self._envs[0].env, global_states(), code_of(self.recipe)
-        durations: list[float] = []
-        env.reset(seed=0)
-        env.action_space.seed(0)
-        with suppress(Exception):
-            while len(durations) < _TRIAL_STEPS and sum(durations) < _TRIAL_SECONDS:
-                action, start = env.action_space.sample(), time.perf_counter()
-                _, _, terminated, truncated, _ = env.step(action)
-                durations.append(time.perf_counter() - start)
-                if terminated or truncated:
-                    env.reset()
-        is_apart = global_states() == before and not code.save(only=[None])["shares_state"]
-        return statistics.median(durations) if durations and is_apart else None
-
     def layers(self) -> dict[str, Any]:
         return {f"{env.name}.{name}": layer for env in self._envs for name, layer in env.layers().items()}
 
@@ -347,7 +328,7 @@ class Host:
         self._baseline = baseline = Baseline(layers, emulators)
         self._generators_at_start = global_states()
         is_users, uses_torch = baseline.has_users_code, "torch" in baseline.packages
-        self._callees = [
+        self._recorded_envs = [
             _OpenEpisode(env, baseline, GeneratorWatch(uses_torch) if is_users else None, len(self._envs))
             if baseline.has_gaps(env.name)
             else env
@@ -375,13 +356,13 @@ class Host:
         """The earlier pool may have shared its envs out otherwise. `how` is the pool's method."""
         assert self._baseline is not None
         episodes = self._open_episodes()
-        if how == "settle" and (episodes or any(snapshot["unsaved"] for snapshot in snapshots)):
+        if how == "after_replay" and (episodes or any(snapshot["unsaved"] for snapshot in snapshots)):
             return  # attributes may be handles to native code, and only this process's are good
         for snapshot in snapshots:
             for name in snapshot["episodes"].keys() & episodes.keys() if how == "load" else ():
                 episodes[name].load_state_dict(snapshot["episodes"][name])
         for snapshot in snapshots:
-            self._baseline.load(snapshot["objects"], after_replay=how == "settle")
+            self._baseline.load(snapshot["objects"], after_replay=how == "after_replay")
         if generators:
             set_global_states(generators)
 
@@ -396,17 +377,17 @@ class Host:
             set_global_states(generators)
 
     def close(self) -> None:
-        self._callees = []
+        self._recorded_envs = []
         while self._envs:
             self._envs.pop().close()
 
     def _build(self, indices: range, seed: int) -> Description:
         for index in indices:
             self._envs.append(HostedEnv(self.recipe, index))
-        self._callees, first = list(self._envs), self._envs[0].env
+        self._recorded_envs, first = list(self._envs), self._envs[0].env
         self._space = space = first.observation_space
         self._dtype, self._shape = space.dtype, (len(indices), *(space.shape or ()))
-        notes = mistakes.unsaved_statistics(
+        notes = validation.unsaved_statistics(
             self.recipe.spec.id, layers_of(first), layers_of(self._envs[0].score)
         )
         return Description(
@@ -414,12 +395,12 @@ class Host:
         )
 
     def _reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, Sequence[dict]]:
-        results = [env.reset(*own) for env, *own in zip(self._callees, seeds, options, strict=True)]
+        results = [env.reset(*own) for env, *own in zip(self._recorded_envs, seeds, options, strict=True)]
         observations, infos = zip(*results, strict=True)
         return self._batch(observations), infos
 
     def _step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
-        results = [env.step(action) for env, action in zip(self._callees, actions, strict=True)]
+        results = [env.step(action) for env, action in zip(self._recorded_envs, actions, strict=True)]
         observations, rewards, dones, infos, resets = zip(*results, strict=True)
         reset_infos = {row: resets[row] for row, done in enumerate(dones) if done} if True in dones else {}
         return (
@@ -438,14 +419,14 @@ class Host:
         except (TypeError, ValueError, LookupError):
             try:
                 for observation in observations:
-                    mistakes.check_observation(self.recipe.spec.id, observation, self._space)
+                    validation.check_observation(self.recipe.spec.id, observation, self._space)
             except RlframeError as mistake:
                 raise mistake from None
             return join([batch(self._space, [observation]) for observation in observations])
 
     def _open_episodes(self) -> dict[str, _OpenEpisode]:
-        pairs = zip(self._envs, self._callees, strict=True)
-        return {env.name: callee for env, callee in pairs if callee is not env}
+        pairs = zip(self._envs, self._recorded_envs, strict=True)
+        return {env.name: recorded for env, recorded in pairs if recorded is not env}
 
 
 def step_limit_of(env: gym.Env) -> int | None:
@@ -455,7 +436,7 @@ def step_limit_of(env: gym.Env) -> int | None:
     return min(limits, default=None)
 
 
-def _ties_of_this_process() -> tuple[int, int]:
+def _count_threads_and_open_files() -> tuple[int, int]:
     process = psutil.Process()
     return process.num_threads(), process.num_fds()
 

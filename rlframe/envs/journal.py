@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import cloudpickle
 import numpy as np
@@ -21,6 +21,9 @@ from xxhash import xxh3_64_intdigest
 from rlframe.config.values import format_bytes
 from rlframe.envs.seeding import GeneratorWatch
 from rlframe.runs import store
+
+if TYPE_CHECKING:
+    from rlframe.envs.pool import Hosts
 
 REPLAY_LIMIT_SECONDS = 600
 MOST_BYTES = {"auto": 256 << 20, "replay": 2 << 30}
@@ -32,34 +35,6 @@ _THIS_PROCESS = secrets.token_hex(8)
 
 Call = tuple[str, Any, int, dict[int, Any] | None]
 """The method, its packed arguments, the digest of the reply, and the global generators that it drew from."""
-
-
-class Envs(Protocol):
-    """What lies behind a journal. It also has reset, set_attr and env_method, called by name."""
-
-    num_envs: int
-
-    def step(self, actions: np.ndarray) -> Any:
-        """Returns observations, rewards, dones, infos, and the infos of any resets."""
-
-    def start(self) -> GeneratorWatch | None:
-        """Marks the state that snapshots are changes to. Returns a watch if the envs need one."""
-
-    def snapshot(self) -> dict[str, Any]:
-        """With the key `unsaved` for what it is known to lack, and `draws` if global generators were used."""
-
-    def load(self, snapshot: dict[str, Any]) -> None: ...
-
-    def settle(self, snapshot: dict[str, Any]) -> None:
-        """After a replay up to this snapshot, sets right what something other than a call had changed."""
-
-    def carry_over(self, snapshot: dict[str, Any]) -> None:
-        """Loads what outlasts a reset, without a step."""
-
-    def unseeded_generators(self, snapshot: dict[str, Any]) -> list[str]:
-        """The generators that were seeded differently in the envs that the snapshot is of."""
-
-    def rebuild(self) -> None: ...
 
 
 class Stretch(TypedDict):
@@ -86,13 +61,13 @@ class MismatchError(Exception):
 
 
 class Journal:
-    def __init__(self, envs: Envs) -> None:
+    def __init__(self, envs: "Hosts") -> None:
         self.envs = envs
         self._mode: str | None = None
         self._watch: GeneratorWatch | None = GeneratorWatch(with_torch=True)
-        self._opening: list[Call] = []
+        self._startup_calls: list[Call] = []
         """The calls before `start`, which every process makes for itself."""
-        self._calls: list[Call] | None = self._opening
+        self._calls: list[Call] | None = self._startup_calls
         self._seconds, self._has_reset = 0.0, False
         self._snapshot: dict[str, Any] | None = None
         self._snapshot_due_at = self._most_seconds = float("inf")
@@ -101,11 +76,7 @@ class Journal:
         """As `call("step", actions)`, written out because it runs at every step of training."""
         if self._calls is None:
             return self.envs.step(actions)
-        packed = (
-            actions.tobytes(),
-            actions.dtype,
-            actions.shape,
-        )  # first, since an env may write to its action
+        packed = actions.tobytes(), actions.dtype, actions.shape  # before the env can modify its action
         watch = self._watch
         before, began = watch and watch.read(), perf_counter()
         reply = observations, rewards, dones, _, _ = self.envs.step(actions)
@@ -127,7 +98,7 @@ class Journal:
         try:
             packed = pack(method, args)
         except Exception as error:
-            self._break_off(f"the arguments of a call to {method} could not be saved ({error})")
+            self._discard_recording(f"the arguments of a call to {method} could not be saved ({error})")
             return getattr(self.envs, method)(*args)
         watch = self._watch
         before, began = watch and watch.read(), perf_counter()
@@ -151,13 +122,13 @@ class Journal:
 
     def stop(self) -> None:
         """For a run without checkpoints."""
-        self._calls, self._opening = None, []
+        self._calls, self._startup_calls = None, []
 
     def start_again(self) -> None:
         """With new envs, after a replay that failed."""
         assert self._mode is not None
         self.envs.rebuild()
-        for method, packed, _, generators in self._opening:
+        for method, packed, _, generators in self._startup_calls:
             self._repeat(method, packed, generators)
         self.start(self._folder, self._mode)
 
@@ -168,7 +139,7 @@ class Journal:
             self._write_whole(self._whole)
         return {
             "whole": self._whole if isinstance(self._whole, str) else self._whole.copy(),
-            "stretches": _joined(self._kept),
+            "stretches": _merge_adjacent(self._kept),
             "end": self._end,
             "calls": self._count,
             "has_ever_reset": self._has_ever_reset,
@@ -180,11 +151,8 @@ class Journal:
     @store.retrying
     def load_state_dict(self, state: dict[str, Any], folder: Path) -> None:
         """Goes on with a journal whose envs have been brought back. `folder` may be another run's."""
-        self._kept, self._count, self._has_ever_reset = (
-            state["stretches"],
-            state["calls"],
-            state["has_ever_reset"],
-        )
+        self._kept, self._count = state["stretches"], state["calls"]
+        self._has_ever_reset = state["has_ever_reset"]
         self._snapshot = self._end = state["end"]
         if self._watch:
             self._watch.forget()
@@ -209,16 +177,15 @@ class Journal:
 
     @property
     def first_reply(self) -> int | None:
-        return self._opening[0][2] if self._opening else None
+        return self._startup_calls[0][2] if self._startup_calls else None
 
     def is_of_this_process(self, state: dict[str, Any]) -> bool:
         return bool(state["process"] == (_THIS_PROCESS, os.getpid()))
 
     def replay(self, calls: bytes | list[Call]) -> Iterator[int]:
         """Yields the transitions that each call has checked. Raises MismatchError."""
-        for method, packed, expected, generators in (
-            pickle.loads(calls) if isinstance(calls, bytes) else calls
-        ):
+        unpickled = pickle.loads(calls) if isinstance(calls, bytes) else calls
+        for method, packed, expected, generators in unpickled:
             if _digest_of(method, self._repeat(method, packed, generators)) != expected:
                 raise MismatchError(unpack(method, packed)[1] if method == "env_method" else method)
             yield self.envs.num_envs * (method == "step")
@@ -246,7 +213,7 @@ class Journal:
                 seconds=self._seconds,
                 has_reset=self._has_reset,
             )
-            self._kept = _worth_keeping([*self._kept, stretch]) if self._snapshot else []
+            self._kept = _stretches_to_keep([*self._kept, stretch]) if self._snapshot else []
             self._add_to_whole(calls)
             self._calls = []
         self._seconds, self._has_reset = 0.0, False
@@ -254,8 +221,7 @@ class Journal:
 
     def _take_snapshot(self) -> None:
         began = perf_counter()
-        self._end = self.envs.snapshot()
-        self._snapshot = self._end
+        self._snapshot = self._end = self.envs.snapshot()
         now = perf_counter()
         is_first = self._mode == "snapshot" and not self._count
         self._snapshot_due_at = now + (0 if is_first else (now - began) / _SNAPSHOTS_SHARE_OF_TIME)
@@ -283,7 +249,7 @@ class Journal:
         whole["size"], whole["crc32"] = whole["size"] + len(added), zlib.crc32(added, whole["crc32"])
         self._unwritten = []
 
-    def _break_off(self, reason: str) -> None:
+    def _discard_recording(self, reason: str) -> None:
         if self._mode is not None:
             self._whole, self._unwritten, self._snapshot, self._kept = reason, [], None, []
 
@@ -311,7 +277,7 @@ def unpack(method: str, packed: Any) -> tuple[Any, ...]:
     return tuple(pickle.loads(packed))
 
 
-def _worth_keeping(stretches: list[Stretch]) -> list[Stretch]:
+def _stretches_to_keep(stretches: list[Stretch]) -> list[Stretch]:
     """From the last with a reset on. If that is too much, that one and the newest two."""
     with_reset = [index for index, stretch in enumerate(stretches) if stretch["has_reset"]]
     if not with_reset:
@@ -321,7 +287,7 @@ def _worth_keeping(stretches: list[Stretch]) -> list[Stretch]:
     return kept if seconds <= _KEPT_SECONDS and size <= _KEPT_BYTES else [kept[0], *kept[1:][-2:]]
 
 
-def _joined(stretches: list[Stretch]) -> list[Stretch]:
+def _merge_adjacent(stretches: list[Stretch]) -> list[Stretch]:
     """A stretch that follows on from another needs no snapshot of its own."""
     joined: list[Stretch] = []
     for stretch in stretches:

@@ -24,14 +24,14 @@ from rlframe.snapshot import blobs
 from rlframe.snapshot.contents import Kind, kind_of
 
 # By Gymnasium's rules these change nothing. HER calls the first with a whole batch at each update.
-_QUERIES = ("compute_reward", "render", *MONITOR_METHODS)
+_READ_ONLY_METHODS = ("compute_reward", "render", *MONITOR_METHODS)
 _MONITOR_ATTRIBUTES = dict(
     zip(("episode_returns", "episode_lengths", "episode_times", "total_steps"), MONITOR_METHODS, strict=True)
 )
 _MOST_OBJECTS_WATCHED = 10_000
 
 
-class OutOfReachError(UsageError, AttributeError):
+class EnvsUnavailableError(UsageError, AttributeError):
     """An AttributeError too, for code that asks with `hasattr`."""
 
 
@@ -57,7 +57,7 @@ class EnvPool(VecEnv):
     @property
     def envs(self) -> list[gym.Env]:
         """As in SB3's DummyVecEnv."""
-        self.hosts.reach_in()
+        self.hosts.live_envs()
         return [_MonitoredEnv(self, index) for index in range(self.num_envs)]
 
     def reset(self) -> VecEnvObs:
@@ -89,31 +89,31 @@ class EnvPool(VecEnv):
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self.hosts.ask_envs("has_attr", self._listed(None), attr_name))
+        return all(self.hosts.ask_envs("has_attr", self._index_list(None), attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name in _MONITOR_ATTRIBUTES and not self.has_attr(attr_name):
             return self.env_method(_MONITOR_ATTRIBUTES[attr_name], indices=indices)
-        return self.hosts.get_attr(self._listed(indices), attr_name)
+        return self.hosts.note_shared(self.hosts.ask_envs("get_attr", self._index_list(indices), attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self.journal.call("set_attr", self._listed(indices), attr_name, value)
+        self.journal.call("set_attr", self._index_list(indices), attr_name, value)
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
         if method_name in MONITOR_METHODS and not self.has_attr(method_name):
-            return [getattr(_MonitoredEnv(self, index), method_name)() for index in self._listed(indices)]
-        if method_name in _QUERIES:
-            return self.hosts.ask_envs("query", self._listed(indices), method_name, args, kwargs)
-        return list(self.journal.call("env_method", self._listed(indices), method_name, args, kwargs))
+            return [getattr(_MonitoredEnv(self, index), method_name)() for index in self._index_list(indices)]
+        if method_name in _READ_ONLY_METHODS:
+            return self.hosts.ask_envs("env_method", self._index_list(indices), method_name, args, kwargs)
+        return list(self.journal.call("env_method", self._index_list(indices), method_name, args, kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:  # SB3 asks in order to know whether infos report episodes
             return [True for _ in self._get_indices(indices)]
-        return self.hosts.ask_envs("is_wrapped", self._listed(indices), wrapper_class)
+        return self.hosts.ask_envs("is_wrapped", self._index_list(indices), wrapper_class)
 
-    def _listed(self, indices: VecEnvIndices) -> list[int]:
+    def _index_list(self, indices: VecEnvIndices) -> list[int]:
         return [int(index) % self.num_envs for index in self._get_indices(indices)]
 
 
@@ -130,7 +130,7 @@ class _MonitoredEnv(gym.Wrapper):
     @property
     def env(self) -> gym.Env:  # type: ignore[override]
         """Looked up each time, since a resume may build the envs again."""
-        return self._pool.hosts.reach_in()[self._index]
+        return self._pool.hosts.live_envs()[self._index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -162,10 +162,10 @@ class Hosts:
     def __init__(self, recipe: Recipe, n: int, workers: int, seed: int) -> None:
         self._recipe, self.num_envs, self._workers, self._seed = recipe, n, workers, seed
         bounds = [n * index // max(workers, 1) for index in range(max(workers, 1) + 1)]
-        self._shares = [slice(*pair) for pair in itertools.pairwise(bounds)]
+        self._slices = [slice(*pair) for pair in itertools.pairwise(bounds)]
         self._hosts: list[AnyHost] = []
         self._watch: GeneratorWatch | None = None
-        self._is_reached_into = self._is_users = False
+        self._is_shared_with_callbacks = self._has_users_code = False
         self._given: dict[int, Any] = {}
         """Objects that a callback has handed to in-process envs, and may go on changing."""
         # A worker is simply started again. In this process, envs leave traces on classes and in modules.
@@ -176,13 +176,13 @@ class Hosts:
         """Those of the last snapshot, which a worker need not send again."""
 
     def build(self) -> Description:
-        for share in self._shares:
-            description = f"envs {share.start} to {share.stop - 1} of {self._recipe.spec.id}"
+        for rows in self._slices:
+            description = f"envs {rows.start} to {rows.stop - 1} of {self._recipe.spec.id}"
             self._hosts.append(
                 Worker.spawn(self._recipe, description) if self._workers else InProcess(self._recipe)
             )
         indices = range(self.num_envs)
-        return self._ask("build", [(indices[share], self._seed + share.start) for share in self._shares])[0]
+        return self._ask("build", [(indices[rows], self._seed + rows.start) for rows in self._slices])[0]
 
     def rebuild(self) -> None:
         with suppress(Exception):  # the failed attempt may have left an env that cannot even close
@@ -196,18 +196,18 @@ class Hosts:
             self._hosts.pop().close()
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, list[dict]]:
-        results = self._ask("reset", [(seeds[share], options[share]) for share in self._shares])
+        results = self._ask("reset", [(seeds[rows], options[rows]) for rows in self._slices])
         observations, infos = zip(*results, strict=True)
         return join(observations), _chain(infos)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, list[dict], dict[int, dict]]:
         if len(self._hosts) == 1:
             return self._hosts[0].ask("step", actions)
-        results = self._ask("step", [(actions[share],) for share in self._shares])
+        results = self._ask("step", [(actions[rows],) for rows in self._slices])
         observations, rewards, dones, infos, resets = zip(*results, strict=True)
         reset_infos = {
-            share.start + row: info
-            for share, own in zip(self._shares, resets, strict=True)
+            rows.start + row: info
+            for rows, own in zip(self._slices, resets, strict=True)
             for row, info in own.items()
         }
         return join(observations), join(rewards), join(dones), _chain(infos), reset_infos
@@ -215,47 +215,53 @@ class Hosts:
     def running_scores(self) -> list[tuple[float, int]]:
         return _chain(self._ask_all("running_scores"))
 
-    def reach_in(self) -> list[gym.Env]:
+    def live_envs(self) -> list[gym.Env]:
         """The envs themselves, for a callback, whose changes to them no journal sees."""
         if self._workers or (envs := self._hosts[0].ask("gym_envs")) is None:
             place = "run in workers" if self._workers else "are the rows of a vector env"
             other_fix = ", or set env.workers=0" if self._workers else ""
-            raise OutOfReachError(
+            raise EnvsUnavailableError(
                 f"training_env.envs is out of reach, since the envs of {self._recipe.spec.id} {place}. Use "
                 f"training_env.get_attr, set_attr and env_method{other_fix}."
             )
-        self._is_reached_into = True
+        self._is_shared_with_callbacks = True
         return list(envs)
 
-    def get_attr(self, indices: list[int], name: str) -> list[Any]:
-        return self._note_exchange(self.ask_envs("get_attr", indices, name))
-
     def set_attr(self, indices: list[int], name: str, value: Any) -> None:
-        self._note_exchange([value], is_given=True)
-        self.ask_envs("set_attr", indices, name, value)
+        self.note_shared([value], is_given=True)
+        self.ask_envs("set_attr", indices, name, value, record=True)
 
     def env_method(self, indices: list[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        self._note_exchange([*args, *kwargs.values()], is_given=True)
-        return self.ask_envs("env_method", indices, name, args, kwargs)
+        self.note_shared([*args, *kwargs.values()], is_given=True)
+        return self.ask_envs("env_method", indices, name, args, kwargs, record=True)
 
-    def ask_envs(self, method: str, indices: list[int], *args: Any) -> list[Any]:
+    def ask_envs(self, method: str, indices: list[int], *args: Any, record: bool = False) -> list[Any]:
         asked, order = [], []
-        for host, share in zip(self._hosts, self._shares, strict=True):
-            if own := [index for index in indices if share.start <= index < share.stop]:
-                host.send(method, [index - share.start for index in own], *args)
+        for host, rows in zip(self._hosts, self._slices, strict=True):
+            if own := [index for index in indices if rows.start <= index < rows.stop]:
+                host.send("call_envs", method, [index - rows.start for index in own], args, record)
                 asked.append(host)
                 order += own
         answers = dict(zip(order, _chain(replies(asked)), strict=True))
         return [answers[index] for index in indices]
+
+    def note_shared(self, values: list[Any], is_given: bool = False) -> list[Any]:
+        for value in () if self._workers else values:
+            if kind_of(value) is not Kind.ATOM:
+                self._is_shared_with_callbacks = True
+                if is_given:
+                    self._given[id(value)] = value
+        if len(self._given) > _MOST_OBJECTS_WATCHED + 4 * self.num_envs:
+            self.given_objects()
+        return values
 
     def start(self) -> GeneratorWatch | None:
         if self._redo_callbacks:  # what they set on the env's class when they started
             self._redo_callbacks()
         elif self._code:
             self._redo_callbacks = self._code.remember(only_atoms=True)
-        is_users, uses_torch = self._ask_all("start")[0]
-        self._is_users = is_users
-        self._watch = GeneratorWatch(uses_torch) if is_users and not self._workers else None
+        self._has_users_code, uses_torch = self._ask_all("start")[0]
+        self._watch = GeneratorWatch(uses_torch) if self._has_users_code and not self._workers else None
         return self._watch
 
     def snapshot(self) -> dict[str, Any]:
@@ -272,16 +278,16 @@ class Hosts:
             "workers": self._workers,
             "unsaved": _chain(host["unsaved"] for host in hosts),
             "draws": draws,
-            "is_stock": not self._is_users,
+            "is_stock": not self._has_users_code,
             "shares_state": shares_state,
-            "is_shared": shares_state or self._is_reached_into,
+            "is_shared": shares_state or self._is_shared_with_callbacks,
         }
 
     def load(self, snapshot: dict[str, Any]) -> None:
         self._load(snapshot, "load")
 
-    def settle(self, snapshot: dict[str, Any]) -> None:
-        self._load(snapshot, "settle")
+    def correct_after_replay(self, snapshot: dict[str, Any]) -> None:
+        self._load(snapshot, "after_replay")
 
     def carry_over(self, snapshot: dict[str, Any]) -> None:
         self._load(snapshot, "carry_over")
@@ -290,7 +296,7 @@ class Hosts:
         return _chain(self._ask("unseeded_generators", [(hosts,) for hosts in self._sources(snapshot)]))
 
     def load_format_1(self, state: dict[str, Any]) -> None:
-        self._ask("load_format_1", migrations.old_envs_by_host(state, self._shares, self._workers))
+        self._ask("load_format_1", migrations.old_envs_by_host(state, self._slices, self._workers))
 
     def layers(self) -> dict[str, Any]:
         """The envs and wrappers that are in this process, by name."""
@@ -308,26 +314,16 @@ class Hosts:
         self._given = {id(value): value for value in held.values()}
         return held
 
-    def give_again(self, objects: dict[tuple[str, str], Any]) -> None:
+    def reattach_given_objects(self, objects: dict[tuple[str, str], Any]) -> None:
         """A replay has given the envs copies, and these are the objects that the restored callbacks hold."""
         layers = self.layers()
         for (name, key), value in objects.items():
             if name in layers:
                 vars(layers[name])[key] = self._given[id(value)] = value
 
-    def _note_exchange(self, values: list[Any], is_given: bool = False) -> list[Any]:
-        for value in () if self._workers else values:
-            if kind_of(value) is not Kind.ATOM:
-                self._is_reached_into = True
-                if is_given:
-                    self._given[id(value)] = value
-        if len(self._given) > _MOST_OBJECTS_WATCHED + 4 * self.num_envs:
-            self.given_objects()
-        return values
-
     def _load(self, snapshot: dict[str, Any], how: str) -> None:
         is_alike = snapshot["workers"] == self._workers
-        self._is_reached_into |= snapshot["is_shared"]
+        self._is_shared_with_callbacks |= snapshot["is_shared"]
         requests = [
             (hosts, hosts[0]["generators"] if is_alike else None, how) for hosts in self._sources(snapshot)
         ]

@@ -59,7 +59,7 @@ def frames_per_second(pool: "EpisodePool") -> float:
 
 
 @contextmanager
-def filming(path: Path) -> Iterator[Callable[["EpisodePool"], None]]:
+def recording_video(path: Path) -> Iterator[Callable[["EpisodePool"], None]]:
     """Yields a function that adds the first env's frame. The file appears only once it is whole."""
     import imageio.v2 as imageio
 

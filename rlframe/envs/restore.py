@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 Method = Literal["replay", "snapshot", "reset"]
 
-_FIX_FOR_DOUBT = "Give it state_dict and load_state_dict, or set env.restore=replay"
+_FIX_FOR_WEAK_SNAPSHOT = "Give it state_dict and load_state_dict, or set env.restore=replay"
 _QUICK_SECONDS = 5
 _SECONDS_BETWEEN_NOTES = 2
 
@@ -44,7 +44,7 @@ class EnvRestorer:
         """`folder` is this run's journal/. `each_step` may raise to abandon a replay."""
         self._journal, self._env_id, self._mode, self._each_step = journal, env_id, mode, each_step
         self._attempts = _Attempts(folder / "attempts.json")
-        self._is_used = False
+        self._needs_rebuild = False
         self._end: dict[str, Any] | None = None
         self._mismatched: set[str] = set()
         """The methods that failed because an env gave another reply."""
@@ -52,9 +52,9 @@ class EnvRestorer:
     def restore(self, saved: dict[str, Any], folder: Path, *, has_changed: bool) -> Restored:
         """`has_changed` says that the code or the machine has, so that the env is not to blame."""
         self._saved, self._folder, self._end = saved, folder, saved["end"]
-        unseeded = [] if has_changed else self._signs_of_entropy()
+        unseeded = [] if has_changed else self._signs_of_unseeded_randomness()
         failures: dict[str, str] = {}
-        for method in self._methods(failures):
+        for method in self._methods_to_try(failures):
             try:
                 transitions = self._attempt(method)
             except MismatchError as mismatch:
@@ -63,51 +63,50 @@ class EnvRestorer:
             except _OutOfTimeError:
                 failures[method] = f"did not end within {journals.REPLAY_LIMIT_SECONDS} s, over all attempts"
             except Exception as error:
-                if store.is_storage_error(
-                    error
-                ):  # the journal may well be intact, so a later attempt is exact
-                    raise
+                if store.is_storage_error(error):
+                    raise  # the journal may be intact, so a later resume can still be exact
                 log.debug(f"Restoring by {method} failed.", exc_info=True)
                 failures[method] = f"raised {error!r}"
             else:
                 self._journal.load_state_dict(saved, folder)
                 if method == "replay":
                     return Restored(method, transitions)
-                is_unrepeatable = unseeded or (not has_changed and self._failed_by_itself())
-                problems = [self._unrepeatable(unseeded)] if is_unrepeatable else []
-                if doubt := self._doubt():
-                    problems.append(self._unproven(doubt, transitions, failures))
+                is_unrepeatable = unseeded or (not has_changed and self._env_caused_mismatch())
+                problems = [self._explain_unrepeatable(unseeded)] if is_unrepeatable else []
+                if weakness := self._snapshot_weakness():
+                    problems.append(self._explain_weak_snapshot(weakness, transitions, failures))
                 return Restored(method, transitions, problems)
         if not unseeded and self._load_unchecked():
-            return Restored("snapshot", unproven=self._changed_from_outside())
-        return Restored(problems=[self._why_reset(failures, unseeded, has_changed)])
+            return Restored("snapshot", unproven=self._explain_unchecked_snapshot())
+        return Restored(problems=[self._explain_reset(failures, unseeded, has_changed)])
 
     def restore_by_call(self, method: str, state: Any) -> Restored:
         """For a checkpoint that has no journal, and only a state for that method of the envs to load."""
-        self._is_used = True
+        self._needs_rebuild = True
         try:
             self._journal.call(method, state)
         except Exception as error:
             log.debug(f"Restoring by {method} failed.", exc_info=True)
             problem = f"{self._env_id} could not be restored ({error}), so its episodes were cut short"
             return Restored(problems=[problem])
-        self._is_used = False
+        self._needs_rebuild = False
         return Restored("snapshot")
 
     def start_new_episodes(self, reset: Callable[[], None]) -> None:
         """For envs that were not restored. They keep their counters and curricula if those were all saved."""
-        if self._is_used:
+        if self._needs_rebuild:
             self._journal.start_again()
         if self._end and not self._end["unsaved"]:
             try:
                 self._journal.call("carry_over", self._end)
-                return reset()
+                reset()
+                return
             except Exception:
                 log.debug("The envs could not be reset from their snapshot.", exc_info=True)
                 self._journal.start_again()
-        return reset()
+        reset()
 
-    def _methods(self, failures: dict[str, str]) -> list[Any]:
+    def _methods_to_try(self, failures: dict[str, str]) -> list[Any]:
         """In the order to try them. `failures` takes the reasons for those that are left out."""
         whole, stretches = self._saved["whole"], self._saved["stretches"]
         if self._mode == "reset":
@@ -118,14 +117,14 @@ class EnvRestorer:
             failures["replay"] = f"had been tried for {journals.REPLAY_LIMIT_SECONDS} s, over all attempts"
         if not stretches and (self._saved["calls"] or isinstance(whole, str)):
             failures["snapshot"] = "was not possible, since no calls were recorded after one"
-        elif self._attempts.died_in_snapshot and self._doubt():
+        elif self._attempts.died_in_snapshot and self._snapshot_weakness():
             failures["snapshot"] = "was not tried again, since the process ended while it tried"
         if self._mode != "auto" and self._mode not in failures:
             return [self._mode]
         # What only a reset reads shows in no stretch yet. For Gymnasium's and ALE's envs, tests cover that.
         is_untried = not (self._saved["has_ever_reset"] or self._saved["end"].get("is_stock"))
         prefers_replay = not isinstance(whole, str) and (
-            whole["seconds"] <= _QUICK_SECONDS or self._doubt() or is_untried
+            whole["seconds"] <= _QUICK_SECONDS or self._snapshot_weakness() or is_untried
         )
         order = ["replay", "snapshot"] if prefers_replay else ["snapshot", "replay"]
         return [
@@ -134,9 +133,9 @@ class EnvRestorer:
 
     def _attempt(self, method: str) -> int:
         journal, saved, transitions = self._journal, self._saved, 0
-        if self._is_used:
+        if self._needs_rebuild:
             journal.start_again()
-        self._is_used = True
+        self._needs_rebuild = True
         if method == "replay":
             if saved["whole"]["seconds"] > _QUICK_SECONDS:
                 log.info(
@@ -146,7 +145,7 @@ class EnvRestorer:
                 read_whole(self._folder, saved["whole"]), is_limited=self._mode == "auto"
             )
         else:
-            is_risky = bool(self._doubt())  # a stale handle to native code can crash the process
+            is_risky = bool(self._snapshot_weakness())  # a stale handle to native code can crash the process
             try:
                 self._attempts.note(died_in_snapshot=is_risky)
                 for stretch in saved["stretches"]:
@@ -154,8 +153,8 @@ class EnvRestorer:
                     transitions += self._replay(stretch["calls"], is_limited=False)
             finally:
                 self._attempts.note(died_in_snapshot=False)
-        journal.envs.settle(saved["end"])
-        self._is_used = False
+        journal.envs.correct_after_replay(saved["end"])
+        self._needs_rebuild = False
         return transitions
 
     def _load_unchecked(self) -> bool:
@@ -169,14 +168,14 @@ class EnvRestorer:
         except Exception:
             log.debug("Loading the last snapshot failed.", exc_info=True)
             return False
-        self._is_used = False
+        self._needs_rebuild = False
         return True
 
-    def _changed_from_outside(self) -> str:
+    def _explain_unchecked_snapshot(self) -> str:
         return (
             f"{self._env_id} went on from its last snapshot without proof, since no replay matched. Either "
             "a callback changes an object that the env holds, rather than giving it each new value through "
-            f"set_attr or env_method, or {self._unrepeatable([])}"
+            f"set_attr or env_method, or {self._explain_unrepeatable([])}"
         )
 
     def _replay(self, batches: Iterable[Any], is_limited: bool) -> int:
@@ -195,7 +194,7 @@ class EnvRestorer:
                 raise MismatchError(f"{mismatch} after {transitions:,} transitions") from None
         return transitions
 
-    def _doubt(self) -> str | None:
+    def _snapshot_weakness(self) -> str | None:
         """Why a snapshot may be wrong even if it reproduces its stretch."""
         stretches = self._saved["stretches"]
         snapshots = [self._saved["end"], *(stretch["snapshot"] for stretch in stretches)]
@@ -205,7 +204,7 @@ class EnvRestorer:
             return "was followed by no recorded reset"
         return None
 
-    def _signs_of_entropy(self) -> list[str]:
+    def _signs_of_unseeded_randomness(self) -> list[str]:
         """None in a process that has run these envs before, which left traces on classes and modules."""
         if self._journal.is_of_this_process(self._saved):
             return []
@@ -216,12 +215,12 @@ class EnvRestorer:
             signs.append("its first reset gave another observation for the same seed")
         return signs
 
-    def _failed_by_itself(self) -> bool:
+    def _env_caused_mismatch(self) -> bool:
         """A callback may have changed the env without a call, and then a replay has to differ."""
         could_be_others = self._saved["end"]["is_shared"] or self._journal.is_of_this_process(self._saved)
         return "replay" in self._mismatched and not could_be_others
 
-    def _unrepeatable(self, signs: list[str]) -> str:
+    def _explain_unrepeatable(self, signs: list[str]) -> str:
         sign = f": {signs[0]}" if signs else ""
         fixes = (
             "Draw every random number from self.np_random, or set env.seed_resets=true if it reseeds itself"
@@ -231,18 +230,18 @@ class EnvRestorer:
         cause = f"{self._env_id} is not repeatable, or its data has changed{sign}"
         return f"{cause}. {fixes}; `rlframe check` tells which"
 
-    def _unproven(self, doubt: str, transitions: int, failures: dict[str, str]) -> str:
+    def _explain_weak_snapshot(self, weakness: str, transitions: int, failures: dict[str, str]) -> str:
         replay = f", and a replay from the start {failures['replay']}" if "replay" in failures else ""
         return (
             f"{self._env_id} came back from a snapshot that reproduced {transitions:,} transitions but "
-            f"{doubt}{replay}. {_FIX_FOR_DOUBT}"
+            f"{weakness}{replay}. {_FIX_FOR_WEAK_SNAPSHOT}"
         )
 
-    def _why_reset(self, failures: dict[str, str], unseeded: list[str], has_changed: bool) -> str:
+    def _explain_reset(self, failures: dict[str, str], unseeded: list[str], has_changed: bool) -> str:
         if self._mode == "reset":
             return "env.restore=reset cut the open episodes short"
-        if not has_changed and (unseeded or self._failed_by_itself()):
-            return f"the open episodes were cut short, since {self._unrepeatable(unseeded)}"
+        if not has_changed and (unseeded or self._env_caused_mismatch()):
+            return f"the open episodes were cut short, since {self._explain_unrepeatable(unseeded)}"
         starts = {"replay": "the start", "snapshot": "a snapshot"}
         tried = " and ".join(
             f"a replay from {starts[each]} {failures[each]}" for each in starts if each in failures
@@ -250,9 +249,9 @@ class EnvRestorer:
         reason = f"{self._env_id} could not be restored, so its episodes were cut short: {tried}"
         if has_changed:
             return reason
-        if doubt := self._doubt():
-            return f"{reason}. A snapshot {doubt}. `rlframe check` says what would help"
-        return f"{reason}. Either it keeps state that no snapshot sees, or {self._unrepeatable([])}"
+        if weakness := self._snapshot_weakness():
+            return f"{reason}. A snapshot {weakness}. `rlframe check` says what would help"
+        return f"{reason}. Either it keeps state that no snapshot sees, or {self._explain_unrepeatable([])}"
 
 
 class _Attempts:

@@ -18,7 +18,7 @@ from rlframe.errors import RunError, UsageError
 # An attribute of a model's action space, holding the env's own where the two differ. It is pickled with the
 # space, so a model.zip or a replay buffer that has left its run still tells what its actions mean.
 _ENV_SPACE = "env_space"
-_REACH = 2.0  # standard deviations: about 2% of a Gaussian policy's first actions lie further out
+_REACH_IN_STDS = 2.0  # standard deviations: about 2% of a Gaussian policy's first actions lie further out
 _NO_LIMIT = 1e18  # a range this wide comes from a type's largest number, and stands for "unbounded"
 
 
@@ -233,7 +233,7 @@ def _out_of_reach(box: spaces.Box, initial_std: float | None) -> np.ndarray:
         return np.zeros(box.shape, bool)
     low, high = _bounds(box)
     distance_from_zero = np.maximum(low, -high)
-    return (low < high) & (distance_from_zero > 0) & (distance_from_zero >= _REACH * initial_std)
+    return (low < high) & (distance_from_zero > 0) & (distance_from_zero >= _REACH_IN_STDS * initial_std)
 
 
 def _rescaled_dimensions(model_space: spaces.Box) -> np.ndarray:
@@ -256,10 +256,11 @@ def shaped(rows: np.ndarray, space: spaces.Space) -> np.ndarray:
     return rows.reshape(len(rows), *(space.shape or ()))
 
 
-def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
-    """Without scrambling it, as reading a channels-first image as channels-last would."""
-    ours, theirs = ([length for length in each if length != 1] for each in (shape, declared))
-    return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
+def select_rows(observations: Any, rows: Any) -> Any:
+    """Indexes a batch along its first axis, in each part of a Dict observation."""
+    if isinstance(observations, dict):
+        return {key: part[rows] for key, part in observations.items()}
+    return observations[rows]
 
 
 def row_of(observations: Any, row: int) -> Any:
@@ -275,6 +276,12 @@ def join(batches: Sequence[Any]) -> Any:
     if isinstance(batches[0], dict):
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
     return np.concatenate(batches)
+
+
+def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """Without scrambling it, as reading a channels-first image as channels-last would."""
+    ours, theirs = ([length for length in each if length != 1] for each in (shape, declared))
+    return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
 
 
 def start_of(space: spaces.Space) -> Any:

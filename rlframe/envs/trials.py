@@ -21,9 +21,9 @@ from gymnasium import spaces
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
 from rlframe.envs.journal import digest
-from rlframe.envs.mistakes import EnvError
 from rlframe.envs.seeding import seed_globals
-from rlframe.envs.spaces import join, row_of, zero_based
+from rlframe.envs.spaces import join, row_of, select_rows, zero_based
+from rlframe.envs.validation import EnvError
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.envs.workers import IsolatedHosts, Worker
 from rlframe.envs.wrappers import SeedEveryReset
@@ -47,7 +47,7 @@ class Episode(NamedTuple):
     """None if the episode was still going on, and "refused" if a step raised."""
 
 
-class Player:
+class RandomPlayer:
     """Plays the same random actions in each episode of a host's first env."""
 
     def __init__(self, host: Host, action_seed: int = 0) -> None:
@@ -63,7 +63,7 @@ class Player:
         self._actions = random_actions(self._host, self._action_seed)
 
     def step(self) -> None:
-        start, seen, scores, told, steps, _ = self.episode
+        start, observed, scores, infos_digest, steps, _ = self.episode
         try:
             with self._timed():
                 observations, _, _, infos, _ = self._host.step(next(self._actions))
@@ -77,8 +77,10 @@ class Player:
             info.pop("episode", None)  # a Monitor's holds the time
         score = ended["r"] if ended else self._host.running_scores()[0][0]
         # After the last step, `observations` belong to the next episode.
-        seen = digest(infos[0].get("terminal_observation") if ended else observations, seen)
-        self.episode = Episode(start, seen, digest(score, scores), digest(infos, told), steps + 1, None)
+        observed = digest(infos[0].get("terminal_observation") if ended else observations, observed)
+        self.episode = Episode(
+            start, observed, digest(score, scores), digest(infos, infos_digest), steps + 1, None
+        )
         if ended:
             is_truncated = infos[0].get("TimeLimit.truncated")
             self.episode = self.episode._replace(end="truncated" if is_truncated else "terminated")
@@ -106,9 +108,11 @@ def random_actions(host: Host, seed: int = 0) -> Iterator[np.ndarray]:
     """For each row, and legal if the env has action masks."""
     space, rows = copy.deepcopy(zero_based(host.env_description.action_space)), range(host.rows)
     space.seed(seed)
-    is_masked = isinstance(space, spaces.Discrete) and host.has_attr([0], "action_masks")[0]
+    is_masked = isinstance(space, spaces.Discrete) and host.call_envs("has_attr", [0], ("action_masks",))[0]
     while True:
-        masks = host.env_method(rows, "action_masks", (), {}) if is_masked else [None] * len(rows)
+        masks = (
+            host.call_envs("env_method", rows, ("action_masks", (), {})) if is_masked else [None] * len(rows)
+        )
         yield np.array([space.sample(None if mask is None else np.array(mask, np.int8)) for mask in masks])
 
 
@@ -118,7 +122,7 @@ def build_and_play(host: Host, rows: int, steps: int | None) -> Episode | None:
         host.build(range(rows), 0)
         if steps is None:
             return None
-        player = Player(host)
+        player = RandomPlayer(host)
         player.reset(0)
         return player.finish(steps)
 
@@ -130,7 +134,7 @@ def play_episodes(
     episodes: list[Episode | None] = []
     with warnings.catch_warnings(action="ignore"):
         host.build(range(rows), 0)
-        player = Player(host)
+        player = RandomPlayer(host)
         for seeds in plan:
             try:
                 for seed in seeds:
@@ -197,20 +201,14 @@ def random_episodes(recipe: Recipe, n: int) -> list[Any]:
         deadline = time.monotonic() + _SAMPLE_SECONDS
         while len(episodes) < _SAMPLE_EPISODES and time.monotonic() < deadline:
             seeds = [len(episodes) * len(rows) + row for row in rows]
-            seen = [worker.ask("reset", seeds, [None] * len(rows))[0]]
+            observed = [worker.ask("reset", seeds, [None] * len(rows))[0]]
             for _ in range(_SAMPLE_STEPS):
                 observations, _, dones, *_ = worker.ask("step", np.array([actions.sample() for _ in rows]))
                 if dones[0]:
                     break
-                seen.append(observations)
-            episodes.append(join([_first_row(each) for each in seen]))
+                observed.append(observations)
+            episodes.append(join([select_rows(each, slice(1)) for each in observed]))
     return episodes
-
-
-def _first_row(observations: Any) -> Any:
-    if isinstance(observations, dict):
-        return {key: part[:1] for key, part in observations.items()}
-    return observations[:1]
 
 
 @dataclass(frozen=True)

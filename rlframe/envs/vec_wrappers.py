@@ -35,8 +35,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 from rlframe.config.overrides import overrides_from
 from rlframe.config.schema import EnvSettings, Settings
 from rlframe.config.targets import factory
-from rlframe.envs.factory import are_all_envs_spare, without_recording
-from rlframe.envs.mistakes import refuse_diverged_actions
+from rlframe.envs.factory import is_recording_disabled, without_recording
 from rlframe.envs.spaces import (
     Spaces,
     channels_order,
@@ -50,12 +49,67 @@ from rlframe.envs.spaces import (
     spaces_of,
     to_env_actions,
 )
+from rlframe.envs.validation import refuse_diverged_actions
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.errors import UsageError, about
 
 BEFORE_STACKING = "comes_before_stacking"  # marks the statistics of a model from elsewhere
 AS_IN_TRAINING = "Give the env.id, env arguments, env.wrappers and env.frame_stack of its training."
 _SB3_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class VecModelSpaces(VecEnvWrapper):
+    """Shows the model its own spaces, and gives the env actions in the env's units."""
+
+    def reset(self) -> VecEnvObs:
+        return self._in_order(self.venv.reset())
+
+    def step_async(self, actions: np.ndarray) -> None:
+        refuse_diverged_actions(actions)  # rounding would hide a NaN
+        self.venv.step_async(to_env_actions(actions, self.action_space))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        for info in infos:
+            if "terminal_observation" in info:
+                info["terminal_observation"] = self._in_order(info["terminal_observation"])
+        return self._in_order(observations), rewards, dones, infos
+
+    def _in_order(self, observations: Any) -> Any:
+        if not isinstance(self.observation_space, spaces.Dict):
+            return observations
+        return {key: observations[key] for key in self.observation_space}
+
+
+class VecCheckMasks(VecEnvWrapper):
+    """Fails when MaskablePPO is given a mask that allows no action."""
+
+    def __init__(self, venv: VecEnv, env_id: str) -> None:
+        super().__init__(venv)
+        self._env_id = env_id
+        # Such a row is still in its terminal state, where no action need be legal.
+        self._awaits_reset = np.zeros(self.num_envs, bool)
+
+    def reset(self) -> VecEnvObs:
+        self._awaits_reset = np.zeros(self.num_envs, bool)
+        return self.venv.reset()
+
+    def step_wait(self) -> VecEnvStepReturn:
+        reply = _, _, dones, infos = self.venv.step_wait()
+        pool: Any = self.unwrapped
+        if hasattr(pool, "description") and pool.description.has_reset_steps:
+            self._awaits_reset = dones & [RESET_STEP not in info for info in infos]
+        return reply
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+        if method_name == "action_masks":
+            for row, mask in zip(self._get_indices(indices), results, strict=True):
+                if not self._awaits_reset[row]:
+                    check_mask(mask, self.action_space, f"action_masks() of {self._env_id}")
+        return results
 
 
 def has_images(space: spaces.Space) -> bool:
@@ -114,11 +168,7 @@ def wrap_frozen(
 
 
 def _adapt(
-    env: VecEnv,
-    settings: EnvSettings,
-    algorithm: Any,
-    saved: Spaces | None,
-    actions: spaces.Space,
+    env: VecEnv, settings: EnvSettings, algorithm: Any, saved: Spaces | None, actions: spaces.Space
 ) -> VecEnv:
     observations = in_order_of(saved.observations, env.observation_space) if saved else env.observation_space
     if observations is not env.observation_space or actions is not env.action_space:
@@ -127,17 +177,15 @@ def _adapt(
 
 
 def _initial_std(algorithm: Any, settings: Settings) -> float | None:
-    """Of the first actions of a policy that starts around 0. None if it squashes them into their bounds."""
+    """The standard deviation of a new policy's actions around 0. None if it squashes them into the bounds."""
     kwargs = settings.algo.policy_kwargs.model_dump(exclude_none=True)
     squashes_by_default = algorithm.explores_in_weights and settings.algo.policy != "LinearPolicy"
     if algorithm.off_policy or kwargs.get("squash_output", squashes_by_default):
         return None
+    if algorithm.explores_in_weights:
+        return 0.0
     log_std = kwargs.get("log_std_init", 0.0)
-    return (
-        0.0
-        if algorithm.explores_in_weights
-        else math.exp(min(log_std, 100) if isinstance(log_std, int | float) else 0.0)
-    )
+    return math.exp(min(log_std, 100)) if isinstance(log_std, int | float) else 1.0
 
 
 def _check_own_normalizer(env: VecEnv, settings: EnvSettings) -> None:
@@ -194,7 +242,9 @@ def shape_observations(
     for wrapper in (factory(each, "env.vec_wrappers", positional=1) for each in settings.vec_wrappers):
         if not set(getattr(wrapper.func, "__mro__", ())) & left_out:  # type: ignore[attr-defined]
             inner, raw_space = env, copy.deepcopy(env.observation_space)
-            env = without_recording(wrapper, inner) if is_frozen or are_all_envs_spare() else wrapper(inner)
+            env = (
+                without_recording(wrapper, inner) if is_frozen or is_recording_disabled() else wrapper(inner)
+            )
             if isinstance(env, VecNormalize):
                 inner.observation_space = raw_space  # VecNormalize edits the image spaces of a Dict in place
     parts = parts_of(env.observation_space).values()
@@ -267,57 +317,3 @@ def _normalize(env: VecEnv, settings: Settings) -> VecNormalize:
     )
     env.observation_space = raw_space  # VecNormalize edits the image spaces of a Dict in place
     return normalized
-
-
-class VecModelSpaces(VecEnvWrapper):
-    """Shows the model its own spaces, and gives the env actions in the env's units."""
-
-    def reset(self) -> VecEnvObs:
-        return self._in_order(self.venv.reset())
-
-    def step_async(self, actions: np.ndarray) -> None:
-        refuse_diverged_actions(actions)  # rounding would hide a NaN
-        self.venv.step_async(to_env_actions(actions, self.action_space))
-
-    def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, infos = self.venv.step_wait()
-        for info in infos:
-            if "terminal_observation" in info:
-                info["terminal_observation"] = self._in_order(info["terminal_observation"])
-        return self._in_order(observations), rewards, dones, infos
-
-    def _in_order(self, observations: Any) -> Any:
-        if not isinstance(self.observation_space, spaces.Dict):
-            return observations
-        return {key: observations[key] for key in self.observation_space}
-
-
-class VecCheckMasks(VecEnvWrapper):
-    """Fails when MaskablePPO is given a mask that allows no action."""
-
-    def __init__(self, venv: VecEnv, env_id: str) -> None:
-        super().__init__(venv)
-        self._env_id = env_id
-        # Such a row is still in its terminal state, where no action need be legal.
-        self._awaits_reset = np.zeros(self.num_envs, bool)
-
-    def reset(self) -> VecEnvObs:
-        self._awaits_reset = np.zeros(self.num_envs, bool)
-        return self.venv.reset()
-
-    def step_wait(self) -> VecEnvStepReturn:
-        reply = _, _, dones, infos = self.venv.step_wait()
-        pool: Any = self.unwrapped
-        if hasattr(pool, "description") and pool.description.has_reset_steps:
-            self._awaits_reset = dones & [RESET_STEP not in info for info in infos]
-        return reply
-
-    def env_method(
-        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
-    ) -> list[Any]:
-        results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
-        if method_name == "action_masks":
-            for row, mask in zip(self._get_indices(indices), results, strict=True):
-                if not self._awaits_reset[row]:
-                    check_mask(mask, self.action_space, f"action_masks() of {self._env_id}")
-        return results

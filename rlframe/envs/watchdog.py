@@ -26,8 +26,8 @@ SECONDS_AFTER_A_SIGNAL = 15.0
 _SECONDS_TO_UNWIND, _SECONDS_TO_CLOSE = 10.0, 5.0
 _SECONDS_BETWEEN_LOOKS, _LONGEST_GAP_SECONDS = 0.2, 0.5
 _WAKE_UP = signal.SIGURG  # which does nothing by default, and so is no one else's
-_TIMED = ("step", "reset", "env_method", "query", "set_attr", "close")
-_CALLS = {
+_METHODS_WITH_TIMEOUT = ("step", "reset", "env_method", "set_attr", "close")
+_CALLS_TO_ENVS = {
     function.__code__
     for function in (
         HostedEnv.__init__,
@@ -39,8 +39,7 @@ _CALLS = {
         VectorHost._build,
         VectorHost._reset,
         VectorHost._step,
-        VectorHost.set_attr,
-        VectorHost.env_method,
+        VectorHost.call_envs,
         VectorHost.close,
         Worker.receive,
     )
@@ -57,20 +56,20 @@ class _Timeout(BaseException):
 
 def came_from_an_env(error: BaseException) -> bool:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return isinstance(error, StepTimeoutError) or any(frame.f_code in _CALLS for frame in frames)
+    return isinstance(error, StepTimeoutError) or any(frame.f_code in _CALLS_TO_ENVS for frame in frames)
 
 
 @contextmanager
 def watching_envs(
-    stop: StopRequest, step_timeout: float | None, leave: Callable[[Interrupted | RunError], None]
+    stop: StopRequest, step_timeout: float | None, exit_process: Callable[[Interrupted | RunError], None]
 ) -> Iterator[None]:
-    """`leave` ends the process, from another thread, if the main one is stuck in native code."""
+    """`exit_process` ends the process, from another thread, if the main one is stuck in native code."""
     if threading.current_thread() is not threading.main_thread():
         if step_timeout:
             raise UsageError("env.step_timeout needs signals. Call rlframe.train from the main thread.")
         yield
         return
-    watchdog = _Watchdog(stop, step_timeout, leave)
+    watchdog = _Watchdog(stop, step_timeout, exit_process)
     replaced = signal.signal(_WAKE_UP, watchdog.raise_inside_the_call)
     # While native code runs, Python's handlers wait. The signal's number is written to this socket at once.
     earlier_socket = signal.set_wakeup_fd(watchdog.signals_in.fileno(), warn_on_full_buffer=False)
@@ -87,13 +86,16 @@ def watching_envs(
 
 class _Watchdog(threading.Thread):
     def __init__(
-        self, stop: StopRequest, step_timeout: float | None, leave: Callable[[Interrupted | RunError], None]
+        self,
+        stop: StopRequest,
+        step_timeout: float | None,
+        exit_process: Callable[[Interrupted | RunError], None],
     ) -> None:
         super().__init__(daemon=True)
-        self._request, self._step_timeout, self._leave = stop, step_timeout, leave
+        self._request, self._step_timeout, self._exit_process = stop, step_timeout, exit_process
         self._main = threading.get_ident()
-        self._due: tuple[FrameType, BaseException] | None = None
-        self._ended: tuple[FrameType, str] | None = None
+        self._pending_error: tuple[FrameType, BaseException] | None = None
+        self._aborted: tuple[FrameType, str] | None = None
         self.is_done = threading.Event()
         self.signals_in, self._signals = socket.socketpair()
         self.signals_in.setblocking(False)
@@ -108,19 +110,19 @@ class _Watchdog(threading.Thread):
                 # After a longer gap the process was suspended, by Ctrl-Z or by SLURM, and the env with it.
                 seconds += min(time.monotonic() - looked_at, _LONGEST_GAP_SECONDS)
                 looked_at = time.monotonic()
-                if (current := _call_in(sys._current_frames().get(self._main))) is not call:
+                if (current := _env_call_on_stack(sys._current_frames().get(self._main))) is not call:
                     call, seconds = current, 0.0
-                elif self._ended and call is self._ended[0]:
+                elif self._aborted and call is self._aborted[0]:
                     if seconds > _SECONDS_TO_UNWIND:
-                        self._leave(self._interruption or StepTimeoutError(self._ended[1]))
+                        self._exit_process(self._interruption or StepTimeoutError(self._aborted[1]))
                 elif call and self._is_overdue(call, seconds):
-                    self._end(call, seconds)
+                    self._abort(call, seconds)
                     seconds = 0.0
 
     def raise_inside_the_call(self, signum: int, frame: FrameType | None) -> None:
-        due, self._due = self._due, None
-        if due and _call_in(frame) is due[0]:
-            raise due[1]
+        pending, self._pending_error = self._pending_error, None
+        if pending and _env_call_on_stack(frame) is pending[0]:
+            raise pending[1]
 
     def _look_for_a_stop(self) -> None:
         self._interruption = self._request.interruption or self._interruption
@@ -131,30 +133,30 @@ class _Watchdog(threading.Thread):
 
     def _is_overdue(self, call: FrameType, seconds: float) -> bool:
         method = _describe(call)[1]
-        if method == "close" and (self._interruption or self._ended):
+        if method == "close" and (self._interruption or self._aborted):
             return seconds > _SECONDS_TO_CLOSE
-        if self._step_timeout and method in _TIMED:
+        if self._step_timeout and method in _METHODS_WITH_TIMEOUT:
             return seconds > self._step_timeout
         return self._interruption is not None and seconds > SECONDS_AFTER_A_SIGNAL
 
-    def _end(self, call: FrameType, seconds: float) -> None:
+    def _abort(self, call: FrameType, seconds: float) -> None:
         env, method = _describe(call)
         problem = f"{env} gave no reply to {method} in {seconds:.0f} s"
         if method == "close":  # which gets a warning, like any error there
-            self._due = call, TimeoutError(f"no reply in {seconds:.0f} s")
+            self._pending_error = call, TimeoutError(f"no reply in {seconds:.0f} s")
         elif self._interruption:
             log.warning(f"{problem}, so the run stops without it.")
-            self._due = call, self._interruption
+            self._pending_error = call, self._interruption
         else:
             problem += f", and env.step_timeout is {self._step_timeout:g}."
-            self._due = call, _Timeout(problem)
+            self._pending_error = call, _Timeout(problem)
         log.debug(f"{problem}\n" + "".join(traceback.format_stack(sys._current_frames().get(self._main), 8)))
-        self._ended = call, problem
+        self._aborted = call, problem
         signal.pthread_kill(self._main, _WAKE_UP)
 
 
-def _call_in(frame: FrameType | None) -> FrameType | None:
-    while frame and frame.f_code not in _CALLS:
+def _env_call_on_stack(frame: FrameType | None) -> FrameType | None:
+    while frame and frame.f_code not in _CALLS_TO_ENVS:
         frame = frame.f_back
     return frame
 
@@ -162,5 +164,7 @@ def _call_in(frame: FrameType | None) -> FrameType | None:
 def _describe(call: FrameType) -> tuple[str, str]:
     """The env, and what was asked of it."""
     owner = call.f_locals["self"]
-    method = owner.last_request if isinstance(owner, Worker) else call.f_code.co_name
-    return owner.description, "build" if method == "__init__" else str(method).lstrip("_")
+    if isinstance(owner, Worker):
+        return owner.description, str(owner.last_request)
+    method = call.f_locals["method"] if call.f_code is VectorHost.call_envs.__code__ else call.f_code.co_name
+    return owner.description, "build" if method == "__init__" else method.lstrip("_")

@@ -29,7 +29,7 @@ from rlframe.runs.inputs import recording
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.signals import STOP_SIGNALS, die_with, disregard, holding_signals
 
-_AVERSE_TO_FORKS = {"jax", "jaxlib", "tensorflow"}
+_NOT_FORK_SAFE = {"jax", "jaxlib", "tensorflow"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SECONDS_TO_CLOSE, _SECONDS_TO_FINISH_A_CALL = 5, 0.1
 
@@ -104,7 +104,7 @@ class Worker:
 
     def send(self, method: str, *args: Any) -> None:
         request = (pickle.dumps if method == "step" else cloudpickle.dumps)((method, args))
-        self.last_request = method
+        self.last_request = args[0] if method == "call_envs" else method
         with suppress(OSError):  # `receive` reports the death
             self._connection.send_bytes(request)
 
@@ -166,16 +166,14 @@ class IsolatedHosts:
     def __init__(self, recipe: Recipe, description: str, *, in_parallel: bool = False) -> None:
         self.recipe, code = recipe, code_of(recipe)
         # Gymnasium's and ALE's envs share no state, and a seeded reset makes them as good as new.
-        self.is_users = code.has_users_code
-        self._is_reusable = not (self.is_users or recipe.is_vector)
+        self.has_users_code = code.has_users_code
+        self._is_reusable = not (self.has_users_code or recipe.is_vector)
         self._idle: list[AnyHost] = []
         self._templates: list[Worker] = []
-        needs_new_interpreter = code.has_ties or code.packages & _AVERSE_TO_FORKS
-        if not (self.is_users or in_parallel):
+        cannot_fork = code.has_process_resources or code.packages & _NOT_FORK_SAFE
+        if not (self.has_users_code or in_parallel):
             self._new_host: Any = partial(InProcess, recipe)
-        elif (needs_new_interpreter or ("torch" in code.packages and _forks_lack_cuda())) and _can_be_sent(
-            recipe
-        ):
+        elif (cannot_fork or ("torch" in code.packages and _forks_lack_cuda())) and _can_be_pickled(recipe):
             self._new_host = partial(Worker.spawn, recipe, description)
         else:
             self._templates = [Worker.fork_this_process(recipe, description)]
@@ -196,7 +194,7 @@ class IsolatedHosts:
             host.close()
         return description
 
-    def take(self, seeds: Sequence[int], rows: int = 1) -> list[AnyHost]:
+    def acquire(self, seeds: Sequence[int], rows: int = 1) -> list[AnyHost]:
         reused = [self._idle.pop() for _ in seeds[: len(self._idle)]]
         hosts = list(reused)
         try:
@@ -222,7 +220,7 @@ class IsolatedHosts:
                 result = host.receive(timeout)
             yield result
 
-    def give_back(self, host: AnyHost) -> None:
+    def release(self, host: AnyHost) -> None:
         if self._is_reusable and not getattr(host, "last_request", None):
             self._idle.append(host)
         else:
@@ -253,7 +251,7 @@ def _forks_lack_cuda() -> bool:
     return os.waitpid(child, 0)[1] != 0
 
 
-def _can_be_sent(recipe: Recipe) -> bool:
+def _can_be_pickled(recipe: Recipe) -> bool:
     """A class of the main script travels with its globals, and those may include a socket."""
     with suppress(TypeError, pickle.PicklingError):
         return bool(cloudpickle.dumps(recipe))
@@ -354,10 +352,6 @@ def _flush() -> None:
             stream.flush()
 
 
-def _traceback_of(error: Exception) -> str:
-    return users_traceback(error) or "".join(traceback.format_exception(error))
-
-
 def _portable(error: Exception) -> Exception:
     """The same exception where it survives pickling, carrying this process's traceback as a note."""
     try:
@@ -365,7 +359,8 @@ def _portable(error: Exception) -> Exception:
     except Exception:
         copy = RuntimeError(repr(error))
     if not isinstance(error, RlframeError):
-        copy.add_note(WORKER_NOTE + _traceback_of(error).rstrip())
+        lines = users_traceback(error) or "".join(traceback.format_exception(error))
+        copy.add_note(WORKER_NOTE + lines.rstrip())
     return copy
 
 

@@ -34,7 +34,7 @@ from rlframe.envs.vec_wrappers import wrap_frozen
 from rlframe.envs.workers import IsolatedHosts
 from rlframe.errors import RunError
 from rlframe.snapshot import Baseline
-from rlframe.snapshot.tracking import OwnCode
+from rlframe.snapshot.tracking import UserCode
 
 log = logging.getLogger(__name__)
 
@@ -116,12 +116,12 @@ class Evaluator:
     def check_fits_beside_training(self) -> None:
         """Raises for mistakes in the env, or if it allows no second instance. Call while no env is open."""
         try:
-            rows = self.pool.rows_a_host
+            rows = self.pool.rows_per_host
         except Exception:  # which is met again once the training envs have shown their own errors
             return
         conflict = self._two_copies.conflict
         if conflict and self._env.eval_kwargs:  # which may name another port
-            recipe = replace(make_recipe(self._env), is_spare=True)
+            recipe = replace(make_recipe(self._env), no_recording=True)
             with closing(IsolatedHosts(recipe, f"a trial of {recipe.spec.id}")) as training:
                 conflict = try_two_copies(training, self._hosts, rows, self._may_try).conflict
         if conflict:
@@ -141,7 +141,7 @@ class Evaluator:
 
     def try_rendering(self) -> None:
         with preserving_globals(), closing(self.pool):
-            self.pool.deal({0: self._seed})
+            self.pool.assign_envs({0: self._seed})
             self.pool.reset()
             first_frame(self.pool)
 
@@ -167,7 +167,7 @@ class Evaluator:
                 first_row = 0 if self._hosts.recipe.is_vector else done % batch
                 rows = range(first_row, min(first_row + min(max_envs, total - done), batch))
                 seed = self._seed + done - first_row
-                self.pool.deal({row: seed + row for row in rows})
+                self.pool.assign_envs({row: seed + row for row in rows})
                 if self._next_task in (NextTask.RESET, NextTask.UNSEEDED_RESET):
                     reseed = self._next_task is NextTask.RESET
                     self.pool.skip_episodes(self._first_task + done - first_row, reseed)
@@ -203,28 +203,28 @@ class Evaluator:
 
     @cached_property
     def _two_copies(self) -> TwoCopies:
-        if not self._hosts.is_users:
+        if not self._hosts.has_users_code:
             return TwoCopies()
-        return try_two_copies(self._hosts, self._hosts, self.pool.rows_a_host, self._may_try)
+        return try_two_copies(self._hosts, self._hosts, self.pool.rows_per_host, self._may_try)
 
     @cached_property
     def _next_task(self) -> NextTask:
         tasks = self._first_task + self._settings.episodes
-        if not self._hosts.is_users or tasks == 1:
+        if not self._hosts.has_users_code or tasks == 1:
             return NextTask.SEED
         with suppress(RunError):  # the trial's process died
             if self._may_try:
-                return find_next_task(self._hosts, self.pool.rows_a_host, tasks)
+                return find_next_task(self._hosts, self.pool.rows_per_host, tasks)
         return NextTask.RESET  # which only costs time if the seed decides after all
 
     @cached_property
     def _undeclared_limit(self) -> int | None:
         """Looked for only under the default max_steps, which no one has chosen with this env in mind."""
         steps = self._settings.max_steps
-        can_try = self._hosts.is_users and self._may_try and not self._two_copies.conflict
+        can_try = self._hosts.has_users_code and self._may_try and not self._two_copies.conflict
         if steps != _DEFAULT_MAX_STEPS or not can_try:
             return None
-        return find_own_limit(self._hosts, self.pool.rows_a_host, steps, _HEADROOM * steps)
+        return find_own_limit(self._hosts, self.pool.rows_per_host, steps, _HEADROOM * steps)
 
     def _must_cut(self, steps: int) -> bool:
         """max_steps is only for envs that have no limit of their own."""
@@ -293,7 +293,7 @@ def remember_model(model: BaseAlgorithm, vec_wrappers: Sequence[Any]) -> Callabl
     buffers are not covered.
     """
     modules = list(model.policy.modules())
-    users_code = [part for part in (*vec_wrappers, *modules) if OwnCode([part]).is_own(part)]
+    users_code = [part for part in (*vec_wrappers, *modules) if UserCode([part]).includes(part)]
     users_code += _users_functions(model, modules)
     if not users_code:
         return lambda: None

@@ -11,8 +11,8 @@ from rlframe.algos.base import Algorithm
 from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
 from rlframe.config.schema import EnvSettings, Settings
 from rlframe.datasets.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
-from rlframe.envs.mistakes import refuse_unsaved_statistics
 from rlframe.envs.spaces import Spaces, check_model_suits, model_action_space, parts_of, spaces_of
+from rlframe.envs.validation import refuse_unsaved_statistics
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING, BEFORE_STACKING, shape_observations
 from rlframe.errors import UsageError, about
 from rlframe.policy.files import FOR_PREDICTION

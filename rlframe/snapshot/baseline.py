@@ -25,21 +25,21 @@ from rlframe.snapshot.contents import (
     Items,
     Kind,
     find_contacts,
+    has_state_dict,
     is_input,
     kind_of,
     linked,
-    offers_state,
     read,
     tensor_memory,
 )
 from rlframe.snapshot.tracking import (
     OWN_STATE,
     Gap,
+    ObjectWalk,
     TrackedObject,
-    Walk,
-    is_as_marked,
+    fingerprint,
     is_path,
-    mark,
+    matches_fingerprint,
     pickled_digest,
 )
 
@@ -66,7 +66,7 @@ class Snapshot(TypedDict):
 
 
 class Baseline:
-    """Some objects as they are now, which snapshots are changes to. `Walk` explains the arguments."""
+    """Some objects as they are now, which snapshots are changes to. `ObjectWalk` explains the arguments."""
 
     def __init__(
         self,
@@ -75,13 +75,13 @@ class Baseline:
         skip: Mapping[int, Collection[str]] | None = None,
         device: Any = "cpu",
     ) -> None:
-        self._walk = walk = Walk(roots, context or {}, skip or {})
+        self._walk = walk = ObjectWalk(roots, context or {}, skip or {})
         self._by_name = {each.name: each for each in walk.tracked.values() if each}
         self._names, self._device = pickling.Names(walk.objects, device), device
         self._pickled_ids: set[int] = set()
         self._caches: dict[Any, BlobCache] = defaultdict(BlobCache)
         self.has_users_code = walk.code.was_met
-        self.has_ties = walk.has_ties
+        self.has_process_resources = walk.has_process_resources
         """Whether it holds what a fork would lose or share: a thread, a socket, a file that is being read."""
         self.packages = walk.code.packages_met
         """Those that the user's code names, or whose objects it holds."""
@@ -120,9 +120,9 @@ class Baseline:
                 entries += [(each, *part) for part in each.parts_to_save(replaced, constants)]
             except Exception as error:
                 gaps.append(Gap(each.root, f"{each.name} (looking into it raised {error!r})"))
-            if each.is_under_state_dict and offers_state(each.value):
+            if each.is_under_state_dict and has_state_dict(each.value):
                 entries.append((each, OWN_STATE, "changed", each.value.state_dict()))
-        entries = [entry for entry in entries if not self._is_handle(entry)]
+        entries = [entry for entry in entries if not self._is_native_address(entry)]
         entries, pickled, unpickled = self._pickle(entries, replaced, self._caches[tuple(only or ())])
         assert pickled.splitter is not None
         gaps = [
@@ -172,7 +172,7 @@ class Baseline:
             if tracked.kind is Kind.MUJOCO:
                 find_contacts(tracked.value)
         for owner, state in own_states:  # which have the last word
-            if not (after_replay and self._alike(owner.state_dict(), state, set())):
+            if not (after_replay and self._are_equal(owner.state_dict(), state, set())):
                 owner.load_state_dict(state)
         return misplaced
 
@@ -188,13 +188,10 @@ class Baseline:
             if only_shared and each.root is not None:
                 continue
             if each.kind is not Kind.NATIVE:
-                if (
-                    large_arrays
-                    or each.kind is not Kind.ARRAY
-                    or each.value.nbytes <= _MOST_BYTES_TO_REMEMBER
-                ):
+                is_large = each.kind is Kind.ARRAY and each.value.nbytes > _MOST_BYTES_TO_REMEMBER
+                if large_arrays or not is_large:
                     kept.append((each, {key: _detached(part) for key, part in each.read().items()}))
-            elif each.marks[CONTENT] and isinstance(each.value, Iterator):  # such as itertools.count
+            elif each.fingerprints[CONTENT] and isinstance(each.value, Iterator):  # such as itertools.count
                 iterators[id(each.value)] = copy.copy(each.value)
 
         def undo() -> None:
@@ -205,7 +202,7 @@ class Baseline:
                         continue
                     if id(part) in iterators:
                         tracked.write(key, copy.copy(iterators[id(part)]))
-                    elif key not in now or not is_as_marked(now[key], mark(part)):
+                    elif key not in now or not matches_fingerprint(now[key], fingerprint(part)):
                         tracked.write(key, part)
                 for key in () if only_atoms else now.keys() - parts.keys():
                     tracked.remove(key)
@@ -244,7 +241,7 @@ class Baseline:
     def resolve(self, name: str) -> Any:
         return self._device if name == pickling.DEVICE else self._walk.objects[name]
 
-    def _is_handle(self, entry: _Entry) -> bool:
+    def _is_native_address(self, entry: _Entry) -> bool:
         """An address that native code was given means nothing in another process."""
         tracked, _, _, value = entry
         may_be = type(value) is int and value > 1 << 32 and (self._walk.gaps or tracked.is_under_state_dict)
@@ -254,18 +251,18 @@ class Baseline:
         self, entries: list[_Entry], replaced: set[int], cache: BlobCache | None
     ) -> tuple[list[_Entry], pickling.Pickled, list[Gap]]:
         """Leaves out the entries that cannot be pickled."""
-        with suppress(pickling.UnpicklableError):
+        kept, gaps = entries, []
+        try:
             pickled = pickling.dumps([entry[3] for entry in entries], self._names, replaced, cache)
-            self._pickled_ids = pickled.ids
-            return entries, pickled, []
-        kept, gaps = [], []
-        for entry in entries:
-            try:
-                pickling.dumps([entry[3]], self._names, replaced, cache)
-                kept.append(entry)
-            except pickling.UnpicklableError as error:
-                gaps += _gaps_for(entry, error)
-        pickled = pickling.dumps([entry[3] for entry in kept], self._names, replaced, cache)
+        except pickling.UnpicklableError:
+            kept = []
+            for entry in entries:
+                try:
+                    pickling.dumps([entry[3]], self._names, replaced, cache)
+                    kept.append(entry)
+                except pickling.UnpicklableError as error:
+                    gaps += _gaps_for(entry, error)
+            pickled = pickling.dumps([entry[3] for entry in kept], self._names, replaced, cache)
         self._pickled_ids = pickled.ids
         return kept, pickled, gaps
 
@@ -278,12 +275,14 @@ class Baseline:
         if how == "constant" or ((after_replay or tracked.root is None) and type(value) is not Block):
             parts = tracked.read()
             # A scratch file that the replay has just made exists, and the old process's may not.
-            if key in parts and ((after_replay and is_path(value)) or self._alike(parts[key], value, set())):
+            if key in parts and (
+                (after_replay and is_path(value)) or self._are_equal(parts[key], value, set())
+            ):
                 return None
         tracked.changed[key] = None
         return tracked.write(key, value)
 
-    def _alike(self, ours: Any, saved: Any, assumed: set[tuple[int, int]]) -> bool:
+    def _are_equal(self, ours: Any, saved: Any, assumed: set[tuple[int, int]]) -> bool:
         if ours is saved or (id(ours), id(saved)) in assumed:
             return True
         cls, kind = type(ours), kind_of(ours)
@@ -317,7 +316,7 @@ class Baseline:
                 return False
             first, second = ([contents[key] for key in both[0]] for contents in both)
         return len(first) == len(second) and all(
-            self._alike(*pair, assumed) for pair in zip(first, second, strict=True)
+            self._are_equal(*pair, assumed) for pair in zip(first, second, strict=True)
         )
 
 

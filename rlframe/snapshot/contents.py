@@ -152,9 +152,8 @@ def _named_by(cls: Any) -> type:
 def _has_only_attributes(cls: type) -> bool:
     """An instance of a compiled class takes more room than its attributes account for."""
     pointers = len(_slots_of_class(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
-    return not cls.__itemsize__ and cls.__basicsize__ <= object.__basicsize__ + pointers * struct.calcsize(
-        "P"
-    )
+    expected_size = object.__basicsize__ + pointers * struct.calcsize("P")
+    return not cls.__itemsize__ and cls.__basicsize__ <= expected_size
 
 
 def has_attributes(value: Any) -> bool:
@@ -162,7 +161,7 @@ def has_attributes(value: Any) -> bool:
     return bool(type(value).__dictoffset__)
 
 
-def offers_state(value: Any) -> bool:
+def has_state_dict(value: Any) -> bool:
     """torch's own pair covers only a module's weights, and so does not speak for it."""
     methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
     return all(method and not getattr(method, "__module__", "").startswith("torch.") for method in methods)

@@ -35,10 +35,10 @@ from rlframe.snapshot.contents import (
     Items,
     Kind,
     has_attributes,
+    has_state_dict,
     is_input,
     kind_of,
     linked,
-    offers_state,
     parts_within,
 )
 
@@ -51,7 +51,7 @@ _LIBRARIES = {"rlframe", "gymnasium", "ale_py", "stable_baselines3", "sb3_contri
 _LIBRARIES |= {"wandb", "mlflow", "tensorboard"}
 # Compiled code that keeps its state in the objects that it is given.
 _STATELESS = _LIBRARIES | {"mujoco", "Box2D", "pandas", "cv2", "PIL", "pygame", "numba", "shapely", "sklearn"}
-_RECORDS_OF_CONSTRUCTION = {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
+_CONSTRUCTOR_RECORDS = {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class TrackedObject:
     skip: Collection[str] = ()
     names_in_use: set[str] | None = None
     """Of a module's globals, those that the code names."""
-    marks: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, Any] = field(default_factory=dict)
     """Each part as it was at the start."""
     changed: dict[str, None] = field(default_factory=dict)
     """A part stays in here for good, so that any later snapshot can be laid over an earlier one."""
@@ -86,8 +86,8 @@ class TrackedObject:
             return {
                 name: value[name] for name in sorted(self.names_in_use & value.keys()) if name[:2] != "__"
             }
-        if self.kind is Kind.MUJOCO and self.marks:
-            return {key: getattr(value, key) for key in self.marks}
+        if self.kind is Kind.MUJOCO and self.fingerprints:
+            return {key: getattr(value, key) for key in self.fingerprints}
         parts = contents.read(value, self.kind)
         if self.kind is Kind.TENSOR and CONTENT not in self.skip:
             parts |= contents.tensor_memory(value)
@@ -115,9 +115,9 @@ class TrackedObject:
 
     def must_be_replaced(self) -> bool:
         """A native object cannot be written in place. Once it has changed, its holders are given a copy."""
-        if self.kind is not Kind.NATIVE or self.marks[CONTENT] is None:
+        if self.kind is not Kind.NATIVE or self.fingerprints[CONTENT] is None:
             return False
-        if not self.changed and pickled_digest(self.value) != self.marks[CONTENT]:
+        if not self.changed and pickled_digest(self.value) != self.fingerprints[CONTENT]:
             self.changed[CONTENT] = None
         return bool(self.changed)
 
@@ -125,7 +125,7 @@ class TrackedObject:
         if self.blocks is None or self.changed:
             return False
         for key, block in self.blocks.items():  # noqa: SIM110  (a generator would take as long as the digests)
-            if block.digest() != self.marks[key]:
+            if block.digest() != self.fingerprints[key]:
                 return False
         return True
 
@@ -133,29 +133,35 @@ class TrackedObject:
         """Each key, whether that part is "changed", "constant" or "removed", and the part."""
         if self.kind is Kind.NATIVE:
             return
-        marks, changed = self.marks, self.changed
+        fingerprints, changed = self.fingerprints, self.changed
         if self.blocks is not None and not constants:
             for key, block in self.blocks.items():
-                if key in changed or block.digest() != marks[key]:
+                if key in changed or block.digest() != fingerprints[key]:
                     changed[key] = None
                     yield key, "changed", block
             return
         parts = self.read()
         constants = constants and self.is_users and not self.is_under_state_dict
         for key, part in parts.items():
-            if key in changed or key not in marks or not is_as_marked(part, marks[key], replaced):
+            if (
+                key in changed
+                or key not in fingerprints
+                or not matches_fingerprint(part, fingerprints[key], replaced)
+            ):
                 changed[key] = None
                 yield key, "changed", part
             elif constants and self._is_worth_keeping(key, part):
                 yield key, "constant", part
-        if changed or len(marks) != len(parts):
+        if changed or len(fingerprints) != len(parts):
             yield from (
-                (key, "removed", None) for key in marks | changed if key not in parts and key != POSITION
+                (key, "removed", None)
+                for key in fingerprints | changed
+                if key not in parts and key != POSITION
             )
 
     def first_state(self) -> int:
         """A digest of how a random generator began."""
-        return xxhash.xxh3_64_intdigest(self.marks.get(STATE, b""))
+        return xxhash.xxh3_64_intdigest(self.fingerprints.get(STATE, b""))
 
     def _is_worth_keeping(self, key: str, part: Any) -> bool:
         """A constant may have come from a seed or a clock. Large data, code and paths are made again."""
@@ -168,7 +174,7 @@ class TrackedObject:
         return key == STATE or (isinstance(part, int | float | str | np.generic) and len(str(part)) < 1_000)
 
 
-def mark(part: Any) -> Any:
+def fingerprint(part: Any) -> Any:
     """What a part is compared with later: the object itself, or a digest of its data."""
     if type(part) is Block:
         return part.digest()
@@ -177,16 +183,16 @@ def mark(part: Any) -> Any:
     return part
 
 
-def is_as_marked(part: Any, marked: Any, replaced: Collection[int] = ()) -> bool:
+def matches_fingerprint(part: Any, initial: Any, replaced: Collection[int] = ()) -> bool:
     cls = type(part)
-    if cls is Block or (cls is Items and type(marked) is int):
-        return bool(mark(part) == marked)
+    if cls is Block or (cls is Items and type(initial) is int):
+        return bool(fingerprint(part) == initial)
     if replaced and _holds_any(part, replaced):
         return False
     if cls is not Items:
-        return _is_same(part, marked)
-    return len(part) == len(marked) and (
-        all(map(operator.is_, part, marked)) or all(map(_is_same, part, marked))
+        return _is_same(part, initial)
+    return len(part) == len(initial) and (
+        all(map(operator.is_, part, initial)) or all(map(_is_same, part, initial))
     )
 
 
@@ -241,7 +247,7 @@ class Gap(NamedTuple):
     """Of the object that could not be pickled."""
 
 
-class Walk:
+class ObjectWalk:
     """`roots` are named <root>.<anything>. `context` is known by name, and never looked into.
 
     `skip` has, by an object's id, the keys of its parts that are saved some other way or not at all.
@@ -250,12 +256,12 @@ class Walk:
     def __init__(
         self, roots: Mapping[str, Any], context: Mapping[str, Any], skip: Mapping[int, Collection[str]]
     ) -> None:
-        self.code, self._skip = OwnCode(roots.values()), skip
+        self.code, self._skip = UserCode(roots.values()), skip
         self.objects: dict[str, Any] = {}
         """All that has a name, the context included."""
         self.tracked: dict[int, TrackedObject | None] = {}
         self.gaps: list[Gap] = []
-        self.has_ties = False
+        self.has_process_resources = False
         self._shared: deque[TrackedObject] = deque()
         self._held: deque[TrackedObject] = deque()
         self._set_members: list[tuple[TrackedObject, Any]] = []
@@ -263,9 +269,9 @@ class Walk:
             if value is not None and id(value) not in self.tracked:
                 self.objects[name], self.tracked[id(value)] = value, None
         for name, value in roots.items():
-            self._meet(value, name, None, root=name.partition(".")[0])
+            self._visit(value, name, None, root=name.partition(".")[0])
         for name, value in roots.items():
-            self._meet(type(value), f"{name}.__class__", None)
+            self._visit(type(value), f"{name}.__class__", None)
         while self._shared or self._held or self._set_members:
             if self._shared or self._held:
                 next_up = (self._shared or self._held).popleft()
@@ -276,38 +282,38 @@ class Walk:
                     self._note_gap(next_up, f"{next_up.name} (looking into it raised {error!r})")
             else:  # last, since a set's order differs between processes and makes poor names
                 holder, member = self._set_members.pop()
-                self._meet(member, f"{holder.name}[member]", holder)
+                self._visit(member, f"{holder.name}[member]", holder)
         for tracked in self.tracked.values():
             if tracked and tracked.kind is Kind.MODULE:
-                tracked.marks = tracked.read()
+                tracked.fingerprints = tracked.read()
 
-    def _meet(self, value: Any, name: str, holder: TrackedObject | None, root: str | None = None) -> None:
+    def _visit(self, value: Any, name: str, holder: TrackedObject | None, root: str | None = None) -> None:
         kind = kind_of(value)
         if id(value) in self.tracked:
             return
         if kind is Kind.LINK:
             for index, part in enumerate(linked(value)):
-                self._meet(part, f"{name}[{index}]", holder)
+                self._visit(part, f"{name}[{index}]", holder)
         if kind in (Kind.ATOM, Kind.LINK):
-            if not (has_attributes(value) and self.code.is_own(value)):
+            if not (has_attributes(value) and self.code.includes(value)):
                 return
             kind = Kind.PLAIN  # its value is fixed, and its attributes are not
             if isinstance(value, enum.Enum):  # which all envs share, whichever of them leads to it
                 name, holder = f"{type(value).__module__}.{type(value).__qualname__}.{value.name}", None
-        is_own = self.code.is_own(value)
+        is_users_code = self.code.includes(value)
         is_global = kind in (Kind.CLASS, Kind.FUNCTION) and "<" not in value.__qualname__
-        if kind is Kind.MODULE or (is_global and not is_own):
+        if kind is Kind.MODULE or (is_global and not is_users_code):
             if self.code.is_foreign_extension(value):
                 self.tracked[id(value)] = None
                 self._note_gap(holder, f"the state of the compiled module {value.__name__}", is_outside=True)
             return
         if kind is Kind.CLASS and is_global:
             name, holder = f"{value.__module__}.{value.__qualname__}", None
-        name = self._claim(name, value)
-        self.has_ties |= kind is Kind.CONNECTION or (kind is Kind.FILE and is_input(value))
+        name = self._unique_name(name, value)
+        self.has_process_resources |= kind is Kind.CONNECTION or (kind is Kind.FILE and is_input(value))
         if root and kind in (Kind.OUTPUT, Kind.CONNECTION):  # such as W&B's callback
             kind = Kind.PLAIN
-        if kind in (Kind.OUTPUT, Kind.CONNECTION) or (root is None and self.code.is_rlframes(value)):
+        if kind in (Kind.OUTPUT, Kind.CONNECTION) or (root is None and self.code.is_rlframe_code(value)):
             self.tracked[id(value)] = None
             if kind is Kind.CONNECTION:
                 self._note_gap(holder, f"{name} (a {type(value).__name__})", is_outside=True)
@@ -318,14 +324,14 @@ class Walk:
             value,
             kind,
             root=root or (holder.root if holder else None),
-            is_users=is_own or bool(holder and holder.is_users),
-            is_under_state_dict=offers_state(value) or bool(holder and holder.is_under_state_dict),
+            is_users=is_users_code or bool(holder and holder.is_users),
+            is_under_state_dict=has_state_dict(value) or bool(holder and holder.is_under_state_dict),
             is_in_space=isinstance(value, Space) or bool(holder and holder.is_in_space),
-            skip={*skip, *_RECORDS_OF_CONSTRUCTION} if hasattr(type(value), "unwrapped") else skip,
+            skip={*skip, *_CONSTRUCTOR_RECORDS} if hasattr(type(value), "unwrapped") else skip,
         )
         (self._held if tracked.root else self._shared).append(tracked)
 
-    def _claim(self, name: str, value: Any) -> str:
+    def _unique_name(self, name: str, value: Any) -> str:
         unique, copies = name, 1
         while unique in self.objects:
             unique = f"{name}~{(copies := copies + 1)}"
@@ -336,37 +342,37 @@ class Walk:
         value, name = tracked.value, tracked.name
         if tracked.kind is Kind.NATIVE:
             arrays: list[np.ndarray] = []
-            tracked.marks = {CONTENT: pickled_digest(value, arrays)}
-            if tracked.marks[CONTENT] is None:
+            tracked.fingerprints = {CONTENT: pickled_digest(value, arrays)}
+            if tracked.fingerprints[CONTENT] is None:
                 class_name = type(value).__name__
                 self._note_gap(tracked, f"{name} (a {class_name})", class_name=class_name)
             for index, array in enumerate(arrays):  # a row of a DataFrame is a view of one
-                self._meet(array, f"{name}[{index}]", tracked)
+                self._visit(array, f"{name}[{index}]", tracked)
             return
         parts = tracked.read()
-        tracked.marks = {key: mark(part) for key, part in parts.items()}
+        tracked.fingerprints = {key: fingerprint(part) for key, part in parts.items()}
         if type(value) is np.ndarray and all(type(part) is Block for part in parts.values()):
             tracked.blocks = parts
             return
         if tracked.kind is Kind.MUJOCO:  # its arrays are tracked, and are never exchanged for others
-            tracked.marks = {key: part for key, part in parts.items() if type(part) is not np.ndarray}
-        if isinstance(tracked.marks.get(ITEMS), int):
+            tracked.fingerprints = {key: part for key, part in parts.items() if type(part) is not np.ndarray}
+        if isinstance(tracked.fingerprints.get(ITEMS), int):
             del parts[ITEMS]
         for suffix, part in parts_within(parts, isinstance(value, dict)):
             if isinstance(value, set):
                 self._set_members.append((tracked, part))
             elif type(part) is not Block:
-                self._meet(part, name + suffix, tracked)
+                self._visit(part, name + suffix, tracked)
         for cls in value.__bases__ if tracked.kind is Kind.CLASS else [type(value)]:
-            self._meet(cls, f"{name}.__class__", tracked)
-        if tracked.kind is Kind.FUNCTION and self.code.is_own(value):
-            self._follow(value.__globals__, _names_used_by(value.__code__), set())
+            self._visit(cls, f"{name}.__class__", tracked)
+        if tracked.kind is Kind.FUNCTION and self.code.includes(value):
+            self._follow_globals(value.__globals__, _names_used_by(value.__code__), set())
 
-    def _follow(self, module: dict[str, Any], names: Collection[str], followed: set[int]) -> None:
+    def _follow_globals(self, module: dict[str, Any], names: Collection[str], followed: set[int]) -> None:
         """To the globals of those names, in this module and in the user's modules that those name."""
         followed.add(id(module))
         if id(module) not in self.tracked:
-            name = self._claim(str(module.get("__name__")), module)
+            name = self._unique_name(str(module.get("__name__")), module)
             self.tracked[id(module)] = TrackedObject(name, module, Kind.MODULE, None, names_in_use=set())
         tracked = self.tracked[id(module)]
         if tracked is None or tracked.names_in_use is None:
@@ -374,16 +380,20 @@ class Walk:
         tracked.names_in_use.update(names)
         for name in names:
             value = module.get(name, sys.modules.get(name))  # the second for an import inside a function
-            self._meet(value, f"{tracked.name}.{name}", tracked)
-            if kind_of(value) is Kind.MODULE and self.code.is_own(value) and id(vars(value)) not in followed:
-                self._follow(vars(value), names, followed)
+            self._visit(value, f"{tracked.name}.{name}", tracked)
+            if (
+                kind_of(value) is Kind.MODULE
+                and self.code.includes(value)
+                and id(vars(value)) not in followed
+            ):
+                self._follow_globals(vars(value), names, followed)
 
     def _note_gap(self, holder: TrackedObject | None, description: str, **details: Any) -> None:
         if not (holder and holder.is_under_state_dict):
             self.gaps.append(Gap(holder.root if holder else None, description, **details))
 
 
-class OwnCode:
+class UserCode:
     """Modules that are not installed, and the installed packages that the roots' classes come from."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -393,24 +403,24 @@ class OwnCode:
         }
         packages = {_package_of(_module_of(each)) for each in (*targets, *classes)}
         self._packages = packages - _LIBRARIES - sys.stdlib_module_names
-        self._verdicts: dict[str, bool] = {}
+        self._is_users_module: dict[str, bool] = {}
         self.packages_met: set[str] = set()
 
     @property
     def was_met(self) -> bool:
-        return any(self._verdicts.values())
+        return any(self._is_users_module.values())
 
-    def is_own(self, value: Any) -> bool:
+    def includes(self, value: Any) -> bool:
         """For a module, a class or a function, or else for the class of `value`."""
         module = _module_of(value)
-        if module not in self._verdicts:
+        if module not in self._is_users_module:
             package = _package_of(module)
             self.packages_met.add(package)
-            is_own = package in self._packages or not _is_installed(module)
-            self._verdicts[module] = is_own and package not in _LIBRARIES
-        return self._verdicts[module]
+            is_users_code = package in self._packages or not _is_installed(module)
+            self._is_users_module[module] = is_users_code and package not in _LIBRARIES
+        return self._is_users_module[module]
 
-    def is_rlframes(self, value: Any) -> bool:
+    def is_rlframe_code(self, value: Any) -> bool:
         return _package_of(_module_of(value)) == "rlframe"
 
     def is_foreign_extension(self, value: Any) -> bool:

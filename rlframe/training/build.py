@@ -20,11 +20,11 @@ from rlframe.config.targets import factory, locate, require_extra
 from rlframe.envs.copies import choose_workers
 from rlframe.envs.episodes import EpisodeMetrics
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.mistakes import refuse_unsaved_statistics
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.rendering import check_renders, prepare_rendering
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
+from rlframe.envs.validation import refuse_unsaved_statistics
 from rlframe.envs.vec_wrappers import has_images, wrap_for_training
 from rlframe.errors import about
 from rlframe.policy.evaluate import Evaluator

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlframe.envs.episodes import episode_info
-from rlframe.envs.mistakes import EnvError, refuse_reward, shown
 from rlframe.envs.spaces import shaped
+from rlframe.envs.validation import EnvError, describe_value, refuse_reward
+from rlframe.envs.wrappers import layers_of
 
 Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], dict[int, dict[str, Any]]]
 """Observations, rewards, dones, infos, and by row the infos of any resets."""
@@ -59,6 +61,21 @@ class HostedVector:
         envs = getattr(self.layers()[-1], "envs", None)
         return envs if isinstance(envs, list) and len(envs) == self.num_envs else None
 
+    def layers_down_to_first_env(self) -> list[Any]:
+        """`layers`, followed by the wrappers and the env of the first row, if the rows are Gymnasium envs."""
+        envs = self.sub_envs()
+        return [*self.layers(), *(layers_of(envs[0]) if envs else ())]
+
+    def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
+        with suppress(AttributeError):
+            return [True for _ in self.get_attr(indices, name)]
+        return [False] * len(indices)
+
+    def is_wrapped(self, indices: Sequence[int], wrapper_class: type) -> list[bool]:
+        return [any(isinstance(each, wrapper_class) for each in self.layers_down_to_first_env())] * len(
+            indices
+        )
+
     def running_scores(self) -> list[tuple[float, int]]:
         return list(zip(self._scores.tolist(), (self._steps - self._began_at).tolist(), strict=True))
 
@@ -84,7 +101,8 @@ class HostedVector:
         count, space = count or self.num_envs, self.observation_space if space is None else space
         if isinstance(space, spaces.Dict):
             if not isinstance(given, Mapping) or not given.keys() >= space.keys():
-                finding = f"{self.id}: observations must be a dict of {list(space)}, and are {shown(given)}"
+                actual = describe_value(given)
+                finding = f"{self.id}: observations must be a dict of {list(space)}, and are {actual}"
                 raise EnvError(finding, "Return one array for each key, with a row for each env.")
             return {key: self._observations(given[key], count, part) for key, part in space.items()}
         try:
@@ -94,7 +112,7 @@ class HostedVector:
             pass
         raise EnvError(
             f"{self.id}: observations must have the shape {(count, *(space.shape or ()))}, "
-            f"and are {shown(given)}",
+            f"and are {describe_value(given)}",
             "Return a row for each env, in the shape of the space that it declares for one.",
         )
 
@@ -102,7 +120,9 @@ class HostedVector:
         try:
             return np.array(as_numpy(given), dtype).reshape(self.num_envs)
         except (TypeError, ValueError):
-            finding = f"{self.id}: {name} must have the shape ({self.num_envs},), and are {shown(given)}"
+            finding = (
+                f"{self.id}: {name} must have the shape ({self.num_envs},), and are {describe_value(given)}"
+            )
             raise EnvError(finding, "Return one value for each env.") from None
 
     def _rewards(self, given: Any, actions: np.ndarray) -> np.ndarray:

@@ -15,14 +15,14 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rlframe.envs.factory import Recipe
-from rlframe.envs.mistakes import FIVE_VALUES, EnvError, shown
-from rlframe.envs.spaces import batch, row_of
+from rlframe.envs.spaces import batch, row_of, select_rows
+from rlframe.envs.validation import FIVE_VALUES, EnvError, describe_value
 from rlframe.envs.vector.base import RESET_STEP, HostedVector, Step, as_numpy
 from rlframe.errors import UsageError
 
 _LAST_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
-_DECLARE = 'Set metadata["autoreset_mode"] to the gymnasium.vector.AutoresetMode that it follows.'
-_KEEP_NO_STATE = ("vectorize_", "array_conversion", "numpy_to_torch", "jax_to_", "dict_info_to_list")
+_DECLARE_MODE = 'Set metadata["autoreset_mode"] to the gymnasium.vector.AutoresetMode that it follows.'
+_STATELESS_WRAPPERS = ("vectorize_", "array_conversion", "numpy_to_torch", "jax_to_", "dict_info_to_list")
 
 
 class RawRewards(VectorWrapper):
@@ -39,7 +39,7 @@ class RawRewards(VectorWrapper):
 
 class GymnasiumVector(HostedVector):
     def __init__(self, made: VectorEnv, recipe: Recipe) -> None:
-        gather_infos_whole(made.unwrapped)
+        _prevent_info_truncation(made.unwrapped)
         self._raw = RawRewards(made) if recipe.wrappers else None
         super().__init__(env := recipe.wrap(self._raw or made), recipe.spec.id)
         self._is_seeded_for_good = recipe.takes_seed and _comes_from(made, "envpool")
@@ -53,7 +53,9 @@ class GymnasiumVector(HostedVector):
         self._declared_mode = self._find_mode()
         self._mode = self._declared_mode or AutoresetMode.NEXT_STEP
         if self._declared_mode is None:
-            self.warnings.append(f"{self.id} is taken to reset in the step after an episode ends. {_DECLARE}")
+            self.warnings.append(
+                f"{self.id} is taken to reset in the step after an episode ends. {_DECLARE_MODE}"
+            )
         self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP and not self._can_reset_rows()
         self._resetting: np.ndarray | None = None
         self._device: str | None = None
@@ -79,8 +81,8 @@ class GymnasiumVector(HostedVector):
             dones[resetting] = False
         if (ended := dones.nonzero()[0]).size:
             if self._mode is AutoresetMode.SAME_STEP and not terminated[ended].all():
-                self._refuse_one_array(given, info)
-            reset_infos = self._end_rows(ended, terminated, observations, infos, actions)
+                self._refuse_overwritten_final_obs(given, info)
+            reset_infos = self._finish_episodes(ended, terminated, observations, infos, actions)
         if resetting is not None:
             self._start_episodes(resetting)
             rewards[resetting], dones[resetting] = 0.0, True
@@ -131,7 +133,7 @@ class GymnasiumVector(HostedVector):
 
     def has_independent_rows(self) -> bool:
         bare = self.env.unwrapped
-        return _takes_masks(bare) or _is_gymnasiums_cartpole(bare) or _comes_from(bare, "envpool")
+        return _supports_reset_mask(bare) or _is_gymnasiums_cartpole(bare) or _comes_from(bare, "envpool")
 
     def _render(self) -> Any:
         return self.env.render()
@@ -139,7 +141,7 @@ class GymnasiumVector(HostedVector):
     def _reset(self, **arguments: Any) -> tuple[Any, Any]:
         reply = self.env.reset(**arguments)
         if not (isinstance(reply, tuple) and len(reply) == 2):
-            finding = f"{self.id}: reset must return two values, and returned {shown(reply)}"
+            finding = f"{self.id}: reset must return two values, and returned {describe_value(reply)}"
             raise EnvError(finding, "Return (observations, infos).")
         return reply
 
@@ -148,20 +150,22 @@ class GymnasiumVector(HostedVector):
             actions = sys.modules["torch"].tensor(actions, device=self._device)
         reply = self.env.step(actions)
         if not (isinstance(reply, tuple) and len(reply) == 5):
-            finding = f"{self.id}: step must return {FIVE_VALUES}, and returned {shown(reply)}"
+            finding = f"{self.id}: step must return {FIVE_VALUES}, and returned {describe_value(reply)}"
             raise EnvError(finding, "Give each of them a row for each env.")
         return reply
 
-    def _end_rows(
+    def _finish_episodes(
         self, ended: np.ndarray, terminated: np.ndarray, observations: Any, infos: list[dict], actions: Any
     ) -> dict[int, dict[str, Any]]:
         """Puts the next episodes' first observations into `observations`. Returns the infos of the resets."""
         rows, reset_infos = ended.tolist(), {}
-        has_reset = self._mode is AutoresetMode.SAME_STEP or self._shows_a_reset(infos, observations, rows[0])
+        has_reset = self._mode is AutoresetMode.SAME_STEP or self._has_reset_already(
+            infos, observations, rows[0]
+        )
         ends = zip(rows, terminated[ended].tolist(), self._end_episodes(ended), strict=True)
         for row, is_terminal, episode in ends:
             if has_reset:
-                infos[row], reset_infos[row] = self._untangled(infos[row], is_terminal)
+                infos[row], reset_infos[row] = self._split_final_info(infos[row], is_terminal)
             else:
                 infos[row]["terminal_observation"] = row_of(observations, row)
             info = infos[row]
@@ -175,21 +179,20 @@ class GymnasiumVector(HostedVector):
             self._resetting = ended
             return {row: {} for row in rows}
         given, rewards, terminated, truncated, info = self._step(actions)  # which every row spends resetting
-        dones = self._per_env(terminated, "terminations", bool) | self._per_env(
-            truncated, "truncations", bool
-        )
+        terminated = self._per_env(terminated, "terminations", bool)
+        dones = terminated | self._per_env(truncated, "truncations", bool)
         self._check_reset_step(self._rewards(rewards, actions), dones)
         _put_rows(observations, ended, self._observations(given))
         return dict(enumerate(self._split(info)))
 
-    def _shows_a_reset(self, infos: list[dict], observations: Any, row: int) -> bool:
+    def _has_reset_already(self, infos: list[dict], observations: Any, row: int) -> bool:
         """What an env does counts for more than the mode that it declares."""
         for key in infos[row].keys() & _LAST_OBSERVATION:
             if infos[row][key] is not None:
                 return not _are_equal(self._one_observation(infos[row][key]), row_of(observations, row))
         return False
 
-    def _refuse_one_array(self, observations: Any, info: Any) -> None:
+    def _refuse_overwritten_final_obs(self, observations: Any, info: Any) -> None:
         for key in info.keys() & _LAST_OBSERVATION if isinstance(info, Mapping) else ():
             last, first = as_numpy(info[key]), as_numpy(observations)
             if type(last) is type(first) is np.ndarray and np.shares_memory(last, first):
@@ -201,7 +204,9 @@ class GymnasiumVector(HostedVector):
     def _one_observation(self, given: Any) -> Any:
         return row_of(self._observations(_one_row(as_numpy(given)), 1), 0)
 
-    def _untangled(self, info: dict[str, Any], is_terminal: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _split_final_info(
+        self, info: dict[str, Any], is_terminal: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The infos of the last step and of the reset, which the mode SAME_STEP gives as one."""
         found = [info.pop(key) for key in _LAST_OBSERVATION if key in info]
         final = info.pop("final_info", None)
@@ -220,9 +225,8 @@ class GymnasiumVector(HostedVector):
             bare.state[:, ended] = first = bare.np_random.uniform(bare.low, bare.high, (4, len(rows)))
             bare.steps[ended], bare.prev_done[ended], observations[ended] = 0, False, first.T
             return {row: {} for row in rows}
-        if type(self.env) is SyncVectorEnv and hasattr(
-            bare, "_autoreset_envs"
-        ):  # a mask would stack all rows
+        if type(self.env) is SyncVectorEnv and hasattr(bare, "_autoreset_envs"):
+            # This is quicker than a reset with a mask, which would batch the observations of all rows.
             given, infos = zip(*(bare.envs[row].reset() for row in rows), strict=True)
             bare._autoreset_envs[ended] = False
             _put_rows(observations, ended, batch(self.observation_space, given))
@@ -234,17 +238,21 @@ class GymnasiumVector(HostedVector):
             _put_rows(observations, info["env_id"], self._observations(given, len(rows)))
             return dict(zip(info["env_id"].tolist(), _split(info, len(rows)), strict=True))
         fresh, infos = self._observations(given), self._split(info)
-        if not _takes_masks(bare) and not _are_equal(_rows(fresh, ~mask), _rows(observations, ~mask)):
+        if not _supports_reset_mask(bare) and not _are_equal(
+            select_rows(fresh, ~mask), select_rows(observations, ~mask)
+        ):
             raise EnvError(
                 f'{self.id} changed the observations of envs that options["reset_mask"] did not name',
                 "In the mode DISABLED, reset must leave those envs as they are.",
             )
-        _put_rows(observations, ended, _rows(fresh, ended))
+        _put_rows(observations, ended, select_rows(fresh, ended))
         return {row: infos[row] for row in rows}
 
     def _check_reset_step(self, rewards: np.ndarray, dones: np.ndarray) -> None:
         if self._declared_mode is None and (rewards.any() or dones.any()):
-            raise EnvError(f"{self.id} did not spend the step after an episode's end on a reset", _DECLARE)
+            raise EnvError(
+                f"{self.id} did not spend the step after an episode's end on a reset", _DECLARE_MODE
+            )
 
     def _find_mode(self) -> AutoresetMode | None:
         bare = self.env.unwrapped
@@ -256,7 +264,7 @@ class GymnasiumVector(HostedVector):
         try:
             return None if mode is None else AutoresetMode(mode)
         except ValueError:
-            raise EnvError(f"{self.id} declares the autoreset mode {mode!r}", _DECLARE) from None
+            raise EnvError(f"{self.id} declares the autoreset mode {mode!r}", _DECLARE_MODE) from None
 
     def _can_reset_rows(self) -> bool:
         """A wrapper with a state of its own counts on the step that a reset takes."""
@@ -266,14 +274,18 @@ class GymnasiumVector(HostedVector):
             return True
         if isinstance(bare, AsyncVectorEnv) and not bare.shared_memory:
             return False  # its workers would reset once more in the next step
-        return _takes_masks(bare) and all(module.startswith(_KEEP_NO_STATE) for module in modules)
+        return _supports_reset_mask(bare) and all(
+            module.startswith(_STATELESS_WRAPPERS) for module in modules
+        )
 
     def _split(self, info: Any) -> list[dict[str, Any]]:
         if isinstance(info, Mapping):
             return _split(info, self.num_envs)
         if isinstance(info, list | tuple) and len(info) == self.num_envs:
             return [dict(each) for each in info]
-        raise EnvError(f"{self.id}: infos must be a dict, and are {shown(info)}", "Return {} for none.")
+        raise EnvError(
+            f"{self.id}: infos must be a dict, and are {describe_value(info)}", "Return {} for none."
+        )
 
     def _holder_of(self, name: str) -> Any:
         return next((layer for layer in self.layers() if hasattr(layer, name)), self.env.unwrapped)
@@ -345,12 +357,6 @@ def _one_row(observation: Any) -> Any:
     return [observation]
 
 
-def _rows(observations: Any, rows: np.ndarray) -> Any:
-    if isinstance(observations, dict):
-        return {key: part[rows] for key, part in observations.items()}
-    return observations[rows]
-
-
 def _put_rows(observations: Any, rows: np.ndarray, values: Any) -> None:
     if isinstance(observations, dict):
         for key, part in observations.items():
@@ -369,7 +375,7 @@ def _comes_from(env: Any, package: str) -> bool:
     return any(cls.__module__.partition(".")[0] == package for cls in type(env.unwrapped).__mro__)
 
 
-def _takes_masks(bare: VectorEnv) -> bool:
+def _supports_reset_mask(bare: VectorEnv) -> bool:
     return type(bare) in (SyncVectorEnv, AsyncVectorEnv) or type(bare).__module__ == "ale_py.vector_env"
 
 
@@ -377,7 +383,7 @@ def _is_gymnasiums_cartpole(env: VectorEnv) -> bool:
     return type(env).__module__ == "gymnasium.envs.classic_control.cartpole"
 
 
-def gather_infos_whole(bare: VectorEnv) -> None:
+def _prevent_info_truncation(bare: VectorEnv) -> None:
     """They give a key the type of the first env's value, so after a cost of 0 another's 0.7 would be 0."""
     if isinstance(bare, SyncVectorEnv | AsyncVectorEnv):
         vars(bare)["_add_info"] = partial(_add_info, bare)

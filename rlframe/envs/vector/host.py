@@ -10,8 +10,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rlframe.envs.host import Description, Host, step_limit_of, warning_if_it_cannot_close
-from rlframe.envs.mistakes import EnvError, check_observation, describe_unsaved_statistics, unsaved_statistics
 from rlframe.envs.spaces import row_of
+from rlframe.envs.validation import (
+    EnvError,
+    check_observation,
+    describe_unsaved_statistics,
+    unsaved_statistics,
+)
 from rlframe.envs.vector.base import HostedVector, Step
 from rlframe.envs.vector.gymnasium import AtariVector, GymnasiumVector
 from rlframe.envs.wrappers import layers_of
@@ -33,28 +38,11 @@ class VectorHost(Host):
             for _ in range(counts[0] // len(counts)):
                 self._vector.reset(seed, None)
 
-    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
-        if name == "render_mode":  # which SB3 asks of every vector env
-            return [self._render_mode() for _ in indices]
-        return self._vector.get_attr(indices, name)
-
-    def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
-        with suppress(AttributeError):
-            return [True for _ in self.get_attr(indices, name)]
-        return [False for _ in indices]
-
-    def set_attr(self, indices: Sequence[int], name: str, value: Any) -> list[Any]:
-        self._vector.set_attr(indices, name, value)
-        return [None for _ in indices]
-
-    def env_method(self, indices: Sequence[int], name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        return self._vector.env_method(indices, name, args, kwargs)
-
-    query = env_method
-
-    def is_wrapped(self, indices: Sequence[int], wrapper_class: type) -> list[bool]:
-        layers = [*self._vector.layers(), *(layers_of(envs[0]) if (envs := self.gym_envs()) else ())]
-        return [any(isinstance(layer, wrapper_class) for layer in layers) for _ in indices]
+    def call_envs(self, method: str, indices: Sequence[int], args: tuple, record: bool = False) -> list[Any]:
+        if method == "get_attr" and args[0] == "render_mode":  # SB3 asks every vector env for it
+            return [self._render_mode()] * len(indices)
+        results = getattr(self._vector, method)(indices, *args)
+        return [None] * len(indices) if method == "set_attr" else results
 
     def running_scores(self) -> list[tuple[float, int]]:
         return self._vector.running_scores()
@@ -122,8 +110,7 @@ class VectorHost(Host):
 
     def _unsaved_statistics(self, made: Any) -> list[str]:
         """`made` is what the factory returned, beneath env.wrappers."""
-        env_id, envs = self.recipe.spec.id, self.gym_envs()
-        layers = [*self._vector.layers(), *(layers_of(envs[0]) if envs else ())]
+        env_id, layers = self.recipe.spec.id, self._vector.layers_down_to_first_env()
         # An SB3 VecEnv's returns are those that its Monitor sums.
         monitors = [each for each in layers if type(each).__name__ == "Monitor"]
         scorer = monitors[0] if monitors and not isinstance(made, VectorEnv) else made
@@ -141,8 +128,8 @@ class VectorHost(Host):
             describe_unsaved_statistics(env_id, wrapper)
             for wrapper, attribute in signs.items()
             if not any(hasattr(layer, attribute) for layer in layers[:-1] if isinstance(layer, VectorEnv))
-            and all(self.has_attr([0], name)[0] for name in (attribute, "update_running_mean"))
-            and self.get_attr([0], "update_running_mean")[0]
+            and all(self._vector.has_attr([0], name)[0] for name in (attribute, "update_running_mean"))
+            and self._vector.get_attr([0], "update_running_mean")[0]
         ]
 
     def _render_mode(self) -> str | None:

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import (
 
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe
-from rlframe.envs.mistakes import EnvError, shown
+from rlframe.envs.validation import EnvError, describe_value
 from rlframe.envs.vector.base import HostedVector, Step, as_numpy
 from rlframe.errors import UsageError
 
@@ -56,7 +56,9 @@ class Sb3Vector(HostedVector):
     def step(self, actions: np.ndarray) -> Step:
         reply = self.env.step(actions)
         if not (isinstance(reply, tuple) and len(reply) == 4):
-            finding = f"{self.id}: a VecEnv's step must return four values, and returned {shown(reply)}"
+            finding = (
+                f"{self.id}: a VecEnv's step must return four values, and returned {describe_value(reply)}"
+            )
             raise EnvError(finding, "Return (observations, rewards, dones, infos).")
         observations, rewards = self._observations(reply[0]), self._rewards(reply[1], actions)
         dones, infos = self._per_env(reply[2], "dones", bool), [dict(info) for info in reply[3]]

@@ -1,4 +1,4 @@
-"""Plain words for an env that breaks Gymnasium's API: who did, what was expected, what came, and the fix."""
+"""Detects an env that breaks Gymnasium's API, and raises an error that names the cause and the fix."""
 
 import dis
 import inspect
@@ -26,7 +26,7 @@ PORTING = (
     "install shimmy, and set env.id to a function that returns shimmy.GymV21CompatibilityV0(env=YourEnv()). "
     "If its step returns five values already, use GymV26CompatibilityV0."
 )
-_AGREE = "Make observation_space and the observations agree."
+_FIX_FOR_OBSERVATIONS = "Make observation_space and the observations agree."
 
 
 class EnvError(UsageError):
@@ -40,7 +40,7 @@ class EnvError(UsageError):
         return f"{self.finding}.\n{self.fix}"
 
 
-def shown(value: Any) -> str:
+def describe_value(value: Any) -> str:
     if getattr(value, "ndim", 0):
         return f"an array of shape {tuple(value.shape)}"
     return f"{len(value)} values" if isinstance(value, tuple) else reprlib.repr(value)
@@ -49,7 +49,7 @@ def shown(value: Any) -> str:
 def explain_creation(env_id: str, error: Exception) -> None:
     """Raises if `gymnasium.make` itself has refused what the constructor returned."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if error.__cause__ or not all(_is_libraries(frame) for frame in frames):
+    if error.__cause__ or not all(_is_library_frame(frame) for frame in frames):
         return
     made = next((frame.f_locals["env"] for frame in frames if "env" in frame.f_locals), error)
     if made is error:
@@ -67,14 +67,18 @@ def explain_creation(env_id: str, error: Exception) -> None:
         ) from None
     if not isinstance(made, gym.Env):
         fix = PORTING if hasattr(made, "step") else "Return the env."
-        came = "None" if made is None else f"an instance of {type(made).__module__}.{type(made).__qualname__}"
-        raise EnvError(f"{env_id} must give a gymnasium.Env, and gave {came}", fix) from None
+        actual = (
+            "None" if made is None else f"an instance of {type(made).__module__}.{type(made).__qualname__}"
+        )
+        raise EnvError(f"{env_id} must give a gymnasium.Env, and gave {actual}", fix) from None
     for name in ("observation_space", "action_space"):
         if not isinstance(space := getattr(made, name, None), spaces.Space):
             is_old = type(space).__module__.startswith("gym.")
-            came = f"the old gym's {space}" if is_old else shown(space)
+            actual = f"the old gym's {space}" if is_old else describe_value(space)
             fix = PORTING if is_old else f"Set self.{name} in its constructor."
-            raise EnvError(f"{env_id}: {name} must be one of gymnasium.spaces, and is {came}", fix) from None
+            raise EnvError(
+                f"{env_id}: {name} must be one of gymnasium.spaces, and is {actual}", fix
+            ) from None
 
 
 def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> None:
@@ -82,7 +86,7 @@ def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> No
     innermost, instruction = _where_raised(error)
     is_unpacking = instruction.opname == "UNPACK_SEQUENCE"
     is_bad_signature = isinstance(error, TypeError) and not all(map(_takes_seed_and_options, layers_of(env)))
-    if not (is_unpacking or is_bad_signature or _is_libraries(innermost)):
+    if not (is_unpacking or is_bad_signature or _is_library_frame(innermost)):
         return
     for layer in reversed(list(layers_of(env))):
         is_bare = layer is env.unwrapped
@@ -94,28 +98,38 @@ def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> No
             raise mistake from None
         except Exception:
             return
-    if _is_libraries(innermost) and is_unpacking and instruction.arg == 5:
+    if _is_library_frame(innermost) and is_unpacking and instruction.arg == 5:
         finding = f"{env_id}: step must return {FIVE_VALUES}, and at one step did not ({error})"
         raise EnvError(finding, "Mend every return statement in step.") from None
 
 
 def check_reset(who: str, reply: Any) -> None:
     if not (isinstance(reply, tuple | list) and len(reply) == 2 and isinstance(reply[1], Mapping)):
-        came = f"the info {shown(reply[1])}" if isinstance(reply, tuple) and len(reply) == 2 else shown(reply)
+        actual = (
+            f"the info {describe_value(reply[1])}"
+            if isinstance(reply, tuple) and len(reply) == 2
+            else describe_value(reply)
+        )
         raise EnvError(
-            f"{who}: reset must return two values, an observation and a dict, and returned {came}", PORTING
+            f"{who}: reset must return two values, an observation and a dict, and returned {actual}", PORTING
         )
 
 
 def check_step(who: str, reply: Any) -> None:
     """All but the observation and the reward, which a wrapper may yet convert."""
     if not isinstance(reply, tuple | list) or len(reply) != 5:
-        raise EnvError(f"{who}: step must return {FIVE_VALUES}, and returned {shown(reply)}", PORTING)
+        raise EnvError(
+            f"{who}: step must return {FIVE_VALUES}, and returned {describe_value(reply)}", PORTING
+        )
     for name, flag in zip(("terminated", "truncated"), reply[2:4], strict=True):
         if math.prod(getattr(flag, "shape", ())) != 1:
-            raise EnvError(f"{who}: {name} must be a bool, and is {shown(flag)}", "Return True or False.")
+            raise EnvError(
+                f"{who}: {name} must be a bool, and is {describe_value(flag)}", "Return True or False."
+            )
     if not isinstance(reply[4], Mapping):
-        raise EnvError(f"{who}: step's info must be a dict, and is {shown(reply[4])}", "Return {} for none.")
+        raise EnvError(
+            f"{who}: step's info must be a dict, and is {describe_value(reply[4])}", "Return {} for none."
+        )
 
 
 def checked_reward(who: str, reward: Any) -> float:
@@ -124,17 +138,23 @@ def checked_reward(who: str, reward: Any) -> float:
     fix = "Return a float."
     if np.ndim(reward):
         fix = "Combine its parts in the env or in a wrapper, such as MO-Gymnasium's LinearReward."
-    raise EnvError(f"{who}: a reward must be one number, and step returned {shown(reward)}", fix) from None
+    raise EnvError(
+        f"{who}: a reward must be one number, and step returned {describe_value(reward)}", fix
+    ) from None
 
 
 def check_observation(who: str, observation: Any, space: spaces.Space, key: str = "") -> None:
     declared, name = f"observation_space{key}", f"observation{key}"
     if isinstance(space, spaces.Dict):
         if not isinstance(observation, Mapping) or not observation.keys() >= space.keys():
-            came = (
-                f"has {list(observation)}" if isinstance(observation, Mapping) else f"is {shown(observation)}"
+            actual = (
+                f"has {list(observation)}"
+                if isinstance(observation, Mapping)
+                else f"is {describe_value(observation)}"
             )
-            raise EnvError(f"{who}: {declared} has the keys {list(space)}, and an {name} {came}", _AGREE)
+            raise EnvError(
+                f"{who}: {declared} has the keys {list(space)}, and an {name} {actual}", _FIX_FOR_OBSERVATIONS
+            )
         for part in space:
             check_observation(who, observation[part], space[part], f"{key}[{part!r}]")
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
@@ -146,14 +166,23 @@ def check_observation(who: str, observation: Any, space: spaces.Space, key: str 
         with suppress(TypeError, ValueError):
             values = values if observation is None else np.asarray(observation, float)
     if values.dtype.kind not in "biuf":
-        raise EnvError(f"{who}: {declared} is {space}, and an {name} is {reprlib.repr(observation)}", _AGREE)
+        raise EnvError(
+            f"{who}: {declared} is {space}, and an {name} is {reprlib.repr(observation)}",
+            _FIX_FOR_OBSERVATIONS,
+        )
     if not can_be_reshaped(values.shape, shape := space.shape or ()):
-        raise EnvError(f"{who}: {declared} has the shape {shape}, and an {name} {values.shape}", _AGREE)
+        raise EnvError(
+            f"{who}: {declared} has the shape {shape}, and an {name} {values.shape}", _FIX_FOR_OBSERVATIONS
+        )
     if np.dtype(space.dtype).kind != "f" and values.dtype.kind == "f" and _rounding_would_ruin(values, space):
-        came = f"an {name} holds {values.dtype} from {values.min():g} to {values.max():g}"
-        raise EnvError(f"{who}: {declared} holds whole numbers ({space.dtype}), and {came}", _AGREE)
+        actual = f"an {name} holds {values.dtype} from {values.min():g} to {values.max():g}"
+        raise EnvError(
+            f"{who}: {declared} holds whole numbers ({space.dtype}), and {actual}", _FIX_FOR_OBSERVATIONS
+        )
     if not isinstance(space, spaces.Box) and values.astype(np.int64).reshape(shape) not in _as_int64(space):
-        raise EnvError(f"{who}: {declared} is {space}, and an {name} is {values.tolist()}", _AGREE)
+        raise EnvError(
+            f"{who}: {declared} is {space}, and an {name} is {values.tolist()}", _FIX_FOR_OBSERVATIONS
+        )
 
 
 def refuse_nan(env_id: str, observations: Any, actions: Any, name: str = "observation") -> None:
@@ -257,8 +286,8 @@ def _takes_seed_and_options(layer: gym.Env) -> bool:
 
 def _try_layer(who: str, layer: gym.Env, action: Any) -> None:
     if not _takes_seed_and_options(layer):
-        came = f"reset{inspect.signature(layer.reset)}"
-        raise EnvError(f"{who}: reset must take seed and options, and is defined as {came}", PORTING)
+        actual = f"reset{inspect.signature(layer.reset)}"
+        raise EnvError(f"{who}: reset must take seed and options, and is defined as {actual}", PORTING)
     check_reset(who, layer.reset(seed=0))
     if action is not None:
         check_step(who, layer.step(action if action in layer.action_space else layer.action_space.sample()))
@@ -276,7 +305,7 @@ def _as_int64(space: Any) -> spaces.Space:
     return spaces.MultiDiscrete(space.nvec, start=space.start) if hasattr(space, "nvec") else space
 
 
-def _is_libraries(frame: Any) -> bool:
+def _is_library_frame(frame: Any) -> bool:
     module = frame.f_globals.get("__name__", "")
     return module.startswith(("gymnasium.", "rlframe.", "stable_baselines3.", "numpy.")) and not (
         module.startswith("gymnasium.envs.") and module != "gymnasium.envs.registration"

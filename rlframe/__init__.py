@@ -28,10 +28,12 @@ def train(
     *,
     env: Callable[..., Any] | None = None,
 ) -> Path:
-    """Trains, resumes or finds finished the run that the command line would, and returns its folder.
+    """Trains or resumes the run that the same command line would, and returns its folder.
 
-    `overrides` are the command line's words, the same as a dict, or a config that Hydra has composed.
-    `env` is an env class, or a function that returns a new env; it takes `env.kwargs`.
+    A run that has already finished is returned at once. `overrides` are command-line words, a dict of
+    settings, or a config that Hydra has composed. `env` is an env class, or a function that returns a new
+    env, and is called with `env.kwargs`.
+
     Raises RlframeError for bad settings or a run that cannot go on, and Interrupted after a signal.
     """
     from omegaconf import DictConfig
@@ -58,11 +60,12 @@ def train(
 
 
 def load(run_dir: str | os.PathLike[str], which: str | int | None = None, device: str = "cpu") -> "Agent":
-    """A run's policy with its own statistics, ready for raw observations.
+    """Loads a run's policy with its normalisation statistics, so that it takes raw observations.
 
-    `which` is "best", "final" or a checkpoint's step. By default it is the first of best, final and
-    the newest checkpoint that exists. `run_dir` may also be a copy of a run's best/ or final/.
-    Models hold pickles: load only runs that you trust.
+    `which` is "best", "final" or a checkpoint's step. By default it is the first of best, final and the
+    newest checkpoint that exists. `run_dir` may also be a copy of a run's best/ or final/.
+
+    Models hold pickles, so load only runs that you trust.
     """
     from rlframe.policy.agent import load_agent
 
@@ -78,7 +81,7 @@ def load_results(
     any_code: bool = False,
     trials: bool = False,
 ) -> "Results":
-    """What `report` writes of the runs under `folder`: `.runs`, `.curves` and `.summary` are DataFrames."""
+    """The data of `report` for the runs under `folder`: `.runs`, `.curves` and `.summary` are DataFrames."""
     from rlframe.errors import UsageError
     from rlframe.results.dataframes import Results
     from rlframe.results.groups import Scoring

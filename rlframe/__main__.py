@@ -1,4 +1,4 @@
-"""A first word without `=` or a leading `-` is a verb. Everything else is Hydra's."""
+"""The command line. A first word such as `status` selects a command; anything else goes to Hydra to train."""
 
 import importlib
 import sys
@@ -6,7 +6,7 @@ import sys
 from rlframe.cli.terminal import reporting_errors
 from rlframe.errors import UsageError, did_you_mean
 
-# Each is a module of rlframe.cli with a main(arguments).
+# Each command is a module of rlframe.cli with a main(arguments).
 VERBS = ("check", "status", "resume", "reproduce", "prune", "export", "eval", "report", "import-zoo")
 
 

@@ -1,4 +1,4 @@
-"""The ways a run ends early that need a message rather than a traceback."""
+"""The errors that end in a message instead of a traceback, and helpers to word, retry and trace errors."""
 
 import difflib
 import signal
@@ -11,11 +11,23 @@ from pathlib import Path
 from typing import TypeVar
 
 WORKER_NOTE = "In the env worker:\n"
-_CALLERS = ("hydra", "omegaconf", "stable_baselines3", "sb3_contrib", "gymnasium", "torch")
+_LIBRARIES = (
+    "hydra",
+    "omegaconf",
+    "stable_baselines3",
+    "sb3_contrib",
+    "gymnasium",
+    "torch",
+    "numpy",
+    "hydra_plugins",
+)
+
+
+T = TypeVar("T")
 
 
 class RlframeError(Exception):
-    """The message names the cause and the fix."""
+    """The base of rlframe's errors. Each message names the cause and the fix."""
 
     exit_code = 1
 
@@ -38,7 +50,7 @@ class Interrupted(BaseException):
         self.signal = signal.Signals(signum)
         self.exit_code = 128 + signum
         self.run: Path | None = None
-        """The folder of the run that it stopped, if one had begun."""
+        """The folder of the interrupted run, if one had begun."""
 
     def __str__(self) -> str:
         return f"interrupted by {self.signal.name}"
@@ -59,45 +71,15 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 @contextmanager
 def about(subject: object) -> Iterator[None]:
-    """Starts the message of a UsageError from inside with the key or the file that it is about."""
+    """Prefixes any UsageError raised in the block with `subject`, such as a key or a file."""
     try:
         yield
     except UsageError as error:
         raise UsageError(f"{subject}: {error}") from None
 
 
-def users_traceback(error: BaseException) -> str | None:
-    """From where the user's code was called, without rlframe's frames. None if it met no such code."""
-    for note in getattr(error, "__notes__", ()):
-        if note.startswith(WORKER_NOTE):
-            return f"{note}\n"
-    report: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
-    outermost, has_users_code = report, False
-    while report:
-        frames = [frame for frame in report.stack if not _is_in(frame, Path(__file__).parent)]
-        first = next((index for index, frame in enumerate(frames) if not _is_a_caller(frame)), len(frames))
-        has_users_code |= first < len(frames)
-        report.stack[:] = frames[first:]
-        report = report.__cause__ or report.__context__
-    return "".join(outermost.format()) if outermost and has_users_code else None
-
-
-def _is_a_caller(frame: traceback.FrameSummary) -> bool:
-    _, is_installed, inside = frame.filename.rpartition("-packages/")
-    if is_installed:
-        return inside.partition("/")[0] in (*_CALLERS, "numpy", "hydra_plugins")
-    return frame.filename.startswith("<frozen") or _is_in(frame, Path(sysconfig.get_path("stdlib")))
-
-
-def _is_in(frame: traceback.FrameSummary, folder: Path) -> bool:
-    return Path(frame.filename).is_relative_to(folder)
-
-
-T = TypeVar("T")
-
-
 def retry(action: Callable[[], T], is_temporary: Callable[[Exception], bool], pauses: Iterable[float]) -> T:
-    """Waits for each of `pauses` in turn, in seconds, and raises the error that follows the last."""
+    """Calls `action` again after each temporary error, waiting for each of `pauses` (seconds) in turn."""
     for pause in pauses:
         try:
             return action()
@@ -106,3 +88,32 @@ def retry(action: Callable[[], T], is_temporary: Callable[[Exception], bool], pa
                 raise
         time.sleep(pause)
     return action()
+
+
+def users_traceback(error: BaseException) -> str | None:
+    """The traceback from the user's first frame on, without rlframe's frames. None if no frame is theirs."""
+    for note in getattr(error, "__notes__", ()):
+        if note.startswith(WORKER_NOTE):
+            return f"{note}\n"
+    report: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
+    outermost, has_users_code = report, False
+    while report:
+        frames = [frame for frame in report.stack if not _is_in(frame, Path(__file__).parent)]
+        first = next(
+            (index for index, frame in enumerate(frames) if not _is_in_a_library(frame)), len(frames)
+        )
+        has_users_code |= first < len(frames)
+        report.stack[:] = frames[first:]
+        report = report.__cause__ or report.__context__
+    return "".join(outermost.format()) if outermost and has_users_code else None
+
+
+def _is_in_a_library(frame: traceback.FrameSummary) -> bool:
+    _, is_installed, inside = frame.filename.rpartition("-packages/")
+    if is_installed:
+        return inside.partition("/")[0] in _LIBRARIES
+    return frame.filename.startswith("<frozen") or _is_in(frame, Path(sysconfig.get_path("stdlib")))
+
+
+def _is_in(frame: traceback.FrameSummary, folder: Path) -> bool:
+    return Path(frame.filename).is_relative_to(folder)

@@ -1,4 +1,4 @@
-"""Putting counts and the user's text into messages and tables."""
+"""Formatting numbers, settings and untrusted text for messages, tables and CSV files."""
 
 import csv
 import io
@@ -10,29 +10,29 @@ def plural(number: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A name or an error must not move the cursor or start a row of its own."""
+    """Escapes control characters, so that a name or an error cannot move the cursor or break a table."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def spreadsheet_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Prefixes a quote to text that a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 
 
 def csv_rows(content: bytes) -> list[list[str]]:
-    """With cells of any length: a callback may log a long text."""
+    """Parses CSV with cells of any length, since a callback may log a long text."""
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     return list(csv.reader(io.StringIO(content.decode(errors="replace"), newline="")))
 
 
 def format_return(value: float, like: float | None = None) -> str:
-    """More decimals on a small scale. `like` gives an interval's ends those of its mean."""
+    """One decimal, or three for values under 10. With `like`, that value's size decides instead."""
     return f"{value:,.{1 if abs(value if like is None else like) >= 10 else 3}f}"
 
 
 def format_setting(value: Any, digits: int = 6) -> str:
-    """As in an override."""
+    """Formats a value as it would be typed in an override."""
     if isinstance(value, list):
         return f"[{','.join(format_setting(item, digits) for item in value)}]"
     if isinstance(value, bool | None):

@@ -16,7 +16,7 @@ import rlframe
 from rlframe.config.compose import compose_job
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import path_for
+from rlframe.runs.identity import new_path, paths_of
 from rlframe.runs.lock import RunHeldError
 
 RECORDER = "+hydra.callbacks.recorder._target_=sweep_toys.Recorder"
@@ -143,11 +143,11 @@ def test_the_folder_is_not_the_users_to_name(train, capsys):
 
 
 def test_two_labels_for_one_hash_get_one_folder():
-    first, second = (RunFolder(path_for(compose_job(words))) for words in (["algo.gamma=0.98"], []))
+    first, second = (RunFolder(new_path(compose_job(words), 1)) for words in (["algo.gamma=0.98"], []))
     assert first.path != second.path
     with first.claimed(), pytest.raises(RunHeldError, match=first.path.name), second.claimed():
         pass
-    assert list(first.path.parent.iterdir()) == [first.path] == [path_for(compose_job([]))]
+    assert list(first.path.parent.iterdir()) == [first.path] == paths_of(compose_job([]).settings)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The `algo` section: which class, how it is paced, and SB3's own arguments."""
+"""The schema of the `algo` section: the class, the keys that count transitions, and SB3's own arguments."""
 
 from typing import Annotated, Any, Literal
 
@@ -23,13 +23,15 @@ from rlframe.config.values import (
 
 
 class Linear(Section):
+    """A schedule that moves from `start` to `end` over the first `end_fraction` of training."""
+
     schedule: Literal["linear"] = "linear"
     start: NonNegative
     end: NonNegative = 0.0
     end_fraction: Annotated[Share, Field(gt=0)] = 1.0
 
 
-def _spell_out_schedule(value: Any) -> Any:
+def _expand_schedule(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("lin_"):  # RL Zoo's spelling
         return {"start": value.removeprefix("lin_")}
     return value
@@ -37,7 +39,7 @@ def _spell_out_schedule(value: Any) -> Any:
 
 Schedule = Annotated[
     NonNegative | Linear | Annotated[Target, BeforeValidator(lambda v: v if isinstance(v, dict) else None)],
-    BeforeValidator(_spell_out_schedule),
+    BeforeValidator(_expand_schedule),
     expecting("a number from 0 up, lin_3e-4, or {schedule: linear, start: 3e-4, end: 0}"),
 ]
 Widths = list[Annotated[Count, Field(le=65_536)]]
@@ -60,7 +62,10 @@ class PolicyKwargs(Section):
 
 
 class AlgoSettings(Section):
-    """Arguments that are not declared here go to the class unchecked; a null leaves the class's default."""
+    """The arguments of every built-in algorithm. A null leaves the class's own default.
+
+    Arguments that are not declared here are passed to the class without validation.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -137,14 +142,15 @@ class AlgoSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_after_class(cls, values: Any) -> Any:
+    def _default_name(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("name") is None and "_target_" in values:
             return values | {"name": str(values["_target_"]).rsplit(".", 1)[-1].lower()}
         return values
 
     @field_validator("action_noise", mode="before")
     @classmethod
-    def _noise_if_any_key_is_set(cls, noise: Any) -> Any:
+    def _drop_unset_noise(cls, noise: Any) -> Any:
+        """There is no action noise if all its keys are null, or if its type is `none`."""
         if not isinstance(noise, dict):
             return noise
         given = {key: value for key, value in noise.items() if value is not None}
@@ -156,7 +162,7 @@ class AlgoSettings(Section):
         return {} if kwargs is None else kwargs
 
     def class_arguments(self) -> dict[str, Any]:
-        """What goes to the class, still as data."""
-        ours = {"target", "name", "on_policy", "policy"}
-        pacing = {"replay_ratio", "train_every", "rollout_size", "min_horizon"}
-        return self.model_dump(exclude=ours | pacing, exclude_none=True)
+        """The arguments for the algorithm's constructor. Schedules and import paths are not yet built."""
+        rlframes_own = {"target", "name", "on_policy", "policy"}
+        per_transition = {"replay_ratio", "train_every", "rollout_size", "min_horizon"}
+        return self.model_dump(exclude=rlframes_own | per_transition, exclude_none=True)

@@ -1,4 +1,4 @@
-"""Composing configs, and saying in plain words why one did not compose."""
+"""Composing a job from overrides, and turning Hydra's errors into messages that name the fix."""
 
 import copy
 import logging
@@ -32,8 +32,9 @@ from rlframe.errors import UsageError, did_you_mean
 log = logging.getLogger(__name__)
 
 AS_RLFRAME = "hydra/env=rlframe"
-"""The override that makes a run's folder Hydra's output directory. A user's own script goes without it."""
+"""The override that makes the run's folder Hydra's output directory. Users' own scripts omit it."""
 
+# RL Zoo's names and rlframe's for them, to suggest in error messages.
 _ZOO_NAMES = {
     "ppo_lstm": "recurrent_ppo",
     "n_envs": "env.n",
@@ -45,13 +46,14 @@ _ZOO_NAMES = {
 
 
 def compose_job(overrides: Sequence[str]) -> Job:
-    """The job that these overrides ask for, as on the command line."""
+    """Composes and validates the job that these command-line overrides describe."""
     overrides = list(map(normalize_override, overrides))
     with composing(overrides):
         return checked_job(_compose(overrides))
 
 
 def checked_job(config: DictConfig) -> Job:
+    """Validates a composed config, and refuses user files that Hydra has silently ignored."""
     with composing([]):
         job = make_job(config)
     if job.composed:
@@ -60,18 +62,19 @@ def checked_job(config: DictConfig) -> Job:
 
 
 def with_defaults(values: dict[str, Any], origin: Any, env_id: str | None) -> DictConfig:
-    """The config that a user composed, with whatever it lacks of rlframe's primary config.
+    """Completes a config that the user composed with rlframe's defaults and the preset.
 
-    `values` are its plain values, and `origin` is the config or the dict as the user gave it.
+    `origin` is the config or dict as the user gave it, and `values` is the same as plain values.
     """
     layer = copy.deepcopy(PresetLayer.of(origin)) if isinstance(origin, DictConfig) else None
     if layer:
         layer.note_assignments(origin)
     else:
-        layer = PresetLayer(project_config_dirs(), kept=set(values))
+        layer = PresetLayer(project_config_dirs(), plain_sections=set(values))
     config = DictConfig(values)
-    layer.take_back(config)
-    if not {"preset", "engine", "restart"} <= values.keys():  # in a whole one, a missing group is off
+    layer.unmerge(config)
+    # A config with these keys was composed from rlframe's, so a group that it lacks was removed on purpose.
+    if not {"preset", "engine", "restart"} <= values.keys():
         defaults = cast(dict[str, Any], OmegaConf.to_container(_compose(["preset=none"])))
         for key in defaults.keys() - config.keys() - {"hydra"}:
             config[key] = "auto" if key == "preset" else defaults[key]
@@ -85,7 +88,7 @@ def with_defaults(values: dict[str, Any], origin: Any, env_id: str | None) -> Di
 
 @contextmanager
 def composing(overrides: Sequence[str]) -> Iterator[None]:
-    """Around any use of Hydra on these overrides: explains its errors."""
+    """Turns the errors that Hydra, OmegaConf and YAML raise for these overrides into UsageErrors."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -104,7 +107,7 @@ def _compose(overrides: Sequence[str]) -> DictConfig:
 
 
 def _refuse_shadowed_files(runtime: dict[str, Any]) -> None:
-    """Hydra takes the built-in file when a user's has the same name and comes later, and says nothing."""
+    """Refuses a user's file that has a built-in file's name, since Hydra silently reads the built-in one."""
     sources = runtime["config_sources"]
     built_in = next((n for n, source in enumerate(sources) if source["path"] == "rlframe.conf"), len(sources))
     names = [f"{group}/{option}.yaml" for group, option in runtime["choices"].items()]
@@ -112,12 +115,18 @@ def _refuse_shadowed_files(runtime: dict[str, Any]) -> None:
     later = [source["path"] for source in sources[built_in:] if source["schema"] == "file"]
     for folder in (Path(path) for path in later if path not in earlier):
         for name in [*names, *(f"callbacks/{option}.yaml" for option in options("callbacks")), "config.yaml"]:
-            theirs, ours = folder / name, builtin_config_dir() / name
-            if theirs.is_file() and ours.is_file() and theirs.read_bytes() != ours.read_bytes():
-                problem = f"{theirs} has the name of a built-in config, so Hydra does not read it. Rename it."
+            users_file, built_in_file = folder / name, builtin_config_dir() / name
+            if (
+                users_file.is_file()
+                and built_in_file.is_file()
+                and users_file.read_bytes() != built_in_file.read_bytes()
+            ):
+                problem = (
+                    f"{users_file} has the name of a built-in config, so Hydra does not read it. Rename it."
+                )
                 if name != "config.yaml":
                     raise UsageError(problem)
-                if _is_meant_for_rlframe(theirs):
+                if _is_meant_for_rlframe(users_file):
                     raise UsageError(
                         f"{problem} Start it with `defaults: [config, _self_]`, and use --config-name."
                     )
@@ -125,7 +134,7 @@ def _refuse_shadowed_files(runtime: dict[str, Any]) -> None:
 
 
 def _is_meant_for_rlframe(primary_config: Path) -> bool:
-    """A config.yaml with other keys, or one that the running script reads, is another Hydra application's."""
+    """False for another application's config.yaml: one with other keys, or under a running Hydra app."""
     check_yaml_file(primary_config)
     with composing([]):
         keys = set(OmegaConf.load(primary_config)) - {"defaults", "hydra"}
@@ -158,7 +167,7 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
 
 
 def _unknown_key(cause: BaseException | None, overrides: Sequence[str]) -> str | None:
-    """The key as it was typed. OmegaConf's error names it only as far as its first unknown part."""
+    """The unknown key as the user typed it. OmegaConf's error stops at the key's first unknown part."""
     if not isinstance(cause, ConfigAttributeError | ConfigKeyError) or not cause.full_key:
         return None
     typed = (key_of(each) for each in overrides if not each.startswith(("+", "~")))
@@ -173,22 +182,23 @@ def _explain_unknown_key(key: str, overrides: Sequence[str]) -> str:
         listed = dict.fromkeys(name.split(".")[1] for name in keys if name.startswith("callbacks."))
         if parts[1] not in listed:
             return f"{key} needs that callback. Add 'callbacks=[{','.join([*listed, parts[1]])}]'."
-    moved = [
+    namesakes = [
         name for name in keys if name.rpartition(".")[2] == parts[-1] or name == _ZOO_NAMES.get(parts[-1])
     ]
-    is_clear = len(moved) == 1 or (moved and len(parts) == 1)
-    hint = f" Did you mean {moved[0]}?" if is_clear else did_you_mean(key, keys)
+    is_unambiguous = len(namesakes) == 1 or (namesakes and len(parts) == 1)
+    hint = f" Did you mean {namesakes[0]}?" if is_unambiguous else did_you_mean(key, keys)
     if key in ("buffer.size", "buffer.fraction", "buffer.limit"):
         hint = " buffer=total and buffer=per_env take size, buffer=fraction takes fraction, "
         hint += "and buffer=memory takes limit."
     context = f" with {' '.join(choices)}" if choices else ""
     return (
         f"{key} is not a setting{context}.{hint}\n"
-        f"`--cfg job` lists the keys. An argument of your own class takes a plus: +{key}=..."
+        f"`--cfg job` lists the keys. To pass it to your own class, write +{key}=..."
     )
 
 
 def _keys_with(choices: Sequence[str]) -> list[str]:
+    """All the dotted keys of the config that these group choices compose."""
     try:
         known = OmegaConf.to_container(_compose(choices))
     except HydraException:  # a sweep over groups, or configs from --config-dir

@@ -1,4 +1,4 @@
-"""Digests of values, files and folders. A large file is read once while its size and time stay the same."""
+"""Digests of values, files and folders. A large file is read again only if its size or timestamps change."""
 
 import hashlib
 import json
@@ -16,17 +16,17 @@ def short_digest(value: Any) -> str:
 
 
 def file_digest(file: Path) -> bytes:
-    """SHA-256."""
+    """The SHA-256 of the file's content."""
 
     def compute() -> bytes:
         with file.open("rb") as opened:
             return hashlib.file_digest(opened, "sha256").digest()
 
-    return _remembered([file], compute)
+    return _cached([file], compute)
 
 
 def folder_digest(folder: Path, without: Collection[str] = ()) -> str:
-    """Of the names and contents of its files. `without` are paths relative to it."""
+    """A digest of the names and contents of a folder's files, except the relative paths in `without`."""
     files = []
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if _is_visible(name))
@@ -37,31 +37,34 @@ def folder_digest(folder: Path, without: Collection[str] = ()) -> str:
     def compute() -> bytes:
         return bytes.fromhex(short_digest({name: file_digest(file).hex() for name, file in named.items()}))
 
-    return _remembered([folder, *named.values()], compute).hex()
+    return _cached([folder, *named.values()], compute).hex()
 
 
 def listing_digest(folder: Path, without: Collection[str] = ()) -> str:
+    """A digest of the names in a folder, except those in `without`."""
     names = (path.name for path in folder.iterdir())
     return short_digest(sorted(name for name in names if _is_visible(name) and name not in without))
 
 
 def _is_visible(name: str) -> bool:
-    """Editors, file managers, git and Python leave the others among a user's files."""
+    """False for the hidden and temporary files that editors, git and Python leave behind."""
     return not name.startswith(".") and not name.endswith("~") and name != "__pycache__"
 
 
-def _remembered(paths: list[Path], compute: Callable[[], bytes]) -> bytes:
-    """From the user's cache, if these paths are large and still have the sizes and times that they had."""
+def _cached(paths: list[Path], compute: Callable[[], bytes]) -> bytes:
+    """Calls `compute`, or reads its result from the user's cache if `paths` are large and unchanged."""
     stats = [path.stat() for path in paths]
     if sum(max(stat.st_size, 4096) for stat in stats) < _LARGE_BYTES:
         return compute()
+    # tar, rsync and `cp -p` set the modification time, but no program can set the change time.
     versions = [
-        (str(path.absolute()), s.st_size, s.st_mtime_ns) for path, s in zip(paths, stats, strict=True)
+        (str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns if path.is_file() else 0)
+        for path, stat in zip(paths, stats, strict=True)
     ]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     entry = cache / "rlframe" / "digests" / short_digest(versions)
     with suppress(OSError, ValueError):
-        return bytes.fromhex(json.loads(entry.read_text()))  # JSON, so that half an entry is refused
+        return bytes.fromhex(json.loads(entry.read_text()))  # as JSON, a half-written entry fails to parse
     digest = compute()
     with suppress(OSError):  # a read-only home only costs time
         entry.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""What `${...}` brings into a config: the user's own top-level keys, and paths from Hydra's runtime."""
+"""Handling `${...}` in configs: checking references, and keeping Hydra's runtime paths valid after a move.
+
+Throughout, `written` is a config as plain values with its interpolations unresolved.
+"""
 
 import re
 from collections.abc import Iterator
@@ -18,17 +21,21 @@ from rlframe.errors import UsageError, did_you_mean
 _REFERENCE = re.compile(
     r"\$\{\s*(?:hydra:\.\.|oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.-]++)(?!:)"
 )
-_UNNAMED_RUN_FOLDER = "/<run folder>"  # its name follows from the settings, which may refer to it
+# Stands for the run's folder until that has a name. The name comes from the settings, which may refer to it.
+_UNNAMED_RUN_FOLDER = "/<run folder>"
 
 
-def check_own_keys(written: dict[str, Any], typed: list[str], folders: list[Path]) -> list[str]:
-    """Refuses a top-level key that nothing reads. Returns notes on those that only an unused file reads."""
+def check_custom_keys(written: dict[str, Any], typed: list[str], folders: list[Path]) -> list[str]:
+    """Refuses a top-level key that is not a setting and that no setting refers to, as a likely typo.
+
+    If the key was not typed and an unused file in `folders` refers to it, a note is returned instead.
+    """
     leaves = flatten(written)
     unread = {key for key in leaves if key.partition(".")[0] not in {"hydra", *Settings.model_fields}}
     readers = leaves.keys() - unread
     while readers and unread:
         targets = [target for key in readers for target in _references(key, str(leaves[key]))]
-        readers = {key for key in unread if _is_among(key, targets)}
+        readers = {key for key in unread if _overlaps(key, targets)}
         unread -= readers
     if not unread:
         return []
@@ -36,7 +43,7 @@ def check_own_keys(written: dict[str, Any], typed: list[str], folders: list[Path
     files = [file for folder in folders for pattern in patterns for file in folder.glob(pattern)]
     elsewhere = [target for file in files for target in _references("", file.read_text(errors="replace"))]
     for key in sorted(unread):
-        if _is_among(key, typed) or not _is_among(key, elsewhere):
+        if _overlaps(key, typed) or not _overlaps(key, elsewhere):
             raise UsageError(
                 f"{key} is not a setting, and no setting reads ${{{key}}}."
                 f"{did_you_mean(key, Settings.model_fields)} Remove it; `--cfg job` lists the keys."
@@ -44,8 +51,23 @@ def check_own_keys(written: dict[str, Any], typed: list[str], folders: list[Path
     return [f"{key} has no effect: no setting of this run reads it." for key in sorted(unread)]
 
 
+def _references(key: str, text: str) -> Iterator[str]:
+    """The dotted keys that `text` refers to. Relative references are resolved from `key`."""
+    for target in _REFERENCE.findall(text):
+        levels = len(target) - len(target.lstrip("."))
+        yield ".".join([*(key.split(".")[:-levels] if levels else []), target.strip(".")])
+
+
+def _overlaps(key: str, targets: list[str]) -> bool:
+    """Whether `key` is one of `targets`, lies under one, or contains one."""
+    return any(is_under(key, target) or is_under(target, key) for target in targets)
+
+
 def check_expansion(written: Any) -> None:
-    """References to references can double a config with each line. A cycle is left for OmegaConf to name."""
+    """Refuses a config that would be too large once its references are resolved.
+
+    References to references can double the size with each line. Cycles are left for OmegaConf to report.
+    """
     extents: dict[str, Extent] = {}
 
     def extent_of(key: str, value: Any) -> Extent:
@@ -76,30 +98,23 @@ def _find(tree: Any, key: str) -> Any:
     return tree
 
 
-def _references(key: str, text: str) -> Iterator[str]:
-    for target in _REFERENCE.findall(text):
-        levels = len(target) - len(target.lstrip("."))
-        yield ".".join([*(key.split(".")[:-levels] if levels else []), target.strip(".")])
-
-
-def _is_among(key: str, targets: list[str]) -> bool:
-    return any(is_under(key, target) or is_under(target, key) for target in targets)
-
-
 def detached(node: DictConfig | ListConfig) -> Any:
-    """A node as plain values. Its references to the config around it are resolved while that is in reach."""
+    """Converts a part of a larger config to plain values, resolving its references to the rest."""
     written: Any = OmegaConf.to_container(node, enum_to_str=True)
     root: Any = node._get_root()
     if root is node:
         return written
-    around = {"", *(root.keys() if isinstance(root, DictConfig) else ())}  # "" begins a relative reference
+    outer_keys = {
+        "",
+        *(root.keys() if isinstance(root, DictConfig) else ()),
+    }  # "" begins a relative reference
     for key, value in list(written.items() if isinstance(written, dict) else enumerate(written)):
         if isinstance(value, dict | list):
             written[key] = detached(node[key])
-        elif any(target.partition(".")[0] in around for target in _REFERENCE.findall(str(value))):
+        elif any(target.partition(".")[0] in outer_keys for target in _REFERENCE.findall(str(value))):
             with secrets.recording_variables() as read:
                 found = node[key]
-            if isinstance(found, str):  # text from a variable stays a reference, or it would pass for typed
+            if isinstance(found, str):  # keeps ${oc.env:...}, so that the text is still known as a secret
                 found = secrets.as_references(found, read)
             written[key] = detached(found) if OmegaConf.is_config(found) else found
     return written
@@ -107,7 +122,7 @@ def detached(node: DictConfig | ListConfig) -> Any:
 
 @contextmanager
 def hydra_job_context(config: DictConfig) -> Iterator[None]:
-    """Lets `${hydra:...}` resolve in a config that still has its `hydra` node, before its job starts."""
+    """Lets `${hydra:...}` resolve before the job starts, in a config that still has its `hydra` node."""
     outer = HydraConfig.instance().cfg
     if "hydra" in config:
         HydraConfig.instance().set_config(config)
@@ -122,7 +137,7 @@ def hydra_job_context(config: DictConfig) -> Iterator[None]:
 
 
 def runtime_paths(written: dict[str, Any]) -> dict[str, str]:
-    """Those of Hydra's directories that the config refers to. Call it within the job."""
+    """The values of the `${hydra:runtime...}` directories that the config uses. Needs a Hydra job context."""
     text = str({key: value for key, value in written.items() if key != "hydra"})
     names = [name for name in ("cwd", "output_dir") if re.search(rf"hydra:\s*runtime\.{name}", text)]
     paths = {name: getattr(HydraConfig.get().runtime, name) for name in names}
@@ -138,27 +153,26 @@ def check_output_dir(settings: Settings) -> None:
 
 
 def without_runtime_paths(values: Any, paths: dict[str, str]) -> Any:
-    """As the user wrote them, so that a run is the same run wherever its project lies."""
-    return _replaced(values, {path: f"${{hydra:runtime.{name}}}" for name, path in paths.items()})
+    """Puts `${hydra:runtime...}` back in place of `paths`, so that moving a project keeps its runs' ids."""
+    return _replace_paths(values, {path: f"${{hydra:runtime.{name}}}" for name, path in paths.items()})
 
 
 def relocated(settings: Settings, run: Path, *, project_too: bool = False) -> Settings:
-    """With the paths from Hydra's runtime leading to where the run, and its project, are now."""
+    """Updates the paths from `${hydra:runtime...}` to where the run, or also its project, is now."""
     paths, moves = settings.hydra_paths, {}
     old_run = paths.get("output_dir", "")
-    if old_run == _UNNAMED_RUN_FOLDER or re.search(
-        r"-[0-9a-f]{12}(\.|$)", old_run
-    ):  # not a script's own folder
+    # Under the user's own @hydra.main, Hydra's output directory is not a run folder, and stays as it is.
+    if old_run == _UNNAMED_RUN_FOLDER or re.search(r"-[0-9a-f]{12}(\.|$)", old_run):
         moves[old_run] = str(run)
     if project_too and "cwd" in paths:
         moves[paths["cwd"]] = str(_find_project(settings, Path(paths["cwd"]), run))
     if all(old == new for old, new in moves.items()):
         return settings
-    return Settings.from_dict(_replaced(settings.to_dict(), moves))
+    return Settings.from_dict(_replace_paths(settings.to_dict(), moves))
 
 
 def _find_project(settings: Settings, old: Path, run: Path) -> Path:
-    """The likeliest directory among those that hold the most of the files that the settings name."""
+    """Guesses where a project has moved: to the directory with most of the files that the settings name."""
     texts: list[str] = []
     map_text(settings.to_dict() | {"output_dir": None, "hydra_paths": None}, texts.append)
     inside = [Path(text).relative_to(old) for text in texts if Path(text).is_relative_to(old)]
@@ -166,7 +180,7 @@ def _find_project(settings: Settings, old: Path, run: Path) -> Path:
     return max(candidates, key=lambda project: sum((project / path).exists() for path in inside))
 
 
-def _replaced(values: Any, paths: dict[str, str]) -> Any:
+def _replace_paths(values: Any, paths: dict[str, str]) -> Any:
     if not paths:
         return values
     longest_first = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))

@@ -1,4 +1,8 @@
-"""From a composed Hydra config to the settings of one run."""
+"""Turning a composed Hydra config into the validated settings of one run.
+
+`_make_job` lists the steps: resolve interpolations, fill in derived values, pin the files that the run starts
+from, validate, and replace the text of environment variables with placeholders.
+"""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,9 +16,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlframe.config import secrets
 from rlframe.config.interpolation import (
+    check_custom_keys,
     check_expansion,
     check_output_dir,
-    check_own_keys,
     hydra_job_context,
     runtime_paths,
 )
@@ -26,16 +30,21 @@ from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
 
 Key = tuple[str, ...]
-# These say where the run's folder is, which is no secret from someone who can read the folder.
-_PUBLIC = ("output_dir", "hydra_paths")
+# These keys say where the run's folder is, which anyone who can read the folder knows already.
+_NEVER_SECRET = ("output_dir", "hydra_paths")
 # Each of SB3's per-vector-step arguments, and the per-transition key that it replaces.
-_REPLACES = {"gradient_steps": "replay_ratio", "train_freq": "train_every", "n_steps": "rollout_size"}
+_PER_TRANSITION_KEYS = {
+    "gradient_steps": "replay_ratio",
+    "train_freq": "train_every",
+    "n_steps": "rollout_size",
+}
+# SB3's buffer arguments, which `algo` accepts too, and the keys of `buffer` that they stand for.
 _BUFFER_ALIASES = {"buffer_size": "size", "replay_buffer_class": "_target_", "replay_buffer_kwargs": "kwargs"}
-_UNTOUCHED_BUFFER = {"buffer.policy": "total", "buffer.storage": "auto", "buffer.her": False}
+_DEFAULT_BUFFER = {"buffer.policy": "total", "buffer.storage": "auto", "buffer.her": False}
 
 
 NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]
-# A switch, the value at which it is off, how to turn it on, and the keys that wait for it.
+# A switch, its value when off, the override that turns it on, and the keys that have no effect until then.
 _SWITCHES: list[tuple[str, Any, str, list[str]]] = [
     ("env.normalize", False, "=true", NORMALIZE_OPTIONS),
     ("algo.use_sde", False, "=true", ["sde_sample_freq", "use_sde_at_warmup", "policy_kwargs.use_expln"]),
@@ -47,21 +56,22 @@ _SWITCHES: list[tuple[str, Any, str, list[str]]] = [
 
 @dataclass(frozen=True)
 class Job:
-    """One run, as one command asks for it."""
+    """One command's request for a run: the settings, with the overrides and Hydra config they came from."""
 
     settings: Settings
-    """With a placeholder for any text from an environment variable: see `secrets`."""
+    """Text from environment variables is replaced with placeholders here; see `secrets`."""
     overrides: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
-    """What the user set that this run has no use for."""
+    """Messages about settings that the user gave and that have no effect on this run."""
     env_set: dict[str, str] = field(default_factory=dict)
-    """Hydra's hydra.job.env_set."""
+    """The resolved hydra.job.env_set."""
     composed: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    """The unresolved config with its `hydra` node, unless the job comes from a stored run."""
+    """The unresolved config with its `hydra` node. None if the job comes from a stored run."""
     swept: Sequence[str] = ()
-    """The overrides in which the jobs of its sweep differ."""
+    """The overrides that tell this job from the others in its sweep."""
     is_stored: bool = False
-    """Its settings were read from the run's folder, so none of them is merely a default."""
+    """Whether the settings were read from the run's folder, in which case none of them counts as a default.
+    """
 
     def is_overridden(self, key: str) -> bool:
         """Whether the command line gives this dotted key, by itself or inside a dict."""
@@ -70,11 +80,11 @@ class Job:
 
 
 def make_job(config: DictConfig) -> Job:
-    """`config` still has its `hydra` node, or is that of the running Hydra job, or is not from Hydra."""
+    """Builds the job of a config, which may or may not have been composed by Hydra."""
     with secrets.recording_variables() as read:
         try:
             return _make_job(config, read)
-        except UsageError as error:  # which may quote a setting
+        except UsageError as error:  # the message may quote a secret
             placeholders = {
                 text: f"${{oc.env:{name}}}"
                 for name, value in read.items()
@@ -84,7 +94,7 @@ def make_job(config: DictConfig) -> Job:
 
 
 def _make_job(config: DictConfig, variables_read: dict[str, str]) -> Job:
-    config = _with_its_preset(config)
+    config = _with_preset_for_job(config)
     written, hydra = _plain(config), hydra_node(config)
     if hydra and "hydra" not in written:
         written["hydra"] = _plain(hydra)
@@ -92,30 +102,30 @@ def _make_job(config: DictConfig, variables_read: dict[str, str]) -> Job:
     overrides = select(written, "hydra.overrides.task", [])
     values, env_set = _resolve(config, written)
     secrets.remember(env_set)
-    secret_keys = find_secrets(written, values, variables_read, env_set)
+    secret_keys = _find_secrets(written, values, variables_read, env_set)
     typed = set(map(key_of, overrides))
-    notes = check_own_keys(written, list(typed), user_config_dirs(config))
+    notes = check_custom_keys(written, list(typed), user_config_dirs(config))
     if layer := PresetLayer.of(config):
         layer.note_assignments(config)
         values["preset_files"] = layer.files
-    chosen = _chosen(written, typed, layer)
+    chosen = _chosen_by_user(written, typed, layer)
     algo, env = values.get("algo"), values.get("env")
     if isinstance(algo, dict) and isinstance(env, dict):  # otherwise the schema says what is wrong
-        _settle_pacing(algo, chosen, typed)
+        _choose_step_keys(algo, chosen, typed)
         notes += _notes_on_unused(values, chosen)
-        _settle_env(env)
-        values["buffer"] = _settle_buffer(algo, values.get("buffer") or {}, chosen, notes)
+        _fill_in_env(env)
+        values["buffer"] = _fill_in_buffer(algo, values.get("buffer") or {}, chosen, notes)
         _pin_sources(values, normalized=env.get("normalize") is True)
     _undo_chdir(values, written)
     settings = Settings.from_dict(values)
     check_output_dir(settings)
     secrets.mark_public(settings.output_dir)
-    settings = concealed(settings, {_without_alias(key): names for key, names in secret_keys.items()})
+    settings = _concealed(settings, {_without_alias(key): names for key, names in secret_keys.items()})
     return Job(settings, overrides, notes, env_set, written if hydra else None)
 
 
-def _with_its_preset(config: DictConfig) -> DictConfig:
-    """`env.id` may read Hydra's runtime, or a variable that only the job has."""
+def _with_preset_for_job(config: DictConfig) -> DictConfig:
+    """Brings the preset up to date. `env.id`, which selects it, may read Hydra's runtime or `env_set`."""
     env = config.get("env") if PresetLayer.of(config) else None
     if not (isinstance(env, DictConfig) and OmegaConf.is_interpolation(env, "id") and hydra_node(config)):
         return with_current_preset(config)
@@ -124,7 +134,7 @@ def _with_its_preset(config: DictConfig) -> DictConfig:
 
 
 def _resolve(config: DictConfig, written: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The settings and the environment variables, as the job will see them."""
+    """Returns the resolved settings and the resolved hydra.job.env_set, as the running job will see them."""
     keys = [key for key in written if key in Settings.model_fields]
     if not select(written, "hydra.job.env_set"):
         values = copy.deepcopy({key: written[key] for key in keys})
@@ -143,14 +153,14 @@ def _resolve(config: DictConfig, written: dict[str, Any]) -> tuple[dict[str, Any
 
 
 def _without_alias(key: Key) -> Key:
-    """Where `_settle_buffer` has moved a setting to."""
+    """The key under `buffer` to which `_fill_in_buffer` moves one of SB3's buffer arguments."""
     if len(key) > 1 and key[0] == "algo" and key[1] in _BUFFER_ALIASES:
         return ("buffer", _BUFFER_ALIASES[key[1]], *key[2:])
     return key
 
 
 def _undo_chdir(values: dict[str, Any], written: dict[str, Any]) -> None:
-    """Under hydra.job.chdir a script is in a new folder each time, where it would find none of its runs."""
+    """Anchors `output_dir` at the original directory, since hydra.job.chdir enters a new one each time."""
     runtime, output_dir = select(written, "hydra.runtime", {}), values.get("output_dir")
     if isinstance(output_dir, str) and Path(str(runtime.get("output_dir"))).resolve() == Path.cwd():
         values["output_dir"] = str(runtime["cwd"] / Path(output_dir).expanduser())
@@ -160,8 +170,8 @@ def _plain(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, enum_to_str=True))
 
 
-def _chosen(written: dict[str, Any], typed: set[str], layer: PresetLayer | None) -> dict[str, Any]:
-    """The values that the user set, by dotted key. A stored config tells only of those that were typed."""
+def _chosen_by_user(written: dict[str, Any], typed: set[str], layer: PresetLayer | None) -> dict[str, Any]:
+    """The values that the user set, by dotted key. Without a layer, only typed overrides are known."""
     return {
         key: value
         for key, value in flatten({key: written[key] for key in written if key != "hydra"}).items()
@@ -170,6 +180,7 @@ def _chosen(written: dict[str, Any], typed: set[str], layer: PresetLayer | None)
 
 
 def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
+    """Replaces the paths of the run's starting points with {path, digest} dicts."""
     values["continue_from"] = pin_run(values.get("continue_from"))
     values["init_from"] = pin_weights(values.get("init_from"), with_statistics=normalized)
     if (prefill := select(values, "buffer.prefill")) is not None:
@@ -177,22 +188,24 @@ def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
         values["buffer"]["prefill"] = [pin_transitions(source) for source in sources]
 
 
-def _settle_pacing(algo: dict[str, Any], chosen: dict[str, Any], typed: set[str]) -> None:
-    for theirs, ours in _REPLACES.items():
-        if algo.get(theirs) is None or ours not in algo:
+def _choose_step_keys(algo: dict[str, Any], chosen: dict[str, Any], typed: set[str]) -> None:
+    """Keeps only one of each pair such as `n_steps` and `rollout_size`, and sets the other to None."""
+    for sb3_key, key in _PER_TRANSITION_KEYS.items():
+        if algo.get(sb3_key) is None or key not in algo:
             continue
-        typed_ours, typed_theirs = f"algo.{ours}" in typed, f"algo.{theirs}" in typed
-        chose_ours, chose_theirs = f"algo.{ours}" in chosen, f"algo.{theirs}" in chosen
-        if chose_ours and chose_theirs and typed_ours == typed_theirs:  # otherwise the command line wins
+        typed_key, typed_sb3_key = f"algo.{key}" in typed, f"algo.{sb3_key}" in typed
+        chose_key, chose_sb3_key = f"algo.{key}" in chosen, f"algo.{sb3_key}" in chosen
+        if chose_key and chose_sb3_key and typed_key == typed_sb3_key:  # otherwise the command line wins
             raise UsageError(
-                f"algo.{ours} and algo.{theirs} set the same thing. Keep algo.{ours}, which means the same "
-                f"at any env.n, and set algo.{theirs}=null; or the other way round."
+                f"algo.{key} and algo.{sb3_key} set the same thing. Keep algo.{key}, which means the same "
+                f"at any env.n, and set algo.{sb3_key}=null; or the other way round."
             )
-        ours_wins = typed_ours or (chose_ours and not chose_theirs)
-        algo[theirs if ours_wins and algo[ours] is not None else ours] = None
+        key_wins = typed_key or (chose_key and not chose_sb3_key)
+        algo[sb3_key if key_wins and algo[key] is not None else key] = None
 
 
-def _settle_env(env: dict[str, Any]) -> None:
+def _fill_in_env(env: dict[str, Any]) -> None:
+    """Decides `atari` and `frame_stack`, and keeps unused normalisation keys out of the run's id."""
     if env.get("atari", "auto") == "auto":
         env["atari"] = is_atari(str(env.get("id"))) and select(env, "kwargs.obs_type") != "ram"
     if env.get("frame_stack") is None:
@@ -202,26 +215,29 @@ def _settle_env(env: dict[str, Any]) -> None:
             env.pop(key, None)
 
 
-def _settle_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], notes: list[str]) -> Any:
+def _fill_in_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], notes: list[str]) -> Any:
+    """Returns the `buffer` section with SB3's buffer arguments moved into it, or None if on-policy."""
     if not isinstance(buffer, dict):
         return buffer
-    aliased = {theirs: value for theirs in _BUFFER_ALIASES if (value := algo.pop(theirs, None)) is not None}
+    aliased = {
+        sb3_key: value for sb3_key in _BUFFER_ALIASES if (value := algo.pop(sb3_key, None)) is not None
+    }
     touched = {
         key
         for key, value in chosen.items()
-        if key.startswith("buffer.") and _UNTOUCHED_BUFFER.get(key) != value
+        if key.startswith("buffer.") and _DEFAULT_BUFFER.get(key) != value
     }
     if algo.get("on_policy"):
         if touched or aliased:
             notes.append(f"{algo.get('name')} keeps no replay buffer, so the buffer settings have no effect.")
         return None
 
-    for theirs, value in aliased.items():
-        ours = _BUFFER_ALIASES[theirs]
-        rivals = (f"buffer.{ours}", "buffer.policy") if ours == "size" else (f"buffer.{ours}",)
-        if any(key.startswith(rivals) for key in touched):
-            raise UsageError(f"algo.{theirs} and the buffer settings set the same thing. Use buffer.{ours}.")
-        buffer[ours] = value
+    for sb3_key, value in aliased.items():
+        name = _BUFFER_ALIASES[sb3_key]
+        conflicting = (f"buffer.{name}", "buffer.policy") if name == "size" else (f"buffer.{name}",)
+        if any(key.startswith(conflicting) for key in touched):
+            raise UsageError(f"algo.{sb3_key} and the buffer settings set the same thing. Use buffer.{name}.")
+        buffer[name] = value
     if str(buffer.get("_target_")).removeprefix("stable_baselines3.") == "HerReplayBuffer":
         buffer |= {"_target_": None, "her": True}
 
@@ -233,7 +249,7 @@ def _settle_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], no
 
 
 def _notes_on_unused(values: dict[str, Any], chosen: Collection[str]) -> list[str]:
-    """`chosen` are the dotted keys that the user set."""
+    """A note for each key in `chosen` that has no effect because its feature is switched off."""
     return [
         f"{key} has no effect without {switch}{on}."
         for switch, off, on, names in _SWITCHES
@@ -243,18 +259,18 @@ def _notes_on_unused(values: dict[str, Any], chosen: Collection[str]) -> list[st
     ]
 
 
-def find_secrets(
+def _find_secrets(
     written: dict[str, Any], resolved: dict[str, Any], read: Mapping[str, str], env_set: Mapping[str, str]
 ) -> dict[Key, dict[str, str]]:
-    """For each setting that holds a variable's text, the name of the variable behind each such text.
+    """Finds the settings that hold an environment variable's text. Returns {key: {text: variable name}}.
 
-    `written` is the config before its interpolations were `resolved`, and `read` has the variables that
-    they read. A setting that repeats the text of an `env_set` variable gives it away just the same.
+    `written` is the config before its interpolations were `resolved`, and `read` has the variables that they
+    read. A setting that merely repeats the text of an `env_set` variable counts too.
     """
     if not (read or env_set):
         return {}
     from_env_set = {text: name for name, value in env_set.items() for text in secrets.texts_in(str(value))}
-    copied = select(written, "hydra.job.env_copy", [])  # Hydra puts these in env_set too
+    copied = select(written, "hydra.job.env_copy", [])  # Hydra copies these variables into env_set
     from_read = {text: name for name, value in read.items() for text in secrets.texts_in(value)}
     found = {}
     for key, as_written, value in _leaves(written, resolved):
@@ -268,13 +284,26 @@ def find_secrets(
         texts: list[str] = []
         map_text(value, texts.append)
         held = {text: name for text, name in candidates.items() if any(text in each for each in texts)}
-        if held and key[0] not in _PUBLIC:
+        if held and key[0] not in _NEVER_SECRET:
             found[key] = held
     return found
 
 
-def concealed(settings: Settings, found: Mapping[Key, Mapping[str, str]]) -> Settings:
-    """A setting that takes only a few fixed words, such as `device`, holds no secret and stays as it is."""
+def _leaves(written: Any, resolved: Any, key: Key = ()) -> Iterator[tuple[Key, str, Any]]:
+    """Yields the key, the unresolved text and the resolved value of each setting."""
+    if isinstance(written, dict) and isinstance(resolved, dict):
+        for name, value in resolved.items():
+            yield from _leaves(written.get(name), value, (*key, name))
+    else:
+        yield key, str(written), resolved
+
+
+def _concealed(settings: Settings, found: Mapping[Key, Mapping[str, str]]) -> Settings:
+    """Replaces the secrets with placeholders.
+
+    A setting such as `device` accepts only fixed words, so a placeholder fails validation. Such a value is no
+    secret, and stays.
+    """
     for key, names in found.items():
         placeholders = {text: secrets.placeholder(name, text) for text, name in names.items()}
         try:
@@ -284,24 +313,16 @@ def concealed(settings: Settings, found: Mapping[Key, Mapping[str, str]]) -> Set
     return settings
 
 
-def revealed(settings: Settings) -> Settings:
-    """For building an env or a model. Nothing that is written to disk may come from the result."""
-    values = settings.to_dict()
-    plain = secrets.reveal(values)
-    return settings if plain is values else Settings.from_dict(plain)
-
-
-def _leaves(written: Any, resolved: Any, key: Key = ()) -> Iterator[tuple[Key, str, Any]]:
-    if isinstance(written, dict) and isinstance(resolved, dict):
-        for name, value in resolved.items():
-            yield from _leaves(written.get(name), value, (*key, name))
-    else:
-        yield key, str(written), resolved
-
-
 def _replaced_under(values: Any, key: Key, placeholders: Mapping[str, str]) -> Any:
     if key and isinstance(values, dict):
         if key[0] not in values:
             return values
         return values | {key[0]: _replaced_under(values[key[0]], key[1:], placeholders)}
     return map_text(values, lambda text: secrets.replace_texts(text, placeholders, whole_words=False))
+
+
+def revealed(settings: Settings) -> Settings:
+    """The settings with their secrets' real text, for building envs and models. Never write them to disk."""
+    values = settings.to_dict()
+    plain = secrets.reveal(values)
+    return settings if plain is values else Settings.from_dict(plain)

@@ -1,4 +1,4 @@
-"""Refusing configs and sweeps that are too large to hold, before anything is built from them."""
+"""Size limits for YAML files and sweeps, checked before anything is built from them."""
 
 import math
 from collections.abc import Iterable
@@ -20,18 +20,25 @@ MAX_DEPTH = 32
 
 @dataclass
 class Extent:
-    """The size of a part of a config, with everything that it refers to written out."""
+    """The size of a part of a config, with its aliases and references expanded."""
 
     values: int = 1
     characters: int = 0
     depth: int = 0
 
     def add(self, part: "Extent", subject: object) -> None:
+        """Adds a nested part, and refuses a total beyond the limits. `subject` is named in the error."""
         self.values += part.values
         self.characters += part.characters
         self.depth = max(self.depth, part.depth + 1)
         if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
             raise _too_large(subject)
+
+
+def load_yaml(text: str | bytes, subject: object) -> Any:
+    """Parses YAML that rlframe wrote, such as a run's config.yaml, after checking its size."""
+    check_yaml(text, subject)
+    return yaml.load(text, yaml.CSafeLoader)
 
 
 def check_yaml_file(path: Path) -> None:
@@ -40,12 +47,12 @@ def check_yaml_file(path: Path) -> None:
 
 
 def check_yaml(text: str | bytes, subject: object) -> None:
-    """Reads only the parser's events, which takes no recursion and expands no alias."""
+    """Refuses YAML that is too large or too deep. It scans parser events, and so never expands an alias."""
     if len(text) > MAX_CHARACTERS:
         raise _too_large(subject)
-    # libyaml is quick, and OmegaConf loads with PyYAML's own parser, which accepts more.
+    # libyaml is faster, but rejects some text that PyYAML's own parser, which OmegaConf uses, accepts.
     for parser in (yaml.CSafeLoader, yaml.SafeLoader):
-        with suppress(yaml.YAMLError):  # whoever loads the text stops at the same place, and explains it
+        with suppress(yaml.YAMLError):  # invalid YAML is reported when it is loaded
             return _measure(yaml.parse(text, parser), subject)
     return None
 
@@ -70,12 +77,13 @@ def _measure(events: Iterable[yaml.Event], subject: object) -> None:
         if not isinstance(event, yaml.CollectionEndEvent):
             whole.add(part, subject)
         if len(unclosed) + part.depth > MAX_DEPTH:
-            raise _too_deep(subject)
+            raise UsageError(f"{subject} nests over {MAX_DEPTH} levels deep. Flatten it.")
         if unclosed and unclosed[-1] is not part:
             unclosed[-1].add(part, subject)
 
 
 def check_sweep(overrides: Iterable[Override]) -> None:
+    """Refuses a sweep with too many jobs, without listing them."""
     swept = [override for override in overrides if override.is_sweep_override()]
     if math.prod(map(_count_choices, swept)) > MAX_JOBS:
         raise UsageError(
@@ -95,10 +103,6 @@ def _count_choices(override: Override) -> float:
     if isinstance(sweep, ChoiceSweep):
         return len(sweep.list)
     return len(list(override.sweep_string_iterator())) if override.is_discrete_sweep() else 1
-
-
-def _too_deep(subject: object) -> UsageError:
-    return UsageError(f"{subject} nests over {MAX_DEPTH} levels deep. Flatten it.")
 
 
 def _too_large(subject: object) -> UsageError:

@@ -1,11 +1,11 @@
-"""Dotted keys over nested dicts."""
+"""Helpers for nested dicts and their dotted keys, such as `algo.gamma`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} as {"a.b": 1}. Lists are values, and an empty dict leaves nothing."""
+    """Turns {"a": {"b": 1}} into {"a.b": 1}. Lists stay whole, and empty dicts vanish."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -24,6 +24,7 @@ def select(tree: Any, key: str, default: Any = None) -> Any:
 
 
 def is_under(key: str, *sections: str) -> bool:
+    """Whether the dotted `key` equals one of `sections` or lies inside one."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 

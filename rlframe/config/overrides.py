@@ -1,4 +1,4 @@
-"""Overrides: as users type them or give them from Python, and as Hydra's grammar reads them."""
+"""Parsing command-line overrides, and converting what users type or pass from Python to Hydra's grammar."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _SECTIONS = ("algo", "env", "buffer", "callbacks", "wandb", *_BUILT_IN_CALLBACKS
 
 
 def quote(text: str) -> str:
-    """`text` as an override's value that Hydra takes literally."""
+    """Quotes `text` so that Hydra takes it literally as an override's value."""
     return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
@@ -34,7 +34,7 @@ def key_of(override: str) -> str:
 
 
 def parse(overrides: Sequence[str], loader: ConfigLoader | None = None) -> list[Override]:
-    """A glob(*) over a group needs the loader."""
+    """Parses overrides with Hydra's parser. `loader` is needed only for a glob(*) over a config group."""
     if loader:
         return OverridesParser.create(loader).parse_overrides(list(overrides))
     return list(map(_parse_one, overrides))
@@ -50,7 +50,7 @@ def is_for_hydra(override: str) -> bool:
 
 
 def refuse_commas(overrides: Sequence[str]) -> None:
-    """For a single run, in which `key=1,2` is usually a list or a number that was written wrongly."""
+    """Refuses `key=1,2` in a single run, where it is usually a mistyped list or number."""
     for override in parse(overrides):
         if override.value_type is ValueType.SIMPLE_CHOICE_SWEEP:
             raise UsageError(
@@ -60,7 +60,11 @@ def refuse_commas(overrides: Sequence[str]) -> None:
 
 
 def first_job(overrides: Sequence[str]) -> list[str]:
-    """Hydra would compose a sweep over algo=ppo,a2c with the default algorithm, which lacks their keys."""
+    """The overrides of a sweep's first job, with which the sweep's own config is composed.
+
+    Hydra would use the default algorithm for `algo=ppo,a2c`, and then reject an override of a key that only
+    those two have.
+    """
     chosen = []
     for text, override in zip(overrides, parse(overrides), strict=True):
         if not override.is_sweep_override():
@@ -75,6 +79,7 @@ def first_job(overrides: Sequence[str]) -> list[str]:
 
 
 def choices_of(override: Override) -> list[str]:
+    """Expands `key=a,b` to [`key=a`, `key=b`]."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
     if not override.is_discrete_sweep():
@@ -90,24 +95,25 @@ def choices_of(override: Override) -> list[str]:
 
 
 def normalize_override(override: str) -> str:
+    """Adds the `+` or the quotes that Hydra needs and that rlframe lets users leave out."""
     key, equals, value = override.partition("=")
     if not equals:
         return override
     if is_under(key.lstrip("+"), "hydra.run.dir", "hydra.job.chdir"):
         raise UsageError(f"{key}: rlframe names run folders after their settings. Set output_dir instead.")
-    if key == "+experiment":  # the habit where the defaults list has no such group
+    if key == "+experiment":  # the usual spelling in Hydra projects whose defaults list lacks the group
         return override.removeprefix("+")
     if has_role(key.lstrip("+"), Role.ANY_KEY):
         return f"++{key.lstrip('+')}={value}"
     if key in keys_with(Role.TEXT) and not _hydra_reads_as_typed(override, value):
         return f"{key}={quote(value)}"
     if key.lstrip("+") in keys_with(Role.SOURCE):
-        return f"{key}={_source_paths(override, value)}"
+        return f"{key}={_quote_source_paths(override, value)}"
     return override
 
 
-def _source_paths(override: str, value: str) -> str:
-    """One path, a [list] of them, or a sweep's a,b."""
+def _quote_source_paths(override: str, value: str) -> str:
+    """Quotes one path, a `[list]` of paths, or a sweep's `a,b`, unless Hydra reads the value correctly."""
     if value != "null" and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111  (never raise)
         return quote(value)
     if _hydra_reads_as_typed(override, value):
@@ -119,7 +125,7 @@ def _source_paths(override: str, value: str) -> str:
 
 
 def _hydra_reads_as_typed(override: str, value: str) -> bool:
-    """Hydra rejects accents, brackets and `=` in bare text, and reads 1.10 as 1.1."""
+    """False if quotes are needed: Hydra rejects bare accents, brackets and `=`, and reads 1.10 as 1.1."""
     try:
         (parsed,) = parse([override])
     except HydraException:
@@ -128,13 +134,13 @@ def _hydra_reads_as_typed(override: str, value: str) -> bool:
 
 
 def overrides_from(settings: Mapping[str, Any]) -> list[str]:
-    """{"algo": "ppo", "env": {"n": 4}, "algo.gamma": 0.9} as the command line has it."""
+    """Converts a dict such as {"algo": "ppo", "env": {"n": 4}, "algo.gamma": 0.9} to overrides."""
     overrides = []
     for key, value in settings.items():
         if isinstance(value, DictConfig):
             value = detached(value)
         if key == "algo" and isinstance(value, Mapping) and value.get("name") in options("algo"):
-            overrides.append(f"algo={value['name']}")  # or it would be SAC under another name
+            overrides.append(f"algo={value['name']}")  # otherwise the default, SAC, is only renamed
         if key == "buffer" and isinstance(value, Mapping) and "policy" in value:
             overrides.append(f"buffer={value['policy']}")
         is_section = key in _SECTIONS or key.startswith("hydra")
@@ -145,23 +151,23 @@ def overrides_from(settings: Mapping[str, Any]) -> list[str]:
         is_own_key = key not in Settings.model_fields and f"${{{key}" in str(settings)
         is_new = is_own_callback or is_own_key or key.startswith(("hydra.job.env_set.", "hydra.callbacks."))
         is_choice = isinstance(value, str) and (key in (*_SECTIONS, "experiment") or "/" in key)
-        overrides.append(f"{'++' * is_new}{key}={value if is_choice else _in_grammar(key, value)}")
+        overrides.append(f"{'++' * is_new}{key}={value if is_choice else _as_override_value(key, value)}")
     return overrides
 
 
-def _in_grammar(key: str, value: Any) -> str:
+def _as_override_value(key: str, value: Any) -> str:
     if isinstance(value, DictConfig | ListConfig):
         value = detached(value)
-    if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's
+    if hasattr(value, "tolist") and not isinstance(value, type):  # a NumPy array or scalar
         value = value.tolist()
     if isinstance(value, os.PathLike):
         return quote(os.fspath(value))
     if isinstance(value, str):
         return QuotedString(value, Quote.single).with_quotes()
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{name}:{_in_grammar(key, item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{_as_override_value(key, item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(_in_grammar(key, item) for item in value) + "]"
+        return "[" + ",".join(_as_override_value(key, item) for item in value) + "]"
     if isinstance(value, int | float | None):
         return "null" if value is None else repr(value)
     if path := import_path(value):

@@ -1,4 +1,10 @@
-"""Tuned settings for each algorithm and env id, from presets/<algorithm>.yaml in the config folders."""
+"""Presets: tuned settings for an algorithm and an env id, read from presets/<algorithm>.yaml.
+
+A preset wins over rlframe's defaults, and loses to whatever the user sets. It depends on `env.id`, which is
+known only after the user's files and overrides are merged. So `PresetLayer` records which keys the user has
+set, and fills in the others afterwards. The layer stays attached to its config, so a script that changes
+`config.env.id` before training still gets that env's preset.
+"""
 
 import copy
 import re
@@ -20,18 +26,23 @@ from rlframe.errors import UsageError, did_you_mean
 Preset = dict[str, Any]
 
 
+SELECTORS = ("preset", "algo.name", "env.id")
+"""The keys that choose the preset."""
+_CACHE_KEY = "rlframe.preset_layer"
+
+
 def builtin_config_dir() -> Path:
     return Path(str(files("rlframe.conf")))
 
 
 def project_config_dirs() -> list[Path]:
-    """./conf, if there is one."""
+    """The project's ./conf as a list, which is empty if there is no such folder."""
     local = Path("conf").resolve()
     return [local] if local.is_dir() and local != builtin_config_dir().resolve() else []
 
 
 def hydra_node(config: DictConfig) -> Any:
-    """Within a job, Hydra has moved the node out of the config. None if Hydra did not compose it."""
+    """The config's `hydra` node, which Hydra removes inside a job. None if Hydra did not compose it."""
     if "hydra" in config:
         return config.hydra
     return HydraConfig.get() if HydraConfig.initialized() else None
@@ -46,6 +57,7 @@ def user_config_dirs(config: DictConfig) -> list[Path]:
 
 
 def options(group: str) -> list[str]:
+    """The names of a config group's files, both built-in and in ./conf."""
     folders = [builtin_config_dir(), *project_config_dirs()]
     return sorted({path.stem for folder in folders for path in (folder / group).glob("*.yaml")})
 
@@ -55,13 +67,16 @@ def is_atari(env_id: str) -> bool:
 
 
 def presets_of(algo: str, folder: Path | None = None) -> dict[str, Preset]:
-    """By env id. The built-in ones, or those in the user's `folder`."""
-    file = _file_of(algo, folder or builtin_config_dir())
+    """An algorithm's presets by env id: the built-in ones, or those in the user's `folder`."""
+    file = _preset_file(algo, folder or builtin_config_dir())
     return _parse(file, file.read_bytes()) if file else {}
 
 
 def find_presets(algo: str, env_id: str, user_dirs: Sequence[Path] = ()) -> list[tuple[Path, Preset]]:
-    """Each file with its entry for this id, or its `atari` entry for any Atari game. Later ones win."""
+    """The matching preset of each config folder, with its file. Later ones win.
+
+    The entry `atari` matches any Atari game that has no entry of its own.
+    """
     found = []
     for folder in dict.fromkeys([builtin_config_dir(), *reversed(user_dirs)]):
         presets = presets_of(algo, folder)
@@ -70,8 +85,8 @@ def find_presets(algo: str, env_id: str, user_dirs: Sequence[Path] = ()) -> list
     return found
 
 
-def _file_of(algo: str, folder: Path) -> Path | None:
-    """Looks through the folder, since an algorithm's name may be any text."""
+def _preset_file(algo: str, folder: Path) -> Path | None:
+    """Lists the folder instead of building a path, since an algorithm's name may be any text."""
     files = {file.name: file for file in (folder / "presets").glob("*.y*ml")}
     if f"{algo}.yml" in files:
         raise UsageError(f"{files[f'{algo}.yml']} would not be read. Give its name the ending .yaml.")
@@ -89,51 +104,52 @@ def _parse(path: Path, content: bytes) -> dict[str, Preset]:
     return cast(dict[str, Preset], presets)
 
 
-SELECTORS = ("preset", "algo.name", "env.id")
-"""The keys that choose the preset."""
-
-_CACHE_KEY = "rlframe.preset_layer"
-
-
 @dataclass
 class PresetLayer:
+    """Merges presets into one config, and can take them out again when `env.id` changes."""
+
     folders: list[Path]
     """The user's config folders, in Hydra's order."""
     algos: list[str] = field(default_factory=list)
     """The files of the `algo` group that were composed, each after those that it builds on."""
     defaults: dict[str, int] = field(default_factory=dict)
-    """The keys that have a default, each with the index in `algos` of the first that may tune it."""
+    """The keys that have a default, each with the index in `algos` of the first whose preset may set it."""
     fixed: set[str] = field(default_factory=set)
     """The keys that the user has set, and that no preset changes."""
-    kept: set[str] = field(default_factory=set)
-    """The sections that came as plain values, in which the user's cannot be told from the defaults."""
-    users_defaults: set[str] = field(default_factory=set)
+    plain_sections: set[str] = field(default_factory=set)
+    """The sections that were given as plain values. No preset changes them, as any may be the user's."""
+    user_algo_keys: set[str] = field(default_factory=set)
     """The keys that the user's own files of the `algo` group set."""
     files: list[str] = field(default_factory=list)
-    """The files of the presets that are merged in."""
+    """The preset files that are merged in, as messages name them."""
     _selection: tuple[Any, ...] | None = None
+    """The values of SELECTORS for which the presets were merged."""
     _replaced: dict[str, list[Any]] = field(default_factory=dict)
-    """For each key that holds a preset's value, a list of the value beneath it, which is empty if none is."""
+    """For each key that a preset has set, its earlier value in a list, or [] if the key was absent."""
     _last_seen: dict[str, Any] | None = None
+    """The config's values when `watch` was called."""
 
     @classmethod
     def of(cls, config: DictConfig) -> Self | None:
-        """None for a config that was not composed from rlframe's files, such as a stored run's."""
+        """The config's layer. None if the config was not composed from rlframe's files."""
         algo = config._get_node("algo", validate_access=False)
         return OmegaConf.get_cache(algo).get(_CACHE_KEY) if isinstance(algo, DictConfig) else None
 
     def attach(self, config: DictConfig) -> None:
-        """A node's cache is copied and pickled with it. In a sweep, Hydra replaces that of the root."""
+        """Stores the layer in the `algo` node's cache, which is copied and pickled with the config.
+
+        The root's cache would not do, because Hydra replaces it in a sweep.
+        """
         if isinstance(algo := config._get_node("algo", validate_access=False), DictConfig):
             OmegaConf.get_cache(algo)[_CACHE_KEY] = self
 
     def add_file(self, name: str, values: Mapping[str, Any], is_built_in: bool) -> None:
-        """Notes one file of the defaults list. `name` is as in algo/sac, and `values` start at the root."""
+        """Records the keys that one file of the defaults list sets. `name` is such as algo/sac."""
         keys = set(self._keys(values))
         if name.startswith("algo/"):
-            # An algorithm's own presets win over its file, which wins over the presets that it inherits.
+            # An algorithm's own presets win over its config file, which wins over inherited presets.
             self.defaults |= dict.fromkeys(keys, len(self.algos))
-            self.users_defaults |= set() if is_built_in else keys
+            self.user_algo_keys |= set() if is_built_in else keys
             self.algos += [] if name.startswith("algo/base/") else [name.removeprefix("algo/")]
             self.fixed -= keys
         elif is_built_in and not re.fullmatch(r"experiment/.*|buffer/(?!total|base/).*", name):
@@ -144,11 +160,11 @@ class PresetLayer:
 
     def is_chosen(self, key: str) -> bool:
         """Whether the key's value is the user's, and neither rlframe's default nor a preset's."""
-        is_users_default = key in self.users_defaults and not is_under(key, *self._replaced)
+        is_users_default = key in self.user_algo_keys and not is_under(key, *self._replaced)
         return is_users_default or key in self.fixed
 
-    def make_way(self, config: DictConfig, key: str, value: Any) -> None:
-        """Before an override. A value that is given whole replaces the preset's, and is not merged in."""
+    def prepare_override(self, config: DictConfig, key: str, value: Any) -> None:
+        """Records an override before Hydra applies it. A preset's list or dict is cleared, and not merged."""
         keys = [key] if key in self.defaults else list(self._keys({key: value}))
         self.fixed.update(keys)
         for each in keys:
@@ -159,13 +175,14 @@ class PresetLayer:
                 OmegaConf.update(config, each, None, merge=False)
 
     def is_current(self, config: DictConfig) -> bool:
+        """Whether the merged presets are still those that the config selects."""
         return self._selection == _selection(config)
 
     def merge_into(self, config: DictConfig) -> None:
         """Merges the presets that the config now selects, in place of those that it selected before."""
         self._selection = choice, name, env_id = _selection(config)
         with flag_override(config, ["struct", "readonly"], False):
-            self.take_back(config)
+            self.unmerge(config)
             if choice != "auto" or env_id is None:
                 return
             for rank, algo in self._ranked_algos(name):
@@ -175,7 +192,7 @@ class PresetLayer:
                     self.files.append(f"{'built-in' if is_built_in else 'your'} presets/{algo}.yaml")
 
     def watch(self, config: DictConfig) -> None:
-        """Starts to look out for assignments to the config, which `note_assignments` then finds."""
+        """Starts tracking assignments to the config, for `note_assignments`."""
         self._last_seen = {}
         for key, node in _leaves(config):
             self._last_seen[key] = _written(node)
@@ -183,6 +200,7 @@ class PresetLayer:
                 node.__class__ = _UnassignedNode
 
     def note_assignments(self, config: DictConfig) -> None:
+        """Marks the keys that a script has assigned, added or deleted since `watch` as set by the user."""
         if (last_seen := self._last_seen) is None:
             return
         leaves = dict(_leaves(config))
@@ -194,7 +212,7 @@ class PresetLayer:
         }
 
     def _keys(self, values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-        """The dotted keys that `values` set. An object, such as a schedule, is one value."""
+        """The dotted keys that `values` set. A schedule or a `_target_` dict counts as one value."""
         for name, value in values.items():
             key = f"{prefix}{name}"
             if isinstance(value, Mapping) and not (
@@ -205,32 +223,32 @@ class PresetLayer:
                 yield key
 
     def _ranked_algos(self, name: str | None) -> list[tuple[int, str]]:
-        """The algorithms whose presets apply: those of `algos`, and the one that `algo.name` names."""
+        """The algorithms whose presets apply, each with its rank, which is its position in `algos`."""
         ranked = list(enumerate(self.algos))
         if name is None or name in self.algos:
             return ranked
         is_built_in = any(file.stem == name for file in (builtin_config_dir() / "algo").glob("*.yaml"))
-        if is_built_in:  # a file of the user's that takes the name of an algorithm, and does not build on it
+        if is_built_in:  # the user's file has a built-in algorithm's name, and may not build on that config
             return ranked if len(ranked) > 1 else [(-1, name), *ranked]
         return [*ranked, (len(ranked), name)]
 
-    def take_back(self, config: DictConfig) -> None:
-        """Restores what was beneath the preset's values, except where the user has changed them since."""
-        for key, beneath in reversed(self._replaced.items()):
+    def unmerge(self, config: DictConfig) -> None:
+        """Restores the values that the presets replaced, except where the user has set a key since."""
+        for key, original in reversed(self._replaced.items()):
             if not self._is_fixed(key):
                 section, _, name = key.rpartition(".")
                 parent: Any = _node(config, section) if section else config
-                if beneath:
-                    parent[name] = beneath[0]
+                if original:
+                    parent[name] = original[0]
                 else:
                     del parent[name]
         self._replaced, self.files = {}, []
 
     def _is_fixed(self, key: str) -> bool:
-        return any(is_under(key, each) or is_under(each, key) for each in self.fixed | self.kept)
+        return any(is_under(key, each) or is_under(each, key) for each in self.fixed | self.plain_sections)
 
     def _as_config(self, config: DictConfig, preset: Preset, file: Path) -> dict[str, Any]:
-        """The preset as a config from the root, without the parts that this config has no use for."""
+        """Validates a preset and nests it like a config, leaving out the parts that do not apply."""
         written = {
             key: _written(node)
             for key in config
@@ -255,7 +273,8 @@ class PresetLayer:
                     f"An argument of your own class goes in `algo: {{{key}: ...}}`."
                 )
 
-        # A preset tunes the callbacks and the kind of buffer that are chosen. It only adds the user's own.
+        # A preset cannot switch on a built-in callback or change the kind of buffer. It may add a
+        # callback of the user's own.
         values["callbacks"] = {
             name: spec
             for name, spec in values.get("callbacks", {}).items()
@@ -272,21 +291,21 @@ class PresetLayer:
             key, node = f"{prefix}{name}", section._get_node(name, validate_access=False)
             if isinstance(value, dict) and isinstance(node, DictConfig) and not node._is_none():
                 self._merge(node, value, rank, f"{key}.")
-            elif not self._is_fixed(key) and self._may_tune(key, rank):
+            elif not self._is_fixed(key) and self._may_set(key, rank):
                 self._replaced.setdefault(key, [] if node is None else [_written(node)])
                 section[name] = value
 
-    def _may_tune(self, key: str, rank: int) -> bool:
-        """False if an algorithm that builds on the preset's sets this key, or a part of it."""
+    def _may_set(self, key: str, rank: int) -> bool:
+        """False if a config derived from the preset's algorithm sets this key, or a part of it."""
         return all(
-            first <= rank or (first == 0 and each not in self.users_defaults)
+            first <= rank or (first == 0 and each not in self.user_algo_keys)
             for each, first in self.defaults.items()
             if is_under(each, key)
         )
 
 
 class _UnassignedNode(AnyNode):
-    """Becomes a plain node on assignment, so that `config.env.n = 1` counts also where it was 1."""
+    """Turns into a plain node on assignment, so that `config.env.n = 1` is noticed even if it was 1."""
 
     def _set_value(self, value: Any, flags: dict[str, bool] | None = None) -> None:
         super()._set_value(value, flags)
@@ -299,7 +318,7 @@ class _UnassignedNode(AnyNode):
 
 
 def with_current_preset(config: DictConfig) -> DictConfig:
-    """The config, or a copy with another preset if a script has changed the keys that choose it."""
+    """The config, or a copy with the right preset if a script has changed one of SELECTORS."""
     if (layer := PresetLayer.of(config)) and not layer.is_current(config):
         config = copy.deepcopy(config)
         layer = PresetLayer.of(config) or layer
@@ -310,7 +329,7 @@ def with_current_preset(config: DictConfig) -> DictConfig:
 
 
 def tuned(key: str, default: Any, *, _root_: DictConfig) -> Any:
-    """`${tuned:KEY,DEFAULT}`, with which a file of the user's takes a value from the preset."""
+    """The resolver for `${tuned:KEY,DEFAULT}`, with which a user's file reads a value from the preset."""
     layer = PresetLayer.of(_root_) or PresetLayer(project_config_dirs())
     choice, name, env_id = _selection(_root_)
     value = default
@@ -322,7 +341,7 @@ def tuned(key: str, default: Any, *, _root_: DictConfig) -> Any:
 
 
 def _selection(config: DictConfig) -> tuple[Any, ...]:
-    """The values of SELECTORS. One that cannot be resolved yet is None; the job reports it if that lasts."""
+    """The values of SELECTORS, with None for any that cannot be resolved yet."""
     choice, name, env_id = (
         OmegaConf.select(config, key, default=default, throw_on_resolution_failure=False)
         for key, default in zip(SELECTORS, ("auto", None, None), strict=True)
@@ -331,7 +350,7 @@ def _selection(config: DictConfig) -> tuple[Any, ...]:
 
 
 def _node(config: DictConfig, key: str) -> Node | None:
-    """Unlike `OmegaConf.select`, resolves nothing."""
+    """The node at a dotted key. Unlike `OmegaConf.select`, this resolves no interpolation."""
     node: Any = config
     for name in key.split("."):
         node = node._get_node(name, validate_access=False) if isinstance(node, DictConfig) else None
@@ -348,4 +367,5 @@ def _leaves(section: DictConfig, prefix: str = "") -> Iterable[tuple[str, Node]]
 
 
 def _written(node: Node) -> Any:
+    """The node's value, with interpolations unresolved."""
     return OmegaConf.to_container(node) if isinstance(node, DictConfig | ListConfig) else node._value()

@@ -1,4 +1,8 @@
-"""Classes and functions with no import path, such as a notebook's: naming them, and noticing a change."""
+"""Classes and functions that have no import path, such as those of a notebook or of the running script.
+
+A config can only hold text, so an env of this kind gets an id that ends in a digest of its code, and is
+pickled into the run's env.pkl. The same digests tell when such a definition has been edited.
+"""
 
 import dis
 import hashlib
@@ -22,24 +26,32 @@ from rlframe.errors import UsageError
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Path)
 _MUTATORS = ("append", "extend", "add")
-_BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+_IGNORED_CLASS_ATTRIBUTES = {
+    "__doc__",
+    "__dict__",
+    "__weakref__",
+    "__firstlineno__",
+    "__slotnames__",
+    "_abc_impl",
+}
 
 # By env.id: what `rlframe.train(env=...)` was given, or the file in a run's folder that holds it.
 _envs: dict[str, Callable[..., Any] | Path] = {}
 _pickled_envs: dict[str, bytes] = {}
-# The digest that a definition had before a run changed the counters or generators that it reads.
+# Maps a definition's digest after a run to its digest before. Training may advance counters or random
+# generators that the definition reads, and that must not count as an edit.
 _digests_before_runs: dict[str, str] = {}
 
 
 def import_path(thing: Any) -> str | None:
-    """The path by which another process would find this same object."""
+    """The path by which another process could import this same object, or None."""
     name = getattr(thing, "__qualname__", "")
-    is_found = _is_in_a_library(thing) and getattr(sys.modules[thing.__module__], name, None) is thing
+    is_found = _is_in_importable_module(thing) and getattr(sys.modules[thing.__module__], name, None) is thing
     return f"{thing.__module__}.{name}" if is_found else None
 
 
 def id_for_env(creator: Any) -> str:
-    """The env.id of a class or factory. With no import path it holds a digest, so new code is a new run."""
+    """The env.id for an env class or factory. Without an import path, the id holds a digest of its code."""
     if isinstance(creator, str):
         return creator
     if not callable(creator):
@@ -50,13 +62,14 @@ def id_for_env(creator: Any) -> str:
     if path := import_path(creator):
         return path
     name = getattr(getattr(creator, "func", creator), "__name__", type(creator).__name__).strip("<>")
-    env_id = f"{name}@{_Description().digest(creator)[:12]}"
+    env_id = f"{name}@{_Fingerprinter().digest(creator)[:12]}"
     _envs[env_id] = creator
     _pickled_envs.pop(env_id, None)
     return env_id
 
 
 def find_env(env_id: str) -> Callable[..., Any] | None:
+    """The env factory registered under this id, loading it from env.pkl if need be."""
     found = _envs.get(env_id)
     return _Unpickler(io.BytesIO(found.read_bytes())).load() if isinstance(found, Path) else found
 
@@ -67,39 +80,43 @@ def is_given(env_id: str) -> bool:
 
 
 def given_env(env_id: str) -> Callable[..., Any] | None:
-    """As `find_env`, without loading a stored one."""
+    """The env factory that was passed to `rlframe.train` in this process. Never loads env.pkl."""
     return creator if callable(creator := _envs.get(env_id)) else None
 
 
 def pickled_env(env_id: str) -> bytes | None:
-    """The content of env.pkl. Call it first before the env is made, which may fill caches and logs."""
+    """The content of env.pkl, which is cached. Call it before making the env, which may change globals."""
     if not callable(creator := _envs.get(env_id)):
         return None
     try:
         if env_id not in _pickled_envs:
-            _pickled_envs[env_id] = _pickle_for_shipping(creator)
+            _pickled_envs[env_id] = _pickle_env(creator)
         return _pickled_envs[env_id]
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(
-            f"env= cannot be saved with the run: {error}. Let the env open such things in its constructor."
+            f"env= cannot be saved with the run: {error}. Create that object in the env's constructor."
         ) from None
 
 
-def _pickle_for_shipping(creator: Callable[..., Any]) -> bytes:
-    """cloudpickle takes along all that a function refers to. This leaves out what need not travel."""
+def _pickle_env(creator: Callable[..., Any]) -> bytes:
+    """Pickles an env factory with the values that it refers to, but without secrets and `os.environ`."""
     import cloudpickle
+
+    credentials = secrets.credentials()
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, thing: Any) -> tuple[str, bytes] | None:
             if thing is os.environ:  # as after `from os import environ`
                 return "environ", b""
-            is_value = type(thing) is str and not thing.endswith(".py")  # a function names its file
+            if type(thing) is str and thing in credentials:  # as after `KEY = os.environ["API_KEY"]`
+                return "secret", os.fsencode(secrets.placeholder(credentials[thing], thing))
+            is_value = type(thing) is str and not thing.endswith(".py")  # not a code object's file name
             if is_value and (concealed := secrets.conceal(thing)) != thing:
                 return "secret", os.fsencode(concealed)
             return None
 
         def reducer_override(self, thing: Any) -> Any:
-            if OmegaConf.is_config(thing) and thing._get_parent() is not None:  # it holds the whole config
+            if OmegaConf.is_config(thing) and thing._get_parent() is not None:  # it would take its root along
                 return OmegaConf.create, (detached(thing),)
             return super().reducer_override(thing)
 
@@ -108,51 +125,56 @@ def _pickle_for_shipping(creator: Callable[..., Any]) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Puts back what `_pickle_env` left out."""
+
     def persistent_load(self, reference: tuple[str, bytes]) -> Any:
         kind, text = reference
         return os.environ if kind == "environ" else secrets.reveal(os.fsdecode(text))
 
 
 def offer_pickled_env(env_id: str, file: Path) -> None:
-    """The file is loaded only if the env is made, so reading a run's settings runs none of its code."""
+    """Registers a run's env.pkl without loading it, so that reading settings never runs a run's code."""
     if "@" in env_id and not callable(_envs.get(env_id)) and file.is_file():
         _envs[env_id] = file
 
 
 def digest_of(definition: Any) -> str:
-    """Of its code, and of the global and enclosed values that it reads."""
-    digest = _Description().digest(definition)
+    """A digest of a definition's code, and of the global and closure values that it reads."""
+    digest = _Fingerprinter().digest(definition)
     return _digests_before_runs.get(digest, digest)
 
 
 @contextmanager
 def keeping_digests(definitions: Iterable[Any]) -> Iterator[None]:
-    """Around a run. What it does to these definitions' state is no edit."""
+    """Wraps a run, so that its changes to these definitions' state do not change their digests."""
     before = [(each, digest_of(each)) for each in definitions]
     try:
         yield
     finally:
-        _digests_before_runs.update({_Description().digest(each): digest for each, digest in before})
+        _digests_before_runs.update({_Fingerprinter().digest(each): digest for each, digest in before})
 
 
 def modules_used_by(things: Any) -> set[str]:
-    description = _Description()
-    description.digest(things)
-    return description.modules
+    """The modules that these objects refer to or import."""
+    fingerprinter = _Fingerprinter()
+    fingerprinter.digest(things)
+    return fingerprinter.modules
 
 
-def _is_in_a_library(thing: Any) -> bool:
+def _is_in_importable_module(thing: Any) -> bool:
     name = getattr(thing, "__module__", None) or ""
     return name != "__main__" and getattr(sys.modules.get(name), "__spec__", None) is not None
 
 
-class _Description:
-    """What decides an object's behaviour, without its address or its line numbers."""
+class _Fingerprinter:
+    """Digests what decides an object's behaviour, leaving out addresses and line numbers.
+
+    Importable modules, classes and functions count only by name. Their modules are collected in `modules`.
+    """
 
     def __init__(self) -> None:
-        self.met: list[Any] = []
+        self.seen: list[Any] = []
         self.modules: set[str] = set()
-        """Those that it refers to. What they hold counts only by name."""
 
     def digest(self, thing: Any) -> str:
         return hashlib.sha256(repr(self._of(thing)).encode()).hexdigest()
@@ -160,7 +182,7 @@ class _Description:
     def _of(self, thing: Any) -> Any:
         if isinstance(thing, _PLAIN):
             return repr(thing)
-        if thing is os.environ:  # whose other variables differ from one shell to the next
+        if thing is os.environ:  # its content differs from one shell to the next
             return "os.environ"
         if isinstance(thing, ModuleType):
             self.modules.add(thing.__name__)
@@ -173,23 +195,24 @@ class _Description:
             imports = (each for each in dis.get_instructions(thing) if each.opname == "IMPORT_NAME")
             self.modules.update(each.argval for each in imports)
             return thing.co_code, thing.co_names, thing.co_varnames, self._of(thing.co_consts)
-        is_inner = "<" in getattr(
-            thing, "__qualname__", ""
-        )  # a closure or a lambda, which its name leaves open
-        if isinstance(thing, type | FunctionType) and _is_in_a_library(thing) and not is_inner:
+        is_inner = "<" in getattr(thing, "__qualname__", "")  # a name does not identify a closure or lambda
+        if isinstance(thing, type | FunctionType) and _is_in_importable_module(thing) and not is_inner:
             self.modules.add(thing.__module__)
             return thing.__module__, thing.__qualname__
-        for index, other in enumerate(self.met):
+        for index, other in enumerate(self.seen):
             if thing is other:
                 return "met before", index
-        self.met.append(thing)
+        self.seen.append(thing)
         return [self._of(part) for part in _parts(thing)]
 
 
 def _parts(thing: Any) -> list[Any]:
+    """The objects that `thing` is made of."""
     match thing:
         case type():
-            own = [(name, value) for name, value in vars(thing).items() if name not in _BOOKKEEPING]
+            own = [
+                (name, value) for name, value in vars(thing).items() if name not in _IGNORED_CLASS_ATTRIBUTES
+            ]
             return [thing.__name__, thing.__bases__, *own]
         case FunctionType():
             return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, *_values_read_by(thing)]
@@ -218,7 +241,7 @@ def _parts(thing: Any) -> list[Any]:
 
 
 def _values_read_by(function: FunctionType) -> list[tuple[str, Any]]:
-    """Its globals and closure, but for the counters and logs that it writes itself."""
+    """A function's global and closure values, except the counters and lists that it writes to itself."""
     visible = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell

@@ -1,4 +1,8 @@
-"""What a setting means to the rest of rlframe. Each field declares its own, as `Annotated[int, Role.X]`."""
+"""The roles of settings, such as being outside a run's identity.
+
+Each field of the schema declares its own, as in `Annotated[int, Role.OUTSIDE_IDENTITY]`, and other modules
+ask `schema.keys_with` and `schema.has_role`.
+"""
 
 from collections.abc import Iterator
 from enum import Flag, auto
@@ -14,22 +18,22 @@ class Role(Flag):
     OUTSIDE_IDENTITY = auto()
     """Does not change what is learned, so a command that changes it still names the same run."""
     USED_AT_LAUNCH = auto()
-    """Has done its work by the time the run is stored, so `resume` cannot change it."""
+    """Matters only until the run is stored, so `resume` cannot change it."""
     DECIDES_EARLY_STOP = auto()
     """Joins the identity when early stopping is on, since evaluation then decides where training ends."""
     ADDED_LATER = auto()
     """Stays out of the hash at its default, so that runs from before the key existed keep their id."""
     NULL_IS_A_VALUE = auto()
-    """Goes to the user's code, which may tell null or [] from an absent argument. The hash does too."""
+    """Is passed to the user's code, so null or [] inside it hashes differently from an absent key."""
 
     CHANGES_SCORE = auto()
     """Changes what a score means. Runs that differ in it are never averaged."""
     CHOOSES_BEST = auto()
-    """Changes in which sense the model in best/ is the best."""
+    """Changes the criterion by which the model in best/ is chosen."""
     CHANGES_LOGS = auto()
-    """Shapes the logged curves or the ranking of models, which a finished run cannot redo."""
+    """Changes the logged curves or the ranking of models, which a finished run cannot redo."""
     DEFINES_TASK = auto()
-    """Two algorithms that differ in it did not face the same task."""
+    """Defines the task. Two runs that differ in it did not solve the same problem."""
     RETENTION = auto()
     """Decides what a run keeps on disk. A later command that does not set it inherits the stored value."""
 

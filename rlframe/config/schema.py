@@ -1,8 +1,8 @@
-"""The validated settings of one run.
+"""The validated settings of one run, as pydantic models.
 
-A stored config.yaml is read through these classes too, so a new key needs a default that leaves older
-runs as they were. Unless that default is null or [], the key also needs `Role.ADDED_LATER` or
-`Role.OUTSIDE_IDENTITY`.
+A stored config.yaml is read through these classes too, so a new key needs a default at which existing runs
+behave as before. Unless that default is null or [], the key also needs `Role.ADDED_LATER` or
+`Role.OUTSIDE_IDENTITY`, or the ids of those runs would change.
 """
 
 import re
@@ -37,8 +37,8 @@ from rlframe.errors import UsageError, did_you_mean
 
 MAX_ENVS = 16_384
 BUILT_IN_METRICS = ("return", "success_rate")
-# What a metric would collide with, in the monitor file, the logs or evaluations.npz.
-_TAKEN_NAMES = {
+# Names that the monitor file, the logs or evaluations.npz use already.
+_RESERVED_METRIC_NAMES = {
     *BUILT_IN_METRICS,
     *("r", "l", "t", "episode", "ep_rew_mean", "ep_len_mean", "exploration_rate"),
     *("mean_reward", "mean_ep_length", "timesteps", "results", "ep_lengths", "successes", "seconds"),
@@ -51,7 +51,7 @@ _DEFINES_THE_SCORE = _SHAPES_EVALUATION | Role.CHANGES_SCORE | Role.DEFINES_TASK
 
 
 def _without_nulls(value: Any) -> Any:
-    """null takes back a metric that a config file names."""
+    """Drops null entries, so that an override can remove a metric that a config file lists."""
     if isinstance(value, dict):
         return {str(key): item for key, item in value.items() if item is not None}
     return {} if value is None else value
@@ -96,22 +96,27 @@ class EnvSettings(Section):
     clip_reward: Positive = 10.0
 
     def check_metric(self, metric: str, key: str) -> None:
+        """Refuses a metric, named by the setting `key`, that is neither built in nor in `env.metrics`."""
         if metric not in (choices := [*BUILT_IN_METRICS, *self.metrics]):
             raise UsageError(
                 f"{key}={metric}: expected one of {', '.join(choices)}.{did_you_mean(metric, choices)} "
-                f"To go by a key of the env's info, name it first, as in +env.metrics.{metric}=sum."
+                f"To use a key of the env's info, name it first, as in +env.metrics.{metric}=sum."
             )
 
     @model_validator(mode="after")
-    def _has_usable_metric_names(self) -> Self:
+    def _check_metric_names(self) -> Self:
         for name in self.metrics:
-            if name in _TAKEN_NAMES or not re.fullmatch(r"\w[\w ./-]{0,199}", name):
-                problem = "is taken" if name in _TAKEN_NAMES else "needs to be letters, digits and _ . / -"
-                raise UsageError(f"env.metrics: the name {name!r} {problem}. Give the key of info another.")
+            if name in _RESERVED_METRIC_NAMES or not re.fullmatch(r"\w[\w ./-]{0,199}", name):
+                problem = (
+                    "is taken"
+                    if name in _RESERVED_METRIC_NAMES
+                    else "needs to be letters, digits and _ . / -"
+                )
+                raise UsageError(f"env.metrics: the name {name!r} {problem}. Rename that key of `info`.")
         return self
 
     @model_validator(mode="after")
-    def _no_idle_workers(self) -> Self:
+    def _check_workers(self) -> Self:
         if self.workers != "auto" and self.workers > self.n:
             raise UsageError(
                 f"env.workers={self.workers} is more than env.n={self.n}. Each worker needs an env: "
@@ -120,7 +125,7 @@ class EnvSettings(Section):
         return self
 
 
-# The key that gives each policy its amount.
+# For each value of buffer.policy, the key that gives the buffer's size.
 BUFFER_AMOUNT = {"total": "size", "per_env": "size", "fraction": "fraction", "memory": "limit"}
 
 
@@ -136,7 +141,7 @@ class BufferSettings(Section):
     prefill: Annotated[OneOrMore[Source], Role.SOURCE] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _check_amount_and_class(self) -> Self:
         if getattr(self, BUFFER_AMOUNT[self.policy]) is None:
             raise UsageError(f"buffer={self.policy} needs buffer.{BUFFER_AMOUNT[self.policy]}.")
         if self.her and self.target:
@@ -169,7 +174,7 @@ class BestModelSettings(Section):
     every: Count = 1_000
 
     @model_validator(mode="after")
-    def _has_a_source_for_its_metric(self) -> Self:
+    def _check_source(self) -> Self:
         if (self.source, self.metric) == ("train", "success_rate"):
             raise UsageError("callbacks.best_model.metric=success_rate needs source=eval. Set metric=return.")
         return self
@@ -185,7 +190,7 @@ class EarlyStopSettings(Section):
     min_evaluations: CountOrZero = 0
 
     @model_validator(mode="after")
-    def _has_a_rule(self) -> Self:
+    def _check_rule(self) -> Self:
         follows_the_metric = self.threshold is not None or self.patience is not None
         if (self.metric, self.mode) != ("return", "max") and not follows_the_metric:
             raise UsageError(
@@ -208,7 +213,7 @@ class WandbSettings(Section):
     mode: Literal["online", "offline"] | None = None
 
     @model_validator(mode="after")
-    def _is_switched_on_if_set(self) -> Self:
+    def _check_project(self) -> Self:
         if not self.project and any(self.model_dump().values()):
             raise UsageError("The wandb settings have no effect without a project. Add wandb.project=NAME.")
         return self
@@ -226,10 +231,11 @@ class CallbackSettings(Section):
 
     @property
     def own(self) -> dict[str, dict[str, Any]]:
+        """The user's own callbacks by name, each as a `_target_` dict."""
         return {name: spec for name, spec in (self.model_extra or {}).items() if spec is not None}
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.best_model and self.best_model.source == "eval" and not self.eval:
             raise UsageError(
                 "callbacks: best_model ranks models by evaluation, and eval is not in the list. "
@@ -247,11 +253,13 @@ class CallbackSettings(Section):
 
 
 class Settings(Section):
+    """All the settings of a run. docs/configuration.md explains each key."""
+
     name: Annotated[Text | None, Role.TEXT] = None
     seed: Annotated[CountOrZero, Field(lt=2**32)] = 0
     total_timesteps: Count
     preset: Annotated[Literal["auto", "none"], _ONLY_FOR_LAUNCH] = "auto"
-    """Counts in the identity through the values that it sets."""
+    """Affects the identity only through the values that the preset sets."""
     engine: Literal["fast", "sb3"] = "fast"
     continue_from: Annotated[Source | None, Role.SOURCE] = None
     init_from: Annotated[Source | None, Role.SOURCE] = None
@@ -276,7 +284,7 @@ class Settings(Section):
     hydra_paths: Annotated[dict[str, str], _ONLY_FOR_LAUNCH] = Field(default_factory=dict)
     """What ${hydra:runtime.cwd} and ${hydra:runtime.output_dir} stand for in the other settings."""
     preset_files: Annotated[list[str] | None, _ONLY_FOR_LAUNCH] = None
-    """The presets whose values are among these settings, if that is known."""
+    """The preset files that contributed to these settings, or None if that is not known."""
 
     algo: AlgoSettings
     env: EnvSettings
@@ -306,7 +314,7 @@ class Settings(Section):
         return {key: now.get(key) for key in sorted(before | now) if before.get(key) != now.get(key)}
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         n, buffer = self.env.n, self.buffer
         if buffer and buffer.policy == "total" and buffer.size and buffer.size < n:
             raise UsageError(
@@ -322,18 +330,18 @@ class Settings(Section):
 
     @property
     def deciding_metrics(self) -> dict[str, str]:
-        """By the key that names each."""
+        """The metrics that choose the best model and stop training, by the key that names each."""
         sections = {"best_model": self.callbacks.best_model, "early_stop": self.callbacks.early_stop}
         return {f"callbacks.{name}.metric": each.metric for name, each in sections.items() if each}
 
     @model_validator(mode="after")
-    def _decides_by_known_metrics(self) -> Self:
+    def _check_deciding_metrics(self) -> Self:
         for key, metric in self.deciding_metrics.items():
             self.env.check_metric(metric, key)
         return self
 
     @model_validator(mode="after")
-    def _has_somewhere_to_go(self) -> Self:
+    def _check_starting_point(self) -> Self:
         source = self.continue_from
         if source and self.init_from:
             raise UsageError("continue_from and init_from both give the first weights. Set one of them.")
@@ -357,6 +365,7 @@ def has_role(key: str, role: Role) -> bool:
 
 
 def _describe(problem: Any) -> str:
+    """One of a ValidationError's `errors()` as a message for the user."""
     key = ".".join(map(str, problem["loc"])) or "the config"
     if problem["type"] == "extra_forbidden":
         return f"{key} is not a setting. Remove it; `--cfg job` lists the keys."

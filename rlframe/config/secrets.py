@@ -2,7 +2,7 @@
 
 Settings never hold such text. They hold a placeholder, `${secret:NAME@DIGEST}`, which is safe to write
 anywhere and tells one value from another. `reveal` puts the text back just before an env, a model or a
-callback is built. `conceal` goes the other way, for messages and tracebacks that quote the text.
+callback is built. `conceal` does the reverse, for messages and tracebacks that quote the text.
 """
 
 import hashlib
@@ -26,15 +26,17 @@ PLACEHOLDER = re.compile(r"\$\{secret:([^@}]+)@([0-9a-f]{12})\}")
 # Shorter text turns up in other words by chance, so it is replaced only where it is a word of its own.
 DISTINCTIVE_LENGTH = 8
 _SHORTEST_IN_MESSAGES = 4
+_CREDENTIAL_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_WORKER_VARIABLE = "RLFRAME_PLACEHOLDERS"
 
 _known: dict[str, str] = {}
-"""The text behind each placeholder that this process has made or revealed."""
-_of_this_run: set[str] = set()
+"""The text behind each placeholder that this process has marker or revealed."""
+_run_placeholders: set[str] = set()
 _public_paths: set[str] = set()
 
 
 def is_secret(value: str) -> bool:
-    """Anything but a number or a switch."""
+    """Whether a variable's value is treated as a secret. Only numbers, booleans and null are not."""
     with suppress(ValueError):
         float(value)
         return False
@@ -42,26 +44,35 @@ def is_secret(value: str) -> bool:
 
 
 def placeholder(name: str, text: str) -> str:
-    """Also remembers the text, so that `conceal` finds it in messages from now on."""
-    made = f"${{secret:{name}@{digest(text)}}}"
-    _known[made] = text
-    return made
+    """Makes the placeholder for a variable's text, and remembers the text for `conceal` and `reveal`."""
+    marker = f"${{secret:{name}@{digest(text)}}}"
+    _known[marker] = text
+    return marker
 
 
 def remember(variables: Mapping[str, Any]) -> None:
-    """For variables that a run's env may read directly, and then quote in an error."""
+    """Lets `conceal` find these variables' values, which an env may read itself and quote in an error."""
     for name, value in variables.items():
         if is_secret(str(value)):
             placeholder(name, str(value))
 
 
+def credentials() -> dict[str, str]:
+    """The environment variables whose names suggest a password or a token, as {value: name}."""
+    return {
+        value: name
+        for name, value in os.environ.items()
+        if _CREDENTIAL_NAME.search(name) and len(value) >= DISTINCTIVE_LENGTH and is_secret(value)
+    }
+
+
 def forget(placeholders: Iterable[str]) -> None:
-    for made in placeholders:
-        _known.pop(made, None)
+    for marker in placeholders:
+        _known.pop(marker, None)
 
 
 def mark_public(path: str) -> None:
-    """Messages may show this path whole, even if a part of it came from a variable such as $SCRATCH."""
+    """Lets messages show this path whole, even if a part of it came from a variable such as $SCRATCH."""
     _public_paths.add(path)
 
 
@@ -69,14 +80,14 @@ def reveal(values: Any) -> Any:
     """A copy of a text, or of nested dicts and lists, with each placeholder replaced by its text."""
     if "${secret:" not in repr(values):
         return values
-    return map_text(values, lambda text: PLACEHOLDER.sub(_text_behind, text))
+    return map_text(values, lambda text: PLACEHOLDER.sub(_text_of, text))
 
 
 def conceal(message: str) -> str:
-    """`message` with a placeholder for each secret that this process knows."""
+    """Replaces each secret that this process knows with its placeholder."""
     spellings = {
-        spelling: made
-        for made, text in _known.items()
+        spelling: marker
+        for marker, text in _known.items()
         if len(text) >= _SHORTEST_IN_MESSAGES and not any(text in path for path in _public_paths)
         for spelling in (text, repr(text)[1:-1])
     }
@@ -84,7 +95,7 @@ def conceal(message: str) -> str:
 
 
 def conceal_override(override: str) -> str:
-    """As `conceal`, for a word of the command line, where hydra.job.env_set gives text of any length."""
+    """Like `conceal`, for a command-line word. The value of a hydra.job.env_set override is hidden whole."""
     key, equals, value = override.partition("=")
     if "hydra.job.env_set" not in key or not any(is_secret(part.strip("'\"")) for part in value.split(",")):
         return conceal(override)
@@ -93,27 +104,44 @@ def conceal_override(override: str) -> str:
 
 
 def as_references(text: str, variables: Mapping[str, str]) -> str:
-    """`text` with ${oc.env:NAME} in place of the value of each of these variables."""
+    """Replaces the value of each of these variables with ${oc.env:NAME}."""
     references = {value: f"${{oc.env:{name}}}" for name, value in variables.items() if is_secret(value)}
     return replace_texts(text, references)
 
 
 def begin_run(settings: Any) -> None:
-    """Notes the placeholders in these values as those of the run that this process is about to train."""
-    _of_this_run.clear()
-    _of_this_run.update(match[0] for match in PLACEHOLDER.finditer(repr(settings)))
+    """Notes the placeholders in `settings` as those of the run that this process is about to work on."""
+    _run_placeholders.clear()
+    _run_placeholders.update(match[0] for match in PLACEHOLDER.finditer(repr(settings)))
+
+
+def variables_for_a_worker() -> dict[str, str]:
+    """The environment variables with which `begin_worker` learns the run's placeholders."""
+    return {_WORKER_VARIABLE: " ".join(sorted(_run_placeholders))}
+
+
+def begin_worker() -> None:
+    """Lets an env worker conceal the run's secrets in its snapshots, as the trainer does."""
+    begin_run(os.environ.pop(_WORKER_VARIABLE, ""))
+    for marker in _run_placeholders:
+        with suppress(UsageError):  # building the env reports a variable that it needs
+            reveal(marker)
 
 
 def conceal_for_resume(text: str) -> str:
-    """As `conceal`, with only the secrets in this run's settings, which a resume is sure to have again."""
-    if not _of_this_run:
+    """Like `conceal`, for checkpoints. Hides only the run's own secrets, which a resume is sure to have."""
+    if not _run_placeholders:
         return text
-    held = {_known[made]: made for made in _of_this_run if made in _known and _known[made] in text}
-    return replace_texts(text, held)
+    known = _run_placeholders & _known.keys()
+    return replace_texts(text, {_known[marker]: marker for marker in known if _known[marker] in text})
 
 
 def replace_texts(message: str, placeholders: Mapping[str, str], whole_words: bool = True) -> str:
-    """In one pass and longest first, so that no placeholder is replaced in its turn."""
+    """Replaces each key of `placeholders` with its value, in one pass and longest first.
+
+    Existing placeholders are left alone. With `whole_words`, a short text is not replaced inside a longer
+    word.
+    """
     if not placeholders:
         return message
     patterns = [
@@ -127,7 +155,7 @@ def replace_texts(message: str, placeholders: Mapping[str, str], whole_words: bo
 
 
 def texts_in(value: str) -> list[str]:
-    """A variable's value, and the texts in the list or dict that ${oc.decode:...} would make of it."""
+    """The secrets in a variable: its whole value, and any strings that ${oc.decode:...} would find in it."""
     texts = [value]
     if value.lstrip().startswith(("[", "{", "'", '"')):
         with suppress(yaml.YAMLError):
@@ -141,7 +169,7 @@ def has_secrets(values: Collection[Any]) -> bool:
 
 @contextmanager
 def recording_variables() -> Iterator[dict[str, str]]:
-    """Yields a dict that collects every variable that ${oc.env:...} reads meanwhile."""
+    """Yields a dict that collects every variable that ${oc.env:...} reads inside the block."""
     read: dict[str, str] = {}
 
     def env(name: str, *default: Any) -> str | None:
@@ -161,24 +189,25 @@ class ConcealingFormatter(logging.Formatter):
         return conceal(super().format(record))
 
 
-def _text_behind(match: re.Match[str]) -> str:
-    made, name = match[0], match[1]
-    if made not in _known:
+def _text_of(match: re.Match[str]) -> str:
+    """The text behind a placeholder. It is looked up in the environment if this process has not seen it."""
+    marker, name = match[0], match[1]
+    if marker not in _known:
         for text in texts_in(os.environ.get(name, "")):
             if digest(text) == match[2]:
-                _known[made] = text
-    if made not in _known:
+                _known[marker] = text
+    if marker not in _known:
         problem = "has another value now" if name in os.environ else "is not set"
         raise UsageError(
             f"This run's settings read the environment variable {name}, which {problem}. "
             f"A run does not store such text: set {name} to the value that it was started with."
         )
-    return _known[made]
+    return _known[marker]
 
 
 @cache
 def digest(text: str) -> str:
-    """scrypt is slow on purpose, which makes it costly to guess a password from its digest."""
+    """A short scrypt hash. scrypt is slow on purpose, which makes it costly to guess a password from it."""
     return hashlib.scrypt(os.fsencode(text), salt=b"rlframe", n=2**14, r=8, p=1, dklen=6).hex()
 
 

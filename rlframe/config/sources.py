@@ -1,4 +1,8 @@
-"""What a run starts from, pinned by content: the digest is in the run's identity, and the path is not."""
+"""Locating and pinning what a run starts from: `continue_from`, `init_from` and `buffer.prefill`.
+
+To pin a source is to store a digest of its content beside its path. Only the digest is part of the run's
+identity, so moving a file names the same run, and changing it names a new one.
+"""
 
 import hashlib
 import json
@@ -19,11 +23,11 @@ _DIGEST_LENGTH = 16
 class Source(Section):
     path: AbsolutePath
     digest: Text
-    """Of the content. A run's is <its id>@<the step used>."""
+    """A digest of the content. For a run it is <run id>@<step>."""
 
     @property
     def location(self) -> Path:
-        """`path`, a part of which may be a secret, for opening."""
+        """The path to open, with any secret in it revealed."""
         return Path(reveal(self.path))
 
     @property
@@ -38,6 +42,7 @@ class Source(Section):
 
 
 def pin_transitions(given: Any, key: str = "buffer.prefill") -> Any:
+    """Pins a dataset file, a Minari dataset or a run's buffer."""
     if not _is_path(given):
         return given  # pinned already, or left for the schema to refuse
     text = str(given)
@@ -57,6 +62,7 @@ def pin_transitions(given: Any, key: str = "buffer.prefill") -> Any:
 
 
 def pin_weights(given: Any, with_statistics: bool, key: str = "init_from") -> Any:
+    """Pins a model's zip, and with `with_statistics` also its VecNormalize file."""
     if not _is_path(given):
         return given
     path = find_zip(_existing(Path(str(given)).expanduser(), key, ".zip"))
@@ -66,14 +72,14 @@ def pin_weights(given: Any, with_statistics: bool, key: str = "init_from") -> An
 
 
 def find_zip(path: Path) -> Path:
-    """The model in a folder of rlframe's or RL Zoo's. Any other path stays as it is."""
+    """The model's zip in a folder of rlframe's or RL Zoo's. Any other path is returned unchanged."""
     models = [path / "model.zip", path / "final" / "model.zip"]
     models += [path / f"{folder.name}.zip" for folder in zoo_folders(path)] if path.is_dir() else []
     return next(filter(Path.is_file, models), path)
 
 
 def pin_run(given: Any, key: str = "continue_from") -> Any:
-    """A run's folder stands for its end if it has finished, and otherwise for its newest checkpoint."""
+    """Pins a checkpoint. A run's folder means its final step, or if unfinished its newest checkpoint."""
     if not _is_path(given):
         return given
     path = _existing(Path(str(given)).expanduser(), key)
@@ -96,26 +102,28 @@ def pin_run(given: Any, key: str = "continue_from") -> Any:
 
 
 def run_folder_of(path: Path) -> Path:
+    """The run's folder, given that folder or one of its checkpoints."""
     return path.parents[1] if path.name.isdecimal() and path.parent.name == "checkpoints" else path
 
 
 def minari_folder(dataset_id: str) -> Path:
-    """Where Minari keeps a dataset. Found without importing it, which is slow and may not be installed."""
+    """Where Minari keeps a dataset. This avoids importing Minari, which is slow and may not be installed."""
     root = os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets"
     return Path(root) / dataset_id.removeprefix(MINARI_PREFIX)
 
 
 def minari_data(path: Path) -> Path | None:
+    """The folder with a Minari dataset's data, or None if `path` is not such a dataset."""
     return next((data for data in (path / "data", path) if (data / "metadata.json").is_file()), None)
 
 
 def arrow_files(path: Path) -> list[Path]:
-    """Of a dataset that Hugging Face's save_to_disk has written, as imitation's rollouts are."""
+    """The files of a dataset from Hugging Face's `save_to_disk`, which is how imitation saves rollouts."""
     return sorted(path.glob("data*.arrow")) if (path / "state.json").is_file() else []
 
 
 def statistics_of(model: Path) -> Path | None:
-    """Where rlframe, SB3's CheckpointCallback, RL Zoo, its oldest agents and the Hub keep them."""
+    """A model's VecNormalize file, wherever rlframe, SB3's CheckpointCallback, RL Zoo or the Hub puts it."""
     places = [model.with_name("vecnormalize.pkl")]
     if step := re.fullmatch(r"(.*)(_\d+_steps)", model.stem):
         places.insert(0, model.with_name(f"{step[1]}_vecnormalize{step[2]}.pkl"))
@@ -126,7 +134,7 @@ def statistics_of(model: Path) -> Path | None:
 
 
 def zoo_folders(run: Path) -> list[Path]:
-    """RL Zoo keeps ppo/Hopper-v4_1/Hopper-v4.zip and best_model.zip, and all else in a folder Hopper-v4."""
+    """The subfolder in which RL Zoo keeps a run's other files, such as ppo/Hopper-v4_1/Hopper-v4."""
     name = re.fullmatch(r"(.+?)_\d+(_[0-9a-f-]{36})?", run.name)
     if name and (run / name[1]).is_dir():
         return [run / name[1]]
@@ -140,6 +148,7 @@ Content = Literal["transitions", "weights", "normalised weights"]
 
 
 def digest_of(path: Path, content: Content, key: str) -> str:
+    """A digest of the files that hold this kind of content at `path`. `key` is named in errors."""
     files = [path]
     if content == "transitions" and (data := minari_data(path)):
         # Not the metadata, which holds the dataset's name.
@@ -160,7 +169,7 @@ def digest_of(path: Path, content: Content, key: str) -> str:
 
 
 def verify(source: Source, content: Content, key: str) -> Path:
-    """A queued run may start long after its settings were made."""
+    """Returns the source's path if its content is still as pinned. A queued run may start much later."""
     if digest_of(source.location, content, key) != source.digest:
         raise UsageError(
             f"{key}: {source.path} has changed since this run was defined. "
@@ -174,13 +183,13 @@ def _is_path(given: Any) -> bool:
 
 
 def _existing(path: Path, key: str, *suffixes: str) -> Path:
-    """SB3 and NumPy add the suffix when they save, so users may never have typed it."""
+    """The path, with one of `suffixes` if need be. SB3 and NumPy add the suffix themselves when they save."""
     for suffix in ("", *suffixes):
         if os.path.exists(candidate := f"{path}{suffix}"):  # noqa: PTH110  (Path's raises on a long name)
             return Path(candidate).resolve()
     raise UsageError(
         f"{key}: {path} does not exist. Check the path. "
-        "A run that has taken it in no longer needs it: `rlframe resume DIR` uses the stored config."
+        "A run that has already loaded this file can go on without it: use `rlframe resume DIR`."
     )
 
 

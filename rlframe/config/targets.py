@@ -10,12 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from hydra.utils import instantiate
+
 from rlframe.config.secrets import reveal
 from rlframe.errors import UsageError, did_you_mean
 
 
 def import_module(name: str, key: str) -> Any:
-    """Errors inside the module keep their traceback; only its absence is bad input."""
+    """Imports a module that the setting `key` names. Errors inside the module keep their traceback."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{key}: {name!r} is not the name of a module. Write it as package.module.")
     try:
@@ -29,6 +31,7 @@ def import_module(name: str, key: str) -> Any:
 
 
 def require_extra(extra: str, modules: Iterable[str], needed_by: str) -> None:
+    """Raises a UsageError with the pip command if any of an optional extra's `modules` is missing."""
     if not all(map(find_spec, modules)):
         raise UsageError(
             f"{needed_by} needs the {extra} extra. Install it with:\n"
@@ -37,7 +40,7 @@ def require_extra(extra: str, modules: Iterable[str], needed_by: str) -> None:
 
 
 def locate(path: str, key: str) -> Any:
-    """The object at module.Name or module:Name. `key` is the setting that names it."""
+    """Imports the object at `module.Name` or `module:Name`. `key` is the setting that names it."""
     path = reveal(path)
     module_name, _, name = path.rpartition(":" if ":" in path else ".")
     if not module_name:
@@ -49,6 +52,7 @@ def locate(path: str, key: str) -> Any:
 
 
 def check_arguments(function: Callable[..., Any], names: Iterable[str], key: str) -> None:
+    """Refuses keyword arguments that `function` does not take, suggesting the nearest name."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
@@ -59,17 +63,15 @@ def check_arguments(function: Callable[..., Any], names: Iterable[str], key: str
 
 
 def instantiate_within(values: dict[str, Any]) -> dict[str, Any]:
-    """`values`, with every nested {_target_: ...} built by Hydra, and the text behind each secret."""
+    """Reveals the secrets in `values`, and has Hydra build every nested {_target_: ...}."""
     values = reveal(values)
     if "'_target_'" not in repr(values):
         return values
-    from hydra.utils import instantiate  # env workers rarely need Hydra, and start faster without it
-
     return instantiate(values, _convert_="all")
 
 
 def factory(spec: dict[str, Any], key: str, positional: int = 0) -> Callable[..., Any]:
-    """The `_target_` of `spec` with its other keys bound, waiting for `positional` arguments."""
+    """Binds the other keys of `spec` to its `_target_`. The caller will pass `positional` more arguments."""
     target = locate(spec["_target_"], key)
     arguments = {name: value for name, value in spec.items() if name != "_target_"}
     if not callable(target):
@@ -83,6 +85,6 @@ def factory(spec: dict[str, Any], key: str, positional: int = 0) -> Callable[...
 
 
 def import_from_working_directory() -> None:
-    """`python -m rlframe` finds the user's modules there, and so must the console script and the API."""
+    """Adds the working directory to sys.path, as `python -m` does, for the console script and the API."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, in the spellings that users type."""
+"""The pydantic types of settings. They accept the spellings that users type, such as 1e5 and 8GB."""
 
 import re
 from contextlib import suppress
@@ -22,13 +22,15 @@ T = TypeVar("T")
 
 
 class Section(BaseModel):
+    """The base of every section of the settings: immutable, and without unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True, defer_build=True)
 
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
-    if isinstance(value, str):  # "1e5" in quotes, and YAML's reading of it
+    if isinstance(value, str):  # YAML reads 1e5 as a string
         with suppress(ValueError):
             return float(value)
     return value
@@ -50,12 +52,12 @@ def _text(value: Any) -> Any:
 
 
 def _absolute(path: str) -> str:
-    """A placeholder at the start stands for the start of a path that was absolute already."""
+    """A path that starts with a placeholder was made absolute before it was concealed."""
     return path if path.startswith("${secret:") else str(Path(path).expanduser().absolute())
 
 
 def expecting(description: str) -> WrapValidator:
-    """One message for a union, in place of one for each of its members."""
+    """Gives a union type one error message, in place of one for each of its members."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -97,7 +99,7 @@ OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 
 
 def reason_of(problem: Any) -> str:
-    """One of a ValidationError's `errors()`, in our own voice."""
+    """The message of one of a ValidationError's `errors()`, reworded to follow `key=value:`."""
     return str(problem["msg"]).removeprefix("Value error, ").replace("Input should be", "expected")
 
 

@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from rlframe.config import secrets
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Description, Host, code_of
 from rlframe.envs.seeding import preserving_globals
@@ -67,6 +68,7 @@ class Worker:
     @classmethod
     def spawn(cls, recipe: Recipe, description: str, variables: dict[str, str] | None = None) -> "Worker":
         ours, theirs = Pipe()
+        inherited = {"PYTHONPATH": os.pathsep.join(sys.path)} | secrets.variables_for_a_worker()
         with holding_signals(), theirs:
             popen = subprocess.Popen(
                 [
@@ -79,7 +81,7 @@ class Worker:
                 ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=_ONE_THREAD | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (variables or {}),
+                env=_ONE_THREAD | os.environ | inherited | (variables or {}),
             )
         worker = cls(ours, popen.pid, description)
         worker._popen = popen
@@ -365,5 +367,6 @@ def _portable(error: Exception) -> Exception:
 
 
 if __name__ == "__main__":
+    secrets.begin_worker()
     recording.set_up_worker(sys.argv[3])
     _serve(Connection(int(sys.argv[1])), parent=int(sys.argv[2]))

@@ -1,1 +1,1 @@
-"""A run on disk: identity, folder, lock, status and atomic storage. Nothing here imports torch."""
+"""A run on disk: its identity, folder, lock, status and atomic storage. No module here imports torch."""

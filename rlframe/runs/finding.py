@@ -1,6 +1,9 @@
-"""Which run a command means: the one with its settings and its inputs, or else a new one beside it."""
+"""Finding the run that a command means, and applying the command to a run that already exists.
 
-import itertools
+A command means the run with the same settings and the same code and data. If there is none, it gets a new
+folder beside the runs that have only the same settings.
+"""
+
 import logging
 import os
 import shutil
@@ -16,7 +19,7 @@ from rlframe.config.roles import Role
 from rlframe.config.schema import Settings, keys_with
 from rlframe.config.sources import run_folder_of
 from rlframe.errors import RlframeError, UsageError
-from rlframe.runs import store
+from rlframe.runs import migrations, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import new_path, paths_of, version_of
 from rlframe.runs.inputs.code import refuse_stale_modules, stop_falling_back
@@ -30,13 +33,18 @@ from rlframe.text import format_setting, plural
 log = logging.getLogger(__name__)
 
 
+_MAX_KEYS_SHOWN = 4
+
+
 @dataclass(frozen=True)
 class Found:
+    """The folder that a command is to use, and for a new run the reason why an existing one did not match."""
+
     folder: RunFolder
     older: RunFolder | None = None
-    """For a new run, the latest with the same settings and other inputs."""
+    """For a new run, the latest run that has the same settings but other inputs."""
     changes: list[Input] = field(default_factory=list)
-    """Since that one."""
+    """The inputs that have changed since `older`."""
 
     @property
     def announcement(self) -> str:
@@ -48,6 +56,8 @@ class Found:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """An existing run with the command's settings, and how its inputs differ from the command's."""
+
     folder: RunFolder
     status: Status | None
     created: float
@@ -59,27 +69,31 @@ class _Candidate:
 
     @property
     def preference(self) -> tuple[float, ...]:
-        """For any_code=true, which is often added after a new run has been started and stopped again."""
+        """Ranks the runs that any_code=true could take. Progress counts for more than matching code.
+
+        Users often add any_code=true after a new run has started by accident and been stopped.
+        """
         is_same_command = not any(each.kind in ("variable", "order") for each in self.changes)
         progress = self.status.step if self.status and not self.is_finished else 0
         return is_same_command, self.is_finished, progress, not self.changes, self.created
 
     @property
     def is_empty(self) -> bool:
-        """Such as a run that failed as its env was built. The mended code may have its folder."""
+        """Whether the run has nothing to lose, as after a failed start, so its folder can be reused."""
         has_progress = (self.status and self.status.step) or self.folder.checkpoint_steps()
         return not (has_progress or self.folder.best.exists() or _may_be_live(self.folder, self.status))
 
 
 def find_run(job: Job, project: Project, taken: Collection[Path] = ()) -> Found:
-    """`taken` are the folders of the sweep's other jobs with these settings, which have other inputs."""
+    """Finds the job's run, or names a new one. `taken` are folders that other jobs of the sweep will use."""
     stop_falling_back()
-    paths, declared = paths_of(job.settings), inputs_of_command(job)
+    paths = paths_of(job.settings) + migrations.paths_with_plain_secrets(job.settings)
+    declared = inputs_of_command(job)
     if loaded := named_modules(job.settings) & sys.modules.keys():
         refuse_stale_modules(project.code, project.code.imported_by(loaded))
-    candidates = [_assess(RunFolder(path), project, declared) for path in paths if path not in taken]
-    if fitting := [each for each in candidates if job.settings.any_code or not each.changes]:
-        return Found(max(fitting, key=lambda each: each.preference).folder)
+    candidates = [_as_candidate(RunFolder(path), project, declared) for path in paths if path not in taken]
+    if matching := [each for each in candidates if job.settings.any_code or not each.changes]:
+        return Found(max(matching, key=lambda each: each.preference).folder)
     others = sorted((each for each in candidates if not each.is_empty), key=lambda each: each.created)
     version = 1 + max((version_of(path.name) for path in (*paths, *taken)), default=0)
     empty = (each.folder for each in candidates if each.is_empty)
@@ -87,17 +101,50 @@ def find_run(job: Job, project: Project, taken: Collection[Path] = ()) -> Found:
     return Found(folder, others[-1].folder, others[-1].changes) if others else Found(folder)
 
 
+def _as_candidate(folder: RunFolder, project: Project, declared: list[Input]) -> _Candidate:
+    status = None
+    with suppress(RlframeError, OSError):  # training reports or repairs a damaged status.json
+        status = folder.read_status()
+    record = folder.read_inputs()
+    changes = project.changes(record, declared)
+    if not changes and _may_be_live(folder, status):
+        changes = project.changes_in(record.expected)
+    return _Candidate(folder, status, record.created, changes)
+
+
+def _may_be_live(folder: RunFolder, status: Status | None) -> bool:
+    """Whether the run is queued or training."""
+    if status and status.state == "finished":
+        return False
+    return (status is not None and status.state != "failed" and folder.queue_file.exists()) or bool(
+        folder.holder()
+    )
+
+
 def inputs_of_command(job: Job) -> list[Input]:
+    """The inputs that are known from the command alone, without running anything."""
     return [*declared_inputs(job), *_source_inputs(job)]
 
 
-def store_inputs(folder: RunFolder, job: Job, project: Project | None) -> None:
-    """Stores the code and the inputs with which a run is to start or go on. Call it under the run's lock.
+def _source_inputs(job: Job) -> Iterator[Input]:
+    """The code and data behind each run that this one starts from, which that run's id does not cover."""
+    settings = job.settings
+    prefill = {
+        f"buffer.prefill.{n}": each
+        for n, each in enumerate(settings.buffer.prefill if settings.buffer else ())
+    }
+    for key, source in ({"continue_from": settings.continue_from} | prefill).items():
+        if source and source.run_id and (run := RunFolder(run_folder_of(source.location))).exists:
+            yield Input("source", key, run.read_inputs().fingerprint)
 
-    Without a `project`, the run keeps the code and the declared inputs that it has.
+
+def store_inputs(folder: RunFolder, job: Job, project: Project | None) -> None:
+    """Writes the code and inputs with which a run is about to start or resume. Needs the run's lock.
+
+    Without a `project`, as for `resume`, the run keeps its stored code and declared inputs.
     """
     old, steps = folder.read_inputs(), folder.checkpoint_steps()
-    if project is None and not (steps or folder.inputs_file.exists()):
+    if project is None and migrations.lacks_record_of_inputs(folder):
         project = Project.at(Path.cwd())
     declared = inputs_of_command(job) if project else None
     project = project or Project.stored_in(folder)
@@ -110,11 +157,8 @@ def store_inputs(folder: RunFolder, job: Job, project: Project | None) -> None:
     if steps or declared is None:
         record.created = old.created
     if steps:
-        record.inputs, record.written, record.edits = (
-            project.updated(old.inputs, declared),
-            old.written,
-            old.edits,
-        )
+        record.inputs = project.updated(old.inputs, declared)
+        record.written, record.edits = old.written, old.edits
         if changes := project.changes(old, declared):
             refuse_changes(folder, job, changes)
             record.edits.append(Edit(describe(changes), steps[-1]))
@@ -125,6 +169,7 @@ def store_inputs(folder: RunFolder, job: Job, project: Project | None) -> None:
 
 
 def refuse_changes(folder: RunFolder, job: Job, changes: list[Input]) -> None:
+    """Refuses to resume a run across changed code or data, unless any_code=true."""
     if job.settings.any_code:
         return
     missing = [each for each in changes if each.digest is None]
@@ -132,15 +177,15 @@ def refuse_changes(folder: RunFolder, job: Job, changes: list[Input]) -> None:
         f"{describe(missing)} cannot be found" if missing else f"{describe(changes)} changed after it began"
     )
     raise UsageError(
-        f"{folder} cannot go on as the same run: {what}. Put back what it had, repeat its command for a "
-        "new run, or add any_code=true to go on with what there is now."
+        f"{folder} cannot go on as the same run: {what}. Undo that change, repeat the run's command to "
+        "start a new run, or add any_code=true to resume with the current code and data."
     )
 
 
 def accept_changed_inputs(
     folder: RunFolder, job: Job, project: Project, *, keeping_declared: bool = False
 ) -> list[Input]:
-    """For any_code=true on a finished run, which then stands for these inputs too. Returns what differs."""
+    """For any_code=true, records that a finished run stands for today's inputs too. Returns the changes."""
     record, declared = folder.read_inputs(), None if keeping_declared else inputs_of_command(job)
     if changes := project.changes(record, declared):
         refuse_changes(folder, job, changes)
@@ -154,41 +199,8 @@ def accept_changed_inputs(
     return changes
 
 
-def _assess(folder: RunFolder, project: Project, declared: list[Input]) -> _Candidate:
-    status = None
-    with suppress(RlframeError, OSError):  # training reports that, or mends it
-        status = folder.read_status()
-    record = folder.read_inputs()
-    changes = project.changes(record, declared)
-    if not changes and _may_be_live(folder, status):
-        changes = project.changes_in(record.expected)
-    return _Candidate(folder, status, record.created, changes)
-
-
-def _may_be_live(folder: RunFolder, status: Status | None) -> bool:
-    if status and status.state == "finished":
-        return False
-    return (status is not None and status.state != "failed" and folder.queue_file.exists()) or bool(
-        folder.holder()
-    )
-
-
-def _source_inputs(job: Job) -> Iterator[Input]:
-    """A source run's id stands for its settings alone."""
-    settings = job.settings
-    prefill = {
-        f"buffer.prefill.{n}": each
-        for n, each in enumerate(settings.buffer.prefill if settings.buffer else ())
-    }
-    for key, source in ({"continue_from": settings.continue_from} | prefill).items():
-        if source and source.run_id and (run := RunFolder(run_folder_of(source.location))).exists:
-            yield Input("source", key, run.read_inputs().fingerprint)
-
-
-_MOST_KEYS_SHOWN = 4
-
-
 def start_over(folder: RunFolder) -> None:
+    """Applies restart=true by setting the existing run aside, except when a SLURM job is being requeued."""
     if _was_restarted_by_an_earlier_attempt(folder):
         log.info("restart=true applied when this job first started. After a requeue the run resumes.")
     elif folder.exists:
@@ -196,7 +208,7 @@ def start_over(folder: RunFolder) -> None:
 
 
 def _was_restarted_by_an_earlier_attempt(folder: RunFolder) -> bool:
-    """SLURM also counts attempts that never reached this command, as after a node's failure."""
+    """SLURM_RESTART_COUNT alone cannot tell, since it counts attempts that never reached this command."""
     if int(os.environ.get("SLURM_RESTART_COUNT") or 0) and (job := slurm.own_job()):
         with suppress(store.DamagedError):
             return bool((status := folder.read_status()) and status.restarted_in_job == job)
@@ -204,9 +216,12 @@ def _was_restarted_by_an_earlier_attempt(folder: RunFolder) -> bool:
 
 
 def with_stored_retention(job: Job, folder: RunFolder) -> Job:
-    """A command that leaves settings at their defaults must not delete what the run was told to keep."""
+    """Inherits settings such as `checkpoint.keep` from the stored run, unless the command sets them.
+
+    Otherwise a shorter command would delete what an earlier one asked to keep.
+    """
     stored = None
-    with suppress(RlframeError):  # a new run, or a config that this command is about to write anew
+    with suppress(RlframeError):  # a new run, or a damaged config that this command will rewrite
         stored = None if job.settings.restart or job.is_stored else folder.read_settings().to_dict()
     if stored is None:
         return job
@@ -222,9 +237,9 @@ def with_stored_retention(job: Job, folder: RunFolder) -> Job:
 
 
 def set_unresumable_progress_aside(folder: RunFolder, status: Status) -> None:
-    """A run without a checkpoint starts again, so its logs and models go to <its name>.old<N> first.
+    """Copies a run that has progress but no checkpoint to <folder>.old<N>, and clears it to start again.
 
-    The folder itself stays, since it holds the lock and may be the output directory of a sweep's job.
+    The folder is not renamed, since it holds the lock and may be the output directory of a sweep's job.
     """
     if folder.checkpoint_steps():
         return
@@ -232,8 +247,7 @@ def set_unresumable_progress_aside(folder: RunFolder, status: Status) -> None:
     has_logs = any(file.stat().st_size for file in store.entries(folder.path, "progress.csv"))
     if not (status.step > status.first_step or has_logs or folder.best.exists()):
         return
-    names = (folder.path.with_name(f"{folder.path.name}.old{number}") for number in itertools.count(1))
-    aside = next(path for path in names if not path.exists())
+    aside = folder.free_old_name()
     with store.writing_atomically(aside) as copy:
         unwanted = shutil.ignore_patterns(f"{folder.lock_file.name}*", folder.queue_file.name)
         shutil.copytree(folder.path, copy, symlinks=True, ignore=unwanted, copy_function=_copy_to_disk)
@@ -244,7 +258,9 @@ def set_unresumable_progress_aside(folder: RunFolder, status: Status) -> None:
             file.unlink()
     status.forget_progress()
     status.write(folder.status_file)
-    log.warning(f"This run has no checkpoint, so it starts again. What it had is in {RunFolder(aside)}")
+    log.warning(
+        f"This run has no checkpoint, so it starts again. Its logs and models are in {RunFolder(aside)}"
+    )
 
 
 def _copy_to_disk(source: str, target: str) -> None:
@@ -252,11 +268,11 @@ def _copy_to_disk(source: str, target: str) -> None:
 
 
 def check_scoring_settings(finished: Iterable[tuple[Job, RunFolder]]) -> None:
-    """Evaluation settings name no new run, and a finished one can no longer follow them.
+    """Warns of new evaluation settings for finished runs, which are too late to have any effect.
 
-    Refuses a command that asks for another kind of score, since the stored one would pass for its answer.
+    Settings that change what a score means are refused, since the stored score would be taken for the answer.
     """
-    unheeded = []
+    ignored = []
     for job, folder in finished:
         try:
             stored = folder.read_settings()
@@ -269,13 +285,13 @@ def check_scoring_settings(finished: Iterable[tuple[Job, RunFolder]]) -> None:
             for key, value in settings.changes_since(stored, *keys_with(Role.CHANGES_LOGS)).items()
             if value is not None or key.startswith("env.eval_kwargs.")
         ]
-        unheeded += [asked] if asked else []
-    if unheeded:
-        names = list(dict.fromkeys(name for asked in unheeded for name in asked))
+        ignored += [asked] if asked else []
+    if ignored:
+        names = list(dict.fromkeys(name for asked in ignored for name in asked))
         log.warning(
-            f"{plural(len(unheeded), 'run')} finished without {', '.join(names[:_MOST_KEYS_SHOWN])}"
-            f"{', ...' * (len(names) > _MOST_KEYS_SHOWN)}, and the logs and the best model stay as they are. "
-            "`eval` scores saved models anew, and name=<any text> trains again."
+            f"{plural(len(ignored), 'run')} finished without {', '.join(names[:_MAX_KEYS_SHOWN])}"
+            f"{', ...' * (len(names) > _MAX_KEYS_SHOWN)}, and the logs and the best model stay as they are. "
+            "`eval` scores the saved models again, and name=<any text> trains again."
         )
 
 

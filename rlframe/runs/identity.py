@@ -1,28 +1,30 @@
-"""Which settings make a run the run that it is, and the folder that they name."""
+"""A run's id, which is a hash of the settings that affect learning, and the name of its folder.
+
+The folder is <output_dir>/<env id>/<algo>/<label>-<id>. The label is only for readers; the id alone finds a
+run.
+"""
 
 import hashlib
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rlframe.config import secrets
 from rlframe.config.interpolation import without_runtime_paths
-from rlframe.config.job import Job, revealed
+from rlframe.config.job import Job
 from rlframe.config.nested import flatten, is_under
 from rlframe.config.overrides import key_of
 from rlframe.config.roles import Role
 from rlframe.config.schema import Settings, has_role, keys_with
-from rlframe.errors import UsageError
 
 _LABEL_LENGTH = 70
-_SHOWN_ELSEWHERE = ("name", "seed", "env", "env.id", "algo", "algo.name", "buffer", "callbacks")
+_NOT_IN_LABEL = ("name", "seed", "env", "env.id", "algo", "algo.name", "buffer", "callbacks")
 
 
 def learning_settings(settings: Settings) -> dict[str, Any]:
-    """The settings inside the identity, by dotted key, with numbers normalised."""
+    """The settings that the id covers, by dotted key, with 1.0 written as 1."""
     early_stop = settings.callbacks.early_stop
     decisive = [*keys_with(Role.DECIDES_EARLY_STOP), f"env.metrics.{early_stop.metric}"] if early_stop else []
     return {
@@ -42,16 +44,14 @@ def id_of(values: dict[str, Any]) -> str:
 
 
 def paths_of(settings: Settings) -> list[Path]:
-    """The runs of these settings, which differ in their inputs. The hash finds them under any label."""
-    found = _with_hash(_parent(settings), run_id(settings))
-    if secrets.PLACEHOLDER.search(str(settings.to_dict())):
-        with suppress(UsageError):  # the same text, typed out or stored by a version before 0.5
-            plain = revealed(settings)
-            found += _with_hash(_parent(plain), run_id(plain))
-    return found
+    """The folders of all runs with these settings, under any label. They differ in code or data."""
+    settings_hash = run_id(settings)
+    paths = sorted(_parent(settings).glob(f"*-{settings_hash}*"))
+    return [path for path in paths if hash_of(id_in(path.name) or "") == settings_hash and holds_a_run(path)]
 
 
 def new_path(job: Job, version: int) -> Path:
+    """The folder for a new run. `version` counts the runs that have these settings."""
     return _parent(job.settings) / f"{_label(job)}-{with_version(run_id(job.settings), version)}"
 
 
@@ -61,7 +61,7 @@ def with_version(settings_hash: str, version: int) -> str:
 
 
 def version_of(name: str) -> int:
-    """From a run's id, or from the name of its folder."""
+    """The number after `.v` in a run's id or folder name, or 1."""
     return int(match[1]) if (match := re.search(r"[0-9a-f]{12}\.v(\d+)$", name)) else 1
 
 
@@ -75,21 +75,8 @@ def id_in(name: str) -> str | None:
     return match[1] if (match := re.search(r"-([0-9a-f]{12}(\.v\d+)?)$", name)) else None
 
 
-def as_stored_in(folder: Path, settings: Settings) -> Settings:
-    """A run whose id is the hash of a secret's own text keeps that id, and so that text in its config."""
-    with suppress(UsageError):
-        if (plain := revealed(settings)) is not settings and f"-{run_id(plain)}" in folder.name:
-            return settings if run_id(plain) == run_id(settings) else plain
-    return settings
-
-
 def _parent(settings: Settings) -> Path:
     return Path(settings.output_dir) / _folder_name(settings.env.id) / _folder_name(settings.algo.name)
-
-
-def _with_hash(parent: Path, settings_hash: str) -> list[Path]:
-    paths = sorted(parent.glob(f"*-{settings_hash}*"))
-    return [path for path in paths if hash_of(id_in(path.name) or "") == settings_hash and holds_a_run(path)]
 
 
 def find_by_id(parent: Path, identity: str) -> Path | None:
@@ -97,12 +84,12 @@ def find_by_id(parent: Path, identity: str) -> Path | None:
 
 
 def holds_a_run(path: Path) -> bool:
-    """Hydra makes a job's folder before anything has claimed it."""
+    """Whether a run has claimed the folder. Hydra creates a job's folder earlier, empty."""
     return any(os.path.lexists(path / name) for name in (".lock", "status.json", "config.yaml"))
 
 
 def _without_locations(settings: Settings) -> dict[str, Any]:
-    """What a run starts from counts by its content, and its project may move."""
+    """The settings without the paths of the project and of sources, so that moving files keeps the id."""
     values = without_runtime_paths(settings.to_dict(), settings.hydra_paths)
     for key in ("continue_from", "init_from"):
         values[key] = values[key] and values[key]["digest"]
@@ -131,29 +118,30 @@ def _normalized(value: Any) -> Any:
 
 
 def _label(job: Job) -> str:
+    """A readable summary of the name, experiment, seed and overrides, such as `seed0_gamma0.98`."""
     overrides = [secrets.conceal_override(override) for override in job.overrides if override[0] != "~"]
     given = {key_of(override): override.partition("=")[2] for override in overrides}
     seed = f"seed{job.settings.seed}"
     words = [job.settings.name, given.get("experiment"), seed]
     inside = learning_settings(job.settings)
-    for key in sorted(given.keys() - _SHOWN_ELSEWHERE):
+    for key in sorted(given.keys() - _NOT_IN_LABEL):
         if any(is_under(other, key) for other in inside):
             word, value = key.rpartition(".")[2].strip("_"), inside.get(key, given[key])
             shown = "x".join(map(str, value)) if isinstance(value, list) else value
             words.append(word if value is True else f"{word}{shown}")
     label = ""
-    for word in map(_plain, filter(None, words)):
-        # A value that is cut short would read as another. Room for the seed is always left.
+    for word in map(_shell_safe, filter(None, words)):
+        # A word that does not fit is left out, since a cut value would mislead. The seed always fits.
         room = _LABEL_LENGTH - len(label) - (0 if seed in label or word == seed else len(seed) + 1)
         label += f"{word}_" if 0 < len(word) <= room else ""
     return label.rstrip("_")
 
 
 def _folder_name(text: str) -> str:
-    return _plain(text, _LABEL_LENGTH) or "run"
+    return _shell_safe(text, _LABEL_LENGTH) or "run"
 
 
-def _plain(text: str, most: int | None = None) -> str:
-    """One level, and nothing that a shell or a Hydra override would need quoted."""
+def _shell_safe(text: str, max_length: int | None = None) -> str:
+    """Reduces `text` to one path component that needs no quotes in a shell or a Hydra override."""
     text = secrets.PLACEHOLDER.sub(r"_\1", text)
-    return re.sub(r"[^A-Za-z0-9.-]+", "_", text)[:most].strip("._-")
+    return re.sub(r"[^A-Za-z0-9.-]+", "_", text)[:max_length].strip("._-")

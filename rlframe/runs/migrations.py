@@ -1,6 +1,6 @@
-"""Reading what earlier releases wrote. No other module knows an older run folder.
+"""Reading what earlier releases wrote. No other module knows about older run folders.
 
-Commands that must answer at once import this module, so it imports NumPy only where that is needed.
+Commands that must answer at once import this module, so NumPy is imported only inside functions.
 """
 
 import hashlib
@@ -17,8 +17,11 @@ from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from rlframe.errors import RlframeError
+from rlframe.config.job import revealed
+from rlframe.config.schema import Settings
+from rlframe.errors import RlframeError, UsageError
 from rlframe.runs import provenance
+from rlframe.runs.identity import paths_of, run_id
 from rlframe.runs.inputs import declared
 from rlframe.runs.inputs.record import Input, Record, by_key
 
@@ -45,8 +48,8 @@ def current_name(module: str, name: str) -> tuple[str, str]:
 
 
 def upgrade_settings(values: Any) -> Any:
-    """config.yaml. It holds every value, so a run keeps its settings whatever the presets are today."""
-    if isinstance(values, dict) and values.get("preset") == "revised":  # an option of version 0.4
+    """Upgrades the values of config.yaml. They are complete, so today's presets do not affect them."""
+    if isinstance(values, dict) and values.get("preset") == "revised":  # an option that no longer exists
         return values | {"preset": "auto"}
     return values
 
@@ -60,13 +63,13 @@ def upgrade_checkpoint_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_buffer_index(values: dict[str, Any], record_bytes: int) -> dict[str, Any]:
-    """buffer.json, from before rows could hold compressed frames."""
+    """Upgrades a buffer.json from before rows could hold compressed frames."""
     segments = [{"size": segment["rows"] * record_bytes} | segment for segment in values["segments"]]
     return {"frames": []} | values | {"segments": segments}
 
 
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's state.pkl. In format 1, its learner becomes an `OldLearner` and its envs `OldEnvs`."""
+    """Upgrades a checkpoint's state.pkl. Format 1's learner becomes an `OldLearner`, its envs `OldEnvs`."""
     added: dict[str, Any] = {
         "engine_fallbacks": {},
         "shared_weights": [],
@@ -77,7 +80,7 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     state = added | {"stopped_by_callback": _was_stopped_by_callback(state)} | state
     if isinstance(evaluations := state["history"].get("evaluations"), list):
         state["history"]["evaluations"] = _evaluations_as_arrays(evaluations)
-    state["history"].setdefault("visible", state["history"]["pending"])  # the logger had one set of values
+    state["history"].setdefault("visible", state["history"]["pending"])  # older runs kept only one set
     if "learner" not in state:
         state["learner"] = OldLearner(state["model"], state["callbacks"], state["envs"]["wrappers"])
         state["envs"] = OldEnvs(state["envs"]["pool"])
@@ -85,12 +88,12 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _was_stopped_by_callback(values: dict[str, Any]) -> bool:
-    """Formats 1 and 2 stored only this fixed text."""
+    """Formats 1 and 2 had no flag for this, and stored only a fixed text."""
     return values.get("stopped_early") == "a callback returned False"
 
 
 def _evaluations_as_arrays(evaluations: list[dict[str, Any]]) -> dict[str, Any]:
-    """Format 1 has a dict for each evaluation. Rows are padded with NaN to the most episodes of any."""
+    """Converts format 1's dict for each evaluation to arrays, padding shorter rows with NaN."""
     import numpy as np
 
     if not evaluations:
@@ -126,7 +129,7 @@ class OldLearner:
         _load_attributes(
             self.model, {"model": model}, context, lambda key: wanted("model", key, True), device
         )
-        for name in ("ep_info_buffer", "ep_success_buffer"):  # which come with the window size of their time
+        for name in ("ep_info_buffer", "ep_success_buffer"):  # saved with the window size of that time
             setattr(model, name, deque(getattr(model, name), maxlen=vars(model)["_stats_window_size"]))
         if wanted("callbacks", "", True):
             _load_attributes(self.callbacks, callbacks, context, device=device)
@@ -148,18 +151,18 @@ def read_old_buffer(saved: bytes) -> dict[str, Any]:
 
 @dataclass
 class OldEnvs:
-    """The state of each env, and the global generators of each process that held some."""
+    """Format 1's state of each env, and the global random generators of each process that hosted envs."""
 
     pool: dict[str, Any]
 
     @property
     def call(self) -> tuple[str, Any]:
-        """The call to the envs that loads it. Stored journals hold this method's name."""
+        """The env method that loads this state, and its argument. Stored journals hold the method's name."""
         return "load_format_1", self.pool
 
 
 def old_envs_by_host(pool: dict[str, Any], shares: Sequence[slice], workers: int) -> list[tuple[Any, Any]]:
-    """For each host, the states of its share of the envs, and its generators if the workers are the same."""
+    """Splits format 1's env states among the hosts. Generators are kept only if `workers` is unchanged."""
     generators = pool["generators"] if pool["workers"] == workers else [None] * len(shares)
     return list(zip((pool["envs"][share] for share in shares), generators, strict=True))
 
@@ -167,7 +170,7 @@ def old_envs_by_host(pool: dict[str, Any], shares: Sequence[slice], workers: int
 def load_old_env(
     layers: Mapping[str, Any], simulator: Any, saved: bytes, set_global_states: Callable[[Any], None]
 ) -> None:
-    """`simulator` is the bare env, or rlframe's wrapper directly around it."""
+    """Restores one env from format 1. `simulator` is the bare env, or rlframe's innermost wrapper."""
     import numpy as np
 
     state, bare = pickle.loads(saved), simulator.unwrapped
@@ -182,12 +185,12 @@ def load_old_env(
 
 
 def update_attributes(target: Any, attributes: dict[str, Any]) -> None:
-    """The pickles of format 1 call this."""
+    """Called by the pickles of format 1."""
     vars(target).update(attributes)
 
 
 def _context_of(model: Any, wrappers: Sequence[Any]) -> dict[str, Any]:
-    """The live objects that the pickles refer to by name."""
+    """The live objects that format 1's pickles refer to by name."""
     policy = model.policy
     context = {"model": model, "pool": model.get_env().unwrapped, **_named_wrappers(wrappers)}
     context |= {
@@ -228,6 +231,7 @@ def _load_attributes(
 def _play_episode_again(
     simulator: Any, journal: dict[str, Any], set_global_states: Callable[[Any], None]
 ) -> None:
+    """Restores a simulator by replaying its unfinished episode, and checks that it ends up the same."""
     bare, start, total = simulator.unwrapped, journal["start"], 0.0
 
     def set_generators(own: Any, global_generators: Any) -> None:
@@ -264,7 +268,7 @@ def _set_small_attributes(bare: Any, saved: dict[str, Any], with_arrays: bool) -
 
 
 def _refill_closure(current: Any, signature: Any, cells: list[Any]) -> bool:
-    """Returns whether `current` is the function that was saved, whose variables have then been set."""
+    """Sets the closure variables of `current` if it is the function that was saved. Returns whether it is."""
     if not isinstance(current, FunctionType):
         return False
     if (current.__qualname__, current.__code__.co_freevars) != signature:
@@ -287,7 +291,7 @@ def _loads(saved: bytes, resolve: Callable[[Any], Any]) -> Any:
 
 
 def _resolve(live: Mapping[str, Any], device: Any, reference: Any) -> Any:
-    """A reference is the name of a live object, or a tensor's values. Only such a tensor imports torch."""
+    """Resolves a pickle's reference, which is the name of a live object or the values of a tensor."""
     if isinstance(reference, str):
         return live[reference]
     values, requires_grad, on_cpu = reference
@@ -311,7 +315,7 @@ def _digest_of_reply(value: Any) -> str:
 
 
 def inputs_from_provenance(folder: "RunFolder") -> Record:
-    """Formats 1 and 2 have no stored code. They have a checksum of each module, and of some data files."""
+    """Builds a record for formats 1 and 2, whose provenance.json has checksums of modules and some data."""
     if not (start := provenance.latest_start(folder.provenance_file)):
         return Record(created=0)
     project, inputs = Path(start.get("directory", "")), []
@@ -330,3 +334,28 @@ def inputs_from_provenance(folder: "RunFolder") -> Record:
         inputs += declared.order_inputs(folder.read_settings())
         inputs += declared.variable_inputs(folder.read_env_set())
     return Record(str(project), datetime.fromisoformat(start["time"]).timestamp(), by_key(inputs))
+
+
+def lacks_record_of_inputs(folder: "RunFolder") -> bool:
+    """True for a run that was queued in format 1 or 2 and never saved, so that no code is recorded for it."""
+    return not (folder.checkpoint_steps() or folder.inputs_file.exists())
+
+
+# Formats 1 and 2 stored the text of secrets, and hashed that text into the run's id.
+
+
+def paths_with_plain_secrets(settings: Settings) -> list[Path]:
+    """The folders of runs that have these settings, but the real text in place of each placeholder."""
+    with suppress(UsageError):  # a variable is not set
+        if (plain := revealed(settings)) is not settings:
+            return paths_of(plain)
+    return []
+
+
+def settings_as_stored(folder: Path, settings: Settings) -> Settings:
+    """`settings`, with secrets revealed if the run in `folder` needs their text to keep its id."""
+    with suppress(UsageError):
+        plain = revealed(settings)
+        if plain is not settings and run_id(plain) != run_id(settings) and f"-{run_id(plain)}" in folder.name:
+            return plain
+    return settings

@@ -21,7 +21,7 @@ _SIMULATORS = {"mujoco": "mujoco", "ale_py": "ale-py", "Box2D": "box2d"}
 
 
 def versions(compiler: str | None = None) -> dict[str, str]:
-    """Of everything whose arithmetic the run depends on."""
+    """The versions of Python and of the packages that affect the run's arithmetic."""
     found = {"python": platform.python_version()}
     simulators = (name for module, name in _SIMULATORS.items() if module in sys.modules)
     for package in filter(None, [*_PACKAGES, compiler, *simulators]):
@@ -41,7 +41,7 @@ def processor(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
 
 
 def read_provenance(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged: it describes the run, and resuming does not need it."""
+    """The file's content, or {} if it is missing or damaged. A resume does not depend on it."""
     try:
         return dict(json.loads(read_bytes(path)))
     except (*MISSING, ValueError, TypeError):
@@ -49,6 +49,7 @@ def read_provenance(path: Path) -> dict[str, Any]:
 
 
 def record_start(path: Path, **facts: Any) -> None:
+    """Records this command and machine, as the run's first start or as another resume."""
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(map(conceal_override, sys.orig_argv)),
@@ -70,12 +71,13 @@ def record_start(path: Path, **facts: Any) -> None:
 
 
 def latest_start(path: Path) -> dict[str, Any]:
+    """The record of the last resume, or of the first start if there was none."""
     first = read_provenance(path)
     return dict([first, *first.get("resumes", [])][-1])
 
 
 def _git() -> dict[str, Any] | None:
-    """Of the working directory, where the user's code is."""
+    """The commit of the working directory, where the user's code is, and whether it has changes."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         described = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout

@@ -1,4 +1,4 @@
-"""Runs that wait for a job: who has queued each one, and what becomes of it if the job never reports."""
+"""Runs that wait for a job: queueing them for a sweep, giving them up, and requeueing their SLURM jobs."""
 
 import json
 import logging
@@ -12,29 +12,30 @@ from typing import Self
 from rlframe.config.job import Job
 from rlframe.config.secrets import conceal_override
 from rlframe.errors import Interrupted, RlframeError
-from rlframe.runs import lock, store
+from rlframe.runs import lock, migrations, store
 from rlframe.runs.finding import set_unresumable_progress_aside, store_inputs, with_stored_retention
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import as_stored_in
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.status import Status
 from rlframe.system import slurm
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.signals import StopRequest, raising_on_signals
 
+log = logging.getLogger(__name__)
+_USUAL_SIGNAL_DELAY_SECONDS = 120
 SUBMITTER_LOCK = "submitter.lock"
 
 
 @dataclass(frozen=True)
 class QueueEntry:
-    """A note in a run's folder that says who is going to run it."""
+    """The .ticket file in a run's folder, which says which sweep or SLURM job is going to run it."""
 
     sweep: str | None = None
-    """The folder of the sweep that queued the run. Its submitter holds a lock there."""
+    """The folder of the sweep that queued the run. The submitting process holds a lock there."""
     slurm_job: str | None = None
     log: str | None = None
     cluster: str | None = None
-    """That of `slurm_job`, where it is known."""
+    """The cluster of `slurm_job`, if known."""
 
     @classmethod
     def of_own_job(cls) -> Self:
@@ -44,14 +45,14 @@ class QueueEntry:
     def read(cls, folder: RunFolder) -> Self | None:
         try:
             values = json.loads(store.read_bytes(folder.queue_file))
-            # No one is coming for a copy of the folder.
+            # In a copied or moved folder the entry is void, since its job will run the original.
             return cls(**values["ticket"]) if values["run"] == str(folder.path.resolve()) else None
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
     def write(self, folder: RunFolder) -> None:
         text = json.dumps({"run": str(folder.path.resolve()), "ticket": asdict(self)})
-        store.write_atomically(folder.queue_file, text.encode(), suffix=".draft")  # the job may hold the lock
+        store.write_atomically(folder.queue_file, text.encode(), suffix=".draft")  # written without the lock
 
     def submitter_is_alive(self) -> bool:
         return self.sweep is not None and lock.holder(Path(self.sweep) / SUBMITTER_LOCK) is not None
@@ -60,14 +61,16 @@ class QueueEntry:
 def enqueue(
     job: Job, project: Project | None, folder: RunFolder, sweep: Path, entry_seen: QueueEntry | None
 ) -> bool:
-    """Stores the run for a job of this sweep. False if another command has taken it since it was seen."""
+    """Writes the run's folder and marks it queued. False if another command has taken the run meanwhile."""
     with suppress(lock.RunHeldError), folder.claimed():
         status = None
         with suppress(store.DamagedError):  # the run rebuilds it from the checkpoints
             status = folder.read_status()
         if (status and status.state == "finished") or QueueEntry.read(folder) not in (None, entry_seen):
             return False
-        status = status or Status.of_new_run(as_stored_in(folder.path, job.settings), folder.path)
+        status = status or Status.of_new_run(
+            migrations.settings_as_stored(folder.path, job.settings), folder.path
+        )
         set_unresumable_progress_aside(folder, status)
         store_inputs(folder, job, project)
         status.mark_queued()
@@ -82,7 +85,7 @@ def enqueue(
 
 @contextmanager
 def known_to_slurm(folder: RunFolder) -> Iterator[None]:
-    """Around training in a SLURM job. Other nodes then ask SLURM about the run, even if they see no lock."""
+    """Records this SLURM job in the run's queue entry while it trains, for nodes that cannot see its lock."""
     before, job = QueueEntry.read(folder), slurm.own_job()
     if job:
         slurm.warn_of_unused_cpus()
@@ -103,13 +106,13 @@ def known_to_slurm(folder: RunFolder) -> Iterator[None]:
 
 
 def is_queued_by(sweep: Path, folder: RunFolder) -> bool:
-    """The run may since have been moved, finished by hand, or queued again by a later command."""
+    """Whether `sweep` still owns the run, which may have been moved, finished or queued again since."""
     entry = QueueEntry.read(folder)
     return entry is not None and entry.sweep == str(sweep)
 
 
 def withdraw(folder: RunFolder, sweep: Path) -> None:
-    """Unless SLURM has the run, no one is coming for it once the launcher has returned."""
+    """Marks a queued run as interrupted once its launcher has returned, unless SLURM has a job for it."""
     entry = QueueEntry.read(folder)
     if entry is None or entry.sweep != str(sweep) or entry.slurm_job:
         return
@@ -122,7 +125,7 @@ def withdraw(folder: RunFolder, sweep: Path) -> None:
 
 
 def record_failure(folder: RunFolder, message: str, entry: QueueEntry | None = None) -> None:
-    """For a job that was killed, or never began. With `entry`, only if no other job has the run by now."""
+    """Marks a run failed whose job was killed or never began. With `entry`, only if that is still current."""
     with suppress(RlframeError, OSError), folder.claimed():
         status = folder.read_status()
         if status and status.state not in ("finished", "failed") and entry in (None, QueueEntry.read(folder)):
@@ -132,26 +135,21 @@ def record_failure(folder: RunFolder, message: str, entry: QueueEntry | None = N
                 print(status.error, file=file)
 
 
-log = logging.getLogger(__name__)
-
-_USUAL_SIGNAL_DELAY_SECONDS = 120
-
-
 @contextmanager
 def requeueing() -> Iterator[None]:
-    """Around a command, which may be running inside the user's own SLURM job."""
+    """Wraps a command, and requeues the user's own SLURM job if the command is interrupted inside one."""
     try:
         with raising_on_signals():
             yield
     except Interrupted as interruption:
         if slurm.own_job():
-            with ignoring_output_errors(), StopRequest():  # SLURM answers a requeue with another signal
+            with ignoring_output_errors(), StopRequest():  # a requeue makes SLURM send another signal
                 _requeue_own_script(interruption)
         raise
 
 
 def _requeue_own_script(interruption: Interrupted) -> None:
-    """The run's entry makes sweeps leave it alone while SLURM is asked, and until the job is back."""
+    """Writes a queue entry first, so that sweeps leave the run alone until the job is back."""
     folder = RunFolder(interruption.run) if interruption.run else None
     with suppress(OSError):
         if folder:
@@ -166,15 +164,15 @@ def requeue_if_due(
     at_time_limit: Callable[[str], None] = slurm.requeue,
     signal_delay_s: float = _USUAL_SIGNAL_DELAY_SECONDS,
 ) -> bool:
-    """Requeues where SLURM will not: at the time limit, and in the grace time of a preemption.
+    """Requeues the job where SLURM will not: at the time limit, and in the grace time of a preemption.
 
-    Returns False if the job simply goes on without the run, as after a `kill` or a `timeout`.
+    Returns False if the job goes on without the run, as after `kill` or `timeout`.
     """
     job = slurm.own_job()
     if job is None or interruption.signal == signal.SIGINT:
         return False
     try:
-        # Each attempt looks at the job anew, since a requeue that timed out may have taken effect.
+        # Each attempt queries the job again, since a requeue that timed out may have taken effect.
         return slurm.retry_while_busy(lambda: _try_requeue(job, interruption, at_time_limit), signal_delay_s)
     except slurm.SlurmError as error:
         log.warning(f"Could not requeue SLURM job {job}: {error}. The same command resumes it.")
@@ -182,8 +180,10 @@ def requeue_if_due(
 
 
 def _try_requeue(job: str, interruption: Interrupted, at_time_limit: Callable[[str], None]) -> bool:
-    """After `scancel`, `scontrol requeue` or a preemption without grace, the job is no longer RUNNING,
-    and SLURM has already decided. In a grace time it requeues only a job that is alive at the end.
+    """Makes one attempt, and returns what `requeue_if_due` does.
+
+    After `scancel`, `scontrol requeue` or a preemption without grace time, the job is no longer RUNNING, and
+    SLURM has already decided. With a grace time, SLURM requeues only a job that is still alive at its end.
     """
     facts = slurm.describe(job)
     is_preempted = facts.get("PreemptTime", "None") != "None"
@@ -203,7 +203,7 @@ def _try_requeue(job: str, interruption: Interrupted, at_time_limit: Callable[[s
 
 
 def can_make_progress(interruption: Interrupted) -> bool:
-    """Whether another attempt under the same time limit would get further. If not, the log says why."""
+    """Whether another attempt under the same time limit would get further. If not, logs why."""
     with suppress(RlframeError, OSError):  # a run that had not begun
         if interruption.run and RunFolder(interruption.run).read_settings().callbacks.checkpoint is None:
             log.warning(

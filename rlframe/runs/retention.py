@@ -1,4 +1,4 @@
-"""What to keep: dropping old checkpoints as a run goes on, and freeing a finished run's disk."""
+"""Deleting old checkpoints with the files that only they need, and freeing a finished run's disk space."""
 
 import json
 import shutil
@@ -16,6 +16,7 @@ _SUSPECT_ROWS = "rows.txt"
 
 @store.retrying
 def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
+    """Deletes these checkpoints, and then the buffer rows and blobs that no remaining one needs."""
     for step in steps:
         store.discard(folder.checkpoint(step))
     if unneeded := _unneeded_rows(folder):
@@ -28,9 +29,10 @@ def drop_checkpoints(folder: RunFolder, steps: Iterable[int]) -> None:
 
 @store.retrying
 def set_damage_aside(folder: RunFolder, resumed_step: int, has_damaged_rows: bool) -> None:
-    """The checkpoints after the one that a run resumes from go to damaged/, and so do their rows.
+    """Moves the checkpoints after `resumed_step`, which could not be restored, to damaged/.
 
-    If that one lacks some rows itself, all that are there now go once no checkpoint needs them.
+    Their buffer files are listed as suspect, and are moved there too once no checkpoint needs them. With
+    `has_damaged_rows`, every buffer file is suspect.
     """
     later = [step for step in folder.checkpoint_steps() if step > resumed_step]
     if not (later or has_damaged_rows):
@@ -60,7 +62,7 @@ def _rows_of(checkpoint: Path) -> set[str]:
 
 
 def _files_in(index: Path, key: str) -> set[str]:
-    """A checkpoint without a valid index needs no such files, or can never be restored."""
+    """The files that a checkpoint's index lists. Without a readable index, the checkpoint can use none."""
     with suppress(*store.MISSING, ValueError, KeyError, TypeError):
         return {entry["file"] for entry in json.loads(store.read_bytes(index))[key]}
     return set()
@@ -72,11 +74,11 @@ def has_buffer(checkpoint: Path) -> bool:
 
 @store.retrying
 def freeable_bytes(folder: RunFolder) -> int:
-    """Of the buffer, the envs' journal, every checkpoint but the last, and what a kill left half deleted."""
+    """The bytes that `free_disk` would free. Above 0 whenever it has something to delete."""
     steps = folder.checkpoint_steps()
     leftovers = [*store.leftovers(folder.path), *store.leftovers(folder.checkpoints)]
-    whole = [folder.buffer, folder.journal, *map(folder.checkpoint, steps[:-1]), *leftovers]
-    files = [file for each in whole for file in store.entries(each)]
+    folders = [folder.buffer, folder.journal, *map(folder.checkpoint, steps[:-1]), *leftovers]
+    files = [file for each in folders for file in store.entries(each)]
     files += store.entries(folder.checkpoint(steps[-1]), _BUFFER_FILES) if steps else []
     files += _unneeded_blobs(folder, steps[-1:])
     return sum(file.stat().st_size for file in files if file.is_file()) or len(leftovers)
@@ -84,12 +86,13 @@ def freeable_bytes(folder: RunFolder) -> int:
 
 @store.retrying
 def free_disk(folder: RunFolder) -> None:
+    """Deletes a finished run's buffer, env journal, leftovers, and all checkpoints but the last."""
     with folder.claimed():
         folder.clean_up()
         store.verify(folder.final)  # otherwise a checkpoint may be the only good model
         steps = folder.checkpoint_steps()
         if steps and has_buffer(folder.checkpoint(steps[-1])):
-            _recommit_without_buffer(folder.checkpoint(steps[-1]))
+            _remove_buffer_from(folder.checkpoint(steps[-1]))
         drop_checkpoints(folder, steps[:-1])
         if folder.buffer.is_symlink():
             folder.buffer.unlink()
@@ -97,8 +100,8 @@ def free_disk(folder: RunFolder) -> None:
         store.discard(folder.journal)
 
 
-def _recommit_without_buffer(checkpoint: Path) -> None:
-    """It is then what save_replay_buffer=false writes, rather than a damaged checkpoint."""
+def _remove_buffer_from(checkpoint: Path) -> None:
+    """Rewrites the checkpoint as save_replay_buffer=false would have, so that it does not look damaged."""
     facts = store.verify(checkpoint)
     kept = [name for name in facts.pop("files") if not Path(name).match(_BUFFER_FILES)]
     with store.committing(checkpoint, **facts) as staging:

@@ -23,19 +23,21 @@ State = Literal["queued", "running", "interrupted", "finished", "failed"]
 
 
 class Verified(BaseModel):
-    """The evidence that the last resume found."""
+    """What the last resume checked in order to show that it was exact."""
 
     model_config = ConfigDict(defer_build=True)
 
     envs_by: Literal["replay", "snapshot", "reset"]
     env_transitions: int = 0
-    """Repeated, each with the reply that the envs had given before."""
+    """Replayed transitions for which the envs returned the same as before."""
     weight_digests: int = 0
-    """Noted before the interruption, and matched since."""
+    """Digests of the weights that were recorded before the interruption and matched after it."""
     weights_until_step: int | None = None
 
 
 class Origin(BaseModel):
+    """The run that another one started from, and the step that it had reached."""
+
     model_config = ConfigDict(defer_build=True)
 
     id: str
@@ -43,6 +45,8 @@ class Origin(BaseModel):
 
 
 class Status(BaseModel):
+    """The content of status.json. docs/run-folder.md describes each key."""
+
     model_config = ConfigDict(extra="allow", defer_build=True)
 
     format: int = FORMAT
@@ -53,15 +57,15 @@ class Status(BaseModel):
     """Above 0 with continue_from."""
     total_timesteps: int
     restarted: bool = False
-    """Asked for with restart=true, and so not to start from a twin."""
+    """Whether restart=true began the run, in which case it does not start from a shorter run."""
     restarted_in_job: str | None = None
-    """The SLURM job that did so. A later attempt of that job resumes the run."""
+    """The SLURM job that applied restart=true. A requeue of that job resumes the run."""
     twin: Origin | None = None
-    """The shorter run that it started from."""
+    """The shorter run with otherwise equal settings that this one started from."""
     extended_from: list[int] = Field(default_factory=list)
-    """Each earlier total after which extend=true made it another run than one from step 0."""
+    """The earlier totals from which extend=true went on, where that differs from training from step 0."""
     swept: list[str] = Field(default_factory=list)
-    """The overrides that told it from the other runs of its sweep."""
+    """The overrides that tell this run from the others in its sweep."""
     n_updates: int = 0
     buffer_capacity: int | None = None
     buffer_rows: int | None = None
@@ -71,17 +75,17 @@ class Status(BaseModel):
     eval_return: float | None = None
     eval_step: int | None = None
     seconds: float = 0.0
-    """Time spent on the steps that count, over all resumes."""
+    """Training time over all resumes, without work that a kill lost."""
     resumes: int = 0
     exact: bool = True
     inexact_reasons: list[str] = Field(default_factory=list)
     verified: Verified | None = None
     engine_fallbacks: dict[str, int] = Field(default_factory=dict)
-    """Each reason for which SB3 stood in for the fast engine in mid-run, with the first step of that."""
+    """Each reason for which updates fell back from the fast engine to SB3, with its first step."""
     stopped_early: str | None = None
     stopped_by_callback: bool = False
     pruned: str | None = None
-    """Why a tuning study gave this run up."""
+    """Why a tuning study pruned this run."""
     error: str | None = None
 
     @model_validator(mode="before")
@@ -100,7 +104,7 @@ class Status(BaseModel):
         )
 
     def forget_progress(self) -> None:
-        """For a run that starts again from its first step."""
+        """Resets the status for a run that starts again from its first step."""
         kept = ("id", "state", "total_timesteps", "restarted", "restarted_in_job", "swept")
         for name, field in type(self).model_fields.items():
             if name not in kept:
@@ -108,7 +112,7 @@ class Status(BaseModel):
 
     @property
     def has_no_outcome(self) -> bool:
-        """True also after a kill, which leaves no time to record one."""
+        """Whether the state is still queued or running, as it also is after a kill."""
         return self.state in ("queued", "running")
 
     def mark_queued(self) -> None:

@@ -1,7 +1,8 @@
-"""Writing a file or a folder whole or not at all: under a temporary name, then fsync, then rename.
+"""Writing a file or a folder atomically: under a temporary name, then fsync, then rename.
 
-A committed folder has a manifest.json with the format version and a checksum of every file. Only a missing
-file, a short one or a wrong checksum is damage. Network file systems report other errors for intact files.
+A folder written this way is *committed*, and has a manifest.json with the format version and a checksum of
+every file. Only a missing file, a short one or a wrong checksum counts as damage. Other errors are retried,
+since network file systems report them for intact files.
 """
 
 import errno
@@ -29,7 +30,7 @@ DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.5)
-_WILL_NOT_PASS = (*DISK_IS_FULL, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG)
+_PERMANENT_ERRORS = (*DISK_IS_FULL, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG)
 
 _SYNCS_AT_ONCE = 8
 _start_sync: ContextVar[Callable[..., None]] = ContextVar("start_sync")
@@ -43,27 +44,27 @@ class DamagedError(RunError):
 
 
 def retrying(function: Callable[P, T]) -> Callable[P, T]:
-    """Tries a file operation again for 3 s after an error that may pass. It must be safe to repeat."""
+    """Decorates a file operation to be retried for 3 s after temporary errors. It must be safe to repeat."""
 
     @wraps(function)
-    def trying_again(*args: P.args, **kwargs: P.kwargs) -> T:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return retry(lambda: function(*args, **kwargs), _is_temporary, _PAUSES)
         except OSError as error:
             vars(error)["is_from_storage"] = True
             raise
 
-    return trying_again
+    return wrapper
 
 
 def _is_temporary(error: Exception) -> bool:
-    if not isinstance(error, OSError) or is_storage_error(error):  # an inner call has tried already
+    if not isinstance(error, OSError) or is_storage_error(error):  # an inner call has retried already
         return False
-    return not isinstance(error, MISSING) and error.errno not in _WILL_NOT_PASS
+    return not isinstance(error, MISSING) and error.errno not in _PERMANENT_ERRORS
 
 
 def is_storage_error(error: BaseException) -> bool:
-    """One that `retrying` has given up on. It needs a message, where the user's own keep their traceback."""
+    """Whether `retrying` gave up on this error. Such errors get a message, and the user's a traceback."""
     return hasattr(error, "is_from_storage")
 
 
@@ -80,7 +81,7 @@ def read_if_there(path: Path) -> bytes | None:
 
 @retrying
 def entries(folder: Path, pattern: str = "*") -> list[Path]:
-    """Sorted. Unlike `glob`, it never takes a folder that it cannot read for an empty one."""
+    """The sorted entries that match `pattern`. Unlike `glob`, this raises if the folder cannot be read."""
     with suppress(*MISSING):
         return sorted(path for path in folder.iterdir() if path.match(pattern))
     return []
@@ -102,12 +103,12 @@ def fsync(path: Path) -> None:
 
 
 def fsync_before_commit(path: Path) -> None:
-    """For a file that a commit refers to. Within `committing` it is synced meanwhile, and otherwise now."""
+    """Syncs a file that a commit refers to: in the background within `committing`, and otherwise now."""
     _start_sync.get(operator.call)(fsync, path)
 
 
 def write_before_commit(path: Path, size: int, content: bytes) -> None:
-    """The same with `write_at` first. After a failed fsync the data may be gone, so both are tried again."""
+    """Like `fsync_before_commit`, after `write_at`. A failed fsync may lose the data, so both are retried."""
 
     def write_and_sync() -> None:
         write_at(path, size, content)
@@ -117,8 +118,8 @@ def write_before_commit(path: Path, size: int, content: bytes) -> None:
 
 
 @contextmanager
-def _syncing_together() -> Iterator[None]:
-    """A disk takes little longer over several files than over one."""
+def _syncing_in_parallel() -> Iterator[None]:
+    """Runs the block's fsyncs in threads, since several at once take little longer than one."""
     syncs: list[Future] = []
     with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
         token = _start_sync.set(lambda *call: syncs.append(threads.submit(*call)))
@@ -132,9 +133,10 @@ def _syncing_together() -> Iterator[None]:
 
 @contextmanager
 def writing_atomically(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
-    """Yields a free name to write to, which then takes the place of `path`.
+    """Yields a temporary path to write to, which then replaces `path`.
 
-    `clean_up` removes what ends in .tmp. Give another `suffix` to write in a run's folder without its lock.
+    `clean_up` removes what ends in .tmp, so give another `suffix` to write in a run's folder without its
+    lock.
     """
     temporary = _temporary(path, suffix)
     try:
@@ -153,7 +155,7 @@ def write_atomically(path: Path, content: bytes, suffix: str = ".tmp") -> None:
 
 @retrying
 def write_at(path: Path, size: int, content: bytes) -> None:
-    """Appends to the first `size` bytes, so that nothing stays of an attempt that failed or was killed."""
+    """Cuts the file to `size` bytes and appends `content`, which also undoes a failed earlier attempt."""
     with path.open("ab") as file:
         if file.tell() != size:
             file.truncate(size)
@@ -166,7 +168,7 @@ def write_json(path: Path, values: Any, suffix: str = ".tmp") -> None:
 
 @contextmanager
 def writing_output(path: Path) -> Iterator[Path]:
-    """`writing_atomically` for a path that the user chose, so that a failure is bad input."""
+    """Like `writing_atomically`, for a path that the user chose. A failure is a UsageError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writing_atomically(path, ".partial") as temporary:
@@ -177,19 +179,19 @@ def writing_output(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def committing(folder: Path, **facts: Any) -> Iterator[Path]:
-    """Yields an empty folder that replaces `folder`, whole or not at all. `facts` go in its manifest."""
+    """Yields an empty folder, which then replaces `folder` atomically. `facts` go in its manifest."""
     staging = _temporary(folder)
-    if folder.name.isdecimal():  # but never the run's own folder, which someone may have deleted
+    if folder.name.isdecimal():  # creates checkpoints/ or top/, but never a run folder that was deleted
         folder.parent.mkdir(exist_ok=True)
     staging.mkdir()
     try:
-        with _syncing_together():
+        with _syncing_in_parallel():
             yield staging
             paths = sorted(staging.iterdir())
             for path in paths:
                 _start_sync.get()(fsync, path)
             manifest = {"format": FORMAT, **facts, "files": {path.name: _checksum(path) for path in paths}}
-            text = json.dumps(manifest | {"crc32": _own_checksum(manifest)}, indent=2)
+            text = json.dumps(manifest | {"crc32": _manifest_checksum(manifest)}, indent=2)
             (staging / MANIFEST).write_text(text)
             for path in (staging / MANIFEST, staging):
                 _start_sync.get()(fsync, path)
@@ -205,14 +207,14 @@ def committing(folder: Path, **facts: Any) -> Iterator[Path]:
 
 
 def committed(folder: Path) -> Path | None:
-    """Where the last commit of `folder` is, even if a kill fell between the two renames."""
+    """The path of the last commit of `folder`, even if a kill came between `committing`'s two renames."""
     return next((path for path in (folder, _previous(folder)) if path.is_dir()), None)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(read_bytes(folder / MANIFEST))
-        intact = manifest.pop("crc32") == _own_checksum(manifest)
+        intact = manifest.pop("crc32") == _manifest_checksum(manifest)
     except (*MISSING, ValueError, KeyError, AttributeError, TypeError):
         intact = False
     if not intact:
@@ -223,7 +225,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 @retrying
 def verify(folder: Path) -> dict[str, Any]:
-    """The manifest, once every file matches it."""
+    """Checks every file against the manifest, and returns the manifest."""
     manifest = read_manifest(folder)
     for name, expected in manifest["files"].items():
         with suppress(*MISSING):
@@ -234,7 +236,7 @@ def verify(folder: Path) -> dict[str, Any]:
 
 
 def read_committed(folder: Path, names: Collection[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest and those of the files that it lists, from one commit even while a run replaces it."""
+    """Reads the manifest and the files in `names` from one commit, even while a run is replacing it."""
     before = None
     while True:
         manifest = None
@@ -253,14 +255,14 @@ def read_committed(folder: Path, names: Collection[str]) -> tuple[dict[str, Any]
 
 
 def discard(folder: Path) -> None:
-    """Renames before deleting, so that a kill leaves a leftover rather than half a commit."""
+    """Deletes a folder. It is renamed first, so that a kill cannot leave half a commit under its name."""
     if folder.exists():
         _remove(folder.rename(_temporary(folder)))
 
 
 @retrying
 def set_aside(path: Path, target: Path) -> Path:
-    """Renames damaged data to `target`, or to that name with a number. It may still be worth something."""
+    """Moves damaged data to `target`, adding a number if that exists, in case the user can recover it."""
     target.parent.mkdir(exist_ok=True)
     names = itertools.chain([target], (target.with_name(f"{target.name}.{n}") for n in itertools.count(2)))
     return path.rename(next(name for name in names if not name.exists()))
@@ -284,7 +286,7 @@ def clean_up(parent: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    """NFS keeps a file that someone has open, and so its folder. A later `clean_up` tries again."""
+    """Ignores errors, since NFS cannot delete a file that someone has open. `clean_up` tries again later."""
     with suppress(OSError):
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
@@ -305,5 +307,5 @@ def _checksum(path: Path) -> dict[str, int]:
         return {"bytes": file.tell(), "crc32": crc}
 
 
-def _own_checksum(manifest: dict[str, Any]) -> int:
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

@@ -1,4 +1,7 @@
-"""The true state of runs. A killed process cannot correct its status.json, so the lock and SLURM decide."""
+"""The true state of runs, and the table of them that `status` prints.
+
+A killed process cannot correct its status.json, so the run's lock and SLURM decide whether it is still alive.
+"""
 
 import logging
 import re
@@ -11,7 +14,7 @@ from typing import Any, Literal
 
 import yaml
 
-from rlframe.config.limits import check_yaml
+from rlframe.config.limits import load_yaml
 from rlframe.config.nested import flatten
 from rlframe.config.roles import Role
 from rlframe.config.schema import has_role
@@ -26,9 +29,17 @@ from rlframe.text import format_return, format_setting, plural, printable
 log = logging.getLogger(__name__)
 
 
+_HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
+_RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
+_LABEL_LENGTH = 16
+_MAX_CHANGES_SHOWN = 6
+_ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
+_SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
+
+
 @dataclass(frozen=True)
 class RunInfo:
-    """A run as a survey finds it. Its `state` may be truer than that of its `status`."""
+    """One run as `survey` found it. `state` is checked, whereas `status.state` is only what was written."""
 
     folder: RunFolder
     state: State | Literal["damaged"]
@@ -36,7 +47,7 @@ class RunInfo:
     entry: QueueEntry | None = None
     error: str | None = None
     is_unconfirmed: bool = False
-    """Its SLURM job could not be looked up, and may be gone."""
+    """Whether SLURM could not be asked about the run's job, which may be gone."""
 
     @property
     def is_live(self) -> bool:
@@ -48,12 +59,12 @@ class RunInfo:
 
     @property
     def logs(self) -> list[str]:
-        """A job that died before its run began has only the launcher's."""
+        """The run's train.log and its launcher's log, where they exist."""
         own = [f"{self.folder}/{self.folder.log_file.name}"] if self.folder.log_file.exists() else []
         return own + ([self.entry.log] if self.entry and self.entry.log else [])
 
     def changed_inputs(self, projects: Projects) -> list[str]:
-        """The code and data that are no longer as the run had them."""
+        """The names of the code and data that have changed since the run used them."""
         with suppress(OSError):
             return [each.label for each in projects.changed_since(self.folder.read_inputs())]
         return []
@@ -69,8 +80,12 @@ class RunInfo:
 
 
 def survey(folders: Iterable[RunFolder], *, strict: bool = False) -> list[RunInfo]:
-    """If SLURM cannot be asked about a job, `strict` raises SlurmError. Otherwise the job counts as alive."""
-    infos = [_on_this_disk(folder) for folder in folders]
+    """Finds each run's true state.
+
+    If SLURM cannot be asked about a job, the job counts as alive. With `strict`, SlurmError is raised
+    instead.
+    """
+    infos = [_read_from_disk(folder) for folder in folders]
     by_cluster: dict[str | None, dict[int, str]] = defaultdict(dict)
     for index, info in enumerate(infos):
         if info.entry and (job := _awaited_job(info)):
@@ -86,11 +101,12 @@ def survey(folders: Iterable[RunFolder], *, strict: bool = False) -> list[RunInf
                 infos[index] = _unconfirmed(infos[index])
         else:
             for index, job in jobs.items():
-                infos[index] = _given_its_job(infos[index], states.get(job))
+                infos[index] = _with_job_state(infos[index], states.get(job))
     return infos
 
 
-def _on_this_disk(folder: RunFolder) -> RunInfo:
+def _read_from_disk(folder: RunFolder) -> RunInfo:
+    """The run's state as far as its files and its lock tell."""
     try:
         status = folder.read_status()
         if status and status.state == "finished":
@@ -112,6 +128,7 @@ def _on_this_disk(folder: RunFolder) -> RunInfo:
 
 
 def _awaited_job(info: RunInfo) -> str | None:
+    """The SLURM job to ask about before the run can be called interrupted, if any."""
     if not (info.entry and info.entry.slurm_job and info.state == "interrupted"):
         return None
     is_own = info.entry.slurm_job == slurm.own_job() and info.entry.cluster in (None, slurm.own_cluster())
@@ -131,37 +148,36 @@ def _warn_of_unknown_jobs(runs: int, cluster: str | None, error: slurm.SlurmErro
     )
 
 
-def _given_its_job(info: RunInfo, job_state: str | None) -> RunInfo:
+def _with_job_state(info: RunInfo, job_state: str | None) -> RunInfo:
     if job_state is None:
         return info
     stored = info.status.state if info.status else "queued"
     if job_state not in slurm.ENDED:
         # Some network file systems show a lock only on the node that holds it.
         return replace(info, state="running" if (stored, job_state) == ("running", "RUNNING") else "queued")
-    info = _on_this_disk(info.folder)  # the job may have ended after the first look
+    info = _read_from_disk(info.folder)  # the job may have ended after the first look
     unrecorded = info.status and info.status.has_no_outcome
     if job_state in slurm.CRASHED and info.state == "interrupted" and unrecorded:
         return replace(info, state="failed", error=f"SLURM job {_awaited_job(info)} ended as {job_state}.")
     return info
 
 
-_HEADER = ("run", "state", "steps", "", "best", "resumes", "exact", "settings")
-_RIGHT_ALIGNED = {"steps", "", "best", "resumes"}
-_LABEL_LENGTH = 16
-_MOST_CHANGES_SHOWN = 6
-_ENTRY_START = re.compile(r"^(?=[^\s#-])", re.MULTILINE)
-_SECTION_START = re.compile(r"(\w+):\n(?=  \w+:\s)")
+# The table of runs that `status` prints
 
 Row = tuple[RunInfo, dict[str, Any] | None]
+"""A run, with its settings by dotted key if they are readable."""
 
 
 def overview(infos: Sequence[RunInfo]) -> str:
+    """A table for each env and algorithm, with a column for the settings in which its runs differ."""
     groups: dict[str, list[Row]] = defaultdict(list)
     for info in infos:
-        groups[str(info.folder).rpartition("/")[0] or "."].append((info, _with_variables(info.folder)))
+        groups[str(info.folder).rpartition("/")[0] or "."].append(
+            (info, _settings_and_variables(info.folder))
+        )
     lines, projects = [], Projects()
     for parent, rows in sorted(groups.items()):
-        lines += [f"{parent}/", *_group(rows, projects), ""]
+        lines += [f"{parent}/", *_table(rows, projects), ""]
     return "\n".join(map(printable, [*lines, count_states(infos)]))
 
 
@@ -171,7 +187,7 @@ def count_states(infos: Sequence[RunInfo]) -> str:
     return f"{plural(len(infos), 'run')}: {listed}"
 
 
-def _group(rows: list[Row], projects: Projects) -> Iterator[str]:
+def _table(rows: list[Row], projects: Projects) -> Iterator[str]:
     keys = _differing_keys([settings for _, settings in rows if settings])
     cells = [_cells(info, settings, keys) for info, settings in rows]
     header = _HEADER if keys else (*_HEADER[:-1], "")
@@ -183,15 +199,15 @@ def _group(rows: list[Row], projects: Projects) -> Iterator[str]:
         return f"  {'  '.join(padded)}".rstrip()
 
     yield aligned(header)
-    for row, (info, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _order(pair[0])):
+    for row, (info, settings) in sorted(zip(cells, rows, strict=True), key=lambda pair: _sort_key(pair[0])):
         yield aligned(row)
         yield from (f"      {remark}" for remark in _remarks(info, settings))
         if changed := info.changed_inputs(projects):
-            yield f"      code or data changed since: {', '.join(changed[:_MOST_CHANGES_SHOWN])}"
+            yield f"      code or data changed since: {', '.join(changed[:_MAX_CHANGES_SHOWN])}"
 
 
-def _order(row: Sequence[str]) -> list[str | int]:
-    """By settings, with seed=10 after seed=9."""
+def _sort_key(row: Sequence[str]) -> list[str | int]:
+    """Sorts rows by their settings, with seed=10 after seed=9."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", f"{row[-1]} {row[0]}")]
 
 
@@ -210,9 +226,9 @@ def _cells(info: RunInfo, settings: dict[str, Any] | None, keys: list[str]) -> t
 
 
 def _shortened(name: str) -> str:
-    """To a pattern that a shell expands to the folder."""
+    """Shortens a folder's name to a pattern that a shell expands to the folder."""
     label, _, identity = name.rpartition("-")
-    words = label[: _LABEL_LENGTH + 1].rpartition("_")[0]  # never half a value
+    words = label[: _LABEL_LENGTH + 1].rpartition("_")[0]  # cuts between words
     return f"{words}*-{identity}" if len(label) > _LABEL_LENGTH + 1 else name
 
 
@@ -247,8 +263,8 @@ def _affects_the_result(key: str) -> bool:
     return has_role(key, Role.CHANGES_SCORE) or not has_role(key, Role.OUTSIDE_IDENTITY)
 
 
-def _with_variables(folder: RunFolder) -> dict[str, Any] | None:
-    """Its settings, and the inputs that a command gives and that may tell it from other runs."""
+def _settings_and_variables(folder: RunFolder) -> dict[str, Any] | None:
+    """The run's settings, with the variables and key orders that may also tell it from other runs."""
     settings = read_flat_settings(folder)
     with suppress(OSError):
         return settings and settings | folder.read_inputs().as_settings()
@@ -256,31 +272,33 @@ def _with_variables(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:
-    """By dotted key, or None if config.yaml cannot be read. Entries that runs share are parsed only once."""
+    """config.yaml by dotted key, or None if it cannot be read.
+
+    Parsing YAML is most of the time that `status` takes. So the text is split into entries, and an entry that
+    many runs share is parsed only once.
+    """
     try:
         text = folder.config_file.read_text(encoding="utf-8")
         try:
-            return _mapping(text, "") or None
-        except (yaml.YAMLError, AttributeError):  # entries that refer to each other
-            return flatten(_load(text))
+            return _parse_entries(text, "") or None
+        except (
+            yaml.YAMLError,
+            AttributeError,
+        ):  # a YAML alias refers to another entry, so parse the whole file
+            return flatten(load_yaml(text, "config.yaml"))
     except (OSError, ValueError, yaml.YAMLError, AttributeError, RecursionError, UsageError):
         return None
 
 
-def _mapping(text: str, prefix: str) -> dict[str, Any]:
+def _parse_entries(text: str, prefix: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for entry in _ENTRY_START.split(text):
-        values |= _entry(entry, prefix)
+        values |= _parse_entry(entry, prefix)
     return values
 
 
 @lru_cache(maxsize=10_000)
-def _entry(text: str, prefix: str) -> dict[str, Any]:
+def _parse_entry(text: str, prefix: str) -> dict[str, Any]:
     if section := _SECTION_START.match(text):
-        return _mapping(text[section.end() - 1 :].replace("\n  ", "\n")[1:], f"{prefix}{section[1]}.")
-    return flatten(_load(text) or {}, prefix)
-
-
-def _load(text: str) -> Any:
-    check_yaml(text, "config.yaml")
-    return yaml.load(text, yaml.CSafeLoader)
+        return _parse_entries(text[section.end() - 1 :].replace("\n  ", "\n")[1:], f"{prefix}{section[1]}.")
+    return flatten(load_yaml(text, "config.yaml") or {}, prefix)

@@ -1,1 +1,1 @@
-"""The machine around a run: cores and memory, processes, signals and SLURM."""
+"""The machine around a run: cores and memory, signals, output streams and SLURM. Nothing imports torch."""

@@ -1,4 +1,4 @@
-"""Standard output and error that cannot end a run: a pipe's reader may leave, and a disk may fill."""
+"""Output that cannot end a run: stdout, stderr and train.log all survive a closed pipe or a full disk."""
 
 import logging
 import os
@@ -13,23 +13,27 @@ from rlframe.config.secrets import ConcealingFormatter
 
 @contextmanager
 def ignoring_output_errors() -> Iterator[None]:
-    """For the user's own prints too. train.log has rlframe's messages either way."""
+    """Makes failed writes to stdout and stderr harmless, including the user's own prints."""
     before = {name: getattr(sys, name) for name in ("stdout", "stderr")}
-    guards = {
-        name: _Guard(stream) for name, stream in before.items() if type(stream) is not _Guard and stream
+    wrappers = {
+        name: _SafeStream(stream)
+        for name, stream in before.items()
+        if type(stream) is not _SafeStream and stream
     }
-    for name, guard in guards.items():
-        setattr(sys, name, guard)
+    for name, wrapper in wrappers.items():
+        setattr(sys, name, wrapper)
     try:
         yield
     finally:
-        for name, guard in guards.items():
-            guard.give_up_if_stuck()
-            if getattr(sys, name) is guard:
+        for name, wrapper in wrappers.items():
+            wrapper.discard_if_unwritable()
+            if getattr(sys, name) is wrapper:
                 setattr(sys, name, before[name])
 
 
-class _Guard:
+class _SafeStream:
+    """Wraps a text stream, and swallows its write errors."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -51,8 +55,8 @@ class _Guard:
         with suppress(OSError):
             self._stream.flush()
 
-    def give_up_if_stuck(self) -> None:
-        """Python would fail to flush it at exit, and turn the exit code into 120."""
+    def discard_if_unwritable(self) -> None:
+        """Redirects a broken stream to /dev/null. Otherwise Python's last flush sets exit code 120."""
         try:
             self._stream.flush()
         except OSError:
@@ -60,25 +64,15 @@ class _Guard:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-class _LogFile(logging.FileHandler):
-    """A disk that fails is reported once, by whatever the run cannot do without."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):
-            super().emit(record)
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        pass
-
-
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
+    """Copies everything that rlframe logs to `path`, with secrets concealed."""
     handler = _LogFile(path, encoding="utf-8", delay=True)
     handler.setFormatter(ConcealingFormatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("rlframe")
     logger.setLevel(logging.DEBUG)
     logger.addHandler(handler)
-    # This opens the file. Later the path may belong to another run, if the folder is deleted and made anew.
+    # Opens the file now. If the folder is deleted and created again, the path will belong to another run.
     logger.debug("Process %d starts.", os.getpid())
     try:
         yield
@@ -86,3 +80,14 @@ def logging_to(path: Path) -> Iterator[None]:
         logger.removeHandler(handler)
         with suppress(OSError):
             handler.close()
+
+
+class _LogFile(logging.FileHandler):
+    """Ignores write errors. A failing disk is reported by the next write that the run depends on."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass

@@ -1,4 +1,4 @@
-"""How much of this machine the process may use."""
+"""The CPUs, memory and GPU slot that this process may use."""
 
 import fcntl
 import logging
@@ -16,20 +16,22 @@ from rlframe.errors import UsageError
 
 CPU_SHARE = "RLFRAME_CPUS"  # set by a sweep whose jobs share one machine
 MAX_DEFAULT_THREADS = 8
+SLOT = "RLFRAME_SLOT"
+log = logging.getLogger(__name__)
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
-    """The least of the CPU affinity, the cgroup's quota, SLURM's allocation and a sweep's share."""
-    import joblib  # which imports NumPy
+    """The smallest of the CPU affinity, the cgroup's quota, SLURM's allocation and a sweep's share."""
+    import joblib  # imported late, since it imports NumPy
 
     limits = [joblib.cpu_count()]
     if allocated := _number_in("SLURM_CPUS_PER_TASK") or _number_in("SLURM_CPUS_ON_NODE"):
         limits.append(allocated)
     if share := _number_in(CPU_SHARE):
         limits.append(share)
-    for quota, period in map(str.split, _cgroup_values("", "cpu.max")):  # joblib reads only the root's
+    for quota, period in map(str.split, _cgroup_values("", "cpu.max")):  # joblib reads only the root cgroup
         if quota.isdecimal():
             limits.append(max(1, int(quota) // int(period)))
     return min(limits)
@@ -69,7 +71,7 @@ def _number_in(variable: str) -> int:
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[str]:
-    """The file `name` in this process's cgroup and each one above it. Version 2 has the controller ""."""
+    """Reads the file `name` in this process's cgroup and its ancestors. For cgroup v2, `controller` is ""."""
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if controller in controllers.split(","):
@@ -79,17 +81,15 @@ def _cgroup_values(controller: str, name: str) -> Iterator[str]:
                     yield file.read_text().strip()
 
 
-SLOT = "RLFRAME_SLOT"
-
-log = logging.getLogger(__name__)
-
-
 @contextmanager
 def holding_a_slot() -> Iterator[None]:
-    """The lowest that no job of this user has, in any sweep. The kernel frees that of a killed job."""
+    """Sets $RLFRAME_SLOT to the lowest number that no other job of this user on this machine holds.
+
+    Parallel jobs use the number to spread over the GPUs. It is a file lock, so a killed job's slot is freed.
+    """
     with ExitStack() as stack:
         try:
-            slot, descriptor = _take_lowest()
+            slot, descriptor = _lock_lowest_slot()
         except OSError as error:
             log.warning(f"This job has no {SLOT}, so it may share a GPU while another is idle: {error}")
         else:
@@ -98,7 +98,7 @@ def holding_a_slot() -> Iterator[None]:
         yield
 
 
-def _take_lowest() -> tuple[int, int]:
+def _lock_lowest_slot() -> tuple[int, int]:
     # The temporary directory may be one that several machines share.
     folder = Path(tempfile.gettempdir()) / f"rlframe-slots-{os.getuid()}-{os.uname().nodename}"
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -106,7 +106,7 @@ def _take_lowest() -> tuple[int, int]:
     while True:
         descriptor = os.open(folder / str(slot), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which an env's helper does not inherit
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # not inherited by an env's subprocess
         except (BlockingIOError, PermissionError):
             os.close(descriptor)
             slot += 1

@@ -1,4 +1,7 @@
-"""Turning a signal into a stop at the next boundary."""
+"""Stop signals, and how they reach child processes.
+
+A run can be saved only between rollouts, so a signal just sets a flag, which the trainer checks there.
+"""
 
 import multiprocessing
 import os
@@ -13,12 +16,13 @@ from typing import Any
 from rlframe.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
-_ECHO_SECONDS = 0.02  # `timeout` and some launchers send one Ctrl-C both to the process and to its group
+_ECHO_SECONDS = 0.02  # `timeout` and some launchers deliver one Ctrl-C twice: to the process and its group
+_POLL_SECONDS = 0.1
 _forking = threading.local()
 
 
 class TrialPruned(Interrupted):
-    """A tuning study has no more use for the run. It stops as for a signal, and stays resumable."""
+    """A tuning study has pruned the run. The run stops as it would for a signal, and stays resumable."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(signal.SIGTERM)
@@ -26,9 +30,10 @@ class TrialPruned(Interrupted):
 
 
 class StopRequest:
-    """Within `with`, the stop signals only set a flag, which `check` acts on.
+    """A context manager in which the stop signals only set a flag. `check` then raises Interrupted.
 
-    An inner `with` gives the outer request, so that a signal at the very end of a run still stops its sweep.
+    Nested blocks share the outermost request, so that a signal at the very end of a run still stops its
+    sweep.
     """
 
     _active: "StopRequest | None" = None
@@ -42,12 +47,12 @@ class StopRequest:
         self._first_ctrl_c: float | None = None
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is not threading.main_thread():  # no other may set handlers
+        if threading.current_thread() is not threading.main_thread():  # only the main thread may set handlers
             return self
         if StopRequest._active is None:
             under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
             wanted = (each for each in STOP_SIGNALS if not (under_nohup and each == signal.SIGHUP))
-            self.replaced_handlers = {signum: signal.signal(signum, self._note) for signum in wanted}
+            self.replaced_handlers = {signum: signal.signal(signum, self._handle) for signum in wanted}
             StopRequest._active = self
         return StopRequest._active
 
@@ -65,7 +70,7 @@ class StopRequest:
         if self.interruption is not None:
             raise self.interruption
 
-    def _note(self, signum: int, frame: FrameType | None) -> None:
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
         self.request(Interrupted(signum))
         if os.getpid() == self._process:
             self.on_signal()
@@ -73,25 +78,25 @@ class StopRequest:
             return
         if self._first_ctrl_c is None:
             self._first_ctrl_c = time.monotonic()
-            self._say(b"\nStopping at the next safe point. Ctrl-C again leaves at once.\n")
+            self._print(b"\nStopping at the next safe point. Ctrl-C again leaves at once.\n")
         elif time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
             show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
-            self._say(show_cursor + b"\nLeft at once. The same command resumes from the last checkpoint.\n")
-            os._exit(128 + signal.SIGINT)  # as safe as any kill
+            self._print(show_cursor + b"\nLeft at once. The same command resumes from the last checkpoint.\n")
+            os._exit(128 + signal.SIGINT)  # safe, since every save is atomic
 
-    def _say(self, message: bytes) -> None:
+    def _print(self, message: bytes) -> None:
         if not self._quiet and os.getpid() == self._process:
-            with suppress(OSError):  # the same Ctrl-C has ended `tee`
-                os.write(2, message)  # the signal may have arrived inside a print
+            with suppress(OSError):  # the same Ctrl-C may have ended a `tee` that reads stderr
+                os.write(2, message)  # not print, which the signal may have interrupted
 
 
 def disregard(signum: int, frame: FrameType | None) -> None:
-    """Unlike SIG_IGN, this is not inherited by a program that the process starts."""
+    """A handler that does nothing. Unlike SIG_IGN, it is not inherited by child programs."""
 
 
 @contextmanager
 def holding_signals() -> Iterator[None]:
-    """A child inherits the mask, which shields it until it has set its handlers."""
+    """Blocks the stop signals. A child started in the block keeps them blocked until it sets its handlers."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -101,7 +106,7 @@ def holding_signals() -> Iterator[None]:
 
 @contextmanager
 def raising_on_signals() -> Iterator[None]:
-    """For the time before a run starts. A job that SLURM's signal simply killed would not be requeued."""
+    """Makes SIGTERM and SIGUSR2 raise Interrupted, so that a SLURM job is requeued even before it trains."""
 
     def interrupt(signum: int, frame: FrameType | None) -> None:
         raise Interrupted(signum)
@@ -115,7 +120,7 @@ def raising_on_signals() -> Iterator[None]:
 
 
 def _hold_sigterm() -> None:
-    """One that reached a new fork before it had dropped our handler would be lost."""
+    """Blocks SIGTERM across a fork. The child would lose one that arrived before its handler is reset."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
@@ -123,8 +128,8 @@ def _release_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
-def _let_sigterm_end_a_fork() -> None:
-    """An env ends its forked helper that way, as does multiprocessing at exit, and both then wait for it."""
+def _reset_sigterm_in_child() -> None:
+    """Lets SIGTERM end a forked child. Envs and multiprocessing send it to their children, and then wait."""
     if getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
@@ -132,32 +137,32 @@ def _let_sigterm_end_a_fork() -> None:
 
 
 os.register_at_fork(
-    before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=_let_sigterm_end_a_fork
+    before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=_reset_sigterm_in_child
 )
-
-
-_POLL_SECONDS = 0.1
 
 
 def run_forked(
     work: Callable[[], Any], stop: StopRequest, should_stop: Callable[[], bool] = lambda: False
 ) -> tuple[Any, int]:
-    """The result, or None if there was none, and the exit code. A stop is passed on as SIGTERM."""
+    """Calls `work` in a forked child. Returns its result, or None if it gave none, and its exit code.
+
+    Once `stop` is requested or `should_stop` returns True, the child is sent SIGTERM.
+    """
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
 
     def in_child() -> None:
-        signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)  # which the fork has reset
+        signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)  # the fork hook has reset the handler
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         die_with(parent)
-        multiprocessing.set_start_method(None, force=True)  # joblib's own would break an env's helpers
+        multiprocessing.set_start_method(None, force=True)  # joblib's would break an env's subprocesses
         sender.send(work())
 
     child = context.Process(target=in_child)
     with holding_signals():
         child.start()
-    # The pipe is polled rather than read to its end: an env's helper may outlive the child and keep it open.
+    # Polls instead of waiting for EOF, since an env's subprocess may outlive the child and hold the pipe.
     with receiver, sender:
         while not receiver.poll(_POLL_SECONDS) and child.is_alive():
             if child.pid and (stop.interruption or should_stop()):
@@ -168,7 +173,7 @@ def run_forked(
 
 
 def die_with(parent: int) -> None:
-    """Ends this process when `parent` does. An orphan would keep its cores, and any run's lock."""
+    """Ends this process when `parent` ends. An orphan would keep its cores, and any run's lock."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -21,7 +21,7 @@ from rlframe.config.job import Job
 from rlframe.config.secrets import begin_run, conceal_override
 from rlframe.config.targets import import_from_working_directory
 from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
-from rlframe.runs import store
+from rlframe.runs import migrations, store
 from rlframe.runs.finding import (
     accept_changed_inputs,
     check_scoring_settings,
@@ -31,7 +31,6 @@ from rlframe.runs.finding import (
     with_stored_retention,
 )
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import as_stored_in
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import describe
 from rlframe.runs.inputs.recording import recording
@@ -50,7 +49,7 @@ def run_job(
 ) -> Status:
     """Trains, resumes, or finds the run finished. Without a `project`, the run's stored code is used."""
     import_from_working_directory()
-    settings = relocated(as_stored_in(folder.path, job.settings), folder.path)
+    settings = relocated(migrations.settings_as_stored(folder.path, job.settings), folder.path)
     job = replace(job, settings=settings, overrides=list(map(conceal_override, job.overrides)))
     if job.settings.restart:
         start_over(folder)

@@ -18,7 +18,7 @@ from rlframe.config.compose import compose_job
 from rlframe.config.nested import flatten
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
-from rlframe.runs.identity import path_for
+from rlframe.runs.identity import new_path
 from rlframe.runs.queue import QueueEntry
 from rlframe.runs.survey import read_flat_settings
 
@@ -143,7 +143,7 @@ def test_prune_spares_a_source_until_it_has_been_taken_in(start, train, verb, tm
     case = [*SAC, *WALK, "buffer.size=900"]
     source = train(*case)
     job = compose_job([*TINY, *case, "total_timesteps=480", start.format(source)])
-    waiting = RunFolder(path_for(job))
+    waiting = RunFolder(new_path(job, 1))
     with waiting.claimed():
         waiting.write_settings(job.settings)
 

@@ -10,7 +10,7 @@ from rlframe.config.compose import compose_job
 from rlframe.config.presets import options
 from rlframe.config.schema import Settings
 from rlframe.config.targets import locate
-from rlframe.runs.identity import path_for, run_id
+from rlframe.runs.identity import new_path, run_id
 
 
 def settings(*overrides):
@@ -113,9 +113,9 @@ def test_another_run(override):
 def test_a_name_stays_text(name, tmp_path):
     job = compose_job([f"name={name}", "env.id=ALE/Pong-v5"])
     assert job.settings.name == name
-    assert path_for(job).parent == tmp_path / "outputs/ALE_Pong-v5/sac"
-    assert path_for(job).name.replace("-", "").replace("_", "").replace(".", "").isalnum()
-    assert len(path_for(job).name) < 100
+    assert new_path(job, 1).parent == tmp_path / "outputs/ALE_Pong-v5/sac"
+    assert new_path(job, 1).name.replace("-", "").replace("_", "").replace(".", "").isalnum()
+    assert len(new_path(job, 1).name) < 100
 
 
 def test_settings_that_do_not_apply_get_one_note():

@@ -23,7 +23,7 @@ from rlframe.config import python_objects, secrets
 from rlframe.config.compose import compose_job
 from rlframe.config.job import revealed
 from rlframe.errors import UsageError
-from rlframe.runs.identity import path_for, run_id
+from rlframe.runs.identity import new_path, run_id
 
 CASE = [*PPO, "env.id=secret_toys.TokenWalk", "total_timesteps=200"]
 FROM_THE_SHELL = "env.kwargs.token=${oc.env:TOKEN}"
@@ -86,7 +86,7 @@ def test_a_run_holds_no_secret_and_asks_for_it_only_to_make_an_env(train, tmp_pa
 def test_every_way_from_a_variable_into_the_settings_gives_a_placeholder(overrides, monkeypatch):
     monkeypatch.setenv("LOGIN", f"{{user:ada,keys:[{TOKEN}]}}")
     job = compose_job([*WALK, *overrides])
-    assert TOKEN not in f"{job.settings.to_dict()} {path_for(job)}"
+    assert TOKEN not in f"{job.settings.to_dict()} {new_path(job, 1)}"
 
     as_in_a_new_process()
     monkeypatch.setenv("WALK_TOKEN", TOKEN)
@@ -172,7 +172,7 @@ def test_an_error_that_quotes_a_variable_leaves_no_trace_of_it(source, train, tm
 
 
 def test_a_run_that_holds_the_text_itself_keeps_its_id(interrupt, train):
-    """As every run did before version 0.5."""
+    """As every run of format 1 or 2 does."""
     run = interrupt(100, *CASE, INTERRUPTIBLE, f"env.kwargs.token={TOKEN}")
     identity = status(run)["id"]
 
@@ -206,6 +206,27 @@ def make():
     python_objects._envs.clear()
     monkeypatch.setenv("SUFFIX", "!")
     assert rlframe.load(run).make_env().unwrapped.token == f"{TOKEN}!"
+
+
+def test_env_pkl_leaves_out_a_credential_that_a_global_holds(monkeypatch):
+    monkeypatch.setenv("WALK_API_KEY", TOKEN)
+    notebook = {"TokenWalk": TokenWalk, "__name__": "__main__"}
+    exec("import os\nKEY = os.environ['WALK_API_KEY']\ndef make(): return TokenWalk(KEY)", notebook)
+    monkeypatch.delenv("TOKEN")
+    run = rlframe.train([*TINY, *PPO, "total_timesteps=48"], env=notebook["make"])
+
+    assert leaks(run / "best") == []
+    as_in_a_new_process()
+    python_objects._envs.clear()
+    assert rlframe.load(run).make_env().unwrapped.token == TOKEN
+
+
+def test_an_env_in_a_worker_is_saved_without_the_secret(interrupt, train, tmp_path):
+    case = [*CASE, INTERRUPTIBLE, FROM_THE_SHELL, "env.id=secret_toys.HeaderWalk"]
+    case += ["env.workers=1", "env.restore=snapshot"]
+    run = interrupt(100, *case)
+    assert leaks(tmp_path) == []
+    assert train(*case) == run and status(run)["exact"] and leaks(tmp_path) == []
 
 
 @pytest.mark.slow

@@ -27,6 +27,14 @@ class TokenWalk(Walk):
         return super().step(action)
 
 
+class HeaderWalk(TokenWalk):
+    """Keeps its token in an attribute that is set after construction, and so is part of its snapshots."""
+
+    def step(self, action):
+        self.header = f"Bearer {self.token}"
+        return super().step(action)
+
+
 class TokenExtractor(FlattenExtractor):
     def __init__(self, observation_space, token):
         super().__init__(observation_space)

@@ -1,10 +1,12 @@
 """The same command with other code or data is another run, and with the same it is the same."""
 
+import hashlib
 import importlib
 import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -354,22 +356,24 @@ def test_a_copied_run_is_reproduced_loaded_and_scored_without_its_project(monkey
 
 
 def test_too_much_code_is_refused(monkeypatch):
-    monkeypatch.setattr(code, "MOST_BYTES", 100)
+    monkeypatch.setattr(code, "MAX_BYTES", 100)
     write_env("return 1")
     with pytest.raises(rlframe.RlframeError, match="most that a run stores"):
         run()
     assert not Path("outputs").exists()
 
 
-def test_a_large_file_is_read_again_only_after_its_size_or_time_has_changed():
+def test_a_large_file_is_read_again_only_after_it_has_changed(monkeypatch):
     file = Path("large.bin")
     file.write_bytes(b"a" * (5 << 20))
     first, then = digests.file_digest(file), file.stat()
-    file.write_bytes(b"b" * (5 << 20))
-    os.utime(file, ns=(then.st_atime_ns, then.st_mtime_ns))
-    assert digests.file_digest(file) == first
-    os.utime(file, ns=(then.st_atime_ns, then.st_mtime_ns + 1))
-    assert digests.file_digest(file) != first
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "file_digest")
+        assert digests.file_digest(file) == first
+    time.sleep(0.02)  # the kernel's timestamps are this coarse
+    file.write_bytes(content := b"b" * (5 << 20))
+    os.utime(file, ns=(then.st_atime_ns, then.st_mtime_ns))  # as when an archive is unpacked over it
+    assert digests.file_digest(file) == hashlib.sha256(content).digest()
 
 
 @given(st.integers(), st.integers(), st.text("abc #'", max_size=8), st.integers(1, 8))

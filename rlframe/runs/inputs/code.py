@@ -1,4 +1,8 @@
-"""The user's source code as a run stores it."""
+"""Storing the user's source code in a run's folder, and importing modules from that copy.
+
+A run always executes its stored code, so edits cannot reach its workers, queued jobs or resumes. A stored
+module keeps its original `__file__`.
+"""
 
 import hashlib
 import io
@@ -34,30 +38,34 @@ from rlframe.runs.inputs.modules import (
 )
 from rlframe.runs.inputs.record import Input
 
-MOST_BYTES = 20_000_000
+MAX_BYTES = 20_000_000
 ARCHIVE = "source.zip"
 
 _INDEX = "modules.json"
-_MOST_ENTRIES_SEARCHED = 50_000
-_NOT_SOURCE = {"pyvenv.cfg", "conda-meta", "status.json", ".sweeps"}  # in a virtual environment, or outputs
+_MAX_ENTRIES_SEARCHED = 50_000
+_NOT_SOURCE = {"pyvenv.cfg", "conda-meta", "status.json", ".sweeps"}  # mark a virtual environment or outputs
 _SKIPPED_NAMES = {"__pycache__", "node_modules", "build"}
+
+
+_imported_by_the_caller: dict[str, tuple[ModuleSpec | None, str]] = {}
+"""The spec and code digest of each module that the calling script had imported. A reload changes the spec."""
 
 
 @dataclass
 class Code:
-    """Source files, each read once, so that no later edit reaches them."""
+    """The user's source files in memory. Each is read once, so later edits do not affect it."""
 
     project: Path
     files: dict[Path, bytes] = field(default_factory=dict)
     modules: dict[str, Path] = field(default_factory=dict)
-    """The file that each name imports."""
+    """The file of each module name."""
     archived: set[Path] = field(default_factory=set)
     """The files that are in the run's archive."""
     _searched: set[Path] = field(default_factory=set)
     _archive: Path | None = None
 
     def name_of(self, path: Path) -> str:
-        """Relative to the project if it lies inside, since projects are moved and copied."""
+        """The path, relative to the project if it lies inside, since projects are moved and copied."""
         return str(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
 
     def as_input(self, module: str, file: Path) -> Input:
@@ -79,7 +87,7 @@ class Code:
         return self.files[file]
 
     def find(self, module: str) -> Path | None:
-        """The file of one of the user's modules."""
+        """The file of a module, or None if it is not one of the user's."""
         if module not in self.modules:
             file = find_module(module) if module != "__main__" else None
             if not (file and is_users(file) and file.is_file()):
@@ -92,7 +100,7 @@ class Code:
         return references(source or b"", module if file.stem == "__init__" else module.rpartition(".")[0])
 
     def imported_by(self, names: Iterable[str]) -> dict[str, Path]:
-        """The user's modules among `names`, and all that their source may import."""
+        """The user's modules among `names`, and those that their source may import, recursively."""
         found: dict[str, Path] = {}
         seen: set[str] = set()
         waiting, size = list(names), 0
@@ -108,14 +116,14 @@ class Code:
         return found
 
     def collect(self, names: Iterable[str], outputs: Path) -> None:
-        """Reads what these modules import, and the source around them, which a computed name may import."""
+        """Reads these modules and their imports, and nearby source files that a dynamic import may need."""
         if not (imported := self.imported_by(names)):
             return
         roots = [Path(entry).absolute() for entry in sys.path]
         packages = [
             file.parent for name, file in imported.items() if "." not in name and file.stem == "__init__"
         ]
-        room = MOST_BYTES - sum(map(len, self.files.values()))
+        room = MAX_BYTES - sum(map(len, self.files.values()))
         for base, top in [*((top.parent, top) for top in packages), *((root, root) for root in roots)]:
             if top in self._searched or not is_users(top):
                 continue
@@ -129,7 +137,7 @@ class Code:
                     self.modules.setdefault(name, file)
 
     def save(self, folder: Path) -> None:
-        """The runs of one command share one archive through hard links, where the file system has them."""
+        """Writes source.zip. The runs of one command share it through hard links, where those work."""
         if not self.files:
             return
         folder.mkdir(exist_ok=True)
@@ -143,7 +151,7 @@ class Code:
 
     @classmethod
     def load(cls, folder: Path, project: Path, modules: Iterable[Input]) -> Self:
-        """`modules` are those that the run has imported. Some may have come too late for the archive."""
+        """Reads a run's stored code. Some of the `modules` that it imported may be outside the archive."""
         code = cls(project)
         if content := store.read_if_there(folder / ARCHIVE):
             try:
@@ -179,12 +187,13 @@ class Code:
 
 
 def save_late_module(folder: Path, source: bytes) -> None:
-    """For a module that was not found when the archive was made."""
+    """Stores a module that was first found after the archive had been written."""
     folder.mkdir(exist_ok=True)
     store.write_atomically(folder / f"{hashlib.sha256(source).hexdigest()}.py", source)
 
 
 def _member(name: str) -> str:
+    """The name of a file inside source.zip."""
     return f"elsewhere{name}" if name.startswith("/") else f"project/{name}"
 
 
@@ -199,21 +208,21 @@ def _source_size(file: Path) -> int:
 
 
 def _refuse_beyond_limit(size: int, file: Path) -> None:
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         raise UsageError(
-            f"With {file}, the modules that this run imports exceed {MOST_BYTES // 10**6} MB, which is the "
+            f"With {file}, the modules that this run imports exceed {MAX_BYTES // 10**6} MB, which is the "
             "most that a run stores. Move tables into data files, or install the library with pip."
         )
 
 
 def _source_files(top: Path, outputs: Path) -> Iterator[Path]:
-    """Nearest first. Two levels of folders without a Python file are taken for data, and end the search."""
-    waiting, budget = deque([(top, 0)]), _MOST_ENTRIES_SEARCHED
+    """The .py files under `top`, breadth first. Two levels of folders without any are taken for data."""
+    waiting, budget = deque([(top, 0)]), _MAX_ENTRIES_SEARCHED
     while waiting and budget > 0:
         folder, levels_without_source = waiting.popleft()
         with suppress(OSError), os.scandir(folder) as listing:
             entries = sorted(
-                itertools.islice(listing, _MOST_ENTRIES_SEARCHED // 10), key=lambda each: each.name
+                itertools.islice(listing, _MAX_ENTRIES_SEARCHED // 10), key=lambda each: each.name
             )
             budget -= len(entries)
             if folder != top and any(each.name in _NOT_SOURCE for each in entries):
@@ -226,12 +235,11 @@ def _source_files(top: Path, outputs: Path) -> Iterator[Path]:
             waiting += [(path, levels) for path in inner if path != outputs and is_users(path)]
 
 
-_imported_by_the_caller: dict[str, tuple[ModuleSpec | None, str]] = {}
-"""The spec and the code digest with which each such module was first seen. A reload gives a new spec."""
+# Importing from the stored code
 
 
 class StoredCodeFinder:
-    """An entry of sys.meta_path. `on_import` hears of each of the user's modules before it runs."""
+    """A sys.meta_path finder that serves stored code, and calls `on_import` before a user's module runs."""
 
     def __init__(self, code: Code, on_import: Callable[[str, Path], None] = lambda name, file: None) -> None:
         self._code, self._on_import = code, on_import
@@ -254,24 +262,25 @@ class StoredCodeFinder:
         return spec_from_file_location(name, file, loader=_Loader(name, file, source))
 
     def remove(self) -> None:
-        """Also forgets its modules, so that the next run in this process imports its own."""
+        """Uninstalls the finder and unloads its modules, so that the next run imports its own."""
         with suppress(ValueError):
             sys.meta_path.remove(self)
         for name, file in self._served.items():
-            _forget(name)
+            _unload(name)
             linecache.cache.pop(str(file), None)
         registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-        for env_id in registry.keys() - self._env_ids:  # which the next import registers again
+        for env_id in registry.keys() - self._env_ids:  # the next import will register these again
             entry_point = registry[env_id].entry_point
             if getattr(entry_point, "__module__", str(entry_point).partition(":")[0]) in self._served:
                 del registry[env_id]
 
     def _choose(self, name: str, on_disk: Path | None) -> Path | None:
+        """The file to import as `name`, or None to leave the module to Python."""
         stored = self._code.modules.get(name)
         if on_disk is None or not is_users(on_disk):
             return stored
         base = on_disk.parents[name.count(".") + (on_disk.stem == "__init__")]
-        is_on_a_new_path = base not in self._import_path  # which the user's code has put in front
+        is_on_a_new_path = base not in self._import_path  # the user's code has added it to sys.path
         return on_disk if stored is None or is_on_a_new_path or on_disk in self._code.files else stored
 
 
@@ -285,7 +294,7 @@ class _Loader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         code = self.source_to_code(self._source, self.path)
-        # Without a time, the entry is never refreshed, so a traceback shows the lines that really ran.
+        # linecache never refreshes an entry without an mtime, so tracebacks show the lines that really ran.
         lines = self.get_source(fullname).splitlines(keepends=True)
         linecache.cache[str(self.path)] = len(self._source), None, lines, str(self.path)
         return code
@@ -293,9 +302,9 @@ class _Loader(SourceFileLoader):
 
 @contextmanager
 def importing_from(finder: StoredCodeFinder, hidden: Iterable[str] = ()) -> Iterator[None]:
-    """`hidden` are modules that are loaded already, from other source. They come back afterwards."""
+    """Installs `finder` for the block. The modules in `hidden` are unloaded, and restored afterwards."""
     stop_falling_back()
-    modules = {name: _forget(name) for name in hidden}
+    modules = {name: _unload(name) for name in hidden}
     sys.meta_path.insert(0, finder)
     try:
         yield
@@ -305,7 +314,7 @@ def importing_from(finder: StoredCodeFinder, hidden: Iterable[str] = ()) -> Iter
 
 
 def fall_back_on(code: Code) -> None:
-    """From now on, a module that cannot be imported comes from `code`, in place of any earlier fallback."""
+    """From now on, serves modules that cannot be imported otherwise from `code`."""
     if not any(isinstance(each, _Fallback) and each.has(code) for each in sys.meta_path):
         stop_falling_back()
         sys.meta_path += [_Fallback(code)] if code.files else []
@@ -317,12 +326,14 @@ def stop_falling_back() -> None:
 
 
 class _Fallback(StoredCodeFinder):
+    """A finder at the end of sys.meta_path, which Python asks only for modules that it cannot find."""
+
     def has(self, code: Code) -> bool:
         return code.files == self._code.files
 
 
 def refuse_stale_modules(code: Code, modules: dict[str, Path]) -> None:
-    """A script or a notebook may hold a module as it was before an edit."""
+    """Refuses modules that the calling script or notebook imported before they were edited on disk."""
     for name, file in modules.items():
         if loaded_file(name) != file or file.suffix != ".py" or (source := code.read(file)) is None:
             continue
@@ -335,21 +346,22 @@ def refuse_stale_modules(code: Code, modules: dict[str, Path]) -> None:
             is_stale = is_newer and _has_other_functions(module, file, source)
         if is_stale:
             raise UsageError(
-                f"{code.name_of(file)} was edited after this process imported it, so a run would train the "
-                f"old code under the name of the new. Call importlib.reload({name}), or start Python again."
+                f"{code.name_of(file)} was edited after this process imported it, so a run would use the "
+                f"old code and record the new. Call importlib.reload({name}), or start Python again."
             )
         _imported_by_the_caller[name] = module.__spec__, code_digest(source)
 
 
 def _has_other_functions(module: ModuleType, file: Path, source: bytes) -> bool:
+    """Whether the loaded module has a function whose bytecode `source` does not produce."""
     try:
-        written = set(map(_behaviour, _nested(compile(source, file, "exec", dont_inherit=True))))
+        written = set(map(_bytecode, _nested(compile(source, file, "exec", dont_inherit=True))))
     except SyntaxError:
         return True
     classes = [each for each in vars(module).values() if isinstance(each, type)]
     members = [member for owner in (module, *classes) for member in vars(owner).values()]
     loaded = (each.__code__ for each in members if isinstance(each, FunctionType))
-    return any(code.co_filename == str(file) and _behaviour(code) not in written for code in loaded)
+    return any(code.co_filename == str(file) and _bytecode(code) not in written for code in loaded)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -359,14 +371,14 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _behaviour(code: CodeType) -> tuple[Any, ...]:
-    constants = tuple(_behaviour(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+def _bytecode(code: CodeType) -> tuple[Any, ...]:
+    constants = tuple(_bytecode(each) if isinstance(each, CodeType) else each for each in code.co_consts)
     return code.co_code, code.co_names, constants
 
 
-def _forget(name: str) -> ModuleType | None:
+def _unload(name: str) -> ModuleType | None:
     module = sys.modules.pop(name, None)
     parent, _, last = name.rpartition(".")
     if module and getattr(sys.modules.get(parent), "__dict__", {}).get(last) is module:
-        delattr(sys.modules[parent], last)  # or `from parent import last` would still find it
+        delattr(sys.modules[parent], last)  # otherwise `from parent import last` still finds it
     return module

@@ -1,4 +1,4 @@
-"""What a command says about a run's inputs: the code and data that its settings name, and its variables."""
+"""The inputs that a command declares: the code and data that its settings name, and its variables."""
 
 import os
 import re
@@ -18,19 +18,24 @@ from rlframe.errors import UsageError
 from rlframe.runs.inputs.record import Input, Record, by_key, conflicts
 
 _IMPORT_PATH = re.compile(r"([^\W\d]\w*(?:\.[^\W\d]\w*)*)(?:\.[^\W\d]\w*|:.+)")
-# These choose a device, a renderer or a thread count, which are conditions of a run and not its inputs.
-_NO_INPUT = re.compile(
+# Variables that choose a device, a renderer or a thread count. Changing one does not start a new run.
+_IGNORED_VARIABLES = re.compile(
     r"\w*_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|\w*EGL_DEVICE_ID|JAX_PLATFORMS?(_NAME)?"
     r"|MUJOCO_GL|PYOPENGL_PLATFORM|SDL_(VIDEO|AUDIO)DRIVER|DISPLAY|MPLBACKEND|QT_QPA_PLATFORM"
     r"|\w*_(NUM|MAX|MAXIMUM)_THREADS|OMP_THREAD_LIMIT"
 )
-# A variable that follows the seed or Hydra's job, such as a port, counts by how it is written.
+# A variable computed from the seed or Hydra's job, such as a port, counts by its unresolved text.
 _BY_JOB = "by job "
 _VARIES_BY_JOB = re.compile(r"\$\{(?:(?:hydra:\.\.)?seed|hydra[:.]\w[\w.]*)\}")
 
 
+def project_of(job: Job) -> Path:
+    """The directory in which the command was given, even after hydra.job.chdir."""
+    return Path(select(job.composed or {}, "hydra.runtime.cwd") or Path.cwd())
+
+
 def named_modules(settings: Settings) -> set[str]:
-    """Those that an import path in the settings names, and those that a definition without one uses."""
+    """The modules that the settings name by import path, and those that `definitions` refer to."""
     paths = (_IMPORT_PATH.fullmatch(text) for text in _texts(settings) if not os.path.lexists(text))
     objects = [python_objects.given_env(settings.env.id), *definitions(settings).values()]
     return {path[1] for path in paths if path} | python_objects.modules_used_by(objects)
@@ -46,19 +51,20 @@ def named_paths(settings: Settings, variables: Iterable[str]) -> set[str]:
 
 
 def definitions(settings: Settings) -> dict[str, Any]:
-    """What the settings name in the calling script or notebook, which is no module to be read from disk."""
+    """The objects of the calling script or notebook that the settings name, which have no module on disk."""
     found = {}
     for text in (text.replace(":", ".") for text in _texts(settings)):
         module, _, name = text.rpartition(".")
         if module == "__main__" and hasattr(sys.modules[module], name):
             found[text] = getattr(sys.modules[module], name)
     if spec := _registration(settings.env.id):
-        makers = [spec.entry_point, spec.vector_entry_point, *spec.additional_wrappers]
-        found[settings.env.id] = [*makers, spec.kwargs, spec.max_episode_steps]
+        entry_points = [spec.entry_point, spec.vector_entry_point, *spec.additional_wrappers]
+        found[settings.env.id] = [*entry_points, spec.kwargs, spec.max_episode_steps]
     return found
 
 
 def declared_inputs(job: Job) -> list[Input]:
+    """The job's variables, definitions and key orders, as inputs."""
     written = select(job.composed or {}, "hydra.job.env_set", {})
     copied = select(job.composed or {}, "hydra.job.env_copy", [])
     inputs = variable_inputs({name: value for name, value in job.env_set.items() if name not in copied})
@@ -75,19 +81,19 @@ def variable_inputs(variables: Mapping[str, str]) -> list[Input]:
     return [
         Input("variable", name, secrets.digest(str(value)) if secrets.is_secret(str(value)) else str(value))
         for name, value in variables.items()
-        if not _NO_INPUT.fullmatch(name)
+        if not _IGNORED_VARIABLES.fullmatch(name)
     ]
 
 
 def changed_variables(record: Record, variables: Mapping[str, str]) -> list[Input]:
-    """For a stored run, whose variables have been resolved anew."""
+    """The variables of a stored run that resolve to other values than its record has."""
     old = by_key(record.of_kind("variable"))
     by_job = {key: each for key, each in old.items() if str(each.digest).startswith(_BY_JOB)}
     return conflicts(old, by_key(variable_inputs(variables)) | by_job)
 
 
 def order_inputs(settings: Settings) -> list[Input]:
-    """The identity sorts a mapping's keys, and the user's code may go through them in their order."""
+    """The order of each mapping's keys, which the run's id ignores but the user's code may depend on."""
     return [each for key, value in _arguments(settings).items() for each in _orders(key, value, True)]
 
 
@@ -99,7 +105,7 @@ def _orders(key: str, value: Any, are_arguments: bool = False) -> Iterator[Input
         is_call = are_arguments or "_target_" in value or key.endswith(("kwargs", ".net_arch"))
         if len(value) > 1 and not is_call:
             names = list(map(str, value))
-            # env.eval_kwargs may get other keys on a resume, and that is no other order.
+            # A resume may give env.eval_kwargs other keys, which must not count as a change of order.
             name = f"{key} ({short_digest(sorted(names))[:4]})" if key.startswith("env.eval_") else key
             yield Input("order", name, ",".join(names))
         for name, item in value.items():
@@ -107,26 +113,27 @@ def _orders(key: str, value: Any, are_arguments: bool = False) -> Iterator[Input
 
 
 def _arguments(settings: Settings) -> dict[str, Any]:
-    """The parts of the settings that reach the user's code as they are."""
+    """The parts of the settings that are passed unchanged to the user's code."""
     env, algo = settings.env, settings.algo.model_dump(exclude_none=True, exclude={"name"})
     return {
         "env.kwargs": env.kwargs,
         "env.eval_kwargs": env.eval_kwargs,
         "env.wrappers": env.wrappers,
         "env.vec_wrappers": env.vec_wrappers,
-        "algo": {key: value for key, value in algo.items() if not _is_a_word_of_sb3(settings, key, value)},
+        "algo": {key: value for key, value in algo.items() if not _is_read_by_sb3(settings, key, value)},
         "buffer.kwargs": settings.buffer.kwargs if settings.buffer else {},
         "callbacks": settings.callbacks.own,
     }
 
 
-def _is_a_word_of_sb3(settings: Settings, key: str, value: Any) -> bool:
-    """Such as `auto` or a linear schedule, in a setting that the schema knows."""
+def _is_read_by_sb3(settings: Settings, key: str, value: Any) -> bool:
+    """Whether an `algo` value is for SB3 alone, such as `auto`, and so cannot name a user's file."""
     is_own = key in (settings.algo.model_extra or {}) or key == "policy_kwargs"
     return not is_own and not (isinstance(value, dict) and "_target_" in value)
 
 
 def _texts(settings: Settings) -> list[str]:
+    """Every string in the settings that might be an import path."""
     texts = [settings.env.id, (settings.buffer and settings.buffer.target) or ""]
     map_text([settings.algo.model_dump(exclude_none=True), *_arguments(settings).values()], texts.append)
     if (spec := _registration(settings.env.id)) and isinstance(spec.entry_point, str):
@@ -141,11 +148,6 @@ def _revealed(text: str) -> str:
 
 
 def _registration(env_id: str) -> Any:
-    """Gymnasium's spec of an id that the calling program has registered."""
+    """Gymnasium's spec for an id that the calling program has registered, or None."""
     spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(env_id)
     return None if spec is None or str(spec.entry_point).startswith(("gymnasium.", "ale_py")) else spec
-
-
-def project_of(job: Job) -> Path:
-    """The directory in which the command was given, which hydra.job.chdir may have left."""
-    return Path(select(job.composed or {}, "hydra.runtime.cwd") or Path.cwd())

@@ -1,4 +1,4 @@
-"""Python modules without importing them: where one lies, whose it is, and what its source says."""
+"""Inspecting modules and installed packages without importing them: location, owner, digest and imports."""
 
 import ast
 import hashlib
@@ -23,17 +23,26 @@ _SUFFIXES = ("/__init__.py", *EXTENSION_SUFFIXES, ".py")
 _HAVE_DOCSTRINGS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
+# Upgrading one of these starts no new run. Their versions decide only whether a resume is exact.
+_FRAMEWORKS = {"rlframe", "stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "numba"}
+# General-purpose tools, which supply no env, wrapper, callback or network, and so are not inputs.
+_TOOLS = {
+    *("hydra", "omegaconf", "yaml", "pydantic", "typing_extensions", "cloudpickle", "joblib", "psutil"),
+    *("scipy", "pandas", "matplotlib", "seaborn", "tqdm", "rich", "wandb", "tensorboard", "pytest"),
+}
+
+
 def is_installed(path: object) -> bool:
     return "/site-packages/" in f"{path}/" or "/dist-packages/" in f"{path}/"
 
 
 def is_users(path: object) -> bool:
-    """Neither an installed package's, nor the standard library's, nor rlframe's."""
+    """Whether an absolute path lies outside installed packages, the standard library and rlframe."""
     return str(path).startswith("/") and not (is_installed(path) or f"{path}/".startswith(_NOT_THE_USERS))
 
 
 def find_spec(name: str, path: Any = None) -> ModuleSpec | None:
-    """As Python would find it if rlframe served no stored code."""
+    """The module's spec as Python would find it without rlframe's finders of stored code."""
     finders = (each for each in sys.meta_path if not type(each).__module__.startswith("rlframe."))
     specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
     return next(filter(None, specs), None)
@@ -45,7 +54,7 @@ def loaded_file(name: str) -> Path | None:
 
 
 def find_module(name: str) -> Path | None:
-    """Its file, or the directory of a package that has no __init__.py."""
+    """The module's file, or the directory of a package that has no __init__.py."""
     if file := loaded_file(name):
         return file
     parent, _, last = name.rpartition(".")
@@ -64,14 +73,14 @@ def find_module(name: str) -> Path | None:
 
 
 def with_parents(name: str) -> list[str]:
-    """What importing a.b.c imports: a, a.b and a.b.c."""
+    """The modules that importing a.b.c imports: a, a.b and a.b.c."""
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
 
 
 @lru_cache(maxsize=4096)
 def code_digest(source: bytes) -> str:
-    """The same after any change to comments, docstrings or formatting."""
+    """A digest of Python source that ignores comments, docstrings and formatting."""
     with suppress(SyntaxError, ValueError, RecursionError):  # such a file counts by its bytes
         tree = ast.parse(source)
         for node in ast.walk(tree):
@@ -83,20 +92,20 @@ def code_digest(source: bytes) -> str:
 
 @dataclass
 class References:
-    """What a module's source names, outside its `if __name__ == "__main__"`."""
+    """The imports and string literals in a module's source, outside its `if __name__ == "__main__"`."""
 
     imports: set[str] = field(default_factory=set)
     texts: set[str] = field(default_factory=set)
     texts_at_import: set[str] = field(default_factory=set)
-    """Those outside any function."""
+    """The string literals outside any function."""
     imports_by_computed_name: bool = False
 
 
 @cache
 def references(source: bytes, package: str) -> References:
-    """`package` is the one from which the module's relative imports start."""
+    """Scans a module's source. Its relative imports start from `package`."""
     found = References()
-    with suppress(SyntaxError, ValueError, RecursionError):  # importing it reports that
+    with suppress(SyntaxError, ValueError, RecursionError):  # the import will report the error
         _collect(ast.parse(source), package, found, at_import=True)
     return found
 
@@ -122,17 +131,8 @@ def _collect(node: ast.AST, package: str, found: References, at_import: bool) ->
         _collect(child, package, found, at_import)
 
 
-# Their versions are conditions of an exact resume, and an upgrade makes no new run.
-_FRAMEWORKS = {"rlframe", "stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "numba"}
-# Research code imports these for chores. None supplies an env, a wrapper, a callback or a network.
-_TOOLS = {
-    *("hydra", "omegaconf", "yaml", "pydantic", "typing_extensions", "cloudpickle", "joblib", "psutil"),
-    *("scipy", "pandas", "matplotlib", "seaborn", "tqdm", "rich", "wandb", "tensorboard", "pytest"),
-}
-
-
 def package_input(name: str, distribution: str | None = None) -> Input | None:
-    """For the top-level module `name`, if an installed package that counts as an input holds it."""
+    """The installed package behind the top-level module `name`, or None if it does not count as an input."""
     if name in _FRAMEWORKS | _TOOLS or name in sys.stdlib_module_names:
         return None
     if (file := find_module(name)) is None or not is_installed(file):
@@ -140,14 +140,14 @@ def package_input(name: str, distribution: str | None = None) -> Input | None:
     found = _distribution(distribution or name) or _distribution(_distributions().get(name, [name])[0])
     parts = [found.version] if found else []
     if found is None or found.read_text("direct_url.json"):
-        # It comes from a folder or from git, where code changes more often than the version does.
+        # Installed from a folder or from git, where the code changes more often than the version.
         folder = file.parent if file.stem == "__init__" else file
         parts.append(folder_digest(folder)[:8] if folder.is_dir() else file_digest(file).hex()[:8])
     return Input("package", name, " ".join(parts), found.name if found else None)
 
 
 def requirement(package: Input) -> str | None:
-    """What pip needs to install that package again."""
+    """The pip requirement that installs this version of the package."""
     return f"{package.path}=={package.digest.split()[0]}" if package.path and package.digest else None
 
 
@@ -155,4 +155,4 @@ def _distribution(name: str) -> metadata.Distribution | None:
     return next(iter(metadata.distributions(name=name)), None)
 
 
-_distributions = cache(metadata.packages_distributions)  # which reads every package's list of files
+_distributions = cache(metadata.packages_distributions)  # slow: it reads every package's list of files

@@ -21,7 +21,7 @@ from rlframe.runs.inputs.record import DATA, DECLARED, Input, Inputs, Record, by
 
 
 class Project:
-    """It looks at each input once, so all the runs of a sweep get the same answer."""
+    """The current state of a run's inputs. Each is examined once, so all runs of a sweep see the same."""
 
     def __init__(self, code: Code) -> None:
         self.code, self.time = code, time.time()
@@ -29,13 +29,13 @@ class Project:
 
     @classmethod
     def at(cls, directory: Path) -> Self:
-        """With the code that is on disk now."""
+        """The project in `directory`, with the code that is on disk now."""
         importlib.invalidate_caches()
         return cls(Code(directory))
 
     @classmethod
     def stored_in(cls, folder: RunFolder) -> Self:
-        """With the run's own code, and today's data."""
+        """The project with the run's stored code, and with the data that is on disk now."""
         record = folder.read_inputs()
         return cls(Code.load(folder.code, directory_of(record), record.of_kind("module")))
 
@@ -43,7 +43,10 @@ class Project:
         self.code.collect(named_modules(settings), Path(settings.output_dir))
 
     def changes(self, record: Record, declared: Iterable[Input] | None = None) -> list[Input]:
-        """As they are now. Empty if the run is the result of these inputs. `declared` are a command's."""
+        """The inputs that differ from the run's record, or [] if the run stands for today's inputs.
+
+        `declared` are the inputs that the command gives. Without them, the recorded ones are assumed.
+        """
         found = [self.changes_in(inputs, declared) for inputs in record.versions]
         return found[0] if all(found) else []
 
@@ -51,7 +54,7 @@ class Project:
         return conflicts(inputs, self.updated(inputs, declared))
 
     def updated(self, inputs: Inputs, declared: Iterable[Input] | None = None) -> Inputs:
-        """The same inputs with their present digests."""
+        """The same inputs with their current digests, and with `declared` in place of the recorded ones."""
         if declared is None:
             return by_key(map(self.current, inputs.values()))
         kept = (self.current(each) for each in inputs.values() if each.kind != "variable")
@@ -74,7 +77,7 @@ class Project:
             if data.kind != "file":
                 digest = folder_digest if data.kind == "folder" else listing_digest
                 return digest(path, data.without) if path.is_dir() else None
-            if path.is_file():  # and never a pipe, which a second reader would empty
+            if path.is_file():  # not a pipe, which reading would drain
                 return code_digest(path.read_bytes()) if path.suffix == ".py" else file_digest(path).hex()
         return None
 
@@ -86,17 +89,14 @@ class Project:
         file = (self.code.find(old.name) or find_module(old.name)) if old.is_on_import_path else None
         file = file if file and file.suffix else self.code.project / str(old.path)
         source = self.code.read(file)
-        if (
-            source is not None
-            and old.digest != old.sha256
-            and hashlib.sha256(source).hexdigest() == old.sha256
-        ):
-            return replace(old, path=self.code.name_of(file))  # which saves parsing it
+        has_same_bytes = source is not None and hashlib.sha256(source).hexdigest() == old.sha256
+        if has_same_bytes and old.digest != old.sha256:  # the recorded digest holds, without parsing the file
+            return replace(old, path=self.code.name_of(file))
         return replace(self.code.as_input(old.name, file), is_on_import_path=old.is_on_import_path)
 
 
 def directory_of(record: Record) -> Path:
-    """Where a run's project is now: here, if this directory has some of its files or the old one is gone."""
+    """Where a run's project is now: the working directory if it has the files, or if the old one is gone."""
     inputs = [*record.of_kind("module", *DATA), *record.expected.values()]
     names = [each.path if each.kind == "module" else each.name for each in inputs]
     inside = [name for name in names if name and not name.startswith(("/", ".."))]
@@ -105,13 +105,13 @@ def directory_of(record: Record) -> Path:
 
 
 class Projects:
-    """For looking at runs of any project, wherever the command is given."""
+    """A cache of projects by directory, for commands such as `status` that look at runs of several."""
 
     def __init__(self) -> None:
         self._projects: dict[Path, Project] = {}
 
     def changed_since(self, record: Record) -> list[Input]:
-        """What cannot be found from here is not known to have changed."""
+        """The inputs that have changed since `record`. Those that cannot be found from here are left out."""
         directory = directory_of(record)
         if directory not in self._projects:
             self._projects[directory] = Project.at(directory)

@@ -14,7 +14,7 @@ from rlframe.runs import store
 Kind = Literal["module", "package", "file", "folder", "listing", "definition", "variable", "order", "source"]
 
 DECLARED: tuple[Kind, ...] = ("definition", "variable", "order", "source")
-"""The kinds that a command gives. The others are looked up on disk."""
+"""The kinds of input that a command gives. The others are looked up on disk."""
 DATA: tuple[Kind, ...] = ("file", "folder", "listing")
 
 _LABELS = {
@@ -28,20 +28,22 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Input:
+    """One module, package, file or variable that a run depends on, with a digest of its content."""
+
     kind: Kind
     name: str
     digest: str | None
-    """None for something that is not there. A version or a number stands for itself."""
+    """None if the input is missing. A package's version or a variable's number is stored as it is."""
     path: str | None = None
     """A module's file, or a package's distribution. Paths inside the project are relative to it."""
     sha256: str | None = None
-    """Of a module's bytes, whereas `digest` leaves out comments and formatting."""
+    """The hash of a module's exact bytes, whereas `digest` ignores comments and formatting."""
     is_on_import_path: bool = True
     """False for a module that is found only after the user's code has changed sys.path."""
     without: tuple[str, ...] = ()
     """The entries of a folder that the run wrote itself."""
     is_writable: bool = False
-    """A file that was opened for reading and writing. If it changes, the run is taken to have done that."""
+    """A file opened for both reading and writing. Any change to it is attributed to the run."""
 
     @property
     def key(self) -> tuple[Kind, str]:
@@ -49,7 +51,7 @@ class Input:
 
     @property
     def label(self) -> str:
-        """How a message names it."""
+        """The input's name in messages."""
         return _LABELS.get(self.kind, "{}").format(self.name)
 
     def is_same_as(self, other: "Input") -> bool:
@@ -72,7 +74,7 @@ def by_key(inputs: Iterable[Input]) -> Inputs:
 
 
 def conflicts(old: Inputs, new: Inputs) -> list[Input]:
-    """Those that differ, as `new` has them. What only one side has used is no conflict, but a variable is."""
+    """The inputs that differ, as `new` has them. Of those on one side only, just variables count."""
     found = [new[key] for key in new if key in old and not new[key].is_same_as(old[key])]
     found += [new[key] for key in new if key[0] == "variable" and key not in old]
     return found + [replace(old[key], digest=None) for key in old if key[0] == "variable" and key not in new]
@@ -85,11 +87,11 @@ def describe(changes: Iterable[Input], most: int = 4) -> str:
 
 @dataclass(frozen=True)
 class Edit:
-    """A change of inputs that a run trained across."""
+    """A change of inputs after which a run went on training."""
 
     changed: str
     step: int | None = None
-    """The checkpoint from which any_code=true went on. None for data that changed under the running run."""
+    """The checkpoint from which any_code=true resumed, or None if data changed during training."""
 
     @property
     def reason(self) -> str:
@@ -98,24 +100,26 @@ class Edit:
 
 @dataclass
 class Record:
+    """The content of inputs.jsonl."""
+
     project: str = field(default_factory=lambda: str(Path.cwd()))
     """The directory in which the command was given."""
     created: float = field(default_factory=time.time)
-    """When the command was given. The runs of one sweep share it."""
+    """When the command was given. The runs of one sweep share this time."""
     inputs: Inputs = field(default_factory=dict)
     expected: Inputs = field(default_factory=dict)
-    """The modules that its source may import. They stand in for `inputs` while it is queued or running."""
+    """The modules that the run's source may import. They are compared too while it is queued or running."""
     written: set[str] = field(default_factory=set)
-    """The paths that the run writes, which are therefore no inputs. A folder that it makes ends in /."""
+    """The paths that the run writes, which are therefore not inputs. A folder that it creates ends in /."""
     mixed: Inputs = field(default_factory=dict)
-    """Data of which the run has read two versions, so that no version is its input."""
+    """Data that changed while the run was reading it, so that no version of it matches the run."""
     edits: list[Edit] = field(default_factory=list)
     accepted: list[Inputs] = field(default_factory=list)
-    """Other inputs for which any_code=true has taken the finished run."""
+    """Other sets of inputs that any_code=true has accepted for the finished run."""
 
     @property
     def versions(self) -> list[Inputs]:
-        """Each set of inputs that this run is the result of."""
+        """Each set of inputs that this run counts as the result of."""
         unmatchable = {
             key: replace(each, digest=f"mixed at {self.created}") for key, each in self.mixed.items()
         }
@@ -129,12 +133,12 @@ class Record:
         return [each for each in self.inputs.values() if each.kind in kinds]
 
     def as_settings(self) -> dict[str, str | None]:
-        """Its variables and orders by dotted key, for tables and labels."""
+        """The run's variables and key orders by dotted key, for tables and labels."""
         variables = {f"env_set.{each.name}": each.digest for each in self.of_kind("variable")}
         return variables | {f"{each.name}.order": each.digest for each in self.of_kind("order")}
 
     def conflicts_with(self, other: "Record") -> list[Input]:
-        """Empty if the two runs can stand for the same code and data."""
+        """The inputs in which two runs differ, or [] if they count as having the same code and data."""
         return min((conflicts(theirs, ours) for ours in self.versions for theirs in other.versions), key=len)
 
     def has_other_code_than(self, other: "Record") -> bool:
@@ -144,6 +148,7 @@ class Record:
         return [edit for edit in self.edits if edit.step is not None and edit.step >= step]
 
     def apply(self, line: dict[str, Any]) -> None:
+        """Adds one parsed line of inputs.jsonl."""
         match line:
             case {"kind": _}:
                 each = Input.from_dict(line)

@@ -1,4 +1,7 @@
-"""Running a run's stored code, and noting each input in its record before it is used."""
+"""Recording each module, package and data file that a run uses, before it is used.
+
+Modules are seen through an import hook, and files through an audit hook.
+"""
 
 import json
 import logging
@@ -27,21 +30,13 @@ from rlframe.runs.inputs.record import DATA, Edit, Input, Kind, Record
 
 log = logging.getLogger(__name__)
 
-# Native libraries read these unseen, so such a file counts as soon as a module's source names it.
+# Native libraries read these formats without an audit event, so a file counts once source code names it.
 _READ_NATIVELY = (
-    ".xml",
-    ".mjcf",
-    ".urdf",
-    ".sdf",
-    ".sumocfg",
-    ".h5",
-    ".hdf5",
-    ".nc",
-    ".parquet",
-    ".onnx",
-    ".fmu",
+    *(".xml", ".mjcf", ".urdf", ".sdf", ".sumocfg"),
+    *(".h5", ".hdf5", ".nc", ".parquet", ".onnx", ".fmu"),
 )
-_MOST_OWN_FILES = 8  # in a folder of data. With more it is a folder of outputs.
+# A folder into which the run writes more files than this holds outputs, and is not an input.
+_MAX_FILES_WRITTEN = 8
 
 Access = Literal["read", "read and write", "write", "list", "make folder"]
 _EVENTS = frozenset(
@@ -50,15 +45,8 @@ _EVENTS = frozenset(
 )
 _CREATING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_CREAT
 _SYSTEM_FOLDERS = (
-    "/proc/",
-    "/sys/",
-    "/dev/",
-    "/etc/",
-    "/run/",
-    "/lib/",
-    "/usr/lib",
-    "/usr/share/",
-    "/usr/bin/",
+    *("/proc/", "/sys/", "/dev/", "/etc/"),
+    *("/run/", "/lib/", "/usr/lib", "/usr/share/", "/usr/bin/"),
 )
 _listener: Callable[[Access, str], None] | None = None
 _thread = threading.local()
@@ -68,7 +56,7 @@ _fallback: RunFolder | None = None
 
 @contextmanager
 def recording(folder: RunFolder, settings: Settings) -> Iterator[None]:
-    """Around training, with the run's variables set."""
+    """Wraps training: runs the stored code, and records its inputs. The run's variables must be set."""
     global _recorder
     recorder = Recorder(folder, Path(settings.output_dir))
     code, named = recorder.project.code, declared.named_modules(settings)
@@ -86,32 +74,32 @@ def recording(folder: RunFolder, settings: Settings) -> Iterator[None]:
             for path in sorted(paths):
                 recorder.note_data("folder" if Path(path).is_dir() else "file", path)
             if paths or definitions or is_given(settings.env.id):
-                listen(recorder.note_access)
+                _listen(recorder.note_access)
             yield
         finally:
-            listen(None)
+            _listen(None)
             _recorder = None
 
 
 @contextmanager
 def using_stored_code(code: Code, settings: Settings) -> Iterator[None]:
-    """As `recording` without a record, for a trial build. `code` gains the modules that it lacked."""
+    """Like `recording`, but records nothing. For a sweep's preflight; `code` gains any missing modules."""
     outdated = _outdated(code, _loaded_modules(code, declared.named_modules(settings)))
     with importing_from(StoredCodeFinder(code), outdated):
         yield
 
 
 def fall_back_on_stored_code(folder: RunFolder) -> None:
-    """For using a saved model where some of the user's modules are missing."""
+    """Lets a saved model load where some of the user's modules are missing, by using the stored ones."""
     global _fallback
     if _recorder is None:
-        with suppress(RlframeError, OSError):  # today's modules may well do
+        with suppress(RlframeError, OSError):  # the modules on disk may be enough
             fall_back_on(Project.stored_in(folder).code)
             _fallback = folder
 
 
 def state_for_a_worker() -> str:
-    """What a new interpreter needs in order to import and record as this process does."""
+    """The argument for `set_up_worker`, with which a new process imports and records as this one does."""
     if _recorder:
         return json.dumps([str(_recorder.folder.path), str(_recorder.outputs)])
     return json.dumps([str(_fallback.path)] if _fallback else [])
@@ -123,30 +111,30 @@ def set_up_worker(state: str) -> None:
         case [folder, outputs]:
             _recorder = Recorder(RunFolder(folder), Path(outputs))
             sys.meta_path.insert(0, StoredCodeFinder(_recorder.project.code, _recorder.note_module))
-            listen(_recorder.note_access)
+            _listen(_recorder.note_access)
         case [folder]:
             fall_back_on_stored_code(RunFolder(folder))
 
 
 def note_env_package(module: str) -> None:
-    """For the module behind a registered env id, which no setting names."""
+    """Records the package behind a registered env id, which no setting names."""
     if _recorder:
         _recorder.note_packages([module])
 
 
 def current_record() -> Record:
-    """That of the run which is training in this process."""
+    """The record of the run that is training in this process."""
     return _recorder.refreshed() if _recorder else Record()
 
 
 def inherit(twin: Record, edit: Edit | None) -> None:
-    """A run that starts from its twin's last checkpoint is the result of the twin's inputs too."""
+    """Adds the inputs of the shorter run whose last checkpoint this run starts from."""
     if _recorder:
         _recorder.inherit(twin, edit)
 
 
 def check_data() -> None:
-    """Finds the changes to data that no second `open` would show."""
+    """Finds the changes to data that raise no audit event, as in folders and natively read files."""
     if _recorder:
         _recorder.check_data()
 
@@ -157,16 +145,20 @@ def data_changed_in_mid_run() -> list[str]:
 
 
 class Recorder:
-    """The trainer, its env workers and its evaluation envs each have one, and all append to one file."""
+    """Appends to a run's inputs.jsonl. Each of the run's processes has its own recorder."""
 
     def __init__(self, folder: RunFolder, outputs: Path) -> None:
         self.folder, self.outputs, self.project = folder, outputs, Project.stored_in(folder)
         self._record, self._bytes_read = Record(), 0
         self._seen: dict[tuple[Kind, str], tuple[int, int] | None] = {}
-        """The size and time that each path had when this process last looked at it."""
+        """Each path's size and modification time when this process last checked it."""
 
     def note_module(self, name: str, file: Path, is_loaded: bool = False) -> None:
-        """A module that the calling program has loaded has opened its files already, unseen."""
+        """Records a module with the packages and data files that its source names.
+
+        A module that `is_loaded` has already opened its files unobserved, so any file that its top level
+        names counts.
+        """
         code = self.project.code
         if ("module", name) not in self.refreshed().inputs:
             code.find(name)
@@ -180,7 +172,7 @@ class Recorder:
         for text in sorted(texts | (named.texts_at_import if is_loaded else set())):
             for path in filter(os.path.isfile, (text, f"{file.parent}/{text}")):
                 self.note_data("file", path)
-        listen(self.note_access)
+        _listen(self.note_access)
 
     def note_packages(self, modules: Iterable[str]) -> None:
         for name in sorted({module.partition(".")[0] for module in modules}):
@@ -223,7 +215,7 @@ class Recorder:
                 self._compare(data)
 
     def refreshed(self) -> Record:
-        """With the lines that any process has added."""
+        """The record, including the lines that other processes have added."""
         text = _read_from(self.folder.inputs_file, start := self._bytes_read)
         whole_lines = text[: text.rfind(b"\n") + 1]
         self._bytes_read = start + len(whole_lines)
@@ -231,6 +223,7 @@ class Recorder:
         return self._record
 
     def _compare(self, known: Input) -> None:
+        """Records a change to data that the run has already read."""
         now = replace(known, digest=self.project.data_digest(known))
         if now.is_same_as(self._record.mixed.get(known.key, known)):
             return
@@ -242,6 +235,7 @@ class Recorder:
         self._append({"mixed": now.to_dict()}, {"edit": asdict(Edit(known.label))})
 
     def _note_write(self, path: str, is_folder: bool) -> None:
+        """Records a path as an output, and takes it out of the inputs that contain it."""
         name = self._name_of(path)
         if name is None or (written := f"{name}/" if is_folder else name) in self._record.written:
             return
@@ -252,7 +246,7 @@ class Recorder:
             is_read = any(
                 _is_inside(file.name, folder.name) for file in record.of_kind("file") if file.name != name
             )
-            if not is_read or len(folder.without) >= _MOST_OWN_FILES:
+            if not is_read or len(folder.without) >= _MAX_FILES_WRITTEN:
                 no_inputs.append(folder.key)
             elif name != folder.name:  # such as a cache beside the data
                 rest = replace(folder, without=(*folder.without, name.removeprefix(f"{folder.name}/")))
@@ -260,14 +254,14 @@ class Recorder:
         self._append({"written": written, "no_inputs": no_inputs}, *lines)
 
     def _name_of(self, path: str) -> str | None:
-        """None for what is no data: the run's own folder, a module, and a folder that holds the project."""
+        """The name for a path in the record. None for modules, the run's files and its parent folders."""
         code, full = self.project.code, Path(os.path.abspath(path))  # noqa: PTH100
         is_own = full.is_relative_to(self.folder.path) or full.is_relative_to(self.outputs / ".sweeps")
-        is_around = any(each.is_relative_to(full) for each in (code.project, self.folder.path))
+        is_ancestor = any(each.is_relative_to(full) for each in (code.project, self.folder.path))
         is_module = full in code.files and any(
             each.path == code.name_of(full) for each in self._record.of_kind("module")
         )
-        if is_own or is_around or is_module or not is_data(str(full)):
+        if is_own or is_ancestor or is_module or not _is_data(str(full)):
             return None
         is_relative = not Path(path).is_absolute() and Path.cwd() == code.project
         return secrets.conceal(os.path.normpath(path) if is_relative else code.name_of(full))
@@ -302,7 +296,7 @@ def _is_inside(name: str, folder: str) -> bool:
 
 
 def _loaded_modules(code: Code, named: Iterable[str]) -> dict[str, Path]:
-    """Those of the run's modules that the calling program has imported, so that the run will not."""
+    """The run's modules that the calling program has already imported, which the import hook will not see."""
     modules = code.imported_by(named)
     if any(code.references_of(*each).imports_by_computed_name for each in modules.items()):
         others = (name for name in list(sys.modules) if is_users(loaded_file(name)) and "main__" not in name)
@@ -311,7 +305,7 @@ def _loaded_modules(code: Code, named: Iterable[str]) -> dict[str, Path]:
 
 
 def _outdated(code: Code, loaded: dict[str, Path]) -> list[str]:
-    """All of them if one is not the run's own version, since they refer to each other."""
+    """The loaded modules to import again: all, as they refer to each other, if any differs from the run's."""
     for name, file in loaded.items():
         on_disk = loaded_file(name)
         if file in code.files and (not on_disk or store.read_if_there(on_disk) != code.files[file]):
@@ -319,16 +313,19 @@ def _outdated(code: Code, loaded: dict[str, Path]) -> list[str]:
     return []
 
 
-def listen(listener: Callable[[Access, str], None] | None) -> None:
-    """It hears of every write, and of the reads that the user's code makes. None ends the listening."""
+# The audit hook. Reads by native libraries, such as MuJoCo or HDF5, raise no audit event.
+
+
+def _listen(listener: Callable[[Access, str], None] | None) -> None:
+    """Reports every write, and each read by the user's code, to `listener`. None stops the reports."""
     global _listener
     _listener = listener
     if listener:
         _add_hook()
 
 
-def is_data(path: str) -> bool:
-    """Whether an absolute path may be the user's, rather than the system's or an installed package's."""
+def _is_data(path: str) -> bool:
+    """Whether an absolute path may be the user's data, and not the system's or an installed package's."""
     home = os.path.expanduser("~")  # noqa: PTH111
     is_a_setting = path.startswith(f"{home}/.config/") or (
         path.rpartition("/.")[0] == home and "/" not in path[len(home) + 1 :]
@@ -339,7 +336,7 @@ def is_data(path: str) -> bool:
 
 @cache
 def _add_hook() -> None:
-    """Python cannot remove a hook, and calls it for every `id`, so its first test has to be quick."""
+    """Installs the audit hook once. It cannot be removed and runs very often, so its first test is cheap."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS and _listener and not getattr(_thread, "is_in_hook", False):
@@ -364,7 +361,7 @@ def _report(
             access = "read and write"
         case "sqlite3.connect":
             access = "read and write"
-        case "exec":  # of a file that is loaded by its path, perhaps from its cached bytecode
+        case "exec":  # a file loaded by its path, perhaps from cached bytecode
             paths = [getattr(arguments[0], "co_filename", None)]
         case "os.listdir" | "os.scandir":
             access = "list"
@@ -375,14 +372,16 @@ def _report(
     for path in (os.fsdecode(each) for each in paths if isinstance(each, str | bytes | os.PathLike)):
         if event in ("exec", "ctypes.dlopen", "sqlite3.connect") and not Path(path[:4000]).is_file():
             continue
-        if not is_data(os.path.abspath(path)):  # noqa: PTH100
+        if not _is_data(os.path.abspath(path)):  # noqa: PTH100
             continue
-        if access in ("write", "make folder") or _is_for_the_user(frame, through_libraries=access != "list"):
+        if access in ("write", "make folder") or _is_called_by_user(
+            frame, through_libraries=access != "list"
+        ):
             listener(access, path)
 
 
-def _is_for_the_user(frame: FrameType | None, *, through_libraries: bool) -> bool:
-    """Whether the user's code led here, with neither rlframe nor an import in between."""
+def _is_called_by_user(frame: FrameType | None, *, through_libraries: bool) -> bool:
+    """Whether the user's code made this access, with neither rlframe nor an import in between."""
     is_in_a_pool = False
     while frame:
         file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))

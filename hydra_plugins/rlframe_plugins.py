@@ -1,6 +1,6 @@
-"""rlframe's sweepers and launchers, as Hydra finds them.
+"""The sweepers and launchers that Hydra discovers.
 
-Every Hydra application imports this module, so each class imports its work from rlframe only when it is used.
+Every Hydra application imports this module, so each class imports rlframe only when it is used.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,16 @@ from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 from omegaconf import DictConfig
 
 
-class _Configured:
+class _Plugin:
     def __init__(self, **options: Any) -> None:
-        """The options are read from the config, where an error can name their keys."""
+        """The options are validated later, from the config, so that an error can name its key."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._setup = hydra_context, task_function, config
 
 
-class GridSweeper(_Configured, Sweeper):
-    """hydra/sweeper=grid: every combination, without the runs that are finished or in other hands."""
+class GridSweeper(_Plugin, Sweeper):
+    """hydra/sweeper=grid: trains every combination, except runs that are finished, running or queued."""
 
     def sweep(self, arguments: list[str]) -> None:
         from rlframe.sweeps.grid import sweep_grid
@@ -36,7 +36,7 @@ class GridSweeper(_Configured, Sweeper):
         sweep_grid(*self._setup, arguments)
 
 
-class OptunaSweeper(_Configured, Sweeper):
+class OptunaSweeper(_Plugin, Sweeper):
     """hydra/sweeper=optuna: a study that resumes, and prunes weak trials."""
 
     def sweep(self, arguments: list[str]) -> None:
@@ -56,7 +56,7 @@ class SlurmOptions(SlurmQueueConf):
 ConfigStore.instance().store("slurm", SlurmOptions, "hydra/launcher/base", "hydra.launcher", "rlframe")
 
 
-class SlurmLauncher(_Configured, Launcher):
+class SlurmLauncher(_Plugin, Launcher):
     """hydra/launcher=slurm: a job array whose jobs save and requeue themselves."""
 
     cluster = "slurm"
@@ -68,7 +68,7 @@ class SlurmLauncher(_Configured, Launcher):
 
 
 class SubmititLocalLauncher(SlurmLauncher):
-    """hydra/launcher=submitit_local: the same on this machine, with every job at once."""
+    """hydra/launcher=submitit_local: submitit's jobs on this machine, all at once."""
 
     cluster = "local"
 

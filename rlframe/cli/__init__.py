@@ -1,1 +1,1 @@
-"""The command line: one module a verb, and terminal output."""
+"""The command line: a module for each verb, the Hydra application, and terminal output."""

@@ -1,4 +1,4 @@
-"""rlframe as a Hydra application: the task that each of Hydra's jobs runs, and starting those jobs."""
+"""rlframe as a Hydra application: launching one run or a sweep, and the task that each Hydra job runs."""
 
 import logging
 import os
@@ -39,20 +39,20 @@ log = logging.getLogger(__name__)
 
 
 def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun: bool | None) -> Path | None:
-    """Runs a sweep, or one job, whose folder it returns. With `multirun=None`, hydra.mode decides."""
+    """Trains one run and returns its folder, or runs a sweep. With `multirun=None`, hydra.mode decides."""
     import_from_working_directory()
     typed, overrides = overrides, [AS_RLFRAME, *overrides]
     with ignoring_output_errors(), printing_messages(), _explaining_hydras_errors(typed):
         with composing(typed):
             config = hydra.compose_config(config_name, first_job(overrides), RunMode.RUN)
-        corrections = _keeping_to_the_run_folder(config)
+        corrections = _undo_directory_settings(config)
         if multirun or (multirun is None and config.hydra.mode == RunMode.MULTIRUN):
             if str(config.hydra.sweeper.get("_target_")).endswith(".BasicSweeper"):
                 check_sweep(parse(typed, hydra.config_loader))
             refuse_minimising(config.hydra.sweeper, typed)
-            if _is_silenced_sweeper(config):
+            if _needs_hydra_logging(config):
                 overrides.insert(1, "hydra/hydra_logging=default")  # before the user's, which still win
-            task = Task(project=None if _has_own_sweeper(config) else _project_now(config))
+            task = Task(project=None if _has_own_sweeper(config) else _read_project(config))
             hydra.multirun(config_name, task, [*overrides, *corrections, "hydra.mode=MULTIRUN"])
             return None
         _refuse_settings_of_a_sweep(typed)
@@ -72,22 +72,22 @@ class Task:
 
     submitter: Submitter = field(default_factory=Submitter)
     project: Project | None = None
-    """The code as it was when a sweep began, for sweepers that do not store it with their runs."""
+    """The code at the start of the sweep, for other sweepers. rlframe's own store it with each run."""
     last_run: Path | None = None
 
     def __call__(self, config: DictConfig) -> float | None:
         """Returns the objective for a sweeper: the last evaluation's return, or else that of training."""
-        self.submitter.stand_in_for()
-        assignment = current_assignment.get()
-        folder, status = (
-            (assignment.folder, assignment.run()) if assignment else train_config(config, self.project)
-        )
+        self.submitter.apply_to_this_process()
+        if assignment := current_assignment.get():
+            folder, status = assignment.folder, assignment.run()
+        else:
+            folder, status = train_config(config, self.project)
         self.last_run = folder.path
         return status.train_return if status.eval_return is None else status.eval_return
 
 
 def train_config(config: DictConfig, project: Project | None = None) -> tuple[RunFolder, Status]:
-    """Trains, resumes or finds finished the run of a composed config."""
+    """Trains or resumes the run that a composed config names, unless it has finished."""
     job, assignment = checked_job(config), current_assignment.get()
     if assignment and run_id(job.settings) == run_id(assignment.folder.read_settings()):
         return assignment.folder, assignment.run()  # the user's own script, under one of rlframe's sweepers
@@ -96,8 +96,8 @@ def train_config(config: DictConfig, project: Project | None = None) -> tuple[Ru
     project.look_at_data_again()
     is_in_a_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
     found = find_run(job, project)
-    # Another sweeper may well ask for one run twice in a batch, and it needs a score for both.
-    while is_in_a_sweep and _waited_for(found.folder):
+    # Another sweeper may ask for the same run twice in one batch, and needs a score for both jobs.
+    while is_in_a_sweep and _wait_if_held(found.folder):
         if (after := find_run(job, project)).folder.path == found.folder.path:
             job = replace(job, settings=job.settings.model_copy(update={"restart": False}))
         found = after
@@ -107,7 +107,8 @@ def train_config(config: DictConfig, project: Project | None = None) -> tuple[Ru
         return found.folder, run_job(job, found.folder, show, project)
 
 
-def _waited_for(folder: RunFolder) -> bool:
+def _wait_if_held(folder: RunFolder) -> bool:
+    """Waits while another process trains the run. Returns whether one did."""
     if holder := folder.holder():
         log.info(f"Waiting for {holder}, which is training {folder}.")
         while folder.holder():
@@ -115,7 +116,7 @@ def _waited_for(folder: RunFolder) -> bool:
     return holder is not None
 
 
-def _project_now(first_job: DictConfig) -> Project:
+def _read_project(first_job: DictConfig) -> Project:
     project = Project.at(Path.cwd())
     with suppress(UsageError):  # the sweeper may yet fill in what this config lacks
         project.read_code_of(checked_job(first_job).settings)
@@ -124,7 +125,7 @@ def _project_now(first_job: DictConfig) -> Project:
 
 @contextmanager
 def _explaining_hydras_errors(overrides: Sequence[str]) -> Iterator[None]:
-    """As `composing` does, but an error from within the task may be the user's, and keeps its traceback."""
+    """Turns Hydra's errors into usage errors. One from inside the task keeps its traceback for the user."""
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
@@ -134,8 +135,8 @@ def _explaining_hydras_errors(overrides: Sequence[str]) -> Iterator[None]:
             raise
 
 
-def _keeping_to_the_run_folder(config: DictConfig) -> list[str]:
-    """The overrides that undo the settings by which Hydra would choose another folder."""
+def _undo_directory_settings(config: DictConfig) -> list[str]:
+    """Overrides that undo any setting by which Hydra would use another directory than the run's folder."""
     overrides = []
     if config.hydra.job.chdir:
         log.warning("hydra.job.chdir has no effect: rlframe stays in the directory that holds your modules.")
@@ -150,8 +151,8 @@ def _keeping_to_the_run_folder(config: DictConfig) -> list[str]:
     return overrides
 
 
-def _is_silenced_sweeper(config: DictConfig) -> bool:
-    """Sweepers other than rlframe's report their progress and their best trial through Hydra's log."""
+def _needs_hydra_logging(config: DictConfig) -> bool:
+    """Whether the sweeper is not rlframe's and Hydra's log is off. Such sweepers report through that log."""
     return not _has_own_sweeper(config) and config.hydra.runtime.choices["hydra/hydra_logging"] == "none"
 
 
@@ -171,7 +172,7 @@ def _folder_of(config: DictConfig) -> Path:
 
 
 def _run_folder(*, _root_: DictConfig) -> str:
-    """Hydra makes this folder before the task can say what is wrong, so bad input gets the current one."""
+    """Resolves ${run_folder:}. Hydra creates the folder before the task can fail, so bad input gives "."."""
     try:
         path = _folder_of(_root_)
         nearest = next(folder for folder in (path, *path.parents) if folder.exists())

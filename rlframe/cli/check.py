@@ -30,7 +30,8 @@ The exit code is 0 if all is well, 1 if not, and 2 for bad input."""
 
 def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        return print(_HELP)
+        print(_HELP)
+        return
     flags, overrides = parse_command_line(arguments)
     if flags.multirun or flags.cfg or flags.info:
         raise UsageError(
@@ -52,12 +53,11 @@ def main(arguments: list[str]) -> None:
             print(f"  {verdict.outcome:<5} {name:<21}{textwrap.indent(text, ' ' * 29).lstrip()}", flush=True)
     if failures:
         raise RunError(f"{plural(failures, 'check')} failed.")
-    return print(
-        "No check failed, and a resume was exact. The rehearsal covered only the first few episodes."
-    )
+    print("No check failed, and a resume was exact. The rehearsal covered only the first few episodes.")
 
 
 def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
+    """Runs the checks in order, and yields each one's name and verdict. Stops once the rest must fail."""
     from rlframe.envs.copies import choose_workers
     from rlframe.envs.factory import make_recipe
     from rlframe.envs.trials import Verdict, check_api, check_repeats
@@ -69,8 +69,8 @@ def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
     except UsageError:
         raise
     except Exception as error:
-        told = getattr(error, "__notes__", None) or traceback.format_exception_only(error)
-        yield "API", Verdict("FAIL", "\n".join(told).removeprefix(WORKER_NOTE))
+        lines = getattr(error, "__notes__", None) or traceback.format_exception_only(error)
+        yield "API", Verdict("FAIL", "\n".join(lines).removeprefix(WORKER_NOTE))
         return
     yield "API", trial.verdict
     if trial.verdict.outcome == "FAIL":

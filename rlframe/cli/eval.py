@@ -1,4 +1,4 @@
-"""`eval`: score, watch or film a saved policy."""
+"""`eval`: score a saved policy, watch it, or record a video of it."""
 
 import argparse
 import json
@@ -42,11 +42,9 @@ def main(arguments: list[str]) -> None:
     named, model = run_and_model(options.run)
     if model and options.model:
         raise UsageError(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
-    options.model, is_own = (
-        model or options.model,
-        model or named.is_a_copied_model or named.status_file.exists(),
-    )
-    zip_file = None if is_own else _foreign_zip(options)
+    options.model = model or options.model
+    is_rlframes = model or named.is_a_copied_model or named.status_file.exists()
+    zip_file = None if is_rlframes else _foreign_zip(options)
     runs = [named] if model or zip_file or named.is_a_copied_model else find_runs(options.run)
     if not runs:
         raise UsageError(f"There is no run in {options.run}. `python -m rlframe status` lists the runs.")
@@ -62,19 +60,7 @@ def main(arguments: list[str]) -> None:
             raise UsageError(f"{options.run} holds {len(runs)} runs, and one can be shown. Name its folder.")
         options.env_kwargs["render_mode"] = prepare_rendering(to_file=bool(options.video))
 
-    results = []
-    for run in runs:
-        try:
-            # Envs and pygame print, and stdout may be JSON.
-            with redirect_stdout(sys.stderr), env_override({} if zip_file else run.read_env_set()):
-                results.append(_evaluate_foreign(zip_file, options) if zip_file else _evaluate(run, options))
-        except RlframeError as error:
-            if len(runs) == 1:
-                raise
-            log.warning(f"Skipped {run}: {error}")
-            continue
-        if not options.json:
-            print(_describe(run, results[-1]), flush=True)
+    results = _evaluate_each(runs, zip_file, options)
     if options.json:
         is_one_run = runs[0].path == named.path
         print(json.dumps(results[0] if is_one_run else results))
@@ -126,23 +112,25 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("--video and --watch show one model in one env")
     if options.seed < 0:
         parser.error("--seed cannot be negative")
-    options.env_kwargs = dict(map(_env_kwarg, options.env_kwarg))
+    options.env_kwargs = dict(map(_parse_env_kwarg, options.env_kwarg))
     return options
 
 
 def _foreign_zip(options: argparse.Namespace) -> Path | None:
+    """The SB3 .zip that RUN names, directly or as an RL Zoo folder. None if there is none."""
     path = user_path(options.run)
-    path = path if path.exists() else Path(f"{path}.zip")  # which SB3 adds when it saves
+    path = path if path.exists() else Path(f"{path}.zip")  # SB3's `save` adds this suffix
     if not (found := find_zip(path)).is_file():
         return None
     best = found.with_name("best_model.zip")
-    if options.model and not (path.is_dir() and options.model in ("final", *["best"] * best.is_file())):
+    models = ("final", "best") if best.is_file() else ("final",)
+    if options.model and not (path.is_dir() and options.model in models):
         raise UsageError(f"{options.run} has no model {options.model}. Name the .zip, and leave out --model.")
     return best if path.is_dir() and best.is_file() and options.model != "final" else found
 
 
-def _env_kwarg(text: str) -> tuple[str, Any]:
-    """Values read as they do in training's overrides."""
+def _parse_env_kwarg(text: str) -> tuple[str, Any]:
+    """Parses KEY=VALUE as a Hydra override."""
     try:
         override = OverridesParser.create().parse_override(text)
         if not override.is_sweep_override():
@@ -152,13 +140,33 @@ def _env_kwarg(text: str) -> tuple[str, Any]:
     raise UsageError(f"--env-kwarg {text}: write it as KEY=VALUE, as in g=9.81 or 'sizes=[1,2]'.")
 
 
+def _evaluate_each(
+    runs: list[RunFolder], zip_file: Path | None, options: argparse.Namespace
+) -> list[dict[str, Any]]:
+    """Among several runs, one that cannot be scored is skipped with a warning."""
+    results = []
+    for run in runs:
+        try:
+            # Envs and pygame print, and stdout may be JSON.
+            with redirect_stdout(sys.stderr), env_override({} if zip_file else run.read_env_set()):
+                results.append(_evaluate_foreign(zip_file, options) if zip_file else _evaluate(run, options))
+        except RlframeError as error:
+            if len(runs) == 1:
+                raise
+            log.warning(f"Skipped {run}: {error}")
+            continue
+        if not options.json:
+            print(_describe(run, results[-1]), flush=True)
+    return results
+
+
 def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
     from rlframe.policy.files import find_policy, saved_policies
     from rlframe.results.held_out import choose_policy
     from rlframe.results.scores import save_held_out_score
 
     extras: dict[str, Any] = {}
-    settings, how = run.read_settings(), _how(options)
+    settings, eval_options = run.read_settings(), _eval_options(options)
     fall_back_on_stored_code(run)
     changed = Projects().changed_since(run.read_inputs())
     if changed and (options.save or options.promote):
@@ -167,7 +175,7 @@ def _evaluate(run: RunFolder, options: argparse.Namespace) -> dict[str, Any]:
             "Leave out --save and --promote, or first repeat the run's command with any_code=true."
         )
     if options.model == "all":
-        policy, extras["candidates"] = choose_policy(run, how, options.promote)
+        policy, extras["candidates"] = choose_policy(run, eval_options, options.promote)
     else:
         policy = find_policy(run, options.model)
     name = (
@@ -187,7 +195,7 @@ def _evaluate_foreign(zip_file: Path, options: argparse.Namespace) -> dict[str, 
 
     env, keys = saved_env(zip_file), set(map(key_of, options.overrides))
     if others := [key for key in keys if not is_under(key, "env", "algo._target_") and key != "algo"]:
-        raise UsageError(f"{others[0]} has no effect on a saved model. Only algo and the env settings have.")
+        raise UsageError(f"{others[0]} has no effect on a saved model. Only algo and env.* can be set.")
     if not (env.get("id") or keys & {"env", "env.id"}):
         raise UsageError(f"{zip_file} does not say which env it was trained in. Add env.id=ID.")
     if "env" in keys:
@@ -203,7 +211,7 @@ def _evaluate_foreign(zip_file: Path, options: argparse.Namespace) -> dict[str, 
     return result | {"env": settings.env.id} | statistics | _score(settings, policy, options)
 
 
-def _how(options: argparse.Namespace) -> "EvalOptions":
+def _eval_options(options: argparse.Namespace) -> "EvalOptions":
     from rlframe.algos.devices import check_device
     from rlframe.results.held_out import EvalOptions
 
@@ -220,9 +228,10 @@ def _score(settings: Settings, policy: Any, options: argparse.Namespace) -> dict
     if options.video or options.watch:
         check_renders(settings.env)
     if not options.video:
-        return score_held_out(settings, policy, _how(options))
+        return score_held_out(settings, policy, _eval_options(options))
     with recording_video(options.video) as add_frame:
-        return score_held_out(settings, policy, _how(options), add_frame) | {"video": str(options.video)}
+        result = score_held_out(settings, policy, _eval_options(options), add_frame)
+    return result | {"video": str(options.video)}
 
 
 def _describe(run: RunFolder, result: dict[str, Any]) -> str:
@@ -232,7 +241,9 @@ def _describe(run: RunFolder, result: dict[str, Any]) -> str:
         " (95% interval {} to {})".format(*map(number, result["interval"])) if result["interval"] else ""
     )
     actions = "deterministic" if result["deterministic"] else "stochastic"
-    rows = [(f"step {each['step']:,}", _candidate(each, number)) for each in result.get("candidates", [])]
+    rows = [
+        (f"step {each['step']:,}", _describe_candidate(each, number)) for each in result.get("candidates", [])
+    ]
     rows += [
         ("model", f"{result['model']}, from step {result['step']:,}"),
         (
@@ -261,7 +272,7 @@ def _describe(run: RunFolder, result: dict[str, Any]) -> str:
     return "\n".join([str(run), *(f"  {name:<{width}}  {text}" for name, text in rows)])
 
 
-def _candidate(record: dict[str, Any], number: Callable[[float], str]) -> str:
+def _describe_candidate(record: dict[str, Any], number: Callable[[float], str]) -> str:
     metrics = (f"{name} {_format_metric(value)}" for name, value in record.get("metrics", {}).items())
     return "  ".join([number(record["mean_return"]), *metrics])
 

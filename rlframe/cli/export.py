@@ -1,6 +1,7 @@
 """`export`: a run's policy as ONNX, or its replay buffer as an .npz, a Minari dataset or an SB3 .pkl."""
 
 import argparse
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +38,10 @@ def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     out, kind = _destination(options)
     import_from_working_directory()  # a buffer that was saved whole may refer to the user's modules
-    return _export_policy(options, out) if kind == "onnx" else _export_buffer(options, out, kind)
+    if kind == "onnx":
+        _export_policy(options, out)
+    else:
+        _export_buffer(options, out, kind)
 
 
 def _export_policy(options: argparse.Namespace, out: Path) -> None:
@@ -50,7 +54,7 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
         raise UsageError(f"{options.run} names a model already. Leave out --model, or name the run's folder.")
     run = _only_run_in(run)
     settings, policy = run.read_settings(), find_policy(run, named or options.model)
-    facts = {
+    metadata = {
         "run": run_id(settings),
         "step": str(policy.step),
         "algo": settings.algo.name,
@@ -58,20 +62,19 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
     }
     fall_back_on_stored_code(run)
     with env_override(run.read_env_set()):
-        content, ports, checked = export_policy(Agent(policy, settings, "cpu", run), facts)
+        content, inputs, checked = export_policy(Agent(policy, settings, "cpu", run), metadata)
     with writing_output(out) as temporary:
         temporary.write_bytes(content)
     print(f"Wrote the policy of step {policy.step:,} to {out}, and checked {checked} actions in onnxruntime.")
-    for name, port in ports.items():
-        state = f": zeros at an episode's start, and then the output next_{name}" * port.is_state
-        print(
-            f"  input   {printable(name)} {port.dtype}[{', '.join(map(str, ['batch', *port.shape]))}]{state}"
-        )
+    for name, spec in inputs.items():
+        state = f": zeros at an episode's start, and then the output next_{name}" if spec.is_state else ""
+        shape = ", ".join(map(str, ["batch", *spec.shape]))
+        print(f"  input   {printable(name)} {spec.dtype}[{shape}]{state}")
     print("  output  action")
     if settings.env.wrappers or settings.env.atari:
         wrappers = "env.wrappers" if settings.env.wrappers else "Atari's preprocessing"
         print(f"Note: the file takes observations, and gives actions, as the env has them after {wrappers}.")
-    if any("Normalize" in wrapper["_target_"] for wrapper in settings.env.wrappers):
+    if any(wrapper["_target_"].endswith(".NormalizeObservation") for wrapper in settings.env.wrappers):
         print(
             "Note: a wrapper's running statistics are not saved, and not in the file. Use env.normalize=true."
         )
@@ -87,7 +90,7 @@ def _only_run_in(folder: RunFolder) -> RunFolder:
 
 
 def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
-    run, dataset = _read(options)
+    run, dataset = _read_buffer(options)
     if dataset.ends_are_ambiguous:
         with env_override(run.folder.read_env_set()):  # the run had handle_timeout_termination=false
             dataset.infer_truncations(make_recipe(run.settings.env).max_episode_steps)
@@ -98,7 +101,7 @@ def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
             _shape_as_spaces(dataset, run)
             write_npz(temporary, dataset.in_env_units())
         else:
-            name = options.out.removeprefix(MINARI_PREFIX) if _is_id(options.out) else out.name
+            name = options.out.removeprefix(MINARI_PREFIX) if _is_minari_id(options.out) else out.name
             _write_minari(temporary, dataset, run, name)
     amount = f"{len(dataset):,} transitions in {dataset.breaks.sum():,} episodes"
     print(f"Wrote {amount} (step {run.step:,}) to {out}")
@@ -106,20 +109,20 @@ def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
         print(f"Note: {note}")
 
 
-def _read(options: argparse.Namespace) -> tuple[SourceRun, Dataset]:
+def _read_buffer(options: argparse.Namespace) -> tuple[SourceRun, Dataset]:
+    """Reads the buffer of the newest checkpoint, and tries again if a live run deletes that meanwhile."""
     named = _only_run_in(RunFolder(options.run)).path
     source = Source(**pin_run(named, "export"))
     while True:
         try:
             with about(options.run):
                 run = SourceRun(source, may_be_live=True)
-                return run, run.read_buffer(
-                    options.size and options.size - options.size % _envs(options, run)
-                )
+                size = options.size and options.size - options.size % _env_count(options, run)
+                return run, run.read_buffer(size)
         except UsageError:
             tried, source = source, Source(**pin_run(named, "export"))
             if source == tried or RunFolder(source.path).checkpoint(tried.step or 0).is_dir():
-                raise  # otherwise a live run has dropped that checkpoint, and has a newer one
+                raise
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -141,13 +144,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _is_id(out: str) -> bool:
+def _is_minari_id(out: str) -> bool:
     return out.startswith(MINARI_PREFIX)
 
 
 def _destination(options: argparse.Namespace) -> tuple[Path, str]:
-    out = minari_folder(options.out) if _is_id(options.out) else Path(options.out).expanduser()
-    kind = options.format or ("minari" if _is_id(options.out) else _FORMAT_OF_SUFFIX.get(out.suffix.lower()))
+    """Returns the path and the format to write, and refuses options that do not suit the format."""
+    out = minari_folder(options.out) if _is_minari_id(options.out) else Path(options.out).expanduser()
+    kind = options.format or (
+        "minari" if _is_minari_id(options.out) else _FORMAT_OF_SUFFIX.get(out.suffix.lower())
+    )
     if kind is None:
         raise UsageError(
             f"--out {out}: end it in .onnx, .npz or .pkl, name a folder for Minari, or add --format."
@@ -168,7 +174,8 @@ def _destination(options: argparse.Namespace) -> tuple[Path, str]:
     return out, kind
 
 
-def _envs(options: argparse.Namespace, run: SourceRun) -> int:
+def _env_count(options: argparse.Namespace, run: SourceRun) -> int:
+    """The number of envs that the exported buffer is laid out for."""
     envs = (options.n_envs or run.settings.env.n) if options.format == "pkl" else 1
     if options.size and options.size < envs:
         raise UsageError(f"--size {options.size} is less than one transition for each of {envs} envs.")
@@ -176,8 +183,10 @@ def _envs(options: argparse.Namespace, run: SourceRun) -> int:
 
 
 def _write_pickle(path: Path, dataset: Dataset, run: SourceRun, options: argparse.Namespace) -> None:
-    envs = _envs(options, run)
-    rows = options.size // envs if options.size else -(-run.buffer_rows()[1] * run.settings.env.n // envs)
+    envs = _env_count(options, run)
+    rows = (
+        options.size // envs if options.size else math.ceil(run.buffer_rows()[1] * run.settings.env.n / envs)
+    )
     with about(f"A .pkl with room for {rows * envs:,} transitions (--size)"):
         packing = write_sb3_pickle(path, dataset, run.settings, run.spaces(), envs, rows)
     dataset.notes.append(
@@ -185,7 +194,8 @@ def _write_pickle(path: Path, dataset: Dataset, run: SourceRun, options: argpars
     )
     if packing.cuts or packing.repeats:
         dataset.notes.append(
-            f"levelling its columns took {packing.cuts:,} cuts and {packing.repeats:,} repeats."
+            f"to give all envs the same number of rows, episodes are cut in {packing.cuts:,} places "
+            f"and {packing.repeats:,} transitions are repeated."
         )
 
 
@@ -202,7 +212,7 @@ def _write_minari(path: Path, dataset: Dataset, run: SourceRun, name: str) -> No
 
 
 def _shape_as_spaces(dataset: Dataset, run: SourceRun) -> tuple[spaces.Space, spaces.Space]:
-    """Undoes what the buffer did to the columns, and returns the spaces that they are in."""
+    """Gives the columns the shapes, types and offsets of the env's spaces, and returns those spaces."""
     observations, actions = run.spaces()
     parts: dict[Any, Any] = parts_of(observations)
     raw, actions = parts_of(run.raw_spaces()[0]), env_action_space(actions)

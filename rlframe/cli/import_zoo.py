@@ -83,7 +83,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _destination(out: Path) -> tuple[Path, Path]:
-    """The folder for Hydra to search, and the folder for the files, which is its experiment/ or in that."""
+    """Returns the config folder that Hydra must search, and the folder under it that gets the files."""
     if out.name == "experiment":
         return out.parent, out
     if out.parent.name == "experiment" and out.name != "conf" and re.fullmatch(r"[\w-]+", out.name, re.ASCII):
@@ -92,7 +92,7 @@ def _destination(out: Path) -> tuple[Path, Path]:
 
 
 def _experiment_names(algo: str, entries: Iterable[str]) -> dict[str, str]:
-    """Safe as a file name and as an override, and distinct where a file system ignores case."""
+    """A name for each entry that is safe in a path and an override, and unique regardless of case."""
     names: dict[str, str] = {}
     taken: set[str] = set()
     for entry in entries:
@@ -107,7 +107,7 @@ def _experiment_names(algo: str, entries: Iterable[str]) -> dict[str, str]:
 
 
 def _write(path: Path, text: str, force: bool) -> bool:
-    """False if the file has other content, and stays."""
+    """Returns False, and writes nothing, if the file exists with other content and `force` is off."""
     content = text.encode()
     try:
         if path.exists() and not force:

@@ -30,10 +30,10 @@ def main(arguments: list[str]) -> None:
     finished = [each for each in infos if each.state == "finished" and not each.folder.holder()]
     if others := len(infos) - len(finished):
         print(f"Leaving {plural(others, 'run')} alone: not finished.")
-    awaited = {run for each in infos if each.state != "finished" for run in _awaited_by(each.folder)}
+    needed = {run for each in infos if each.state != "finished" for run in _sources_needed_by(each.folder)}
     sizes = {}
     for each in finished:
-        if each.status and each.status.id in awaited:
+        if each.status and each.status.id in needed:
             print(printable(f"Leaving {each.folder} alone: an unfinished run has yet to start from it."))
         elif size := freeable_bytes(each.folder):
             sizes[each.folder] = size
@@ -63,11 +63,11 @@ def main(arguments: list[str]) -> None:
         raise RunError(f"{plural(skipped, 'run')} could not be pruned.")
 
 
-def _awaited_by(unfinished: RunFolder) -> Iterator[str]:
-    """The ids of the runs whose checkpoint or buffer it has yet to take in."""
+def _sources_needed_by(unfinished: RunFolder) -> Iterator[str]:
+    """The ids of the runs whose checkpoint or buffer an unfinished run still has to load."""
     if unfinished.checkpoint_steps():
         return
-    with suppress(RlframeError, OSError):  # it cannot run, then
+    with suppress(RlframeError, OSError):  # a run that cannot be read cannot start either
         settings = unfinished.read_settings()
         sources = [settings.continue_from, *(settings.buffer.prefill if settings.buffer else ())]
         yield from (source.run_id for source in sources if source and source.run_id)

@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     import_from_working_directory()
     run = RunFolder(options.run)
-    run.read_settings()  # which refuses what is no run
+    run.read_settings()  # raises if the folder holds no run
     if options.diff:
         print("\n".join(_diff(run)))
     else:
@@ -59,7 +59,7 @@ def _reproduce(run: RunFolder, copy: RunFolder) -> None:
     changes = project.changes_in(record.inputs)
     _refuse_what_is_missing(run, project, changes)
 
-    job = _job_like(run)
+    job = _job_to_repeat(run)
     with copy.claimed():
         if run.code.is_dir():
             shutil.copytree(run.code, copy.code, copy_function=shutil.copyfile)
@@ -79,10 +79,8 @@ def _reproduce(run: RunFolder, copy: RunFolder) -> None:
     for difference in differences:
         print(f"  differs  {difference}")
     if not same_weights:
-        advice = (
-            "" if differences else " No recorded condition differs; `check` looks for unseeded randomness."
-        )
-        raise RunError(f"The weights differ.{advice}")
+        advice = " No recorded condition differs; `check` looks for unseeded randomness."
+        raise RunError(f"The weights differ.{'' if differences else advice}")
 
 
 def _free_folder_beside(run: RunFolder) -> RunFolder:
@@ -107,8 +105,8 @@ def _refuse_what_is_missing(run: RunFolder, project: Project, changes: list[Inpu
         )
 
 
-def _job_like(run: RunFolder) -> Job:
-    """With the thread and worker counts that the run had, since its bits can depend on them."""
+def _job_to_repeat(run: RunFolder) -> Job:
+    """The run's job with the thread and worker counts that it had, since they can change its rounding."""
     settings, start = run.read_settings(), provenance.latest_start(run.provenance_file)
     env = settings.env.model_copy(update={"workers": start.get("workers", settings.env.workers)})
     changes = {"env": env, "threads": start.get("threads", settings.threads), "any_code": False}
@@ -164,11 +162,9 @@ def _diff(run: RunFolder) -> Iterator[str]:
     today = Project.at(stored.project)
     changes = today.changes_in(record.inputs)
     for now in changes:
-        old = (
-            stored.files.get(stored.project / str(record.inputs[now.key].path))
-            if now.kind == "module"
-            else None
-        )
+        old = None
+        if now.kind == "module":
+            old = stored.files.get(stored.project / str(record.inputs[now.key].path))
         if old is None:
             yield f"{now.label} {'is missing' if now.digest is None else 'has changed'}."
             continue

@@ -1,4 +1,4 @@
-"""`resume`: the unfinished runs under a folder, from their stored configs."""
+"""`resume`: continue the unfinished runs under a folder, from their stored configs."""
 
 import argparse
 import logging
@@ -25,7 +25,7 @@ from rlframe.runs.inputs.declared import changed_variables
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.queue import requeueing
 from rlframe.runs.survey import RunInfo, count_states, survey
-from rlframe.sweeps.grid import GridOptions, complete
+from rlframe.sweeps.grid import GridOptions, run_plan
 from rlframe.sweeps.launch import choose_launch
 from rlframe.sweeps.plan import PlannedRun
 from rlframe.system.output import ignoring_output_errors
@@ -49,7 +49,6 @@ def main(arguments: list[str]) -> None:
         nargs="*",
         help="a launcher, as in hydra/launcher=slurm, and settings outside a run's identity, as in threads=2",
     )
-    parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)  # a habit; harmless
     options = parser.parse_intermixed_args(arguments)
     import_from_working_directory()
     with ignoring_output_errors(), requeueing(), composing(options.overrides):
@@ -69,7 +68,7 @@ def _resume(root: Path, overrides: list[str]) -> None:
         raise UsageError(f"There are no runs under {root}.")
 
     plan, unreadable, today = [], 0, Project.at(Path.cwd())
-    for folder in (info.folder for info in infos if _is_wanted(info)):
+    for folder in (info.folder for info in infos if _should_resume(info)):
         try:
             stored, env_set = folder.read_settings(), folder.read_env_set()
         except (RlframeError, OSError) as error:
@@ -77,14 +76,14 @@ def _resume(root: Path, overrides: list[str]) -> None:
             log.warning(f"Cannot resume {folder}: {error}")
             continue
         env_set |= dict(master.hydra.job.env_set)
-        job = Job(_changed(stored, changes, folder), env_set=env_set, is_stored=True)
+        job = Job(_with_changes(stored, changes, folder), env_set=env_set, is_stored=True)
         _refuse_other_inputs(job, folder)
         variables = [f"++hydra.job.env_set.{name}={quote(value)}" for name, value in job.env_set.items()]
         plan.append(PlannedRun(job, folder, str(folder), variables, today if job.settings.any_code else None))
     if plan:
         output_dir = Path(plan[0].job.settings.output_dir)
         context.callbacks.on_multirun_start(master, config_name=None)
-        complete(plan, launch, options, output_dir if root.is_relative_to(output_dir) else root)
+        run_plan(plan, launch, options, output_dir if root.is_relative_to(output_dir) else root)
         context.callbacks.on_multirun_end(master, config_name=None)
     elif not unreadable:
         log.info(f"Nothing to resume. {count_states(infos)}.")
@@ -93,14 +92,14 @@ def _resume(root: Path, overrides: list[str]) -> None:
 
 
 def _refuse_other_inputs(job: Job, folder: RunFolder) -> None:
-    """The run has its own code, and depends on the data, packages and variables that are here now."""
+    """A run brings its stored code, but its data, packages and variables may have changed since."""
     record = folder.read_inputs()
     changes = Project.stored_in(folder).changes(record) if folder.checkpoint_steps() else []
     if changes := changes + changed_variables(record, job.env_set):
         refuse_changes(folder, job, changes)
 
 
-def _is_wanted(info: RunInfo) -> bool:
+def _should_resume(info: RunInfo) -> bool:
     return info.state != "finished" and not info.is_pruned and not info.folder.is_set_aside
 
 
@@ -124,7 +123,8 @@ def _parse_changes(overrides: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
-def _changed(settings: Settings, changes: dict[str, Any], folder: RunFolder) -> Settings:
+def _with_changes(settings: Settings, changes: dict[str, Any], folder: RunFolder) -> Settings:
+    """Applies the command's overrides to a run's settings, and refuses those that would change its id."""
     values: dict[str, Any] = settings.to_dict() | {"restart": False, "any_code": False}
     for key, value in changes.items():
         *parents, leaf = key.split(".")

@@ -1,4 +1,4 @@
-"""`status`: every run under a folder."""
+"""`status`: show the state of every run under a folder."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="a list of each run's status.json, with its path")
     options = parser.parse_args(arguments)
 
-    import_from_working_directory()  # where the user's modules are now, which may have been edited
+    import_from_working_directory()  # to compare the user's current modules with each run's
     infos = survey(find_runs(options.dir))
     if options.json:
         projects = Projects()

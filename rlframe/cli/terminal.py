@@ -1,4 +1,4 @@
-"""What the user sees: messages, errors and the progress bar."""
+"""The terminal: messages, errors, the progress bar, and argument types that several verbs share."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from pathlib import Path
 
 
 class _Printer(logging.Handler):
-    """Looks the streams up at each message, since the progress bar replaces them while it shows."""
+    """Looks up stdout and stderr for each message, since the progress bar replaces them while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = conceal(record.getMessage())
@@ -36,6 +36,7 @@ class _Printer(logging.Handler):
 
 @contextmanager
 def printing_messages() -> Iterator[logging.Handler]:
+    """Prints rlframe's log messages inside the block. Nested blocks share one handler."""
     logger = logging.getLogger("rlframe")
     outer = [handler for handler in logger.handlers if isinstance(handler, _Printer)]
     if outer:
@@ -83,7 +84,7 @@ def reporting_errors() -> Iterator[None]:
 
 
 def _exit_with_traceback(error: Exception) -> None:
-    """Returns only if Python's own traceback will do: it meets none of the user's code, and no secret."""
+    """Prints a traceback of the user's code only, without secrets. Returns if Python's own will do."""
     whole = "".join(traceback.format_exception(error))
     users = None if os.environ.get("HYDRA_FULL_ERROR") else users_traceback(error)
     if users or conceal(whole) != whole:
@@ -93,7 +94,7 @@ def _exit_with_traceback(error: Exception) -> None:
 
 
 def _stdout_has_no_reader() -> bool:
-    """A pipe of the user's own simulator may break too, and that keeps its traceback."""
+    """Tells a closed stdout from a broken pipe in the user's simulator, which keeps its traceback."""
     poller = select.poll()
     poller.register(1, select.POLLERR)
     return bool(poller.poll(0))
@@ -101,7 +102,7 @@ def _stdout_has_no_reader() -> bool:
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[["Status"], None]]:
-    """A bar on a terminal, and elsewhere the log's plain lines."""
+    """Yields a function that updates a progress bar. Without a terminal, the log's lines show progress."""
     with ignoring_output_errors(), printing_messages() as printer:
         if not (sys.stdout and sys.stdout.isatty()):
             yield lambda status: None
@@ -138,7 +139,7 @@ def showing_progress() -> Iterator[Callable[["Status"], None]]:
 
 
 def count(text: str, most: int = 10**15) -> int:
-    """1e5 and 100_000 too, as in overrides."""
+    """An argparse type for a positive whole number. It accepts 1e5 and 100_000, as overrides do."""
     with suppress(ValueError):
         if (number := float(text)).is_integer() and 1 <= number <= most:
             return int(number)
@@ -146,5 +147,5 @@ def count(text: str, most: int = 10**15) -> int:
 
 
 def user_path(text: str) -> Path:
-    """A shell leaves the ~ of --out=~/results as it is."""
+    """An argparse type for a path. It expands the ~ in --out=~/results, which a shell leaves alone."""
     return Path(text).expanduser()

@@ -18,17 +18,17 @@ def main(arguments: list[str]) -> None:
         flags, overrides = parse_command_line(arguments)
         if flags.experimental_rerun:
             sys.argv[1:] = arguments
-            return hydra.main(version_base="1.3")(app.train_config)()
+            hydra.main(version_base="1.3")(app.train_config)()
+            return
         name = flags.config_name or "config"
         with composing(overrides):
             application = create_hydra(flags.config_path, flags.config_dir)
             flags.overrides = overrides if flags.shell_completion else [AS_RLFRAME, *first_job(overrides)]
             if show(application, flags, name):
-                return None
+                return
         if flags.resolve or flags.package:
             raise UsageError("--resolve and --package show a config, and need --cfg job.")
         app.launch(application, name, overrides, multirun=flags.multirun or None)
-    return None
 
 
 def parse_command_line(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:

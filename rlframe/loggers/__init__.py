@@ -1,1 +1,1 @@
-"""TensorBoard, progress.csv, the monitor file and W&B, and cutting them back on a resume."""
+"""A run's logs: TensorBoard, CSV files, evaluations.npz and W&B, and rewinding them on a resume."""

@@ -18,7 +18,7 @@ _MONITOR_COLUMNS = b"r,l,t\n"
 
 
 class ProgressCsv(KVWriter):
-    """SB3's own writer empties the file on opening, and rewrites it in place for a new column."""
+    """Writes progress.csv. SB3's writer would empty the file on a resume, and is not safe against a kill."""
 
     def __init__(self, path: Path, position: dict[str, Any] | None) -> None:
         self._path, self._rows, self._size = path, 0, 0
@@ -38,6 +38,7 @@ class ProgressCsv(KVWriter):
         self._rows, self._size = self._rows + 1, self._size + len(line)
 
     def position(self) -> dict[str, Any]:
+        """Where to reopen the file on a resume from the checkpoint that is being saved."""
         store.fsync_before_commit(self._path)
         return {"columns": list(self._columns), "rows": self._rows}
 
@@ -55,10 +56,10 @@ class ProgressCsv(KVWriter):
 
 
 class MonitorCsv:
-    """Episodes in the format of SB3's Monitor, which `load_results` reads.
+    """Writes episodes in the format of SB3's Monitor, which SB3's `load_results` reads.
 
-    Columns are only ever appended, and old rows stay short. A position leaves out the names of the added
-    columns, so that it holds whatever is added after it.
+    New columns are appended to the header, and old rows stay short. A position is a byte offset that does not
+    count the names of those columns, so it stays valid when more are added.
     """
 
     def __init__(self, path: Path, position: int | None, env_id: str) -> None:
@@ -117,7 +118,7 @@ class MonitorCsv:
 
 
 def _monitor_cell(value: Any) -> Any:
-    """On one line, and empty for a metric that the episode has no value of."""
+    """A value as one line of text or a number. None and NaN become an empty cell."""
     if value is None or np.isscalar(value) or _is_0d(value):
         value = value.item() if hasattr(value, "item") else value
         if not isinstance(value, str):

@@ -16,7 +16,7 @@ _ALWAYS_WRITTEN_BYTES = 1 << 16
 
 
 class Evaluations:
-    """The file can only be written whole. Once it is large, that waits until it has grown by a hundredth."""
+    """A run's evaluations. The file is rewritten whole, so a large one waits until it has grown by 1%."""
 
     def __init__(self, path: Path, saved: dict[str, np.ndarray]) -> None:
         self._path = path
@@ -40,22 +40,17 @@ class Evaluations:
         successes: list[bool],
         metrics: dict[str, list[float]] | None = None,
     ) -> None:
-        self._note(
-            {
-                "timesteps": step,
-                "seconds": seconds,
-                "results": returns,
-                "ep_lengths": lengths,
-                "successes": successes,
-                **(metrics or {}),
-            }
-        )
+        episodes = {"results": returns, "ep_lengths": lengths, "successes": successes, **(metrics or {})}
+        self._unwritten.append({"timesteps": step, "seconds": seconds, **episodes})
+        self.steps.append(step)
+        self.means.append(float(np.mean(returns)))
+        self._is_stale = True
         is_small = sum(array.nbytes for array in self._arrays.values()) < _ALWAYS_WRITTEN_BYTES
         if is_small or 100 * len(self._unwritten) >= len(self.steps):
             self.write()
 
     def means_of(self, metric: str) -> list[float]:
-        """NaN for an evaluation that has no value of it."""
+        """The metric's mean at each evaluation, or NaN where the evaluation has no value for it."""
         if metric == "return":
             return self.means
         unwritten = [mean_of(each.get(_ARRAY_OF.get(metric, metric), ())) for each in self._unwritten]
@@ -76,12 +71,6 @@ class Evaluations:
             self._path.unlink(missing_ok=True)
         self._is_stale = False
 
-    def _note(self, evaluation: dict[str, Any]) -> None:
-        self._unwritten.append(evaluation)
-        self.steps.append(evaluation["timesteps"])
-        self.means.append(float(np.mean(evaluation["results"])))
-        self._is_stale = True
-
 
 def mean_by_evaluation(arrays: Mapping[str, np.ndarray], metric: str) -> list[float]:
     rows = arrays.get(_ARRAY_OF.get(metric, metric), [()] * len(arrays.get("timesteps", ())))
@@ -89,7 +78,7 @@ def mean_by_evaluation(arrays: Mapping[str, np.ndarray], metric: str) -> list[fl
 
 
 def _extended(arrays: dict[str, np.ndarray], evaluations: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Rows are padded with NaN if the number of episodes has changed."""
+    """Appends a row for each evaluation. Rows are padded with NaN if the number of episodes has changed."""
     if not evaluations:
         return arrays
     height = len(arrays.get("timesteps", ()))

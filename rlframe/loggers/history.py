@@ -1,4 +1,4 @@
-"""A run's history: scalars, episodes and evaluations that read as one run, however often it resumed."""
+"""A run's scalars, episodes and evaluations, logged as one unbroken history across resumes."""
 
 import math
 import time
@@ -21,28 +21,30 @@ from rlframe.runs.folder import RunFolder
 _PROGRESS, _MONITOR, _EVENTS = "progress.csv", "train.monitor.csv", "tb"
 
 
-def copy_history(source: RunFolder, saved: dict[str, Any], target: RunFolder) -> dict[str, Any]:
-    """Returns `saved` as it is for the copy."""
-    for name in (_PROGRESS, _MONITOR):
-        store.write_atomically(target.path / name, store.read_if_there(source.path / name) or b"")
-    return saved | {"events": copy_events(source.path / _EVENTS, saved["events"], target.path / _EVENTS)}
+_SCORES = ("mean_reward", "mean_wrapped_reward", "mean_ep_length", "success_rate")
+_TABLES = ("name_to_value", "name_to_count", "name_to_excluded")
 
 
 class History:
+    """All of a run's logs, and the recent episodes from which their means are computed."""
+
     def __init__(self, folder: RunFolder, settings: Settings, saved: dict[str, Any] | None) -> None:
-        """Opens the files where `saved` left them, or empty."""
+        """Rewinds the files to the checkpointed state `saved`, or empties them if it is None."""
         self._folder, self._settings = folder, settings
         self._saved = saved = saved or {}
-        self._origin = time.monotonic() - saved.get("seconds", 0.0)
+        self._clock_start = time.monotonic() - saved.get("seconds", 0.0)
         self.logged_step: int = saved.get("logged_step", 0)
         self.evaluations = Evaluations(folder.evaluations_file, saved.get("evaluations", {}))
         best_model = settings.callbacks.best_model
         self.recent_returns = deque(saved.get("recent_returns", ()), best_model.window if best_model else 0)
         self._reductions = dict(settings.env.metrics)
-        same = dict(self._reductions.items() & saved.get("reductions", self._reductions).items())
+        unchanged = dict(self._reductions.items() & saved.get("reductions", self._reductions).items())
         self._window = settings.algo.stats_window_size or 100
         self._recent_metrics = deque(
-            ({name: each[name] for name in each if name in same} for each in saved.get("recent_metrics", ())),
+            (
+                {name: each[name] for name in each if name in unchanged}
+                for each in saved.get("recent_metrics", ())
+            ),
             max(self._window, self.recent_returns.maxlen or 0),
         )
         self._recent_wrapped_returns = deque(saved.get("wrapped_returns", ()), self._recent_metrics.maxlen)
@@ -57,8 +59,8 @@ class History:
 
     @property
     def seconds(self) -> float:
-        """Spent on the steps that count: work lost to a kill is left out."""
-        return time.monotonic() - self._origin
+        """The training time so far, without any work that was lost to a kill."""
+        return time.monotonic() - self._clock_start
 
     def write_settings(self, swept: Sequence[str]) -> None:
         self._tensorboard.write_settings(self._folder, self._settings, swept)
@@ -76,13 +78,13 @@ class History:
             self._recent_metrics.append({name: episode[name] for name in self._reductions})
 
     def recent_metrics(self, window: int | None = None) -> dict[str, float]:
-        """Their means over the last episodes, by default as many as rollout/ep_rew_mean covers."""
+        """The means of env.metrics over the last episodes, by default the same as in rollout/ep_rew_mean."""
         episodes = list(self._recent_metrics)[-(window or self._window) :]
         means = {name: mean_of(each.get(name, math.nan) for each in episodes) for name in self._reductions}
         return {name: mean for name, mean in means.items() if not math.isnan(mean)}
 
     def mean_wrapped_return(self, window: int | None = None) -> float | None:
-        """The return after wrappers, over the same episodes. None if wrappers have never changed it."""
+        """The last episodes' mean return after wrappers. None if wrappers never changed it."""
         returns = list(self._recent_wrapped_returns)[-(window or self._window) :]
         return mean_of(returns) if returns and self.has_wrapped_returns else None
 
@@ -121,15 +123,19 @@ class History:
             self.logger.close()
 
 
-_SCORES = ("mean_reward", "mean_wrapped_reward", "mean_ep_length", "success_rate")
-_TABLES = ("name_to_value", "name_to_count", "name_to_excluded")
+def copy_history(source: RunFolder, saved: dict[str, Any], target: RunFolder) -> dict[str, Any]:
+    """Copies a run's logs for another run to continue. Returns the state `saved`, adjusted for the copy."""
+    for name in (_PROGRESS, _MONITOR):
+        store.write_atomically(target.path / name, store.read_if_there(source.path / name) or b"")
+    return saved | {"events": copy_events(source.path / _EVENTS, saved["events"], target.path / _EVENTS)}
 
 
 class RunLogger(Logger):
-    """SB3's logger forgets its values at each dump, and a callback may act on what it finds there.
+    """SB3's logger, changed so that the logging interval does not affect what callbacks see.
 
-    So each value is kept twice. `name_to_value` is what callbacks see, and the model clears it where SB3
-    would dump by default. The other copy waits for the next row of the logs.
+    SB3's logger forgets its values at each dump, and a callback may act on what it finds there. So each value
+    is kept twice. Callbacks see `name_to_value`, which the model clears where SB3 would dump by default. The
+    other copy waits for the next row of the logs.
     """
 
     def __init__(self, folder: str, output_formats: list[KVWriter], settings: Settings) -> None:
@@ -137,10 +143,10 @@ class RunLogger(Logger):
         self._next_row = Logger(folder, [])
         # SB3's EvalCallback records the same names as the run's evaluation, so its rows get other names.
         names = (*_SCORES, *settings.env.metrics) if settings.callbacks.eval else ()
-        self._moved = {f"eval/{name}": f"eval_callback/{name}" for name in names}
+        self._renamed = {f"eval/{name}": f"eval_callback/{name}" for name in names}
 
     def record(self, key: str, value: Any, exclude: str | tuple[str, ...] | None = None) -> None:
-        row, key_in_row = self._next_row, self._moved.get(key, key)
+        row, key_in_row = self._next_row, self._renamed.get(key, key)
         self.name_to_value[key] = row.name_to_value[key_in_row] = value
         self.name_to_excluded[key] = row.name_to_excluded[key_in_row] = self.to_tuple(exclude)
 
@@ -148,7 +154,7 @@ class RunLogger(Logger):
         self, key: str, value: float | None, exclude: str | tuple[str, ...] | None = None
     ) -> None:
         super().record_mean(key, value, exclude)
-        self._next_row.record_mean(self._moved.get(key, key), value, exclude)
+        self._next_row.record_mean(self._renamed.get(key, key), value, exclude)
 
     def record_evaluation(self, means: Mapping[str, float]) -> None:
         for name, mean in means.items():
@@ -166,7 +172,7 @@ class RunLogger(Logger):
 
     @contextmanager
     def unseen_by_callbacks(self) -> Iterator[None]:
-        """What is recorded or dumped meanwhile reaches the logs only."""
+        """Values that are recorded inside this block reach the logs, but callbacks do not see them."""
         visible = {name: dict(getattr(self, name)) for name in _TABLES}
         try:
             yield
@@ -177,7 +183,7 @@ class RunLogger(Logger):
         return {"pending": _scalars_of(self._next_row), "visible": _scalars_of(self)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The saved values replace any that callbacks have recorded on starting again."""
+        """The saved values replace any that callbacks recorded when training started again."""
         _fill(self._next_row, state["pending"])
         _fill(self, state["visible"])
 

@@ -1,4 +1,4 @@
-"""TensorBoard's event files. They reopen at saved sizes, and drop what came after those."""
+"""TensorBoard: event files that can be rewound on a resume, evaluation videos, and the HParams tab."""
 
 import io
 import os
@@ -31,11 +31,11 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import learning_settings
 
 _PREFIX = "events.out.tfevents."
-_OF_THE_SETTINGS = ("config/text_summary", "_hparams_/")
+_SETTINGS_TAGS = ("config/text_summary", "_hparams_/")
 
 
 class TensorBoardWriter(TensorBoardOutputFormat):
-    """TensorBoard's default server ignores `purge_step`, so stale events are cut from the files."""
+    """Cuts the event files back to `sizes`, since TensorBoard's default server ignores `purge_step`."""
 
     def __init__(self, folder: Path, sizes: dict[str, int] | None) -> None:
         self._sizes: dict[str, int] = {}
@@ -45,7 +45,7 @@ class TensorBoardWriter(TensorBoardOutputFormat):
                 os.truncate(file, self._sizes[file.name])
             else:
                 file.unlink()
-        # Readers take the files in the order of their names, and a clock may be behind another node's.
+        # Files are read in name order, so the new one must sort last even if this node's clock is behind.
         earlier = (name.removeprefix(_PREFIX).partition(".")[0] for name in self._sizes)
         second = max([int(time.time()), *(int(each) + 1 for each in earlier if each.isdecimal())])
         folder.mkdir(exist_ok=True)
@@ -70,16 +70,16 @@ class TensorBoardWriter(TensorBoardOutputFormat):
 
 
 def copy_events(source: Path, sizes: dict[str, int], target: Path) -> dict[str, int]:
-    """Up to `sizes`, and without the other run's settings. Returns the sizes of the copies."""
+    """Copies event files up to `sizes`, without the source run's settings. Returns the copies' sizes."""
     target.mkdir(exist_ok=True)
     copies = {}
     for name, size in sizes.items():
         content, at, kept = (store.read_if_there(source / name) or b"")[:size], 0, bytearray()
-        while at < len(content):  # a record is its length in 8 bytes, a checksum, the event and another
+        while at < len(content):  # a record is 8 bytes of length, a checksum, the event and a checksum
             end = at + int.from_bytes(content[at : at + 8], "little") + 16
             with suppress(DecodeError):
                 tags = (value.tag for value in Event.FromString(content[at + 12 : end - 4]).summary.value)
-                kept += b"" if any(tag.startswith(_OF_THE_SETTINGS) for tag in tags) else content[at:end]
+                kept += b"" if any(tag.startswith(_SETTINGS_TAGS) for tag in tags) else content[at:end]
             at = end
         store.write_before_commit(
             target / name, 0, bytes(kept)
@@ -89,7 +89,7 @@ def copy_events(source: Path, sizes: dict[str, int], target: Path) -> dict[str, 
 
 
 class _EventFile(FileWriter):
-    """torch's names its file after the clock, and writes it in a thread whose errors come too late."""
+    """Replaces torch's writer, which chooses its own file name and hides write errors in a thread."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, 0
@@ -120,6 +120,8 @@ class _EventFile(FileWriter):
 
 
 class _SummaryWriter(SummaryWriter):
+    """torch's SummaryWriter, writing to an `_EventFile`."""
+
     file_writer: Any
     all_writers: Any
 
@@ -134,12 +136,14 @@ class _SummaryWriter(SummaryWriter):
         return self._event_file
 
 
+# Videos
+
 _MOST_FRAMES, _LONGEST_SIDE = 200, 320
 _SHORTEST_FRAME_MS, _LONGEST_FRAME_MS = 20, 100  # browsers slow down anything quicker
 
 
 class Video:
-    """It keeps evenly spaced frames, however long the episode turns out to be."""
+    """One episode as an animated GIF for the Images tab. A long episode keeps evenly spaced frames."""
 
     def __init__(self, frames_per_second: float) -> None:
         self._frames_per_second = frames_per_second
@@ -168,9 +172,12 @@ class Video:
         return Summary(value=[Summary.Value(tag=tag, image=image)])
 
 
+# The HParams tab. TensorBoard takes its columns from one run's summary. It opens on five settings that the
+# summary marks as differing, and on the first five metrics.
+
 _OPENING_COLUMNS = 5
-_SWEPT = "swept"  # all of a run's swept values as text, whichever run's summary gives the columns
-# A column of numbers with text in another run would make the whole table fail.
+_SWEPT = "swept"  # a column that shows each run's swept values, whichever run defines the columns
+# These are declared as text, since one run with text in a column of numbers breaks the whole table.
 _MAY_BE_TEXT = (
     "algo.ent_coef",
     "algo.target_entropy",
@@ -182,24 +189,24 @@ _LOSSES = ("loss", "actor_loss", "critic_loss", "value_loss", "entropy_loss", "e
 
 
 def _hparams_summaries(settings: Settings, swept: Sequence[str], trial_id: str) -> list[Summary]:
-    """`swept` are the overrides that tell the run from the others of its sweep, or all of a lone run's."""
+    """`swept` are the overrides that tell the run from the others in its sweep, or all of a single run's."""
     values = {
         key: value if isinstance(value, bool | int | float | str) else str(value)
         for key, value in learning_settings(settings).items()
     }
     swept = [each for each in swept if key_of(each) == "experiment" or _columns_of(each, values)]
     values[_SWEPT] = " ".join(swept)
-    return [hparams_pb(values, trial_id=trial_id), _experiment(settings, values, swept)]
+    return [hparams_pb(values, trial_id=trial_id), _column_summary(settings, values, swept)]
 
 
 def _columns_of(override: str, values: dict[str, Any]) -> list[str]:
-    key = {"algo": "algo.name", "env": "env.id", "buffer": "buffer.policy"}.get(
-        key_of(override), key_of(override)
-    )
+    key = key_of(override)
+    key = {"algo": "algo.name", "env": "env.id", "buffer": "buffer.policy"}.get(key, key)
     return [column for column in values if is_under(column, key)]
 
 
-def _experiment(settings: Settings, values: dict[str, Any], swept: Sequence[str]) -> Summary:
+def _column_summary(settings: Settings, values: dict[str, Any], swept: Sequence[str]) -> Summary:
+    """Declares the tab's columns, and marks those on which it opens."""
     own = [column for override in swept for column in _columns_of(override, values)]
     wanted = list(dict.fromkeys(["env.id", "algo.name", *sorted(own, key=lambda key: key == "seed")]))
     if len(wanted) > _OPENING_COLUMNS:

@@ -28,12 +28,12 @@ _STEP = "time/total_timesteps"
 
 
 class WandbWriter(KVWriter):
-    """Once a run has begun, no error of W&B's ends it. The run's own files have everything."""
+    """Sends scalars to W&B. Once a run has begun, W&B's errors are warnings, as the run has its own logs."""
 
     def __init__(self, folder: RunFolder, settings: Settings, is_resuming: bool) -> None:
         import wandb
 
-        # The settings' hash would not do: restart=true makes another run with the same one.
+        # The id is random, because restart=true makes another run with the same settings' hash.
         id_file = folder.path / "wandb_id.txt"
         if not id_file.exists():
             store.write_atomically(id_file, secrets.token_hex(8).encode())
@@ -43,11 +43,11 @@ class WandbWriter(KVWriter):
             "name": f"{settings.algo.name}/{folder.path.name}",
             "config": learning_settings(settings),
             "dir": folder.path,
-            # Only a run that replaces none becomes `wandb.run`, which W&B's callback and `wandb.log` use.
+            # "default" makes this `wandb.run`, for W&B's callback and `wandb.log`, unless the user has one.
             "reinit": "create_new" if wandb.run else "default",
         }
         options: dict[str, Any] = {"console": "off", "silent": True}
-        if "finish_timeout_raises" in wandb.Settings.model_fields:  # which older versions lack
+        if "finish_timeout_raises" in wandb.Settings.model_fields:  # only newer versions of wandb have it
             options |= {"finish_timeout": _SECONDS_TO_UPLOAD, "finish_timeout_raises": True}
         self._run: Any = None
         self._has_warned = False

@@ -1,1 +1,1 @@
-"""Saved policies: their files, the Agent that `rlframe.load` returns, and playing episodes."""
+"""Saved policies: their files, the `Agent` that `rlframe.load` returns, evaluation, and ONNX export."""

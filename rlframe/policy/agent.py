@@ -28,7 +28,7 @@ def load_agent(run_dir: str | os.PathLike[str], which: str | int | None, device:
 
 
 class Agent:
-    """`model` is the SB3 model, and `vec_normalize` its frozen statistics, if it has any."""
+    """A policy with its run's preprocessing. `model` is the SB3 model, and `vec_normalize` its statistics."""
 
     def __init__(self, policy: SavedPolicy, settings: Settings, device: str, run: RunFolder) -> None:
         fall_back_on_stored_code(run)
@@ -42,8 +42,8 @@ class Agent:
         self.reset()
 
     def reset(self) -> None:
-        """Call between episodes, or pass `episode_start`: stacked frames and an LSTM remember."""
-        self._feeds: list[_Feed] = []
+        """Clears the stacked frames and the LSTM state. Call it between episodes, or pass `episode_start`."""
+        self._echo_envs: list[_EchoEnv] = []
         self._state: Any = None
         self._actions: Any = None
 
@@ -55,30 +55,31 @@ class Agent:
         deterministic: bool = True,
         **kwargs: Any,
     ) -> tuple[np.ndarray, Any]:
-        """As SB3's `predict`, for one observation or a batch. MaskablePPO takes `action_masks`."""
+        """Like SB3's `predict`, for one raw observation or a batch. MaskablePPO also takes `action_masks`."""
         observations, is_batch = self._split(from_zero(observation, self._first_observation))
         if (masks := kwargs.get("action_masks")) is not None:
             for mask in np.reshape(masks, (-1, choices_of(self.model.action_space).sum())):
                 check_mask(mask, self.model.action_space, "action_masks")
         starts = np.zeros(len(observations), bool) | (False if episode_start is None else episode_start)
-        if len(observations) != len(self._feeds):
-            self._connect(len(observations))
-        for feed, own, starts_now in zip(self._feeds, observations, starts, strict=True):
-            feed.observation, feed.starts_episode = own, bool(starts_now)
+        if len(observations) != len(self._echo_envs):
+            self._build_wrappers(len(observations))
+        for env, row, starts_now in zip(self._echo_envs, observations, starts, strict=True):
+            env.observation, env.starts_episode = row, bool(starts_now)
         seen: Any = self._wrapped.reset() if self._actions is None else self._wrapped.step_wait()[0]
         self.last_seen = seen
         self._actions, self._state = self.model.predict(
             seen, self._state if state is None else state, starts, deterministic, **kwargs
         )
-        self._wrapped.step_async(self._actions.copy())  # a vector wrapper may change them on their way down
+        self._wrapped.step_async(self._actions.copy())  # a vector wrapper may change the actions
         actions = np.array(self._envs.actions)
         actions = actions if self._first_action is None else actions + self._first_action
         return actions if is_batch else actions[0], self._state
 
     def make_env(self, **kwargs: Any) -> Any:
-        """One env like those of evaluation, with `env.wrappers`. `kwargs` go to its constructor.
+        """Builds an env as for evaluation, with `env.wrappers`. `kwargs` go to its constructor.
 
-        After training on a vector env it is one of those, with `env.n` envs unless `num_envs` is given.
+        For a run that trained on a vector env, this returns a vector env of `num_envs` envs, by default
+        `env.n`.
         """
         fall_back_on_stored_code(self._run)  # another run may have been loaded since
         env, num_envs = self._settings.env, kwargs.pop("num_envs", self._settings.env.n)
@@ -87,18 +88,19 @@ class Agent:
         return recipe.wrap(recipe.make_vector(num_envs, seed) if recipe.is_vector else recipe.make())
 
     def wrappers_for(self, count: int) -> VecEnv:
-        """The run's vector wrappers, as they stand between so many raw observations and the model."""
-        self._connect(count)
+        """The run's vector wrappers, set up for batches of `count` raw observations."""
+        self._build_wrappers(count)
         return self._wrapped
 
-    def _connect(self, count: int) -> None:
-        """Observations pass through the run's real vector wrappers, fed by stand-in envs."""
-        self._feeds = [_Feed(*self._spaces) for _ in range(count)]
-        self._envs = DummyVecEnv([lambda feed=feed: feed for feed in self._feeds])  # type: ignore[misc]
+    def _build_wrappers(self, count: int) -> None:
+        """Puts the run's vector wrappers around envs that echo the observations given to `predict`."""
+        self._echo_envs = [_EchoEnv(*self._spaces) for _ in range(count)]
+        self._envs = DummyVecEnv([lambda env=env: env for env in self._echo_envs])  # type: ignore[misc]
         self._wrapped: VecEnv = wrap_frozen(self._envs, self._settings.env, self.vec_normalize, self.model)
         self._state = self._actions = None
 
     def _split(self, observation: Any) -> tuple[list[Any], bool]:
+        """Returns the observations as a list, and whether they came as a batch."""
         key, space = next(iter(parts_of(self._spaces[0]).items()))
         shape = np.shape(observation if key is None else observation[key])
         if shape == space.shape:
@@ -113,8 +115,8 @@ class Agent:
         return [{name: part[row] for name, part in observation.items()} for row in range(shape[0])], True
 
 
-class _Feed(gym.Env):
-    """Gives back the observation that it was handed."""
+class _EchoEnv(gym.Env):
+    """An env that returns whatever observation was last assigned to it."""
 
     observation: Any
     starts_episode: bool

@@ -1,4 +1,4 @@
-"""Evaluating a policy: episodes side by side in separate envs, from the same start states each time."""
+"""Evaluating a policy: episodes in separate envs, with the same start states at every evaluation."""
 
 import logging
 from collections.abc import Callable, Collection, Sequence
@@ -38,22 +38,25 @@ from rlframe.snapshot.tracking import UserCode
 
 log = logging.getLogger(__name__)
 
-_BATCH = 20
+_BATCH = 20  # episodes that are played side by side
 _DEFAULT_MAX_STEPS = EvalSettings().max_steps
-_HEADROOM = 10  # an episode that lasts this many times the env's own limit is taken to be endless after all
-_SUCCESS, _CUT = "successes", "episode"  # names that no key of env.metrics may have
+_HEADROOM = 10  # an episode that lasts this many times the env's own limit is treated as endless
+_SUCCESS, _CUT = "successes", "episode"  # keys in an episode's dict, which env.metrics may not use
 
 
 @dataclass
 class Scores:
+    """The results of one evaluation, with an entry for each episode."""
+
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     successes: list[bool] = field(default_factory=list)
     """Empty unless the env reports `is_success`."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
     are_all_cut: bool = False
+    """Whether callbacks.eval.max_steps ended every episode."""
     wrapped_returns: list[float] = field(default_factory=list)
-    """The sums of the rewards after all wrappers. Empty if they equal `returns`, which are the env's own."""
+    """The returns after all wrappers. Empty if they equal `returns`, which are the bare env's."""
 
     @property
     def mean_wrapped_return(self) -> float:
@@ -61,7 +64,7 @@ class Scores:
 
     @property
     def mean_metrics(self) -> dict[str, float | None]:
-        """None for one that no episode had a finite value of, since JSON has no other way to say that."""
+        """Each metric's mean, or None if no episode had a finite value, since JSON has no NaN."""
         means = {name: mean_of(values) for name, values in self.metrics.items()}
         return {name: mean if np.isfinite(mean) else None for name, mean in means.items()}
 
@@ -75,9 +78,10 @@ class Scores:
 
 
 class Evaluator:
-    """Episode i starts from `seed + i`, in a new env. Make it before any env is built in this process.
+    """Plays evaluation episodes. Create it before any env is built in this process.
 
-    In an env that takes its next task at each reset, episode i plays the task number `first_task + i`.
+    Episode i starts from `seed + i` in a new env. If the env moves on to another task at each reset, episode
+    i plays task number `first_task + i`.
     """
 
     def __init__(
@@ -94,11 +98,11 @@ class Evaluator:
         self._env, self._settings, self._seed = env, settings, seed
         self._first_task, self._warned_of_cut = first_task, not warn
         recipe = make_recipe(env, for_eval=True)
-        # Gymnasium's checker would say the same again in each episode's process.
+        # Gymnasium's checker would repeat its warnings in each episode's process.
         recipe = replace(recipe, spec=replace(recipe.spec, disable_env_checker=True))
-        # Asking for a worker for each env may mean that the simulator allows no more instances.
-        usual = MAX_ENVS if recipe.is_vector else env.n if env.workers == env.n else _BATCH
-        self._max_envs = max_envs or usual
+        # If the user asked for one worker per env, the simulator may allow no more instances than that.
+        single_envs = env.n if env.workers == env.n else _BATCH
+        self._max_envs = max_envs or (MAX_ENVS if recipe.is_vector else single_envs)
         self._hosts = IsolatedHosts(recipe, f"an evaluation of {recipe.spec.id}", in_parallel=workers > 0)
 
     @cached_property
@@ -107,36 +111,34 @@ class Evaluator:
         if not self._hosts.recipe.is_vector:
             return EpisodePool(self._hosts, rows)
         with suppress(Exception):  # a factory may need a multiple of its agents, and env.n is known to work
-            if (
-                pool := VectorEpisodePool(self._hosts, min(rows, self._max_envs))
-            ).description.has_independent_rows:
+            pool = VectorEpisodePool(self._hosts, min(rows, self._max_envs))
+            if pool.description.has_independent_rows:
                 return pool
         return VectorEpisodePool(self._hosts, self._env.n)
 
     def check_fits_beside_training(self) -> None:
-        """Raises for mistakes in the env, or if it allows no second instance. Call while no env is open."""
+        """Raises if an evaluation env cannot exist beside a training env. Call it while no env is open."""
         try:
             rows = self.pool.rows_per_host
-        except Exception:  # which is met again once the training envs have shown their own errors
+        except Exception:  # `try_env` raises this again, after the training envs have shown their errors
             return
         conflict = self._two_copies.conflict
-        if conflict and self._env.eval_kwargs:  # which may name another port
+        if conflict and self._env.eval_kwargs:  # they may resolve the conflict, as with another port
             recipe = replace(make_recipe(self._env), no_recording=True)
             with closing(IsolatedHosts(recipe, f"a trial of {recipe.spec.id}")) as training:
-                conflict = try_two_copies(training, self._hosts, rows, self._may_try).conflict
+                conflict = try_two_copies(training, self._hosts, rows, self._may_probe_env).conflict
         if conflict:
             raise one_instance_error(self._env, conflict)
 
     def try_env(self) -> str | None:
-        """Raises for the mistakes that an env's first steps show. Returns why its scores may mislead."""
+        """Raises for mistakes that the env's first steps show. Returns a warning if it ignores its seed."""
         if self._two_copies.start_alike:
             return None
         return (
             f"{self._hosts.recipe.spec.id} starts differently each time for one seed, so the run cannot be "
             "repeated, and evaluations do not compare like with like. Call super().reset(seed=seed) in "
             "reset, and draw every random number from self.np_random."
-            + " Or give the factory an argument named seed."
-            * self._hosts.recipe.is_vector
+            + (" Or give the factory an argument named seed." if self._hosts.recipe.is_vector else "")
         )
 
     def try_rendering(self) -> None:
@@ -152,18 +154,24 @@ class Evaluator:
         each_step: Callable[[], None] = lambda: None,
         watch: Callable[[], None] | None = None,
     ) -> Scores:
-        """`watch` is called at each step of the first episode, which is in the pool's first row."""
+        """Plays all episodes, and leaves the model and the random generators as they were.
+
+        `each_step` is called before every step. `watch` is called only during the first episode, which is in
+        the pool's first row.
+        """
         episodes: list[dict[str, Any]] = []
         total, batch = self._settings.episodes, self.pool.num_envs
         self.metrics = EpisodeMetrics(self._env.metrics, batch)
         self.pool.reuses_env = self._next_task is NextTask.EPISODE
-        is_in_turn = self.pool.reuses_env or (self._two_copies.conflict and not self._hosts.recipe.is_vector)
-        max_envs = 1 if is_in_turn else self._max_envs
+        one_at_a_time = self.pool.reuses_env or (
+            self._two_copies.conflict and not self._hosts.recipe.is_vector
+        )
+        max_envs = 1 if one_at_a_time else self._max_envs
         with preserving_generators(model), closing(self.pool):
             wrappers = [locate(wrapper["_target_"], "env.vec_wrappers") for wrapper in self._env.vec_wrappers]
-            undo = remember_model(model, wrappers)
+            undo = _remember_model(model, wrappers)
             while (done := len(episodes)) < total:
-                # An episode keeps its row and its batch's seed, however few are played at once.
+                # An episode's row and seed do not depend on how many episodes are played at once.
                 first_row = 0 if self._hosts.recipe.is_vector else done % batch
                 rows = range(first_row, min(first_row + min(max_envs, total - done), batch))
                 seed = self._seed + done - first_row
@@ -173,13 +181,8 @@ class Evaluator:
                     self.pool.skip_episodes(self._first_task + done - first_row, reseed)
                 seed_generators(model, seed)
                 try:
-                    episodes += self._play(
-                        model,
-                        wrap_frozen(self.pool, self._env, statistics, model),
-                        rows,
-                        each_step,
-                        None if done else watch,
-                    )
+                    env = wrap_frozen(self.pool, self._env, statistics, model)
+                    episodes += self._play(model, env, rows, each_step, None if done else watch)
                 finally:
                     undo()
         reports_success = any(episode[_SUCCESS] is not None for episode in episodes)
@@ -197,15 +200,15 @@ class Evaluator:
         self._hosts.close()
 
     @property
-    def _may_try(self) -> bool:
-        """Hardware takes no step that it need not."""
+    def _may_probe_env(self) -> bool:
+        """Whether to take extra steps to learn about the env. With env.restore=reset it may be hardware."""
         return self._env.restore != "reset"
 
     @cached_property
     def _two_copies(self) -> TwoCopies:
         if not self._hosts.has_users_code:
             return TwoCopies()
-        return try_two_copies(self._hosts, self._hosts, self.pool.rows_per_host, self._may_try)
+        return try_two_copies(self._hosts, self._hosts, self.pool.rows_per_host, self._may_probe_env)
 
     @cached_property
     def _next_task(self) -> NextTask:
@@ -213,21 +216,21 @@ class Evaluator:
         if not self._hosts.has_users_code or tasks == 1:
             return NextTask.SEED
         with suppress(RunError):  # the trial's process died
-            if self._may_try:
+            if self._may_probe_env:
                 return find_next_task(self._hosts, self.pool.rows_per_host, tasks)
-        return NextTask.RESET  # which only costs time if the seed decides after all
+        return NextTask.RESET  # the safe guess, which only costs time if the seed picks the task
 
     @cached_property
     def _undeclared_limit(self) -> int | None:
-        """Looked for only under the default max_steps, which no one has chosen with this env in mind."""
+        """The length at which the env ends an episode by itself. Not needed if the user has set max_steps."""
         steps = self._settings.max_steps
-        can_try = self._hosts.has_users_code and self._may_try and not self._two_copies.conflict
-        if steps != _DEFAULT_MAX_STEPS or not can_try:
+        can_probe = self._hosts.has_users_code and self._may_probe_env and not self._two_copies.conflict
+        if steps != _DEFAULT_MAX_STEPS or not can_probe:
             return None
         return find_own_limit(self._hosts, self.pool.rows_per_host, steps, _HEADROOM * steps)
 
     def _must_cut(self, steps: int) -> bool:
-        """max_steps is only for envs that have no limit of their own."""
+        """Whether to end the episodes. An env that has a limit of its own may go past max_steps."""
         if steps < self._settings.max_steps:
             return False
         return steps >= _HEADROOM * (self.pool.description.max_episode_steps or self._undeclared_limit or 0)
@@ -240,8 +243,8 @@ class Evaluator:
         each_step: Callable[[], None],
         watch: Callable[[], None] | None,
     ) -> list[dict]:
-        """One episode from each row: taking the first to end would favour short ones."""
-        if model.use_sde:  # safe in training too, which draws its noise anew at each collection
+        """Plays exactly one episode in each row. Taking the first episodes to end would favour short ones."""
+        if model.use_sde:  # this does not affect training, which draws new noise for each rollout
             explorer: Any = getattr(model, "actor", model.policy)
             explorer.reset_noise(env.num_envs)
         observations: Any = env.reset()
@@ -261,9 +264,8 @@ class Evaluator:
                 self.metrics.add(infos, starts)
             for row in np.flatnonzero(starts).tolist():
                 if "episode" in infos[row]:
-                    episodes.setdefault(
-                        row, infos[row]["episode"] | _outcome(infos[row], wrapped_returns[row])
-                    )
+                    outcome = _outcome(infos[row], wrapped_returns[row])
+                    episodes.setdefault(row, infos[row]["episode"] | outcome)
             if all(row in episodes for row in rows):
                 break
         else:
@@ -286,11 +288,11 @@ def _outcome(last_info: dict[str, Any], wrapped_return: float) -> dict[str, Any]
     return {_SUCCESS: last_info.get("is_success"), WRAPPED_RETURN: round(float(wrapped_return), 6)}
 
 
-def remember_model(model: BaseAlgorithm, vec_wrappers: Sequence[Any]) -> Callable[[], None]:
-    """Returns a function that puts back the model's state, and that of the classes and modules it uses.
+def _remember_model(model: BaseAlgorithm, vec_wrappers: Sequence[Any]) -> Callable[[], None]:
+    """Returns a function that undoes what the user's code changes in the model during an evaluation.
 
-    A `predict` may count visits, and a network or a vector wrapper may keep statistics. The envs and the
-    buffers are not covered.
+    A `predict` may count visits, and a network or a vector wrapper may keep statistics. The classes and
+    modules that they use are restored too, but the envs and the buffers are not.
     """
     modules = list(model.policy.modules())
     users_code = [part for part in (*vec_wrappers, *modules) if UserCode([part]).includes(part)]

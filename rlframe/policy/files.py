@@ -1,4 +1,4 @@
-"""A policy on disk, as in best/, final/ and each checkpoint: files that stock SB3 loads."""
+"""A policy's files in best/, final/ and each checkpoint, which stock SB3 can load."""
 
 import io
 import pickle
@@ -21,10 +21,10 @@ from rlframe.errors import UsageError
 from rlframe.runs import store
 from rlframe.runs.folder import MODEL, SPACES, STATISTICS, RunFolder
 
-RECORD = "best.json"
+RECORD = "best.json"  # the scores for which a policy was chosen
 TOP = "top"  # the run's folder of its k best policies, by step
 
-# Without these, loading would allocate the whole buffer, ask for HER's env, and reseed the generators.
+# `custom_objects` for SB3's `load`, which would otherwise allocate the buffer, need HER's env and reseed.
 FOR_PREDICTION: dict[str, Any] = {
     "buffer_size": 1,
     "replay_buffer_class": None,
@@ -36,6 +36,7 @@ FOR_PREDICTION: dict[str, Any] = {
 def write_policy(
     folder: Path, model: BaseAlgorithm, settings: Settings | None = None, *, with_statistics: bool = True
 ) -> None:
+    """Saves the model, its statistics and the env's spaces. With `settings`, secrets are kept out."""
     env, statistics = model.get_env(), model.get_vec_normalize_env()
     assert env is not None
     zipped = io.BytesIO()  # given a path, SB3 answers some errors by writing under another name
@@ -55,7 +56,7 @@ def _secrets_of_model(settings: Settings) -> list[str]:
 
 @contextmanager
 def _concealing_arguments(model: BaseAlgorithm, placeholders: list[str]) -> Iterator[None]:
-    """SB3 saves a model's attributes, such as `policy_kwargs`, in the zip."""
+    """Replaces secrets in the model's attributes with placeholders, since SB3 saves the attributes."""
     by_text = {secrets.reveal(placeholder): placeholder for placeholder in placeholders}
     plain = _attributes_holding(vars(model), by_text)
     vars(model).update(map_text(plain, lambda text: secrets.replace_texts(text, by_text)))
@@ -66,6 +67,7 @@ def _concealing_arguments(model: BaseAlgorithm, placeholders: list[str]) -> Iter
 
 
 def _attributes_holding(attributes: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """The attributes that contain any of the `wanted` texts, at any depth."""
     found = {}
     for name, value in attributes.items() if wanted else ():
         texts: list[str] = []
@@ -76,7 +78,7 @@ def _attributes_holding(attributes: dict[str, Any], wanted: Collection[str]) -> 
 
 
 class SavedPolicy:
-    """Read and verified in one piece, so that a run may go on to replace or delete the folder."""
+    """A policy's files, read into memory at once, since a live run may replace or delete the folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -91,9 +93,9 @@ class SavedPolicy:
             )
         replaced = FOR_PREDICTION
         if placeholders := _secrets_of_model(settings):
-            saved = load_from_zip_file(io.BytesIO(self.files[MODEL]), custom_objects=replaced, device="cpu")[
-                0
-            ]
+            saved, _, _ = load_from_zip_file(
+                io.BytesIO(self.files[MODEL]), custom_objects=replaced, device="cpu"
+            )
             replaced = replaced | secrets.reveal(_attributes_holding(saved or {}, placeholders))
         with ignoring_schedule_warnings():
             zipped = io.BytesIO(self.files[MODEL])
@@ -101,7 +103,7 @@ class SavedPolicy:
         return model, pickle.loads(self.files[STATISTICS]) if STATISTICS in self.files else None
 
     def raw_spaces(self) -> tuple[spaces.Space, spaces.Space]:
-        """The env's own, of observations and actions."""
+        """The env's observation and action spaces, before any vector wrapper."""
         observation_space, action_space = pickle.loads(self.files[SPACES])
         return observation_space, action_space
 
@@ -112,7 +114,10 @@ class SavedPolicy:
 
 @store.retrying
 def saved_policies(run: RunFolder) -> dict[str, Path]:
-    """By name: best, final, and then steps, newest first. A copy of one such folder holds only itself."""
+    """The folders of a run's policies by name: best, final, and then the steps, newest first.
+
+    `run` may also be a copy of one such folder.
+    """
     if (run.path / MODEL).is_file():
         return {"best" if (run.path / RECORD).is_file() else "final": run.path}
     by_step = {int(path.name): path for path in store.entries(run.path / TOP) if path.name.isdecimal()}
@@ -123,7 +128,7 @@ def saved_policies(run: RunFolder) -> dict[str, Path]:
 
 
 def find_policy(run: RunFolder, which: str | int | None) -> SavedPolicy:
-    """The one of that name; by default the first that exists."""
+    """Reads the policy of that name, or by default the first of `saved_policies`."""
     while True:
         saved = saved_policies(run)
         if not saved:
@@ -134,5 +139,5 @@ def find_policy(run: RunFolder, which: str | int | None) -> SavedPolicy:
         try:
             return SavedPolicy(saved[name])
         except store.DamagedError:
-            if saved[name].is_dir():  # otherwise the run has just dropped it
+            if saved[name].is_dir():  # otherwise a live run has just deleted it, so look again
                 raise

@@ -1,4 +1,4 @@
-"""A model that stock SB3 or RL Zoo saved, to be scored like a run's own."""
+"""Loading a model that stock SB3 or RL Zoo saved, so that `eval` can score it like a run's policy."""
 
 import copy
 from pathlib import Path
@@ -18,12 +18,16 @@ from rlframe.errors import UsageError, about
 from rlframe.policy.files import FOR_PREDICTION
 from rlframe.policy.model_zip import find_statistics, read_description, spaces_if_readable
 
-# Pickled functions, which only the Python that wrote them can load, and only training calls.
-_OF_TRAINING: dict[str, Any] = dict.fromkeys(
+# Replacements for attributes that only training uses. Their pickles may not load in another Python version.
+_TRAINING_ONLY: dict[str, Any] = dict.fromkeys(
     ("lr_schedule", "clip_range", "exploration_schedule", "delta_std_schedule"), lambda progress: 0.0
 )
-_OF_TRAINING |= {"learning_rate": 0.0, "clip_range_vf": None, "action_noise": None}
-_OF_TRAINING |= dict.fromkeys(("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer"))
+_TRAINING_ONLY |= {"learning_rate": 0.0, "clip_range_vf": None, "action_noise": None}
+_TRAINING_ONLY |= dict.fromkeys(("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer"))
+
+
+# What SB3's `load` raises for a zip of another algorithm or env, or one that names a missing class.
+_LOAD_ERRORS = (AssertionError, AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 class ForeignPolicy:
@@ -35,7 +39,7 @@ class ForeignPolicy:
         self.statistics_file = statistics_file
 
     def look_for_statistics(self, env: EnvSettings) -> None:
-        """Unless a file was given. Refuses a model that needs statistics and has none."""
+        """Looks beside the zip, unless a file was given. Refuses a model whose statistics are missing."""
         with about(self.zip_file):
             self.statistics_file = self.statistics_file or find_statistics(
                 self.zip_file, env, "Add --vecnormalize FILE."
@@ -43,9 +47,9 @@ class ForeignPolicy:
 
     @property
     def algo(self) -> str:
-        """The file does not name it. Each algorithm saves an attribute that the later ones here lack."""
+        """The zip does not name its algorithm, but each saves an attribute that the later ones here lack."""
         saved, policy = self._description, str(self._description.get("policy_class"))
-        signs = {
+        matches = {
             "ars": "n_delta" in saved,
             "trpo": "cg_max_steps" in saved,
             "recurrent_ppo": "sb3_contrib.common.recurrent" in policy or "Recurrent" in policy,
@@ -59,9 +63,9 @@ class ForeignPolicy:
             "sac": "target_entropy" in saved,
             "td3": "policy_delay" in saved,
         }
-        if not any(signs.values()):
+        if not any(matches.values()):
             raise UsageError(f"{self.zip_file} does not show which algorithm saved it. Add algo=NAME.")
-        return next(name for name, applies in signs.items() if applies)
+        return next(name for name, applies in matches.items() if applies)
 
     def load(self, settings: Settings, device: str, pool: VecEnv) -> tuple[Algorithm, VecNormalize | None]:
         refuse_unsaved_statistics(vars(pool)["description"].warnings)
@@ -72,24 +76,16 @@ class ForeignPolicy:
                 has_statistics = self.statistics_file is not None
                 check_model_suits(saved, spaces_of(env), AS_IN_TRAINING, is_normalized=has_statistics)
             statistics = self._statistics(settings.env, pool, env)
-            if not saved:  # the shapes of the layers have to do
+            if not saved:  # assume the env's spaces; weights of another shape will fail to load
                 seen = env if statistics is None or vars(statistics)[BEFORE_STACKING] else statistics
                 saved = Spaces(seen.observation_space, model_action_space(env.action_space))
             own = {"observation_space": saved.observations, "action_space": saved.actions}
             try:
                 with ignoring_schedule_warnings():
                     model = algorithm_class(settings).load(
-                        self.zip_file, device=device, custom_objects=FOR_PREDICTION | _OF_TRAINING | own
+                        self.zip_file, device=device, custom_objects=FOR_PREDICTION | _TRAINING_ONLY | own
                     )
-            except (
-                AssertionError,
-                AttributeError,
-                ImportError,
-                KeyError,
-                RuntimeError,
-                TypeError,
-                ValueError,
-            ) as error:
+            except _LOAD_ERRORS as error:
                 raise UsageError(
                     f"{settings.algo.name} cannot load it for {settings.env.id} ({type(error).__name__}: "
                     f"{str(error)[:300]}). Check algo and env.id, and that its own classes can be imported."
@@ -97,7 +93,7 @@ class ForeignPolicy:
         return model, statistics
 
     def _statistics(self, settings: EnvSettings, pool: VecEnv, env: VecEnv) -> VecNormalize | None:
-        """`env` is `pool` with its observations shaped."""
+        """Rebuilds the saved VecNormalize. `env` is `pool` with its frames stacked and images transposed."""
         if self.statistics_file is None:
             return None
         saved = unpickle_statistics(self.statistics_file)
@@ -113,13 +109,13 @@ class ForeignPolicy:
             for key, each in (moments if isinstance(moments, dict) else {None: moments}).items()
         }
         single = shape_observations(pool, settings.model_copy(update={"frame_stack": 1}), is_frozen=True)
-        is_first = settings.frame_stack > 1 and shapes.items() <= {
+        before_stacking = settings.frame_stack > 1 and shapes.items() <= {
             (key, part.shape) for key, part in parts_of(single.observation_space).items()
         }
-        inner = single if is_first else env
+        inner = single if before_stacking else env
         raw_space = copy.deepcopy(inner.observation_space)
         normalizer = VecNormalize(inner, **options)
         inner.observation_space = raw_space  # VecNormalize edits the image spaces of a Dict in place
         adopt_statistics(normalizer, read_statistics(self.statistics_file, normalizer))
-        vars(normalizer)[BEFORE_STACKING] = is_first and bool(shapes)  # as RL Zoo has it
+        vars(normalizer)[BEFORE_STACKING] = before_stacking and bool(shapes)  # RL Zoo normalises first
         return normalizer if shapes else None

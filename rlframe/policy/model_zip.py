@@ -1,4 +1,4 @@
-"""What an SB3 model's .zip says about itself, read without torch."""
+"""What an SB3 model's .zip reveals without loading the model: its spaces, and whether it was normalised."""
 
 import base64
 import io
@@ -19,6 +19,9 @@ from rlframe.envs.spaces import Spaces, parts_of
 from rlframe.envs.trials import random_episodes
 from rlframe.errors import UsageError
 
+log = logging.getLogger(__name__)
+_MARGIN = 2.0  # how many times further out than any sampled observation one must lie to count as normalised
+
 
 def read_description(zip_file: Path | BinaryIO) -> dict[str, Any]:
     """The model's attributes. Those that JSON cannot hold are pickles, with a text form beside each."""
@@ -36,7 +39,7 @@ def unpickled_attribute(description: dict[str, Any], name: str) -> Any:
 
 
 def read_spaces(zip_file: Path | BinaryIO) -> Spaces:
-    """As the policy saw them, and without their random generators."""
+    """The spaces that the policy was trained on, without their random generators."""
     description = read_description(zip_file)
     saved = Spaces(*(unpickled_attribute(description, f"{kind}_space") for kind in ("observation", "action")))
     for space in (*saved, *parts_of(saved.observations).values(), *vars(saved.actions).values()):
@@ -46,7 +49,7 @@ def read_spaces(zip_file: Path | BinaryIO) -> Spaces:
 
 
 def spaces_if_readable(zip_file: Path) -> Spaces | None:
-    """None if the file is damaged, or names a class that is gone. Loading its weights then has to tell."""
+    """Returns None if the zip is damaged or names a missing class. Loading the weights will show more."""
     try:
         return read_spaces(zip_file)
     except (UsageError, ImportError, AttributeError, KeyError, TypeError, ValueError, pickle.UnpicklingError):
@@ -54,7 +57,7 @@ def spaces_if_readable(zip_file: Path) -> Spaces | None:
 
 
 class _Discarded:
-    """Stands in for a space's random generator, which another version of NumPy or gym may have pickled."""
+    """Replaces a space's random generator, which another version of NumPy or gym may have pickled."""
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -64,12 +67,12 @@ class _Discarded:
 
     @classmethod
     def _generator_ctor(cls, *args: Any) -> "_Discarded":
-        """What gym 0.22 to 0.25 pickled their generators with."""
+        """The function that pickles from gym 0.22 to 0.25 call to rebuild a generator."""
         return cls()
 
 
 class _Unpickler(pickle.Unpickler):
-    """Reads the old gym's spaces as Gymnasium's, which take over their pickled state."""
+    """Reads the old gym's spaces as Gymnasium's, which accept the same pickled state."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith(("numpy.random", "gym.utils.seeding", "gymnasium.utils.seeding")):
@@ -79,22 +82,23 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-log = logging.getLogger(__name__)
-
-_MARGIN = 2.0  # by which an observation must be further off than any that the env was seen to give
-
-
 def find_statistics(zip_file: Path, env: EnvSettings, how_to_give: str) -> Path | None:
-    """The file that lies with the model. Refuses a model that reads normalised observations and has none."""
+    """Finds the VecNormalize file beside a model. Refuses a model that needs one and has none.
+
+    A zip does not say whether the model was trained under VecNormalize, but it holds `_last_obs`, the last
+    observation that the policy saw. An on-policy model has `_last_original_obs` only under VecNormalize. An
+    off-policy model always has it: under VecNormalize it is the same observation in raw form, and otherwise
+    it is the observation of the step before.
+    """
     description = read_description(zip_file)
-    verdict = _shown_by_the_zip(zip_file, description)
-    if verdict is False:
+    was_normalized = _was_normalized(zip_file, description)
+    if was_normalized is False:
         # An on-policy model that had no VecNormalize: any file beside it is another model's.
         return statistics_of(zip_file) if description.get("_last_original_obs") else None
     if file := statistics_of(zip_file):
         return file
     is_declared_raw = env.normalize and not env.norm_obs
-    if not is_declared_raw and (verdict or _differs_from_the_env(description, env)):
+    if not is_declared_raw and (was_normalized or _differs_from_the_env(description, env)):
         raise UsageError(
             "it shows signs of having been trained under VecNormalize, and has no statistics beside it. "
             f"{how_to_give}\nIf its observations were not normalised, say so with env.normalize=true "
@@ -103,7 +107,7 @@ def find_statistics(zip_file: Path, env: EnvSettings, how_to_give: str) -> Path 
     return None
 
 
-def _shown_by_the_zip(zip_file: Path, description: dict[str, Any]) -> bool | None:
+def _was_normalized(zip_file: Path, description: dict[str, Any]) -> bool | None:
     """Whether the model read normalised observations. None if the zip alone cannot tell."""
     if not description.get("_last_obs"):  # it has never learned, or was saved without its last observation
         return None
@@ -149,16 +153,16 @@ def _differs_from_the_env(description: dict[str, Any], env: EnvSettings) -> bool
         return False
     if len(episodes) < 2 or episodes[0].shape[1] != seen.shape[1]:
         return False
-    return 2 * sum(map(RawObservations(episodes).exclude, seen, before)) >= len(seen)  # a row for each env
+    return 2 * sum(map(_RawObservations(episodes).rule_out, seen, before)) >= len(seen)  # a row for each env
 
 
-class RawObservations:
-    """Judges observations by flat ones from episodes of random play, in units of their spread."""
+class _RawObservations:
+    """A sample of flat observations from random play. Distances are in standard deviations."""
 
     def __init__(self, episodes: list[np.ndarray]) -> None:
         self._all = everything = np.concatenate(episodes)
         self._firsts = np.array([episode[0] for episode in episodes])
-        varies = np.ptp(everything, axis=0) > 0  # of the other features, random play tells nothing
+        varies = np.ptp(everything, axis=0) > 0  # features that random play never changes are ignored
         self._mean, self._std = everything.mean(axis=0), np.where(varies, everything.std(axis=0), np.inf)
         self._longest_step = max(self._length(np.diff(each, axis=0)).max(initial=0) for each in episodes)
         # How far a raw observation may lie from those of all other episodes.
@@ -169,13 +173,13 @@ class RawObservations:
             other_firsts = self._length(np.delete(self._firsts, index, axis=0) - episode[0]).min()
             self._gap, self._gap_of_firsts = max(self._gap, others), max(self._gap_of_firsts, other_firsts)
 
-    def exclude(self, seen: np.ndarray, before: np.ndarray) -> bool:
-        """Whether `seen` can hardly be the raw observation that followed the raw observation `before`."""
+    def rule_out(self, seen: np.ndarray, before: np.ndarray) -> bool:
+        """Whether `seen` is unlikely to be the raw observation that followed `before`, which is raw."""
         # A trained policy reaches states that random play does not, and `before` shows how far out they lie.
-        strangeness, usual = (self._length(self._all - each).min() for each in (seen, before))
+        distance, usual_distance = (self._length(self._all - each).min() for each in (seen, before))
         as_a_step, as_a_start = self._length(seen - before), self._length(self._firsts - seen).min()
-        is_no_state = strangeness > max(_MARGIN * usual, self._gap) and as_a_start > self._gap_of_firsts
-        is_no_step = as_a_step > _MARGIN * self._longest_step * (1 + usual)
+        is_no_state = distance > max(_MARGIN * usual_distance, self._gap) and as_a_start > self._gap_of_firsts
+        is_no_step = as_a_step > _MARGIN * self._longest_step * (1 + usual_distance)
         is_no_start = as_a_start > _MARGIN * self._gap_of_firsts
         as_normalized = self._length(seen - (before - self._mean) / self._std)
         is_better_explained = 1.5 * _MARGIN * as_normalized < min(as_a_step, as_a_start)

@@ -1,7 +1,7 @@
-"""A policy as one ONNX file, from raw observations to the env's actions.
+"""Exporting a policy as one ONNX file, which maps raw observations to the env's actions.
 
-What an agent remembers is explicit: each input NAME that has an output next_NAME is state, and is zero at
-the start of an episode.
+The file has no hidden state. Each input NAME that has an output next_NAME is the policy's memory, and is zero
+at the start of an episode.
 """
 
 import copy
@@ -30,8 +30,8 @@ _MOST_TIES = 0.02  # the share of discrete actions that rounding may tip the oth
 
 
 @dataclass(frozen=True)
-class Port:
-    """An input of the graph, for one row of a batch."""
+class GraphInput:
+    """The shape and type of an input of the graph, without the batch axis."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -41,48 +41,48 @@ class Port:
         return np.zeros((rows, *self.shape), self.dtype)
 
 
-def export_policy(agent: Agent, facts: dict[str, str]) -> tuple[bytes, dict[str, Port], int]:
-    """The file, its inputs, and how many actions of it were checked against the agent's."""
+def export_policy(agent: Agent, metadata: dict[str, str]) -> tuple[bytes, dict[str, GraphInput], int]:
+    """Returns the file's content, its inputs, and the number of actions that were checked against `agent`."""
     import onnx
 
     graph = _Graph(agent).eval()
-    outputs = [ACTION, *(f"next_{name}" for name, port in graph.ports.items() if port.is_state)]
+    outputs = [ACTION, *(f"next_{name}" for name, spec in graph.input_specs.items() if spec.is_state)]
     first_values = {part.name: start_of(part.space) for part in graph.parts.values()} | {MASKS: True}
     example = tuple(
         torch.from_numpy(
-            np.full((2, *port.shape), 0 if first_values.get(name) is None else first_values[name], port.dtype)
+            np.full((2, *spec.shape), 0 if first_values.get(name) is None else first_values[name], spec.dtype)
         )
-        for name, port in graph.ports.items()
+        for name, spec in graph.input_specs.items()
     )
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # what tracing warns of is checked below
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.no_grad(),
+    ):  # the check below covers tracing's warnings
         try:
             torch.onnx.export(
                 graph,
                 example,
                 file := io.BytesIO(),  # type: ignore[arg-type]
-                input_names=list(graph.ports),
+                input_names=list(graph.input_specs),
                 output_names=outputs,
-                dynamic_axes={name: {0: "batch"} for name in (*graph.ports, *outputs)},
+                dynamic_axes={name: {0: "batch"} for name in (*graph.input_specs, *outputs)},
                 opset_version=_OPSET,
                 dynamo=False,
             )
         except torch.onnx.OnnxExporterError as error:
             raise RunError(
-                f"ONNX has no form of something in this policy: {str(error).splitlines()[0]}"
+                f"This policy uses something that ONNX cannot express: {str(error).splitlines()[0]}"
             ) from None
     model = onnx.load_from_string(file.getvalue())
-    onnx.helper.set_model_props(model, facts)
+    onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()
     used = {each.name for each in model.graph.input}  # a network may leave a key of a Dict unread
-    return (
-        content,
-        {name: port for name, port in graph.ports.items() if name in used},
-        _check(content, graph, agent),
-    )
+    inputs = {name: spec for name, spec in graph.input_specs.items() if name in used}
+    return content, inputs, _check_against_agent(content, graph, agent)
 
 
 class _Graph(torch.nn.Module):
-    """What `Agent.predict` does, in torch alone."""
+    """`Agent.predict` as a torch module, which can be traced."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
@@ -90,26 +90,32 @@ class _Graph(torch.nn.Module):
         self.observation_space, self._action_space = agent.raw_spaces
         wrappers = {type(each): each for each in reversed(list(vec_wrappers(agent.wrappers_for(1))))}
         self.parts = {
-            key: _Part(key, space, wrappers) for key, space in parts_of(self.observation_space).items()
+            key: _ObservationPart(key, space, wrappers)
+            for key, space in parts_of(self.observation_space).items()
         }
-        ports = [pair for part in self.parts.values() for pair in part.ports.items()]
+        specs = [pair for part in self.parts.values() for pair in part.input_specs.items()]
+        policy: Any = self.policy
         if agent.model.is_recurrent:
-            layers, _, width = vars(agent.model.policy)["lstm_hidden_state_shape"]
-            ports += [(name, Port((layers, width), np.dtype(np.float32), is_state=True)) for name in _LSTM]
+            layers, _, width = policy.lstm_hidden_state_shape
+            memory = GraphInput((layers, width), np.dtype(np.float32), is_state=True)
+            specs += [(name, memory) for name in _LSTM]
         if agent.model.uses_action_masks:
-            ports.append((MASKS, Port((agent.model.policy.action_net.out_features,), np.dtype(bool))))  # type: ignore[arg-type,union-attr]
-        self.ports = dict(ports)
-        if len(self.ports) < len(ports) or ACTION in self.ports:
-            raise UsageError("A key of the observations has the name of another input or output of the file.")
+            specs.append((MASKS, GraphInput((policy.action_net.out_features,), np.dtype(bool))))
+        self.input_specs = dict(specs)
+        if len(self.input_specs) < len(specs) or ACTION in self.input_specs:
+            raise UsageError(
+                "A key of the observations has the same name as another input or output of the ONNX file, "
+                f"such as {ACTION}. Rename the key."
+            )
 
     def observe(self, inputs: dict[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
-        """What the network reads, and the next stacks."""
+        """Returns the network's input, and the frame stacks for the next step."""
         state: dict[str, torch.Tensor] = {}
         seen = {key: part.observe(inputs, state) for key, part in self.parts.items()}
         return seen.get(None, seen), state
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        inputs, policy = dict(zip(self.ports, tensors, strict=True)), self.policy
+        inputs, policy = dict(zip(self.input_specs, tensors, strict=True)), self.policy
         seen, state = self.observe(inputs)
         if self._model.is_recurrent:
             memory = tuple(inputs[name].transpose(0, 1) for name in _LSTM)
@@ -119,9 +125,9 @@ class _Graph(torch.nn.Module):
         else:
             masks = {"action_masks": inputs[MASKS]} if MASKS in inputs else {}
             actions = policy._predict(seen, deterministic=True, **masks)
-        return self._for_the_env(actions), *(state[name] for name in self.ports if name in state)
+        return self._to_env_actions(actions), *(state[name] for name in self.input_specs if name in state)
 
-    def _for_the_env(self, actions: torch.Tensor) -> torch.Tensor:
+    def _to_env_actions(self, actions: torch.Tensor) -> torch.Tensor:
         space = self._action_space
         actions = actions.reshape(-1, *space.shape or ())
         if isinstance(self._model.action_space, spaces.Box):
@@ -130,7 +136,7 @@ class _Graph(torch.nn.Module):
         return actions.long() + torch.as_tensor(start_of(space)) if is_zero_based else actions.long()
 
     def _continuous(self, actions: torch.Tensor, seen: spaces.Box) -> torch.Tensor:
-        """As SB3's `predict` and then `to_env_actions`. `seen` is the model's own action space."""
+        """Scales and clips as SB3's `predict` and `to_env_actions` do. `seen` is the model's action space."""
         low, high, factor, offset = (
             torch.from_numpy(np.asarray(each, np.float32))
             for each in (seen.low, seen.high, *action_scaling(seen))
@@ -144,19 +150,19 @@ class _Graph(torch.nn.Module):
         return actions.round().to(getattr(torch, own.dtype.name)) if is_integer_box(own) else actions
 
 
-class _Part:
-    """The observations, or one key of a Dict, on their way through SB3's vector wrappers."""
+class _ObservationPart:
+    """Stacks, transposes and normalises the observation, or one key of a Dict, as SB3's wrappers do."""
 
     def __init__(self, key: str | None, space: spaces.Space, wrappers: dict[type, Any]) -> None:
         self.name, self._stack = key or "observation", "stack" if key is None else f"stack_{key}"
         self.space, self._axis = space, None
-        self.ports = {self.name: Port(space.shape or (), np.dtype(space.dtype))}
+        self.input_specs = {self.name: GraphInput(space.shape or (), np.dtype(space.dtype))}
         shape = space.shape
         if stacker := wrappers.get(VecFrameStack):
             stacking = stacker.stacked_obs.sub_stacked_observations[key] if key else stacker.stacked_obs
             shape = parts_of(stacker.observation_space)[key].shape or ()
             self._axis = 1 if stacking.channels_first else len(shape)
-            self.ports[self._stack] = Port(shape, np.dtype(space.dtype), is_state=True)
+            self.input_specs[self._stack] = GraphInput(shape, np.dtype(space.dtype), is_state=True)
         transposer = wrappers.get(VecTransposeImage)
         self._is_transposed = transposer and parts_of(transposer.observation_space)[key].shape != shape
         normalizer, self.moments = wrappers.get(VecNormalize), None
@@ -169,7 +175,7 @@ class _Part:
         if (start := start_of(self.space)) is not None:
             values = values.long() - torch.as_tensor(start)
         if (axis := self._axis) is not None:
-            newest, depth = (self.ports[name].shape[axis - 1] for name in (self.name, self._stack))
+            newest, depth = (self.input_specs[name].shape[axis - 1] for name in (self.name, self._stack))
             older = inputs[self._stack].narrow(axis, newest, depth - newest)
             values = state[self._stack] = torch.cat([older, values], axis)
         if self._is_transposed:
@@ -177,7 +183,7 @@ class _Part:
         return values if self.moments is None else self._normalised(values, self.moments)
 
     def _normalised(self, values: torch.Tensor, moments: Any) -> torch.Tensor:
-        """Few runtimes have float64, so the mean is taken off in two parts, which keeps its precision."""
+        """Subtracts the mean in two float32 parts to keep its precision. Few runtimes have float64."""
         values = values if values.dtype == torch.float64 else values.float()
         mean = torch.from_numpy(np.asarray(moments.mean, np.float64))
         coarse = mean.to(values.dtype)
@@ -186,23 +192,22 @@ class _Part:
         return (centred * scale).clamp(-self._clip, self._clip)
 
     def sample(self, rows: int, generator: np.random.Generator) -> np.ndarray:
-        """Near what the policy saw if the statistics tell, with some values that have to be clipped."""
+        """Test observations. With statistics they resemble those of training, and some need clipping."""
         space = copy.deepcopy(self.space)
         space.seed(int(generator.integers(2**31)))
         drawn = np.array([space.sample() for _ in range(rows)])
         if drawn.dtype.kind != "f":
             return drawn
         if self.moments is None:  # bounds may be as wide as a float is
-            return np.where(np.abs(drawn) < 1e4, drawn, generator.normal(size=drawn.shape)).astype(
-                drawn.dtype
-            )
+            moderate = np.where(np.abs(drawn) < 1e4, drawn, generator.normal(size=drawn.shape))
+            return moderate.astype(drawn.dtype)
         newest = (..., *(slice(-size, None) for size in space.shape or ()))
         spread = generator.normal(size=drawn.shape) * generator.choice([1, 1, 1, 20], drawn.shape)
         return (self.moments.mean[newest] + np.sqrt(self.moments.var[newest]) * spread).astype(drawn.dtype)
 
 
-def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
-    """Plays made-up episodes through onnxruntime and through the agent."""
+def _check_against_agent(content: bytes, graph: _Graph, agent: Agent) -> int:
+    """Raises unless onnxruntime and the agent agree on made-up episodes. Returns the number of actions."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -210,7 +215,7 @@ def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     generator, space, errors = np.random.default_rng(0), agent.raw_spaces[1], []
     for rows in _BATCHES:
-        inputs = {name: port.zeros(rows) for name, port in graph.ports.items()}
+        inputs = {name: spec.zeros(rows) for name, spec in graph.input_specs.items()}
         agent.reset()
         for _ in range(_STEPS):
             raw = {key: part.sample(rows, generator) for key, part in graph.parts.items()}
@@ -237,7 +242,7 @@ def _check(content: bytes, graph: _Graph, agent: Agent) -> int:
 
 
 def _random_masks(rows: int, space: spaces.Space, generator: np.random.Generator) -> np.ndarray:
-    """Each part of an action has at least one legal choice."""
+    """Masks in which each part of an action has at least one legal choice."""
     choices = choices_of(space)
     masks = generator.random((rows, choices.sum())) < 0.7
     legal = np.cumsum(choices) - choices + generator.integers(choices, size=(rows, len(choices)))
@@ -250,11 +255,12 @@ def _is_continuous(space: spaces.Space) -> bool:
 
 
 def _errors(actions: np.ndarray, expected: np.ndarray, space: Any) -> np.ndarray:
+    """For each row, the largest error as a share of the action's range."""
     if actions.shape != expected.shape:
         return np.full(len(expected), np.inf)
     scale = np.ones(())
     if _is_continuous(space):
-        # Beside bounds that stand for "no limit" any error would look small, so the action's size counts too.
+        # Huge bounds would make any error look small, so the action's own size limits the scale.
         half_range = space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2
         scale = 2 * np.clip(half_range, 1e-9, 100 * (1 + np.abs(expected)))
     errors = np.abs(actions.astype(np.float64) - expected) / scale
@@ -262,7 +268,7 @@ def _errors(actions: np.ndarray, expected: np.ndarray, space: Any) -> np.ndarray
 
 
 def _check_observations(graph: _Graph, inputs: dict[str, np.ndarray], agent: Agent) -> None:
-    """A policy may well take one action for all made-up observations, which would hide a mistake here."""
+    """Compares the network's inputs, since a policy may take the same action for all test observations."""
     seen, _ = graph.observe({name: torch.from_numpy(each) for name, each in inputs.items()})
     ours, theirs = (each if isinstance(each, dict) else {None: each} for each in (seen, agent.last_seen))
     for key in ours.keys() | theirs.keys():

@@ -1,1 +1,1 @@
-"""Many runs at once: which to start, where they run, and how they ended. Importing it leaves torch out."""
+"""Sweeps: planning many runs, launching them, and reporting how they ended. Only the jobs import torch."""

@@ -1,4 +1,4 @@
-"""What one task of a SLURM array does on its node: Hydra's jobs one after another, and its own requeue."""
+"""One task of a SLURM job array, on its node: it runs Hydra jobs in turn, and requeues itself if stopped."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from hydra.core.utils import JobReturn, run_job, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class ArrayTask:
-    """Its configs were composed at submission, so no edit reaches them."""
+    """What submitit pickles and runs. The configs are composed at submission, so later edits do not count."""
 
     configs: list[DictConfig]
     context: HydraContext
@@ -61,14 +61,14 @@ class ArrayTask:
                     store.write_atomically(_returns_file(job.paths), cloudpickle.dumps(returns))
             except Interrupted as interruption:
                 if len(returns) > ended_earlier:
-                    interruption.run = None  # the job has made progress, even if this run keeps none
+                    interruption.run = None  # an earlier run has finished, so a requeue is not in vain
                 self._requeue(interruption, stop)
-                raise SystemExit(interruption.exit_code) from None  # a result would mean that the job is over
+                raise SystemExit(interruption.exit_code) from None  # submitit takes a return as the job's end
         for each in returns:
             each.return_value  # noqa: B018 - raises a failure, which SLURM would otherwise show as COMPLETED
 
     def checkpoint(self) -> "submitit.helpers.DelayedSubmission":
-        """submitit requeues only a task that has this."""
+        """submitit requeues only a task that has this method."""
         import submitit
 
         return submitit.helpers.DelayedSubmission(self)
@@ -80,7 +80,7 @@ class ArrayTask:
         result.overrides = list(map(conceal_override, result.overrides or []))  # Hydra prints them on failure
         try:
             result.return_value  # noqa: B018
-        except Exception as error:  # which the submitter may be unable to unpickle
+        except Exception as error:  # the submitter may be unable to unpickle this class
             print(conceal("".join(traceback.format_exception(error))), end="", file=sys.stderr)
             result.return_value = RunError(conceal(f"Job {job_id} failed: {error}"))
         return result
@@ -89,12 +89,12 @@ class ArrayTask:
         from submitit.core.utils import UncompletedJobError
 
         def through_submitit(job: str) -> None:
-            """Its own handler counts the attempt towards max_num_timeout, once however often it is called."""
+            """submitit's handler counts one attempt towards max_num_timeout, even if it is retried."""
             try:
                 stop.replaced_handlers[signal.SIGUSR2](signal.SIGUSR2, None)
             except UncompletedJobError:
                 log.warning("Not requeued: hydra.launcher.max_num_timeout is used up. Repeat the command.")
-            except subprocess.SubprocessError as error:  # which does not say why
+            except subprocess.SubprocessError as error:  # submitit does not say why scontrol failed
                 raise slurm.SlurmBusyError(str(error)) from None
 
         if os.environ.get("SUBMITIT_EXECUTOR") == "slurm":
@@ -104,15 +104,9 @@ class ArrayTask:
 
 
 def read_returns(paths: "JobPaths") -> list[JobReturn]:
-    """Of those of the task's jobs that have ended, in their order."""
+    """The results of those Hydra jobs in an array task that have ended, in order."""
     content = store.read_if_there(_returns_file(paths))
     return [] if content is None else pickle.loads(content)
-
-
-def failure(overrides: list[str], message: str) -> JobReturn:
-    result = JobReturn(overrides, status=JobStatus.FAILED)
-    result.return_value = RunError(message)
-    return result
 
 
 def _returns_file(paths: "JobPaths") -> Path:

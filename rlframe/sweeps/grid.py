@@ -1,4 +1,4 @@
-"""The grid sweeper, from start to end: plan, check, start, wait, report."""
+"""The grid sweeper: plans the runs, checks them, launches those that are due, waits, and reports."""
 
 import itertools
 import logging
@@ -39,6 +39,7 @@ class GridOptions(SweeperOptions):
 def sweep_grid(
     context: HydraContext, task: TaskFunction, master: DictConfig, overrides: Sequence[str]
 ) -> None:
+    """`master` is Hydra's config of the whole sweep, from which each job's config is composed."""
     import_from_working_directory()
     options, launch = GridOptions.of(master), choose_launch(context, task, master)
     axes = parse(options.with_params(overrides), context.config_loader)
@@ -49,11 +50,11 @@ def sweep_grid(
         log.info(
             f"Note: these {len(combinations):,} combinations are only {plural(len(plan), 'distinct run')}."
         )
-    complete(plan, launch, options, Path(plan[0].job.settings.output_dir))
+    run_plan(plan, launch, options, Path(plan[0].job.settings.output_dir))
 
 
-def complete(plan: Sequence[PlannedRun], launch: Launch, options: GridOptions, output_dir: Path) -> None:
-    """Runs what is neither finished nor in other hands, and ends with an overview of all."""
+def run_plan(plan: Sequence[PlannedRun], launch: Launch, options: GridOptions, output_dir: Path) -> None:
+    """Launches the runs that are not finished, running or queued, and prints an overview of all runs."""
     if not (options.wait or launch.outlives_the_command):
         raise UsageError(
             "hydra.sweeper.wait=false needs hydra/launcher=slurm: local jobs end with the command."
@@ -112,25 +113,26 @@ def _announce(runs: Sequence[tuple[PlannedRun, RunInfo]], due: int) -> None:
 
 
 def _announce_twins(new: Iterable[PlannedRun]) -> None:
-    """The jobs say so too, and on a cluster no one is looking."""
-    outlooks: Counter[str] = Counter()
+    """Says which runs will start from a shorter twin. Each job says so too, but only in its own log."""
+    starts: Counter[str] = Counter()
     for run in new:
         settings = run.job.settings
         declared = inputs_of_command(run.job) if run.project else []
         if (twin := find_twin(settings, run.folder, run.project, declared)) is None:
-            outlooks["from step 0: extend=true finds no finished, shorter twin."] += settings.extend
+            starts["from step 0: extend=true finds no finished, shorter twin."] += settings.extend
         elif twin.is_taken_by(settings):
-            marked = ", and be marked as extended" * bool(twin.obstacles)
-            outlooks[f"from a twin of {twin.status.total_timesteps:,} steps{marked}."] += 1
+            marked = ", and be marked as extended" if twin.obstacles else ""
+            starts[f"from a twin of {twin.status.total_timesteps:,} steps{marked}."] += 1
         else:
-            outlooks[f"from step 0, and not from a shorter twin: {twin.advice}"] += 1
-    for outlook, count in (+outlooks).items():
-        log.info(f"{plural(count, 'run')} will start {outlook}")
+            starts[f"from step 0, and not from a shorter twin: {twin.advice}"] += 1
+    for start, count in (+starts).items():
+        log.info(f"{plural(count, 'run')} will start {start}")
 
 
 def _conclude(infos: Sequence[RunInfo], stop: StopRequest) -> None:
+    """Says how to go on, and raises if the sweep was interrupted or a run did not finish."""
     if any(info.is_live for info in infos):
-        log.info("The queued and running ones go on. `python -m rlframe status` shows where they stand.")
+        log.info("Queued and running jobs continue. `python -m rlframe status` shows their progress.")
     if stop.interruption:
         log.info(f"Interrupted by {stop.interruption.signal.name}. The same command goes on from here.")
     stop.check()

@@ -1,4 +1,4 @@
-"""One job of a sweep, wherever the launcher has put its process."""
+"""One job of a sweep, in whichever process the launcher has started for it."""
 
 import importlib
 import logging
@@ -31,40 +31,37 @@ from rlframe.training.run import run_job
 
 log = logging.getLogger(__name__)
 
-STOP_FILE = "stop"
+STOP_FILE = "stop"  # in the sweep's folder; tells all jobs to stop
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_SLOW_IMPORTS = (
-    "rlframe.training.trainer",
-    "torch._dynamo",
-)  # a step of torch's optimisers imports the second
+_SLOW_IMPORTS = ("rlframe.training.trainer", "torch._dynamo")  # torch's optimisers import _dynamo lazily
 
 Pruner = Callable[[RunFolder, StopRequest, Status], None]
-"""Sees each change of a run's status, and may ask it to stop."""
+"""Is called at each change of a run's status, and may ask the run to stop."""
 
 
 @dataclass(frozen=True)
 class Submitter:
-    """The process in which the user's command runs."""
+    """What a job needs to know about the process in which the user gave the command."""
 
     pid: int = field(default_factory=os.getpid)
     command: list[str] = field(default_factory=lambda: list(sys.orig_argv))
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A job on another machine knows only its own secrets, and the command names those of all jobs."""
+        """Conceals secrets before pickling: the command holds those of all jobs, and a job knows its own."""
         return vars(self) | {"command": list(map(secrets.conceal_override, self.command))}
 
-    def stand_in_for(self) -> None:
-        """A launcher's worker must find the user's modules, and record the user's command and not its own."""
+    def apply_to_this_process(self) -> None:
+        """Lets a launcher's worker import the user's modules, and record the user's command as its own."""
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
         sys.orig_argv = self.command
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """The run that a job is to train, as it was stored when the sweep was planned.
+    """The run that a job must train, with the settings that were stored when the sweep was planned.
 
-    The job's config may read otherwise by now: the clock, or a run that it continues from, has moved on.
+    The job's config could resolve differently by now, if it uses the time or continues from a live run.
     """
 
     folder: RunFolder
@@ -82,35 +79,37 @@ current_assignment: ContextVar[Assignment | None] = ContextVar("current_assignme
 
 @dataclass
 class SweepJob:
-    """The application's task, in a process of its own, so that a crash in a simulator ends no other job."""
+    """Wraps Hydra's task function. It runs in a forked process, so that a crash ends no other job."""
 
     task: TaskFunction
     sweep: Path
+    """The sweep's folder."""
     pruner: Pruner | None = None
     cpus: int | None = None
-    """Each job's share, where they run side by side on one machine."""
+    """Each job's share of the cores, if jobs run side by side on one machine."""
     in_pool: bool = False
     submitter: Submitter = field(default_factory=Submitter)
 
     def __call__(self, config: DictConfig) -> Any:
-        """Returns what the task does, or None if the run was pruned or is no longer this sweep's."""
+        """Returns the task's result, or None if the run was pruned or another command has taken it."""
         folder = RunFolder(HydraConfig.get().sweep.subdir)
         secrets.remember(HydraConfig.get().job.env_set)
         is_pool_worker = self.in_pool and os.getpid() != self.submitter.pid
-        request = _pool_worker_stop(self.submitter.pid) if is_pool_worker else StopRequest()
-        with ignoring_output_errors(), request as stop:
+        if is_pool_worker:
+            _prepare_pool_worker(self.submitter.pid)
+        with ignoring_output_errors(), StopRequest() as stop:
             if not queue.is_queued_by(self.sweep, folder):
                 return None
-            outcome, value = "interrupted", None
-            if not (stop.interruption or (self.sweep / STOP_FILE).exists()):
-                # In a pool, one line at each end, since the summaries of parallel runs would interleave.
-                say = _say if is_pool_worker else lambda state, folder: None
-                say("started", folder)
+            if stop.interruption or (self.sweep / STOP_FILE).exists():
+                outcome, value = "interrupted", None
+            elif is_pool_worker:  # only two lines are printed, since parallel runs' summaries would mix
+                _print_state("started", folder)
                 outcome, value = self._run(config, folder, stop)
-                say(outcome, folder)
-        if (
-            outcome == "interrupted" and stop.interruption and not is_pool_worker
-        ):  # joblib would kill the rest
+                _print_state(outcome, folder)
+            else:
+                outcome, value = self._run(config, folder, stop)
+        # If a pool worker raised the interruption, joblib would kill the other workers before they save.
+        if outcome == "interrupted" and stop.interruption and not is_pool_worker:
             stop.interruption.run = folder.path
             raise stop.interruption
         if outcome in ("interrupted", "failed"):
@@ -118,7 +117,8 @@ class SweepJob:
         return value
 
     def _run(self, config: DictConfig, folder: RunFolder, stop: StopRequest) -> tuple[str, Any]:
-        result, code = run_with_torch(
+        """Returns the outcome, with the task's result or an error message."""
+        result, code = fork_with_torch(
             partial(self._in_child, config, Assignment(folder, stop, self.pruner)),
             stop,
             should_stop=(self.sweep / STOP_FILE).exists,
@@ -137,7 +137,7 @@ class SweepJob:
             # joblib sets these to the job's share, and each env worker would inherit that many threads.
             ours = [name for name in _THREAD_POOLS if name not in HydraConfig.get().job.env_set]
             os.environ.update(dict.fromkeys(ours, "1") | {CPU_SHARE: str(self.cpus)})
-        self.submitter.stand_in_for()
+        self.submitter.apply_to_this_process()
         current_assignment.set(assignment)
         try:
             return "finished", self.task(config)
@@ -153,22 +153,25 @@ class SweepJob:
             return "failed", secrets.conceal(message)
 
 
-def run_with_torch(
+def fork_with_torch(
     work: Callable[[], Any], stop: StopRequest, should_stop: Callable[[], bool] = lambda: False
 ) -> tuple[Any, int]:
-    """The parent imports torch for all its children, and never computes: OpenMP does not survive a fork."""
+    """Runs `work` in a forked child, and returns its result and exit code.
+
+    The parent imports torch once for all its children. It must never compute, since OpenMP does not survive a
+    fork.
+    """
     for module in _SLOW_IMPORTS:
         importlib.import_module(module)
     return run_forked(work, stop, should_stop)
 
 
 @cache
-def _pool_worker_stop(submitter: int) -> StopRequest:
-    """Held for the worker's life: between two jobs, Ctrl-C would otherwise break the whole pool."""
-    die_with(submitter)
+def _prepare_pool_worker(submitter_pid: int) -> None:
+    """Catches signals for the worker's whole life. A Ctrl-C between two jobs would break the pool."""
+    die_with(submitter_pid)
     StopRequest(quiet=True).__enter__()
-    return StopRequest()  # whose `with` gives the one above
 
 
-def _say(state: str, folder: RunFolder) -> None:
+def _print_state(state: str, folder: RunFolder) -> None:
     print(printable(f"{state:<12} {folder}") + "\n", end="", flush=True)  # one write keeps the line whole

@@ -31,19 +31,23 @@ log = logging.getLogger(__name__)
 
 
 class Launch:
-    """Through any launcher that returns once its jobs have ended. The subclasses know more of theirs."""
+    """Starts runs through any Hydra launcher that returns once its jobs have ended.
+
+    Each subclass adds what rlframe knows about one launcher.
+    """
 
     runs_here = False
-    """Whether the jobs are known to have this machine's devices."""
+    """Whether the jobs run on this machine, so that their device can be checked here."""
     outlives_the_command = False
     keeps_logs = True
+    """Whether the launcher writes logs to the sweep's folder. If not, the folder is removed afterwards."""
 
     def __init__(self, context: HydraContext, task: TaskFunction, master: DictConfig) -> None:
         self._context, self._task, self._master = context, task, copy.deepcopy(master)
         OmegaConf.set_readonly(self._master.hydra, False)
         self._options = self._master.hydra.launcher
         written: Any = OmegaConf.to_container(master.hydra.sweep)
-        is_default = written["dir"] == "auto" or written["dir"].startswith("${sweep_folder:")
+        is_default = written["dir"].startswith("${sweep_folder:")
         self._sweep_dir = None if is_default else Path(master.hydra.sweep.dir).expanduser().absolute()
 
     def check(self, output_dir: Path) -> None:
@@ -60,9 +64,9 @@ class Launch:
         stop: StopRequest,
         pruner: Pruner | None = None,
     ) -> list[RunFolder]:
-        """Queues and starts the runs, but for any that another command has taken since the survey."""
+        """Queues and starts the runs, and returns their folders. Skips any that another command has taken."""
         queued = []
-        with self._own_folder(output_dir) as sweep:
+        with self._sweep_folder(output_dir) as sweep:
             try:
                 for run, info in runs:
                     stop.check()
@@ -84,19 +88,20 @@ class Launch:
     def _start(self, runs: list[PlannedRun], job: SweepJob, stop: StopRequest) -> None:
         """Returns when the jobs have ended, or when SLURM has them. The run folders hold the outcomes."""
         launcher = Plugins.instance().instantiate_launcher(self._context, job, self._master)
-        with suppress(Interrupted), _passing_on_signals(stop, job.sweep):  # the sweep reports, then stops
+        with suppress(Interrupted), _passing_on_signals(stop, job.sweep):  # raised again after the overview
             launcher.launch(_overrides_of(runs, job.sweep), initial_job_idx=0)
 
     def _parent_folder(self, output_dir: Path) -> Path:
         return self._sweep_dir or output_dir / ".sweeps"
 
     @contextmanager
-    def _own_folder(self, output_dir: Path) -> Iterator[Path]:
+    def _sweep_folder(self, output_dir: Path) -> Iterator[Path]:
+        """A new folder for this launch. Its lock shows other commands that the submitter is still alive."""
         parent = self._parent_folder(output_dir)
         try:
             parent.mkdir(parents=True, exist_ok=True)
             sweep = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=parent))
-            shutil.copymode(parent, sweep)  # a colleague's `status` looks at the lock
+            shutil.copymode(parent, sweep)  # so that another user's `status` can test the lock
         except OSError as error:
             raise unwritable_output_dir(error) from None
         try:
@@ -136,7 +141,7 @@ class PoolLaunch(SerialLaunch):
         return max(1, (usable_cpus() + 1 + self._wanted) // _most_cpus(runs))  # joblib's -2 spares a core
 
     def close(self) -> None:
-        if self._has_pool:  # whose idle workers would hold up a forked submitter's exit for minutes
+        if self._has_pool:  # its idle workers would delay a forked submitter's exit by minutes
             from joblib.externals.loky import get_reusable_executor
 
             get_reusable_executor(reuse=True).shutdown(kill_workers=True)
@@ -148,7 +153,7 @@ class PoolLaunch(SerialLaunch):
         try:
             super()._start(runs, job, stop)
         except BrokenExecutor:
-            if not stop.interruption:  # which may have caught a worker as it started
+            if not stop.interruption:  # a signal can kill a worker that is still starting
                 log.warning("A worker of the pool was killed, and joblib has stopped the others.")
 
 
@@ -183,6 +188,8 @@ class SubmititLaunch(Launch):
 
 
 class SlurmLaunch(SubmititLaunch):
+    """hydra/launcher=slurm. The jobs keep running if the command ends."""
+
     runs_here = False
     outlives_the_command = True
     _CLUSTER = "slurm"
@@ -219,7 +226,7 @@ def choose_launch(context: HydraContext, task: TaskFunction, master: DictConfig)
 
 
 def wait_for(folders: Sequence[RunFolder], stop: StopRequest) -> None:
-    """Until none is queued or running, or a signal comes."""
+    """Waits until none of the runs is queued or running, or until a signal arrives."""
     reported = None
     for pause in slurm.pauses():
         if stop.interruption:
@@ -234,19 +241,19 @@ def wait_for(folders: Sequence[RunFolder], stop: StopRequest) -> None:
         if report != reported:
             log.info(reported := report)
         sleep(pause, stop)
-    for info in infos:  # SLURM soon forgets that a job failed, and the job died without saying so
+    for info in infos:  # a job that died recorded nothing, and SLURM soon forgets why it failed
         if info.state == "failed" and info.status and info.status.has_no_outcome:
             queue.record_failure(info.folder, str(info.error), info.entry)
 
 
 def _overrides_of(runs: Sequence[PlannedRun], sweep: Path) -> list[list[str]]:
-    """Each job's output directory is its run's folder, which is also how the job knows its run."""
+    """Sets each job's output directory to its run's folder, which is how the job finds its run."""
     sweep_dir = f"hydra.sweep.dir={quote(str(sweep))}"
     return [[*run.overrides, sweep_dir, f"hydra.sweep.subdir={quote(str(run.folder.path))}"] for run in runs]
 
 
 def _most_cpus(runs: Sequence[PlannedRun]) -> int:
-    """A trainer waits while its workers step, so a run needs the larger of the two counts, not their sum."""
+    """The cores that the largest run needs. Threads and env workers take turns, so they do not add up."""
     counts = (count for run in runs for count in (run.job.settings.threads, run.job.settings.env.workers))
     return max([1, *(count for count in counts if isinstance(count, int))])
 
@@ -263,7 +270,7 @@ def _share_of_cpus(runs: Sequence[PlannedRun], parallel: int) -> int:
 
 @contextmanager
 def _passing_on_signals(stop: StopRequest, sweep: Path) -> Iterator[None]:
-    """A signal to the submitter alone must stop the jobs too, and the launcher hides their processes."""
+    """Stops the jobs through a file when the submitter gets a signal. Launchers hide their processes."""
     outer, stop.on_signal = stop.on_signal, (sweep / STOP_FILE).touch
     try:
         stop.check()

@@ -23,7 +23,7 @@ from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import Input
 
 _MOST_PROBLEMS_SHOWN = 5
-# The direction's key in Nevergrad, Ax and other sweepers, its value to minimise, and what to type instead.
+# For Nevergrad, Ax and other sweepers: the key of the direction, its value that minimises, and the remedy.
 _DIRECTIONS = {
     "optim.maximize": (False, "true"),
     "ax_config.experiment.minimize": (True, "false"),
@@ -31,7 +31,7 @@ _DIRECTIONS = {
 }
 
 Problems = dict[str, list[str]]
-"""Each message, and the labels of the jobs that it is about."""
+"""For each error message, the labels of the jobs that it applies to."""
 
 
 class SweeperOptions(Section):
@@ -53,7 +53,7 @@ class SweeperOptions(Section):
             raise UsageError("\n".join(problems)) from None
 
     def with_params(self, overrides: Sequence[str]) -> list[str]:
-        """The command line wins over `params`."""
+        """Adds the overrides in `params`, except for keys that the command line sets."""
         given = set(map(key_of, overrides))
         return [text for text in as_overrides(self.params) if key_of(text) not in given] + list(overrides)
 
@@ -70,23 +70,25 @@ class PlannedRun:
     job: Job
     folder: RunFolder
     label: str
-    """How a message names this job among the others."""
+    """The overrides that tell this job from the others, for messages."""
     overrides: Sequence[str]
-    """From which the launcher composes the job's config."""
+    """The overrides from which the launcher composes the job's config."""
     project: Project | None = None
     """The command's code and data. None for a run that keeps its stored code."""
     changes: Sequence[Input] = ()
-    """For a new run, what has changed since an older one of its settings."""
+    """For a new run, the code and data that have changed since an older run of the same settings."""
 
 
 @dataclass(frozen=True)
 class Planner:
+    """Composes each job's config, and finds the run folder that the job names."""
+
     loader: ConfigLoader
     master: DictConfig
     """The config of the sweep's own command."""
     project: Project = field(default_factory=lambda: Project.at(Path.cwd()))
     _found: dict[tuple[str, str], dict[frozenset[Input], Found]] = field(default_factory=dict)
-    """By output_dir and settings, and then by the inputs that the jobs declare."""
+    """The folders found so far, by output_dir and run id, and then by the inputs that the job declares."""
 
     def compose(self, overrides: Sequence[str], number: int = 0) -> DictConfig:
         with composing(overrides):
@@ -105,7 +107,7 @@ class Planner:
         return PlannedRun(job, found.folder, label, overrides, self.project, found.changes)
 
     def runs(self, combinations: Sequence[Sequence[str]]) -> list[PlannedRun]:
-        """One for each distinct run, or an error about every job that is not valid."""
+        """Plans each distinct run once. Raises one error for all the jobs that are invalid."""
         common = set(combinations[0]).intersection(*combinations)
         plan: dict[Path, PlannedRun] = {}
         problems: Problems = {}
@@ -118,37 +120,44 @@ class Planner:
                 run_of[tuple(overrides)] = first.folder.path
             except UsageError as error:
                 problems.setdefault(str(error), []).append(label)
-        refuse(problems)
+        refuse_jobs(problems)
         if len(combinations) > 1:
-            _refuse_idle_keys(run_of)
+            _refuse_keys_without_effect(run_of)
         return list(plan.values())
 
 
-def _refuse_idle_keys(run_of: dict[tuple[str, ...], Path]) -> None:
+def _refuse_keys_without_effect(run_of: dict[tuple[str, ...], Path]) -> None:
     """Refuses a swept key whose values all name the same runs, since only its first value would be used."""
-    is_one_run, idle = len(set(run_of.values())) == 1, []
+    is_one_run, keys = len(set(run_of.values())) == 1, []
     for index, choices in enumerate(zip(*run_of, strict=True)):
         if len(spellings := list(dict.fromkeys(choices))) == 1:
             continue
-        by_other_keys = defaultdict(set)
-        for overrides, run in run_of.items():
-            by_other_keys[overrides[:index] + overrides[index + 1 :]].add(run)
-        is_idle = len(by_other_keys) < len(run_of) and all(len(runs) == 1 for runs in by_other_keys.values())
-        first, *others = (override.value() for override in parse(spellings if is_idle else spellings[:1]))
-        if is_one_run or any(value != first for value in others):  # 0.9,9e-1 is one value, written twice
-            idle.append(key_of(choices[0]))
-    if idle:
+        if is_one_run:
+            keys.append(key_of(choices[0]))
+        elif _has_no_effect(run_of, index):
+            first, *others = (override.value() for override in parse(spellings))
+            if any(value != first for value in others):  # 0.9,9e-1 is one value, written twice
+                keys.append(key_of(choices[0]))
+    if keys:
         raise UsageError(
-            f"Nothing was started. {' and '.join(idle)} made no difference: every value names the same "
-            f"{'run' if is_one_run else 'runs'}. The runs have no use for it, or it does not change what "
+            f"Nothing was started. {' and '.join(keys)} made no difference: every value names the same "
+            f"{'run' if is_one_run else 'runs'}. The runs do not use it, or it does not change what "
             "they learn. Give it one value. To score a model in other ways, use `eval`."
         )
     if is_one_run:
         raise UsageError("Nothing was started. The sweep repeats one value, so its jobs are all one run.")
 
 
+def _has_no_effect(run_of: dict[tuple[str, ...], Path], index: int) -> bool:
+    """Whether jobs that differ only in the override at `index` always name the same run."""
+    by_other_keys = defaultdict(set)
+    for overrides, run in run_of.items():
+        by_other_keys[overrides[:index] + overrides[index + 1 :]].add(run)
+    return len(by_other_keys) < len(run_of) and all(len(runs) == 1 for runs in by_other_keys.values())
+
+
 def refuse_minimising(sweeper: DictConfig, overrides: Sequence[str]) -> None:
-    """Other sweepers minimise by default, and would search for the worst return."""
+    """Refuses another sweeper that would minimise the return, unless the command line asks for that."""
     typed = set(map(key_of, overrides))
     for key, (minimising, maximising) in _DIRECTIONS.items():
         if OmegaConf.select(sweeper, key) == minimising and f"hydra.sweeper.{key}" not in typed:
@@ -158,16 +167,16 @@ def refuse_minimising(sweeper: DictConfig, overrides: Sequence[str]) -> None:
             )
 
 
-def refuse(problems: Problems) -> None:
+def refuse_jobs(problems: Problems) -> None:
     if not problems:
         return
     lines = ["Nothing was started."]
-    lines += [describe(*problem) for problem in list(problems.items())[:_MOST_PROBLEMS_SHOWN]]
+    lines += [describe_problem(*problem) for problem in list(problems.items())[:_MOST_PROBLEMS_SHOWN]]
     if len(problems) > _MOST_PROBLEMS_SHOWN:
         lines.append(f"There are {len(problems) - _MOST_PROBLEMS_SHOWN:,} more problems.")
     raise UsageError("\n".join(lines))
 
 
-def describe(message: str, labels: list[str]) -> str:
+def describe_problem(message: str, labels: list[str]) -> str:
     others = f" and {len(labels) - 1:,} more" if len(labels) > 1 else ""
     return f"With {labels[0]}{others}: {message}" if labels[0] else message

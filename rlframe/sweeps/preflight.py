@@ -1,4 +1,4 @@
-"""Building each job in miniature, to find the bad input that settings alone do not show."""
+"""The preflight: building a small version of each job, to find errors that validating settings cannot."""
 
 import logging
 import os
@@ -19,8 +19,8 @@ from rlframe.errors import Interrupted, RlframeError, RunError, UsageError
 from rlframe.runs.identity import run_id
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.recording import using_stored_code
-from rlframe.sweeps.job import run_with_torch
-from rlframe.sweeps.plan import PlannedRun, Problems, describe, refuse
+from rlframe.sweeps.job import fork_with_torch
+from rlframe.sweeps.plan import PlannedRun, Problems, describe_problem, refuse_jobs
 from rlframe.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ Finding = tuple[Cause, str]
 
 
 def preflight(runs: Sequence[PlannedRun], stop: StopRequest, *, check_device: bool) -> None:
-    """Raises for bad input and for rlframe's own faults. An error in the user's code fails its job alone."""
-    by_variables = defaultdict(list)  # a module may read them as it is imported, so each set gets a process
+    """Raises for bad input and for bugs in rlframe. An error in the user's code only gets a warning."""
+    by_variables = defaultdict(list)  # one process for each env_set, which modules may read on import
     for run in runs:
         if run.project:
             run.project.read_code_of(run.job.settings)
@@ -39,26 +39,26 @@ def preflight(runs: Sequence[PlannedRun], stop: StopRequest, *, check_device: bo
     problems: dict[Cause, Problems] = defaultdict(lambda: defaultdict(list))
     for variables, group in by_variables.items():
         with env_override(dict(variables)):
-            result, code = run_with_torch(partial(_findings, group, stop, check_device), stop)
+            result, code = fork_with_torch(partial(_check_in_child, group, stop, check_device), stop)
         stop.check()
         if result is None:
             log.warning(f"Building the jobs crashed with exit code {code}, so some start unchecked.")
         findings, sources = result or ([], {})
-        if project := group[0].project:  # with the modules that only running the code has led to
+        if project := group[0].project:  # add the modules that were found only by running the code
             project.code.files = sources | project.code.files
         for (cause, message), label in findings:
             problems[cause][message].append(label)
-    refuse(problems["input"])
+    refuse_jobs(problems["input"])
     for problem in problems["rlframe"].items():
-        raise RunError(f"Nothing was started. {describe(*problem)}")
+        raise RunError(f"Nothing was started. {describe_problem(*problem)}")
     for problem in problems["user's code"].items():
-        log.warning(describe(*problem))
+        log.warning(describe_problem(*problem))
 
 
-def _findings(
+def _check_in_child(
     runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool
 ) -> tuple[list[tuple[Finding, str]], dict[Path, bytes]]:
-    """With each job's label; and the user's source files that the builds have read."""
+    """Returns each finding with its job's label, and the user's source files that the builds imported."""
     from rlframe.envs.watchdog import watching_envs
 
     with suppress(Interrupted), watching_envs(stop, None, lambda reason: os._exit(reason.exit_code)):
@@ -69,17 +69,18 @@ def _findings(
 def _build_each(
     runs: Sequence[PlannedRun], stop: StopRequest, check_device: bool
 ) -> list[tuple[Finding, str]]:
-    by_kind: dict[tuple[str, str], Finding | None] = {}
+    """Builds jobs that differ only in their seed or name just once."""
+    checked: dict[tuple[str, str], Finding | None] = {}
     findings = []
     for run in runs:
         if stop.interruption:
             break
         settings = run.job.settings.model_copy(update={"seed": 0, "name": None})
-        kind = run_id(settings), f"{settings.device} {settings.env.eval_kwargs}"
-        if kind not in by_kind:
+        key = run_id(settings), f"{settings.device} {settings.env.eval_kwargs}"
+        if key not in checked:
             with using_stored_code((run.project or Project.stored_in(run.folder)).code, settings):
-                by_kind[kind] = _build(settings, check_device)
-        if finding := by_kind[kind]:
+                checked[key] = _build(settings, check_device)
+        if finding := checked[key]:
             findings.append((finding, run.label))
     return findings
 
@@ -113,10 +114,10 @@ def _is_raised_by_rlframe(error: BaseException) -> bool:
 
 
 def _miniature(settings: Settings) -> Settings:
-    """Needs no GPU and next to no memory, since the job may be meant for a larger machine."""
+    """Settings that need no GPU and almost no memory, since the job may be meant for a larger machine."""
     from rlframe.envs.factory import make_recipe
 
-    is_vector = make_recipe(settings.env).is_vector  # whose factory may need a multiple of its agents
+    is_vector = make_recipe(settings.env).is_vector  # its factory may need a multiple of its agents
     env = settings.env.model_copy(
         update={"n": settings.env.n if is_vector else min(settings.env.n, 2), "workers": 0}
     )
@@ -128,7 +129,7 @@ def _miniature(settings: Settings) -> Settings:
 
 
 def _rows_for_her(buffer: BufferSettings, env: EnvSettings) -> int:
-    """The two episodes that HER needs, unless the job's own buffer is too small for them."""
+    """Room for the two episodes that HER needs, or the job's real size if that is too small and must fail."""
     from rlframe.envs.factory import make_recipe
 
     needed = 2 * (make_recipe(env).max_episode_steps or 1)

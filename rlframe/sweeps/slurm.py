@@ -1,4 +1,4 @@
-"""The SLURM launcher: Hydra's jobs as job arrays through submitit, within the limits of the site."""
+"""The SLURM launcher: submits Hydra's jobs as job arrays through submitit, within the site's limits."""
 
 import logging
 import os
@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from rlframe.config.secrets import has_secrets
 from rlframe.errors import RunError, UsageError
-from rlframe.sweeps.array_task import ArrayTask, failure, read_returns
+from rlframe.sweeps.array_task import ArrayTask, read_returns
 from rlframe.system import slurm
 from rlframe.system.signals import StopRequest
 from rlframe.text import plural
@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SBATCH_PATIENCE_SECONDS = 60
+_SBATCH_RETRY_SECONDS = 60
+# sbatch has one exit code for all errors, so only its output tells which limit was met.
 _SUBMIT_LIMIT = re.compile(r"\w*(?:Max|Grp)Submit\w*")
 _ARRAY_LIMIT = "Invalid job array specification"
 # submitit takes these under their own names, and the others with the cluster's name in front.
@@ -42,11 +43,11 @@ _COMMON_OPTIONS = (
 _SETUP = [
     # SLURM 22.05 and 23.02 would bind the task to one CPU.
     'if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi',
-    "export SLURM_EXPORT_ENV=ALL",  # or, under --export=NONE, srun would drop what the user's setup has set
+    "export SLURM_EXPORT_ENV=ALL",  # under --export=NONE, srun would drop what the user's setup has set
 ]
-# The SBATCH_* variables that win over an option, where there is more to it than the option's name.
+# The SBATCH_* variables that would override each option. By default, that is the option's name in capitals.
 _MEMORY = ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]
-_RIVALS = {
+_SBATCH_VARIABLES = {
     **dict.fromkeys(["mem_gb", "mem", "mem_per_cpu", "mem_per_gpu"], _MEMORY),
     **dict.fromkeys(["timeout_min", "time"], ("TIMELIMIT",)),
     **dict.fromkeys(["requeue", "no_requeue"], ("REQUEUE", "NO_REQUEUE")),
@@ -58,15 +59,19 @@ _RIVALS = {
 
 
 class Submitit:
-    """Serves any sweeper through `launch`. rlframe's own use `submit`, and then watch the run folders."""
+    """Submits Hydra jobs through submitit.
+
+    `launch` is Hydra's launcher interface, for any sweeper. rlframe's own sweepers call `submit` instead, and
+    then watch the run folders.
+    """
 
     def __init__(self, cluster: str, context: HydraContext, task: TaskFunction, master: DictConfig) -> None:
-        """`cluster` is "slurm", or "local" for submitit's stand-in on this machine."""
+        """`cluster` is "slurm", or "local" for submitit's executor on this machine."""
         self._cluster, self._context, self._task, self._master = cluster, context, task, master
         check_options(cluster, master.hydra.launcher, Path(master.hydra.sweep.dir))
         self._options = cast(dict[str, Any], OmegaConf.to_container(master.hydra.launcher, resolve=True))
         self._runs_per_job: int = self._options.pop("runs_per_job", 1)
-        self._extra = {
+        self._sbatch_options = {
             key.replace("-", "_"): value
             for key, value in self._options.get("additional_parameters", {}).items()
         }
@@ -74,8 +79,12 @@ class Submitit:
             _fit_signal_delay(self._options)
 
     def slurm_cluster(self) -> str | None:
-        """The name of the one that gets the jobs."""
-        chosen = self._extra.get("clusters") or os.getenv("SBATCH_CLUSTERS") or os.getenv("SLURM_CLUSTERS")
+        """The name of the SLURM cluster that gets the jobs."""
+        chosen = (
+            self._sbatch_options.get("clusters")
+            or os.getenv("SBATCH_CLUSTERS")
+            or os.getenv("SLURM_CLUSTERS")
+        )
         return chosen or slurm.own_cluster()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
@@ -84,14 +93,20 @@ class Submitit:
         results = []
         for index, (job, overrides) in enumerate(zip(jobs, job_overrides, strict=True)):
             returns, place = read_returns(job.paths), index % self._runs_per_job
-            message = f"Job {job.job_id} failed or was cancelled. See {job.paths.folder}."
-            results.append(returns[place] if place < len(returns) else failure(list(overrides), message))
+            if place < len(returns):
+                result = returns[place]
+            else:
+                result = JobReturn(list(overrides), status=JobStatus.FAILED)
+                result.return_value = RunError(
+                    f"Job {job.job_id} failed or was cancelled. See {job.paths.folder}."
+                )
+            results.append(result)
         return results
 
     def submit(
         self, job_overrides: Sequence[Sequence[str]], first_number: int = 0
     ) -> Iterator["submitit.Job"]:
-        """Yields the job that has each of these, in order, as soon as it is submitted."""
+        """Yields the submitit job of each Hydra job, in order, as soon as it is submitted."""
         numbered, size = list(enumerate(job_overrides, first_number)), self._runs_per_job
         tasks = [self._array_task(numbered[first : first + size]) for first in range(0, len(numbered), size)]
         self._keep_secrets_private(tasks)
@@ -106,10 +121,10 @@ class Submitit:
                 ids += [job.job_id] * len(task.configs)
                 yield from [job] * len(task.configs)
         finally:
-            _report(ids, len(numbered))
+            _report_submission(ids, len(numbered))
 
     def wait(self, jobs: Sequence["submitit.Job"]) -> None:
-        """submitit alone would wait for ever for a job that died on a cluster without accounting."""
+        """Waits for the jobs to end. Without SLURM's accounting, submitit would not notice a dead job."""
         if self._cluster != "slurm":
             while not all(job.done() for job in jobs):
                 time.sleep(0.2)
@@ -125,7 +140,7 @@ class Submitit:
             time.sleep(pause)
 
     def _keep_secrets_private(self, tasks: list[ArrayTask]) -> None:
-        """submitit pickles each job's config, which holds the text of hydra.job.env_set and env_copy."""
+        """Makes submitit's folder private, since its pickles hold the text of hydra.job.env_set."""
         variables: list[Any] = [
             OmegaConf.to_container(config.hydra.job.env_set) for task in tasks for config in task.configs
         ]
@@ -142,44 +157,56 @@ class Submitit:
         folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _submit_arrays(self, tasks: list[ArrayTask]) -> Iterator["submitit.Job"]:
-        """No command tells how many more jobs a site would take, so a refused array is halved."""
-        lanes, overridden = _Lanes(self._options["array_parallelism"]), self._overriding_variables()
+        """Submits the tasks as one or more arrays, and waits whenever the site takes no more jobs.
+
+        SLURM cannot be asked how many more jobs it would take, so a refused array is tried again at half its
+        size.
+        """
+        throttle, overridden = (
+            _ArrayThrottle(self._options["array_parallelism"]),
+            self._overriding_variables(),
+        )
         size = largest = slurm.largest_array()
         submitted, pauses, has_waited = 0, slurm.pauses(), False
         with StopRequest() as stop:
             while submitted < len(tasks):
                 stop.check()
-                count, at_once, after = lanes.next_array(min(size, len(tasks) - submitted))
+                count, at_once, after = throttle.next_array(min(size, len(tasks) - submitted))
                 array = tasks[submitted : submitted + count]
                 try:
                     with _without_variables(overridden):
                         sbatch = partial(self._sbatch, array, at_once, after)
-                        jobs = slurm.retry_while_busy(sbatch, _SBATCH_PATIENCE_SECONDS)
+                        jobs = slurm.retry_while_busy(sbatch, _SBATCH_RETRY_SECONDS)
                 except slurm.SlurmError as error:
                     size, limit = max(1, count // 2), _SUBMIT_LIMIT.search(str(error))
                     if _ARRAY_LIMIT in str(error) and count > 1:
                         largest = size
                     elif not limit:
-                        raise _refusal(error) from None
+                        raise _explain_refusal(error) from None
                     elif count == 1:
                         if not has_waited:
                             log.info(_waiting_for_room(limit[0], submitted, len(tasks)))
                         has_waited = True
                         sleep(next(pauses), stop)
                     continue
-                lanes.add(jobs[0].job_id.partition("_")[0], at_once)
+                throttle.add(jobs[0].job_id.partition("_")[0], at_once)
                 submitted, size = submitted + count, min(2 * size, largest)
                 yield from jobs
 
     def _sbatch(self, tasks: list[ArrayTask], at_once: int, after: str | None) -> list["submitit.Job"]:
-        """An sbatch that timed out may have made a job. That one finds no task to load, and ends."""
+        """Submits one array, which starts once the array `after` has ended.
+
+        Retrying is safe: if an sbatch that timed out did make a job, that job finds no task to load, and
+        exits.
+        """
         from submitit.core.utils import FailedJobError
 
         executor = self._executor(
             array_parallelism=at_once,
             setup=[*_SETUP, *(self._options["setup"] or [])],
-            # The array before it has waited for any dependency of the user's.
-            additional_parameters=self._extra | ({"dependency": f"afterany:{after}"} if after else {}),
+            # This may replace the user's dependency, for which the earlier array has already waited.
+            additional_parameters=self._sbatch_options
+            | ({"dependency": f"afterany:{after}"} if after else {}),
         )
         try:
             with redirect_stderr(StringIO()):  # submitit prints what it also raises
@@ -192,11 +219,11 @@ class Submitit:
             raise slurm.error_from(str(error).strip()) from None
 
     def _overriding_variables(self) -> list[str]:
-        """sbatch lets SBATCH_* win over the script's lines, which are all that submitit writes."""
+        """The SBATCH_* variables in the shell that sbatch would prefer to the launcher's settings."""
         names = {}
-        for key, value in (self._options | self._extra).items():
+        for key, value in (self._options | self._sbatch_options).items():
             setting = key if key in self._options else f"additional_parameters.{key}"
-            for name in (f"SBATCH_{rival}" for rival in _RIVALS.get(key, [key.upper()])):
+            for name in (f"SBATCH_{suffix}" for suffix in _SBATCH_VARIABLES.get(key, [key.upper()])):
                 if value is not None and name in os.environ:
                     names[name] = setting
         for name, setting in names.items():
@@ -226,28 +253,30 @@ class Submitit:
         return executor
 
 
-class _Lanes:
-    """Holds array_parallelism over many arrays, although SLURM throttles each one alone.
+class _ArrayThrottle:
+    """Keeps all of a sweep's arrays together within array_parallelism. SLURM only limits each by itself.
 
-    The first arrays share the number out, and each later one waits for an earlier one and takes its share.
+    The first arrays divide the number among them. Each later array waits for an earlier one to end, and takes
+    over its share.
     """
 
     def __init__(self, parallelism: int) -> None:
-        self._unshared = parallelism
-        self._lanes: deque[tuple[int, str]] = deque()
+        self._free = parallelism
+        self._running: deque[tuple[int, str]] = deque()
 
     def next_array(self, most_tasks: int) -> tuple[int, int, str | None]:
-        """Its tasks, how many of them may run at once, and the array that must end before it starts."""
-        share, after = (min(most_tasks, self._unshared), None) if self._unshared else self._lanes[0]
-        widest = max([share, *(other for other, _ in self._lanes)])
-        return min(most_tasks, max(share, most_tasks * share // widest)), share, after  # lanes end together
+        """Returns the next array's size, how many of its tasks may run at once, and the array to wait for."""
+        share, after = (min(most_tasks, self._free), None) if self._free else self._running[0]
+        widest = max([share, *(other for other, _ in self._running)])
+        size = max(share, most_tasks * share // widest)  # in proportion, so that the arrays end together
+        return min(most_tasks, size), share, after
 
     def add(self, array: str, share: int) -> None:
-        if self._unshared:
-            self._unshared -= share
+        if self._free:
+            self._free -= share
         else:
-            self._lanes.popleft()
-        self._lanes.append((share, array))
+            self._running.popleft()
+        self._running.append((share, array))
 
 
 def check_options(cluster: str, options: DictConfig, log_folder: Path) -> None:
@@ -272,7 +301,7 @@ def check_options(cluster: str, options: DictConfig, log_folder: Path) -> None:
 
 
 def sleep(seconds: float, stop: StopRequest) -> None:
-    """Or less, if a signal comes."""
+    """Sleeps for `seconds`, or until a signal arrives."""
     end = time.monotonic() + seconds
     while time.monotonic() < end and not stop.interruption:
         time.sleep(0.1)
@@ -287,7 +316,7 @@ def _fit_signal_delay(options: dict[str, Any]) -> None:
         )
 
 
-def _refusal(error: slurm.SlurmError) -> Exception:
+def _explain_refusal(error: slurm.SlurmError) -> Exception:
     if isinstance(error, slurm.SlurmBusyError):
         return RunError(f"SLURM does not answer. Repeat the command later.\n{error}")
     return UsageError(f"SLURM refused the jobs. Check the hydra.launcher settings.\n{error}")
@@ -301,18 +330,21 @@ def _waiting_for_room(limit: str, submitted: int, total: int) -> str:
     )
 
 
-def _report(job_of_each_run: list[str], total: int) -> None:
+def _report_submission(job_of_each_run: list[str], total: int) -> None:
     if arrays := " ".join(slurm.arrays_of(job_of_each_run)):
         missing = total - len(job_of_each_run)
         runs = f"{len(job_of_each_run):,} of {total:,} runs" if missing else plural(total, "run")
         log.info(f"Submitted {runs} as SLURM job {arrays}. To stop: scancel {arrays}")
         if missing:
-            log.info(f"Those go on. The same command submits the other {missing:,}.")
+            log.info(f"Those jobs keep running. The same command submits the other {missing:,}.")
 
 
 @contextmanager
 def _without_variables(names: list[str]) -> Iterator[None]:
-    """Also without those of any job that this is: srun would contradict the allocation that they describe."""
+    """Hides these variables from sbatch.
+
+    Inside a SLURM job it also hides the SLURM_* variables, which would describe the wrong allocation to srun.
+    """
     if slurm.own_job():
         kept = ("SLURM_CONF", "SLURM_CLUSTERS")
         names = [*names, *(each for each in os.environ if each.startswith("SLURM_") and each not in kept)]
@@ -325,7 +357,7 @@ def _without_variables(names: list[str]) -> Iterator[None]:
 
 @contextmanager
 def _ignoring_ctrl_c() -> Iterator[None]:
-    """submitit's local controllers inherit this, and would otherwise kill their jobs."""
+    """submitit's local controller processes inherit this handler. Otherwise Ctrl-C would kill their jobs."""
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         yield

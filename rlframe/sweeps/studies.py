@@ -1,4 +1,4 @@
-"""Telling which runs were trials of a tuning study.
+"""Finding out which runs were trials of a tuning study, without importing Optuna.
 
 A study picks its winner for a high score, so that score is biased upward and must not count as a fresh seed.
 """
@@ -13,11 +13,11 @@ from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 
 TRIAL_FILE = "trial.txt"
-"""Names the study in a trial's folder, so that a report knows a trial wherever it is copied."""
+"""Names the study in a trial's folder, so that a report recognises the trial even in a copy."""
 
 
 def find_trials(folders: Sequence[RunFolder]) -> set[Path]:
-    """The folders that hold a trial, or the same run under another label or output_dir."""
+    """The folders that hold a trial, or a copy of one under another name or output_dir."""
     parents = {parent for folder in folders for parent in folder.path.parents}
     studies = [study for parent in parents for study in parent.glob("studies/*/")]
     trials = [path for study in studies for path in runs_of_study(study)]
@@ -27,7 +27,7 @@ def find_trials(folders: Sequence[RunFolder]) -> set[Path]:
 
 
 def runs_of_study(study: Path) -> list[Path]:
-    """Relative to output_dir. Optuna's journal has a JSON object on each line, so this needs no Optuna."""
+    """The folders of a study's runs, relative to output_dir, as Optuna's journal lists them."""
     runs = []
     for line in (store.read_if_there(study / "journal.log") or b"").splitlines():
         with suppress(ValueError):  # a kill may leave half a line

@@ -333,13 +333,13 @@ def test_a_task_on_which_all_runs_tie_decides_nothing(copies):
 
 def test_a_tuning_trial_is_no_fresh_seed(copies):
     optuna = pytest.importorskip("optuna")
-    from rlframe.sweeps.optuna.study import opened
+    from rlframe.sweeps.optuna.study import open_study
 
     def rename(run):
         return run.rename(run.with_name(f"seed-{run.name}"))
 
     winner, loser = rename(copies(100)), rename(copies(-5, name="worse"))
-    with opened(Path("outputs/studies/mine"), "max") as file:
+    with open_study(Path("outputs/studies/mine"), "max") as file:
         for run in (winner, loser):
             trial = file.study.ask()
             trial.set_user_attr("runs", [run.name])

@@ -135,7 +135,7 @@ def test_weak_trials_are_pruned_and_a_diverged_one_fails_alone(start, tmp_path):
     [
         (["algo.gamma=interval(0.9,1.5)"], "algo.gamma=1.5"),
         (["algo.gamma=tag(log,interval(0,1))"], "algo.gamma=tag(log,interval(0,1)): "),
-        (["algo.gamma=tag(lg,interval(0.5,1))"], "the one tag is log"),
+        (["algo.gamma=tag(lg,interval(0.5,1))"], "the only tag is log"),
         (["threads=1,2"], "does not affect learning"),
         (["env.kwargs.nope=1,2"], "takes no such argument"),
         (["hydra.sweeper.n_trials=0"], "hydra.sweeper.n_trials=0"),

@@ -1,4 +1,4 @@
-"""From one RL Zoo entry to the text of an experiment config that is known to validate.
+"""Converting an RL Zoo entry into the text of a valid experiment config.
 
 The entry's settings are converted a section at a time: `env`, then `buffer`, then `algo`.
 """
@@ -22,8 +22,8 @@ from rlframe.cli.zoo.hyperparams import (
     Entry,
     as_data,
     as_mapping,
-    checked,
     read_zoo_file,
+    validated,
 )
 from rlframe.config.algo import AlgoSettings
 from rlframe.config.compose import composing
@@ -77,15 +77,18 @@ class Experiment:
 
 
 def convert(name: str, settings: Any, zoo_algo: str, is_guess: bool = False) -> Experiment:
-    """Raises UsageError if the entry cannot be converted. `is_guess`: the algorithm comes from a name."""
+    """Raises UsageError if the entry cannot be converted.
+
+    `is_guess` says that the algorithm comes from a file's name, so the entry's settings must confirm it.
+    """
     entry = Entry(name, settings)
     algo = _her_algorithm(entry) if zoo_algo == "her" else ALGORITHMS[zoo_algo]
     if is_guess:
         _refuse_signs_of_another_algorithm(entry, algo)
-    groups = {"algo": algo, "env": _stand_in_env(entry, algo)}
+    groups = {"algo": algo, "env": _placeholder_env(entry, algo)}
     with composing([]):
-        overlay = OmegaConf.create(_literal(_overlay(entry, algo, old_her=zoo_algo == "her")))
-        make_job(cast(DictConfig, OmegaConf.merge(_untuned(algo), overlay)))
+        overlay = OmegaConf.create(_escape_interpolations(_overlay(entry, algo, old_her=zoo_algo == "her")))
+        make_job(cast(DictConfig, OmegaConf.merge(_config_without_preset(algo), overlay)))
     comments = [f"Converted from RL Zoo's hyperparameters for {zoo_algo}: {name}", *entry.notes]
     lines = [
         "# @package _global_",
@@ -96,6 +99,16 @@ def convert(name: str, settings: Any, zoo_algo: str, is_guess: bool = False) -> 
         OmegaConf.to_yaml(overlay),
     ]
     return Experiment("\n".join(lines), entry.notes)
+
+
+def saved_env(model: Path) -> dict[str, Any]:
+    """The `env` settings of a model that RL Zoo trained, from its config.yml. Empty for any other model."""
+    files = [folder / "config.yml" for folder in (model.with_suffix(""), *zoo_folders(model.parent))]
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        return {}
+    ((name, settings), *_) = read_zoo_file(file).entries.items()
+    env = env_section(Entry(name, settings), algo="")
+    return {key: value for key, value in env.items() if key not in ("n", "metrics")}
 
 
 def _refuse_signs_of_another_algorithm(entry: Entry, algo: str) -> None:
@@ -122,6 +135,7 @@ def _her_algorithm(entry: Entry) -> str:
 
 
 def _overlay(entry: Entry, algo: str, old_her: bool) -> dict[str, Any]:
+    """The settings that the experiment lays over the algorithm's defaults."""
     defaults = _algo_defaults(algo)
     total_timesteps = entry.take_as(Count, "n_timesteps")
     if total_timesteps is None:
@@ -142,7 +156,7 @@ def _overlay(entry: Entry, algo: str, old_her: bool) -> dict[str, Any]:
     return {key: value for key, value in overlay.items() if value}
 
 
-def _stand_in_env(entry: Entry, algo: str) -> str | None:
+def _placeholder_env(entry: Entry, algo: str) -> str | None:
     """The `env=` option for the two entries that name no env."""
     if entry.name == "atari":
         entry.notes.append("For any game: it plays Pong unless you add, say, env.id=QbertNoFrameskip-v4.")
@@ -165,12 +179,12 @@ def env_section(entry: Entry, algo: str) -> dict[str, Any]:
     env["vec_wrappers"] = entry.take_targets("vec_env_wrapper")
     env["frame_stack"] = entry.take_as(Count, "frame_stack")
     if entry.name == "atari" or is_atari(entry.name):
-        _settle_atari(env, entry)
+        _convert_atari(env, entry)
     env |= _normalization(entry)
     if env.get("normalize") and env.get("norm_obs", True) and (env["frame_stack"] or 1) > 1:
         entry.notes.append("Frames are stacked and then normalised here; RL Zoo normalises them first.")
     monitor = entry.take_mapping("monitor_kwargs")
-    keywords = checked(OneOrMore[str], monitor.pop("info_keywords", []), "monitor_kwargs.info_keywords")
+    keywords = validated(OneOrMore[str], monitor.pop("info_keywords", []), "monitor_kwargs.info_keywords")
     env["metrics"] = dict.fromkeys(keywords, "last")
     if monitor:
         entry.leave_out("monitor_kwargs", f"{', '.join(map(str, monitor))} only affects Zoo's own logs.")
@@ -215,8 +229,8 @@ def _at_current_path(wrapper: dict[str, Any], entry: Entry) -> dict[str, Any]:
     return wrapper
 
 
-def _settle_atari(env: dict[str, Any], entry: Entry) -> None:
-    """Zoo preprocesses a game only as far as its entry says."""
+def _convert_atari(env: dict[str, Any], entry: Entry) -> None:
+    """Turns a leading AtariWrapper into env.atari. RL Zoo adds no preprocessing that the entry lacks."""
     env["atari"] = env["wrappers"][:1] == [_ATARI_WRAPPER]
     env["frame_stack"] = env["frame_stack"] or 1
     if not env["atari"]:
@@ -248,7 +262,7 @@ def _normalization(entry: Entry) -> dict[str, Any]:
 
 
 def _buffer_section(entry: Entry, old_her: bool) -> dict[str, Any]:
-    """`old_her`: the entry is from her.yml, where HER's arguments stand beside the algorithm's."""
+    """`old_her` says that the entry is from her.yml, which lists HER's arguments with the algorithm's."""
     buffer: dict[str, Any] = {"size": entry.take_as(Count, "buffer_size"), "her": old_her}
     chosen = entry.take_expression("replay_buffer_class")
     if isinstance(chosen, ClassName) and chosen.path.rpartition(".")[2] == "HerReplayBuffer":
@@ -269,8 +283,8 @@ def _buffer_section(entry: Entry, old_her: bool) -> dict[str, Any]:
 
 
 def _algo_section(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
-    """Takes all that remains of the entry. `defaults` is the section without a preset: SB3's, for one env."""
-    algo = _pace(entry, defaults, n)
+    """Converts all that remains of the entry. `defaults` are SB3's defaults, for one env."""
+    algo = _update_schedule(entry, defaults, n)
     if policy := entry.take("policy"):
         algo["policy"] = (
             entry.import_path(policy, "policy") if "." in str(policy) else as_data(policy, "policy")
@@ -293,10 +307,10 @@ def _algo_section(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, A
     return algo | ({"policy_kwargs": policy_kwargs} if policy_kwargs else {})
 
 
-def _pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
-    """SB3's counts of vector steps for `n` envs, as counts of transitions."""
+def _update_schedule(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+    """Converts SB3's counts of vector steps for `n` envs into rlframe's counts of transitions."""
     if "replay_ratio" in defaults:
-        return _off_policy_pace(entry, defaults, n)
+        return _off_policy_schedule(entry, defaults, n)
     if "rollout_size" in defaults:
         steps = entry.take_as(Count, "n_steps", defaults["rollout_size"])
         return {"rollout_size": steps * n} | (
@@ -305,7 +319,7 @@ def _pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
     return {}
 
 
-def _off_policy_pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
+def _off_policy_schedule(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str, Any]:
     frequency = entry.take_as(_TrainFreq, "train_freq", defaults["train_every"])
     count, unit = frequency if isinstance(frequency, tuple) else (frequency, "step")
     usual_updates = defaults["replay_ratio"] * defaults["train_every"]
@@ -316,11 +330,11 @@ def _off_policy_pace(entry: Entry, defaults: dict[str, Any], n: int) -> dict[str
 
 
 def _targets_follow_vector_steps(entry: Entry, defaults: dict[str, Any], n: int) -> bool:
-    """Under `replay_ratio` these target networks are updated at other moments than under SB3's own keys."""
+    """Whether `replay_ratio` would update the target networks at other moments than SB3's own keys do."""
     key = "target_update_interval"
     if key not in defaults:
         return False
-    interval: int = checked(Count, entry.remaining.get(key) or defaults[key], key)
+    interval: int = validated(Count, entry.remaining.get(key) or defaults[key], key)
     return interval % n != 0 if defaults["name"] in ("dqn", "qrdqn") else interval > 1
 
 
@@ -367,7 +381,7 @@ def _policy_kwargs(entry: Entry) -> dict[str, Any]:
 
 
 @cache
-def _untuned(algo: str) -> DictConfig:
+def _config_without_preset(algo: str) -> DictConfig:
     with hydra.initialize_config_module("rlframe.conf", version_base="1.3"):
         config = hydra.compose("config", [f"algo={algo}", "preset=none"])
     OmegaConf.set_struct(config, False)  # an experiment may add keys
@@ -376,25 +390,15 @@ def _untuned(algo: str) -> DictConfig:
 
 @cache
 def _algo_defaults(algo: str) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(_untuned(algo).algo, resolve=True))
+    return cast(dict[str, Any], OmegaConf.to_container(_config_without_preset(algo).algo, resolve=True))
 
 
-def _literal(value: Any) -> Any:
+def _escape_interpolations(value: Any) -> Any:
     """Escapes ${, which OmegaConf would resolve."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: _escape_interpolations(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_literal(item) for item in value]
+        return [_escape_interpolations(item) for item in value]
     if value == "???":
         raise UsageError("a config reads ??? as a missing value. Replace it.")
     return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def saved_env(model: Path) -> dict[str, Any]:
-    """As rlframe's `env` settings. Empty if the model is not in one of the Zoo's folders."""
-    files = [folder / "config.yml" for folder in (model.with_suffix(""), *zoo_folders(model.parent))]
-    if (file := next(filter(Path.is_file, files), None)) is None:
-        return {}
-    ((name, settings), *_) = read_zoo_file(file).entries.items()
-    env = env_section(Entry(name, settings), algo="")
-    return {key: value for key, value in env.items() if key not in ("n", "metrics")}

@@ -1,4 +1,8 @@
-"""Reading an RL Zoo hyperparameter file, which may have come from anyone."""
+"""Reading RL Zoo's hyperparameter files: their entries, their algorithm, and the Python inside them.
+
+A file may come from anyone. RL Zoo passes some settings to `eval`; here they are parsed as data, and never
+run.
+"""
 
 import ast
 import operator
@@ -24,7 +28,7 @@ _FLAGS_LEFT_OUT = {
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 3e-4 as a number. PyYAML takes it for text, which is why Zoo's files say !!float."""
+    """A safe loader that notes repeated keys, and reads 3e-4 as a number, which PyYAML takes for text."""
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
@@ -69,7 +73,7 @@ def read_zoo_file(path: Path) -> ZooFile:
         path = found[0]
     entries, notes = _load(path)
     if isinstance(entries, _SavedRun):
-        return _of_saved_run(path.absolute(), dict(entries))
+        return _read_saved_run(path.absolute(), dict(entries))
     if not isinstance(entries, dict) or not any(isinstance(entry, dict) for entry in entries.values()):
         raise UsageError(
             f"{path} has no entries. RL Zoo's files have an env id on a line of its own, "
@@ -78,8 +82,11 @@ def read_zoo_file(path: Path) -> ZooFile:
     return ZooFile({str(name): entry for name, entry in entries.items()}, notes)
 
 
-def _of_saved_run(path: Path, entry: dict[str, Any]) -> ZooFile:
-    """The env and the algorithm are in args.yml, and in the path: ppo/Hopper-v4_1/Hopper-v4/config.yml."""
+def _read_saved_run(path: Path, entry: dict[str, Any]) -> ZooFile:
+    """Reads the config.yml of a run. Its env and algorithm come from args.yml, or else from its path.
+
+    Such a path is ppo/Hopper-v4_1/Hopper-v4/config.yml.
+    """
     if {"algo", "log_folder"} <= entry.keys():
         raise UsageError(f"{path} holds the flags of a run. Give the config.yml beside it.")
     flags = _load(path.with_name("args.yml"))[0] if path.with_name("args.yml").is_file() else {}
@@ -127,7 +134,9 @@ def _repeated_keys(mapping: yaml.MappingNode) -> list[str]:
     return notes
 
 
-# RL Zoo's names, and ours. The entries of its old her.yml each name their own algorithm.
+# Which algorithm a file is for. The file does not say, so its name has to.
+
+# RL Zoo's names, and rlframe's. In her.yml, each entry names its own algorithm.
 ALGORITHMS = {
     **{name: name for name in ("a2c", "ars", "crossq", "ddpg", "dqn", "her", "ppo", "qrdqn", "sac")},
     **{name: name for name in ("td3", "tqc", "trpo", "maskable_ppo", "recurrent_ppo")},
@@ -140,7 +149,7 @@ _VARIANTS = {
     r"lstm|recurrent|rnn": ("ppo", "ppo_lstm"),
     r"qr|quantile": ("dqn", "qrdqn"),
 }
-# Words for methods that build on one of ALGORITHMS, and that it would only seem to train.
+# Words for other methods that build on one of ALGORITHMS. Importing them would silently train the base.
 _OTHER_METHODS = (
     r"bc|c51|cql|discrete_?sac|sac_?discrete|double|dueling|droq|drq|gru|iqn|lag|lagrangian|noisy|per|"
     r"prioriti[sz]ed|rainbow|redq|rnd|icm|simba|transformer"
@@ -148,7 +157,7 @@ _OTHER_METHODS = (
 
 
 def algorithm_named_by(name: str) -> str:
-    """For a file name such as ppo.yml, my-ppo.yml or ppo_mask_tuned.yaml. Refuses one that leaves doubt."""
+    """The algorithm in a file name such as ppo.yml or ppo_mask_tuned.yaml. Refuses an ambiguous name."""
     words = re.sub(r"[^a-z0-9]+", "_", name.lower())
     words = words.replace("recurrent_ppo", "ppo_lstm").replace("cross_q", "crossq")
     plain_names = "|".join(each for each in ALGORITHMS if "_" not in each)
@@ -170,7 +179,9 @@ def _whole_words(pattern: str, words: str) -> list[str]:
     return re.findall(rf"(?<![a-z0-9])({pattern})(?![a-z0-9])", words)
 
 
-_INSTALLED = ("gymnasium", "stable_baselines3", "sb3_contrib", "torch")
+# Entries, and the Python expressions in them
+
+_ALWAYS_INSTALLED = ("gymnasium", "stable_baselines3", "sb3_contrib", "torch")
 _MAX_LENGTH, _MAX_REPEATED = 5_000, 100
 _ARITHMETIC = {
     ast.Add: operator.add,
@@ -180,15 +191,19 @@ _ARITHMETIC = {
     ast.FloorDiv: operator.floordiv,
 }
 # What these names are bound to where Zoo evaluates them.
-_MODULES = {"nn": "torch.nn", "th": "torch", "np": "numpy", "gym": "gymnasium"}
+_MODULE_ALIASES = {"nn": "torch.nn", "th": "torch", "np": "numpy", "gym": "gymnasium"}
 
 
 @dataclass(frozen=True)
 class ClassName:
+    """The import path of a class that an expression names. It is never imported here."""
+
     path: str
 
 
 class Entry:
+    """The hyperparameters of one env. Converting a setting takes it out, so none is dropped unnoticed."""
+
     def __init__(self, name: str, settings: Any) -> None:
         if not isinstance(settings, Mapping):
             raise UsageError("it holds no hyperparameters. Indent them below the env id.")
@@ -202,7 +217,7 @@ class Entry:
 
     def take_as(self, kind: Any, key: str, default: Any = None) -> Any:
         value = self.take(key, default)
-        return None if value is None else checked(kind, value, key)
+        return None if value is None else validated(kind, value, key)
 
     def take_expression(self, key: str) -> Any:
         value = self.take(key)
@@ -226,7 +241,7 @@ class Entry:
         path = name.path if isinstance(name, ClassName) else name
         if not (isinstance(path, str) and "." in path and all(map(str.isidentifier, path.split(".")))):
             raise UsageError(f"{key}: {path!r:.80} is not an import path. Write it as module.Name.")
-        if (package := path.partition(".")[0]) not in _INSTALLED:
+        if (package := path.partition(".")[0]) not in _ALWAYS_INSTALLED:
             self.notes.append(f"{key}: {path} needs {package} installed.")
         return path
 
@@ -234,7 +249,7 @@ class Entry:
         self.notes.append(f"{key} is left out: {reason}")
 
 
-def checked(kind: Any, value: Any, key: str) -> Any:
+def validated(kind: Any, value: Any, key: str) -> Any:
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
@@ -248,7 +263,7 @@ def as_mapping(value: Any, key: str) -> dict[str, Any]:
 
 
 def as_data(value: Any, key: str) -> Any:
-    """`value`, if it means the same in a config as it did to RL Zoo."""
+    """Returns `value`, or raises if a config would read it differently than RL Zoo does."""
     if isinstance(value, dict):
         if "_target_" in value:
             raise UsageError(
@@ -265,38 +280,44 @@ def as_data(value: Any, key: str) -> Any:
 
 
 def read_expression(text: str, key: str) -> Any:
-    """Literals, dict(...), plain arithmetic and the names of classes."""
+    """Evaluates literals, dict(...), plain arithmetic and the names of classes, and refuses all else."""
     if len(text) > _MAX_LENGTH:
         raise UsageError(f"{key} is over {_MAX_LENGTH:,} characters long. Write it as a YAML mapping.")
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip(), mode="eval")
-        return _value(tree.body, key)
+        return _evaluate_literal(tree.body, key)
     except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
         raise UsageError(f"{key}: cannot read {text!r:.80}. Write it as dict(name=value, ...).") from None
 
 
-def _value(node: ast.expr, key: str) -> Any:
+def _evaluate_literal(node: ast.expr, key: str) -> Any:
     match node:
         case ast.Constant(value=None | int() | float() | str()):
             return node.value
         case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [_value(item, key) for item in items]
+            return [_evaluate_literal(item, key) for item in items]
         case ast.Dict(keys=names, values=values) if all(isinstance(name, ast.Constant) for name in names):
-            return {_value(n, key): _value(v, key) for n, v in zip(names, values, strict=True) if n}
+            return {
+                _evaluate_literal(n, key): _evaluate_literal(v, key)
+                for n, v in zip(names, values, strict=True)
+                if n
+            }
         case ast.Call(func=ast.Name(id="dict"), args=[], keywords=pairs) if all(pair.arg for pair in pairs):
-            return {pair.arg: _value(pair.value, key) for pair in pairs}
-        case ast.UnaryOp(op=ast.USub(), operand=operand) if _is_number(number := _value(operand, key)):
+            return {pair.arg: _evaluate_literal(pair.value, key) for pair in pairs}
+        case ast.UnaryOp(op=ast.USub(), operand=operand) if _is_number(
+            number := _evaluate_literal(operand, key)
+        ):
             return -number
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _ARITHMETIC:
-            first, second = _value(left, key), _value(right, key)
+            first, second = _evaluate_literal(left, key), _evaluate_literal(right, key)
             repeats = isinstance(sign, ast.Mult) and _is_short_repetition(first, second)
             if repeats or (_is_number(first) and _is_number(second)):
                 return _ARITHMETIC[type(sign)](first, second)
         case ast.Name() | ast.Attribute():
             module, *rest = parts = ast.unparse(node).split(".")
             if all(part.isidentifier() and not part.startswith("__") for part in parts):
-                path = ".".join([_MODULES.get(module, module), *rest])
+                path = ".".join([_MODULE_ALIASES.get(module, module), *rest])
                 return float("inf") if path == "numpy.inf" else ClassName(path)
     raise UsageError(f"{key}: {ast.unparse(node):.80} is code, which is never run here. Write out its value.")
 
@@ -306,6 +327,6 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_short_repetition(items: Any, times: Any) -> bool:
-    """[256] * 3"""
+    """Whether `items * times` is a short list of numbers, as in [256] * 3."""
     is_numbers = isinstance(items, list) and all(map(_is_number, items))
     return is_numbers and isinstance(times, int) and len(items) * times <= _MAX_REPEATED

@@ -1,1 +1,1 @@
-"""Searching for good settings with Optuna, which is an extra."""
+"""Tuning with Optuna, which the `optuna` extra installs."""

@@ -1,8 +1,8 @@
-"""A run's evaluations as a curve, and the rule by which a weak one is stopped.
+"""Stopping weak trials early, by the rule of Optuna's PercentilePruner.
 
-The rule is that of Optuna's PercentilePruner, which looks only at completed trials. Those do not change
-during a round, so each job carries its thresholds, and needs neither the study nor a living submitter.
-Our percentile is the share that is stopped, and Optuna's is the share that is kept.
+That rule looks only at completed trials, which do not change during a round. Each job therefore carries its
+thresholds, and needs neither the study nor a running submitter. Here the percentile is the share of trials
+that is stopped, whereas in Optuna it is the share that is kept.
 """
 
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ class PruningOptions(Section):
 
 
 def read_evaluation_curve(folder: RunFolder, metric: str = "return") -> Curve:
+    """Empty if the run has no readable evaluations."""
     try:
         with np.load(folder.evaluations_file) as saved:
             return dict(zip(saved["timesteps"].tolist(), mean_by_evaluation(saved, metric), strict=True))
@@ -41,17 +42,19 @@ def read_evaluation_curve(folder: RunFolder, metric: str = "return") -> Curve:
 
 @dataclass
 class PercentilePruner:
+    """Stops a run whose best score so far is worse than the threshold for its step."""
+
     thresholds: Curve
     after_share: float
     metric: str = "return"
     mode: str = "max"
-    _judged_step: int | None = None
+    _checked_step: int | None = None
 
     def __call__(self, folder: RunFolder, stop: StopRequest, status: Status) -> None:
         step = status.eval_step
-        if step is None or step == self._judged_step:
+        if step is None or step == self._checked_step:
             return
-        self._judged_step = step
+        self._checked_step = step
         threshold = _latest(self.thresholds, step)
         if threshold is None or not self.after_share <= step / status.total_timesteps < 1:
             return
@@ -65,6 +68,7 @@ class PercentilePruner:
 def make_pruner(
     completed: Sequence[Curve], options: PruningOptions, metric: str = "return", mode: str = "max"
 ) -> PercentilePruner | None:
+    """Computes the thresholds from the completed trials' curves. None if no trial may be pruned yet."""
     if not options.enabled or len(completed) < options.after_trials:
         return None
     thresholds, percentile = {}, options.percentile if mode == "max" else 100 - options.percentile
@@ -76,4 +80,5 @@ def make_pruner(
 
 
 def _latest(curve: Curve, step: int) -> float | None:
+    """The last score at or before `step`."""
     return next((score for at, score in reversed(curve.items()) if at <= step), None)

@@ -1,4 +1,4 @@
-"""What a study searches: its options, and its space, from Hydra's override grammar."""
+"""A study's options, and its search space as Hydra's overrides describe it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ from rlframe.sweeps.plan import Planner, SweeperOptions, as_overrides
 
 Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
 
-# A default space leaves a key alone when the user has set SB3's own counterpart of it.
-_RIVALS = {"algo.rollout_size": "algo.n_steps"}
+# A default space does not search a key if the user has set its SB3 counterpart.
+_SB3_COUNTERPARTS = {"algo.rollout_size": "algo.n_steps"}
 
 
 class TuningOptions(SweeperOptions):
@@ -42,15 +42,16 @@ class TuningOptions(SweeperOptions):
 @dataclass(frozen=True)
 class Space:
     fixed: list[str]
+    """The overrides that all trials share."""
     searched: dict[str, Distribution]
     """Choices are kept as the text of an override's value, so that lists and dicts can be choices."""
     spellings: dict[str, str]
-    """Each searched key as its override has it, with any + in front."""
+    """Each searched key as it is written in an override, with any + in front."""
     seeds: list[list[str]]
-    """The overrides that make each run of one trial."""
+    """For each run of a trial, the override of its seed, if any."""
 
     def suggest(self, trial: Trial) -> dict[str, Any]:
-        """A trial that has its values already gives the same again."""
+        """Draws the trial's values. A trial that already has them keeps them."""
         for key, each in self.searched.items():
             if isinstance(each, CategoricalDistribution):
                 trial.suggest_categorical(key, each.choices)
@@ -65,7 +66,7 @@ class Space:
         return [*self.fixed, *chosen, *self.seeds[seed_index]]
 
     def extremes(self) -> list[list[str]]:
-        """A few points that between them take every choice, both ends of every range, and every seed."""
+        """Overrides for a few runs that together have every choice, every seed and the ends of ranges."""
         values = {
             key: each.choices if isinstance(each, CategoricalDistribution) else (each.low, each.high)
             for key, each in self.searched.items()
@@ -82,7 +83,7 @@ def make_space(planner: Planner, overrides: Sequence[str], options: TuningOption
     seeds: list[list[str]] = [[]]
     for override in parse(options.with_params(overrides), planner.loader):
         key = override.get_key_element()
-        searched.pop(key, None)  # the last word on a key counts
+        searched.pop(key, None)  # a later override replaces an earlier one
         if not override.is_sweep_override():
             fixed.append(str(override.input_line))
         elif key == "seed":
@@ -99,12 +100,15 @@ def make_space(planner: Planner, overrides: Sequence[str], options: TuningOption
 def _default_space(planner: Planner, fixed: list[str], options: TuningOptions) -> dict[str, Distribution]:
     algo, given = planner.run(fixed).job.settings.algo.name, set(map(key_of, fixed))
     layer = PresetLayer.of(planner.compose(fixed))
-    lineage = [algo, *reversed(layer.algos if layer else [])]  # a variant has the space of what it builds on
+    lineage = [
+        algo,
+        *reversed(layer.algos if layer else []),
+    ]  # a variant inherits the space of its base algorithm
     space = next((options.default_spaces[name] for name in lineage if name in options.default_spaces), {})
     defaults = [
         text
         for text in as_overrides(space)
-        if not is_under(key_of(text), *given - {"algo"}) and _RIVALS.get(key_of(text)) not in given
+        if not is_under(key_of(text), *given - {"algo"}) and _SB3_COUNTERPARTS.get(key_of(text)) not in given
     ]
     if not defaults:
         raise UsageError(
@@ -118,7 +122,7 @@ def _distribution(override: Override) -> Distribution:
     sweep: Any = override.value()
     tags: set[str] = getattr(sweep, "tags", set())
     if tags - {"log"} or (tags and not isinstance(sweep, IntervalSweep)):
-        raise UsageError(f"{override.input_line}: the one tag is log, as in tag(log,interval(1e-4,1e-2)).")
+        raise UsageError(f"{override.input_line}: the only tag is log, as in tag(log,interval(1e-4,1e-2)).")
     try:
         if isinstance(sweep, IntervalSweep):
             interval: Any = sweep

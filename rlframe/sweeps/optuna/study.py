@@ -1,4 +1,4 @@
-"""A study's storage: Optuna's append-only file, which one process at a time writes."""
+"""A study's files and output: Optuna's journal, the table of trials, and the best trial as a config."""
 
 import logging
 import shlex
@@ -25,10 +25,18 @@ from rlframe.runs.folder import RunFolder
 from rlframe.sweeps.plan import Planner
 from rlframe.text import format_return, plural, printable
 
+log = logging.getLogger(__name__)
 STUDY_NAME = "rlframe"
 
 
+BEST_FILE = "experiment/best.yaml"
+_GROUPS = ("algo", "env", "buffer")
+_STATE_NAMES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
+
+
 class StudyFile:
+    """A study in Optuna's append-only journal file."""
+
     def __init__(self, file: Path, mode: Mode) -> None:
         _drop_torn_line(file)
         try:
@@ -46,6 +54,7 @@ class StudyFile:
             ) from None
 
     def unfinished(self) -> list[Trial]:
+        """The trials that an earlier command started and did not end."""
         study_id = self._storage.get_study_id_from_name(STUDY_NAME)
         return [
             Trial(self.study, self._storage.get_trial_id_from_study_id_trial_number(study_id, trial.number))
@@ -54,7 +63,8 @@ class StudyFile:
 
 
 @contextmanager
-def opened(folder: Path, mode: Mode) -> Iterator[StudyFile]:
+def open_study(folder: Path, mode: Mode) -> Iterator[StudyFile]:
+    """Opens or creates the study in `folder`, and locks it against other commands."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with ExitStack() as stack:
         try:
@@ -71,7 +81,7 @@ def opened(folder: Path, mode: Mode) -> Iterator[StudyFile]:
 
 
 class _AlreadyLocked(JournalFileOpenLock):
-    """Optuna's lock is a file, which outlives a kill and would stall the next start for half a minute."""
+    """Replaces Optuna's lock file, which survives a kill and then delays the next start by half a minute."""
 
     def acquire(self) -> bool:
         return True
@@ -81,22 +91,17 @@ class _AlreadyLocked(JournalFileOpenLock):
 
 
 def _drop_torn_line(file: Path) -> None:
-    """Optuna would append to the half line that a kill left, and never read the file again."""
+    """Removes the half line that a kill left. Optuna would append to it, and make the file unreadable."""
     with file.open("a+b") as opened_file:
         opened_file.seek(0)
         opened_file.truncate(opened_file.read().rfind(b"\n") + 1)
 
 
-log = logging.getLogger(__name__)
-
-BEST_FILE = "experiment/best.yaml"
-_GROUPS = ("algo", "env", "buffer")
-_WORDS = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
-
-
-def conclude(study: Study, folder: Path) -> None:
-    trials = [trial for trial in study.trials if trial.state in _WORDS]
-    counts = ", ".join(f"{n} {word}" for word, n in Counter(_WORDS[each.state] for each in trials).items())
+def report_study(study: Study, folder: Path) -> None:
+    trials = [trial for trial in study.trials if trial.state in _STATE_NAMES]
+    counts = ", ".join(
+        f"{n} {word}" for word, n in Counter(_STATE_NAMES[each.state] for each in trials).items()
+    )
     log.info("\n".join(["", *map(trial_row, trials), "", f"{plural(len(trials), 'trial')}: {counts}"]))
     if not study.get_trials(states=[TrialState.COMPLETE]):
         raise RunError("No trial completed. Once the cause is fixed, raise hydra.sweeper.n_trials for more.")
@@ -113,12 +118,12 @@ def trial_row(trial: FrozenTrial) -> str:
     )
     score = format_return(trial.values[0]) if trial.state == TrialState.COMPLETE else ""
     remarks = [f"      {line}" for line in (trial.user_attrs.get("remark") or "").splitlines()]
-    row = f"trial {trial.number:<3} {_WORDS[trial.state]:<8} {score:>9}  {' '.join(values)}"
+    row = f"trial {trial.number:<3} {_STATE_NAMES[trial.state]:<8} {score:>9}  {' '.join(values)}"
     return "\n".join(map(printable, [row, *remarks]))
 
 
 def experiment_text(planner: Planner, overrides: Sequence[str], comment: str) -> str:
-    """The groups, and whatever differs from them. `experiment=` this file then names the same run."""
+    """An experiment config for the same run as `overrides`: its config groups, and what differs from them."""
     config = planner.compose(overrides)
     values: Any = OmegaConf.to_container(config)
     hydra = values.pop("hydra")
@@ -127,11 +132,12 @@ def experiment_text(planner: Planner, overrides: Sequence[str], comment: str) ->
     groups["callbacks"] = [name for name in values.get("callbacks") or {} if name in options("callbacks")]
     chosen = [f"{group}={choice}".replace("'", "") for group, choice in groups.items()]
     plain = planner.loader.load_configuration("config", chosen, RunMode.RUN)
+    # The preset depends on these keys, so they are set before it is applied.
     selectors = [key for key in SELECTORS if OmegaConf.select(plain, key) != OmegaConf.select(config, key)]
     for key in selectors:
         OmegaConf.update(plain, key, OmegaConf.select(config, key))
     plain = with_current_preset(plain)
-    for key in selectors:  # so that the file sets them
+    for key in selectors:  # so that they differ, and the file sets them
         OmegaConf.update(plain, key, None)
 
     changed = _difference(values, OmegaConf.to_container(plain))
@@ -149,6 +155,7 @@ def experiment_text(planner: Planner, overrides: Sequence[str], comment: str) ->
 
 
 def _difference(values: dict[str, Any], plain: Any) -> dict[str, Any]:
+    """The nested entries of `values` that `plain` lacks or has otherwise."""
     changed = {}
     for key, value in values.items():
         if key not in plain or value != plain[key]:

@@ -1,4 +1,4 @@
-"""A study, in rounds: ask for some trials, run them as a sweep, tell Optuna the scores."""
+"""The Optuna sweeper. It works in rounds: ask for some trials, run them as a sweep, and tell the scores."""
 
 import hashlib
 import json
@@ -33,7 +33,14 @@ from rlframe.runs.survey import RunInfo, survey
 from rlframe.sweeps.launch import choose_launch, wait_for
 from rlframe.sweeps.optuna.pruning import PercentilePruner, make_pruner, read_evaluation_curve
 from rlframe.sweeps.optuna.space import TuningOptions, make_space
-from rlframe.sweeps.optuna.study import BEST_FILE, StudyFile, conclude, experiment_text, opened, trial_row
+from rlframe.sweeps.optuna.study import (
+    BEST_FILE,
+    StudyFile,
+    experiment_text,
+    open_study,
+    report_study,
+    trial_row,
+)
 from rlframe.sweeps.plan import PlannedRun, Planner
 from rlframe.sweeps.preflight import preflight
 from rlframe.sweeps.studies import TRIAL_FILE, runs_of_study
@@ -44,6 +51,8 @@ log = logging.getLogger(__name__)
 
 
 class Tuner:
+    """One command's work on a study. The constructor refuses bad input before anything is written."""
+
     def __init__(
         self, context: HydraContext, task: TaskFunction, master: DictConfig, overrides: Sequence[str]
     ) -> None:
@@ -64,30 +73,30 @@ class Tuner:
                 )
         if settings.restart:
             raise UsageError("restart=true does not apply to a study. name=<any text> starts one afresh.")
-        self._unchecked = self._options.preflight
+        self._needs_preflight = self._options.preflight
         self._output_dir = Path(settings.output_dir)
         self._launch.check(self._output_dir)
-        self._folder = self._find_study(self._output_dir / "studies" / self._name())
+        self._folder = self._find_study(self._output_dir / "studies" / self._study_folder_name())
 
     def run(self) -> None:
         with StopRequest() as stop, closing(self._launch):
             if not self._folder.exists():
                 self._preflight_once(stop)  # before there is a folder to leave behind
-            with opened(self._folder, self._options.mode) as file:
+            with open_study(self._folder, self._options.mode) as file:
                 self._announce(file.study)
                 try:
                     while trials := self._next_round(file):
                         self._preflight_once(stop)
                         self._refuse_changed_data()
-                        self._play(trials, file.study, stop)
+                        self._run_round(trials, file.study, stop)
                 finally:
                     self._write_best(file.study)
                     if stop.interruption:
                         log.info("Interrupted. The same command goes on from here.")
-                conclude(file.study, self._folder)
+                report_study(file.study, self._folder)
 
     def _find_study(self, first: Path) -> Path:
-        """As for a run: the study whose trials had today's code and data, or else a new one beside it."""
+        """The study whose trials had the current code and data, or else a new version beside the others."""
         studies = sorted(first.parent.glob(f"{first.name}*"), key=lambda path: version_of(path.name))
         changes = {study: self._changes_in(study) for study in studies}
         if fitting := [study for study in studies if self._settings.any_code or not changes[study]]:
@@ -100,18 +109,21 @@ class Tuner:
         )
         return first.with_name(with_version(first.name, version_of(studies[-1].name) + 1))
 
+    def _runs_of(self, study: Path) -> list[RunFolder]:
+        return [RunFolder(self._output_dir / run) for run in runs_of_study(study)]
+
     def _changes_in(self, study: Path) -> list[Input]:
-        """Since the study's runs that have made progress. The search itself may vary their variables."""
+        """The code and data that changed after the study's evaluated runs. Variables may be searched over."""
         declared = [each for each in inputs_of_command(self._extremes[0].job) if each.kind == "definition"]
         changes = []
-        for folder in (RunFolder(self._output_dir / run) for run in runs_of_study(study)):
+        for folder in self._runs_of(study):
             if folder.evaluations_file.exists():
                 record = folder.read_inputs()
                 changes += self._planner.project.changes(record, [*record.of_kind("variable"), *declared])
         return changes
 
     def _refuse_changed_data(self) -> None:
-        """The command keeps its code from round to round, and cannot keep the data."""
+        """The command holds a copy of the code for all rounds, but data files can change under it."""
         self._planner.project.look_at_data_again()
         if not self._settings.any_code and (changes := self._changes_in(self._folder)):
             raise RunError(
@@ -120,12 +132,12 @@ class Tuner:
             )
 
     def _preflight_once(self, stop: StopRequest) -> None:
-        if self._unchecked:
+        if self._needs_preflight:
             preflight(self._extremes, stop, check_device=self._launch.runs_here)
-            self._unchecked = False
+            self._needs_preflight = False
 
-    def _name(self) -> str:
-        """Scores compare only within one space, one set of fixed settings and one way of scoring."""
+    def _study_folder_name(self) -> str:
+        """Ends in a hash of the space, the fixed settings and the scoring, on which scores depend."""
         settings, options, evaluation = self._settings, self._options, self._settings.callbacks.eval
         identity: list[Any] = [
             run_id(settings),
@@ -150,27 +162,26 @@ class Tuner:
         seeds = len(self._space.seeds)
         log.info(f"Study {RunFolder(self._folder)}: {ended} of {self._options.n_trials} trials done.")
         log.info(f"  searching  {', '.join(self._space.searched)}")
-        options = self._options
-        aim = f"the {options.objective} evaluation's {options.metric}" + ", minimised" * (
-            options.mode == "min"
-        )
-        log.info(f"  objective  {aim}, over {plural(seeds, 'seed')}")
+        objective = f"the {self._options.objective} evaluation's {self._options.metric}"
+        direction = ", minimised" if self._options.mode == "min" else ""
+        log.info(f"  objective  {objective}{direction}, over {plural(seeds, 'seed')}")
         for note in dict.fromkeys(note for planned in self._extremes for note in planned.job.notes):
             log.info(f"Note: {note}")
         if self._settings.any_code:
-            for folder in (RunFolder(self._output_dir / run) for run in runs_of_study(self._folder)):
+            for folder in self._runs_of(self._folder):
                 if folder.final.is_dir():
                     accept_changed_inputs(
                         folder, self._extremes[0].job, self._planner.project, keeping_declared=True
                     )
 
     def _next_round(self, file: StudyFile) -> list[Trial]:
+        """The unfinished trials, and as many new ones as fit in a round. Empty once the study is done."""
         study, options = file.study, self._options
         size = options.n_jobs
         if size == "auto":
             size = self._launch.parallel_jobs(self._extremes)
         trials = file.unfinished()
-        for trial in trials:  # a kill may have come between two of its values
+        for trial in trials:  # a kill may have left a trial with only some of its values
             study.sampler = self._sampler(trial.number)
             self._space.suggest(trial)
         while len(trials) < size and (number := len(study.trials)) < options.n_trials:
@@ -180,35 +191,36 @@ class Tuner:
         return trials
 
     def _sampler(self, number: int) -> BaseSampler:
-        """Seeded for each trial: one seed for the study would repeat its first draws after a resume."""
+        """A sampler with the trial's own seed. A single seed would repeat its draws after a resume."""
         options = self._options
         seed = (options.sampler_seed * 1_000_003 + number) % 2**32
         if options.sampler == "random":
             return RandomSampler(seed)
         return TPESampler(seed=seed, n_startup_trials=options.random_trials, constant_liar=True)
 
-    def _play(self, trials: list[Trial], study: Study, stop: StopRequest) -> None:
-        """The first seed decides on pruning, so a weak trial never costs the others."""
+    def _run_round(self, trials: list[Trial], study: Study, stop: StopRequest) -> None:
+        """Trains each trial's first seed under the pruner, and its other seeds only if it is not pruned."""
         completed = study.get_trials(states=[TrialState.COMPLETE])
         curves, options = [trial.intermediate_values for trial in completed], self._options
         pruner = make_pruner(curves, options.pruning, options.metric, options.mode)
         plans = {trial: plan for trial in trials if (plan := self._plan(trial, study))}
 
-        firsts = self._run([plan[0] for plan in plans.values()], stop, pruner)
-        survivors = [plan for plan in plans.values() if firsts[plan[0].folder.path].state == "finished"]
-        infos = firsts | self._run([each for plan in survivors for each in plan[1:]], stop, None)
-        untold = [
+        first_seeds = self._run([plan[0] for plan in plans.values()], stop, pruner)
+        survivors = [plan for plan in plans.values() if first_seeds[plan[0].folder.path].state == "finished"]
+        infos = first_seeds | self._run([each for plan in survivors for each in plan[1:]], stop, None)
+        unfinished = [
             trial
             for trial, plan in plans.items()
             if not self._tell(trial, study, [infos.get(each.folder.path) for each in plan])
         ]
         stop.check()
-        if untold:
+        if unfinished:
             raise RunError(
-                f"{plural(len(untold), 'trial')} stopped before the end. The same command goes on."
+                f"{plural(len(unfinished), 'trial')} stopped before the end. The same command goes on."
             )
 
     def _plan(self, trial: Trial, study: Study) -> list[PlannedRun] | None:
+        """A run for each seed of the trial. Fails the trial and returns None if its settings are invalid."""
         try:
             seeds = [self._space.overrides(trial.params, index) for index in range(len(self._space.seeds))]
             label, keys = f"trial {trial.number}", {*map(key_of, trial.params), "seed"}
@@ -227,9 +239,10 @@ class Tuner:
     def _run(
         self, plan: list[PlannedRun], stop: StopRequest, pruner: PercentilePruner | None
     ) -> dict[Path, RunInfo]:
+        """Launches the runs, waits for them, and returns the state of each by its folder."""
         plan = list({planned.folder.path: planned for planned in plan}.values())  # trials may coincide
         waiting = plan
-        # Jobs of an earlier submitter may still be alive. Those that then stop short get a second turn.
+        # An earlier command's jobs may still be running. The second pass resumes any that stop unfinished.
         for to_run in (("interrupted", "failed", "damaged"), ("interrupted",)):
             runs = list(zip(waiting, survey(planned.folder for planned in waiting), strict=True))
             due = [(planned, info) for planned, info in runs if info.state in to_run]
@@ -241,7 +254,7 @@ class Tuner:
         return {info.folder.path: info for info in survey(planned.folder for planned in plan)}
 
     def _tell(self, trial: Trial, study: Study, infos: list[RunInfo | None]) -> bool:
-        """False if the trial has no outcome yet."""
+        """Gives Optuna the trial's outcome. Returns False if it has none yet."""
         runs = [info for info in infos if info]
         for run in runs:
             if run.folder.exists:
@@ -254,14 +267,12 @@ class Tuner:
         if not runs[0].is_pruned and not all(run and run.state == "finished" for run in infos):
             return False
         if not all(curve and all(map(math.isfinite, curve.values())) for curve in curves):
-            self._end(
-                trial,
-                study,
-                TrialState.FAIL,
-                remark=f"An evaluation is missing, or its {self._options.metric} is not a number.",
-            )
+            remark = f"An evaluation is missing, or its {self._options.metric} is not a number."
+            self._end(trial, study, TrialState.FAIL, remark=remark)
             return True
-        reported = study.trials[trial.number].intermediate_values  # before a kill
+        reported = study.trials[
+            trial.number
+        ].intermediate_values  # by an earlier command that was killed here
         for step, score in curves[0].items():
             if step not in reported:
                 trial.report(score, step)
@@ -296,7 +307,7 @@ class Tuner:
 
 
 def _refuse_other_scoring(planned: PlannedRun, metric: str) -> None:
-    """These settings are outside a run's identity, so an earlier study may have had this run under others."""
+    """Refuses a run that exists with other evaluation settings, which are outside a run's identity."""
     folder, settings = planned.folder, planned.job.settings
     keys = *keys_with(Role.CHANGES_SCORE), "callbacks.eval.episodes", f"env.metrics.{metric}"
     if read_evaluation_curve(folder) and (changed := settings.changes_since(folder.read_settings(), *keys)):

@@ -3,4 +3,4 @@ eval:
   episodes: 10
   deterministic: true
   max_steps: 30_000  # an episode is cut here, so that an endless env cannot hang the run
-  video: false  # a film of each evaluation's first episode, in TensorBoard
+  video: false  # a video of each evaluation's first episode, in TensorBoard

@@ -110,6 +110,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.error(f"--video takes a name that ends in {' or '.join(FORMATS)}")
     if (options.video or options.watch) and (options.model == "all" or (options.envs or 1) > 1):
         parser.error("--video and --watch show one model in one env")
+    if options.save and (options.video or options.watch) and not options.episodes:
+        parser.error(
+            "--video and --watch play one episode, and --save would replace the run's held-out score with "
+            "that. Leave out --save, or add --episodes N"
+        )
     if options.seed < 0:
         parser.error("--seed cannot be negative")
     options.env_kwargs = dict(map(_parse_env_kwarg, options.env_kwarg))

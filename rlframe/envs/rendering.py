@@ -48,7 +48,7 @@ def check_renders(env: EnvSettings) -> None:
 def first_frame(pool: "EpisodePool") -> Any:
     if (frame := pool.env_method("render", indices=0)[0]) is None:
         raise UsageError(
-            f"{pool.recipe.spec.id} renders nothing in the mode rgb_array, so it cannot be filmed."
+            f"{pool.recipe.spec.id} renders nothing in the mode rgb_array, so no video can be recorded."
         )
     return frame
 

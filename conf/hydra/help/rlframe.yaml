@@ -27,7 +27,7 @@ template: |
     python -m rlframe reproduce RUN [--diff]               train again from the stored code, and compare
     python -m rlframe prune DIR [--yes]                    free the disk that finished runs hold
     python -m rlframe export RUN --out FILE                a run's policy (.onnx) or replay buffer
-    python -m rlframe eval RUN                             score, watch or film a saved policy
+    python -m rlframe eval RUN                             score a saved policy, watch it or record a video
     python -m rlframe report DIR --out FOLDER              curves and tables across seeds and envs
     python -m rlframe import-zoo FILE --out FOLDER         RL Zoo hyperparameters as experiment configs
 

@@ -1,1 +1,1 @@
-"""Replay buffers: how large they are and what they hold."""
+"""Replay buffers: their size, their compressed images, and their files on disk."""

@@ -23,7 +23,7 @@ FRAME_OVERHEAD = 48  # of a bytes object and its allocation
 _BLANK = b""  # a frame of zeros, as in a row that was never written
 _CHUNK_BYTES = 4 << 20
 _LARGE_BYTES = 64 << 20
-_BYTES_TO_LOCATE = 48  # one element
+_BYTES_TO_LOCATE = 48  # the index arrays that `FrameArray._locate` makes for one element
 
 
 def _refuse_if_too_many(nbytes: int) -> None:
@@ -34,14 +34,17 @@ def _refuse_if_too_many(nbytes: int) -> None:
 
 @dataclass
 class FrameCodec:
-    """How one kind of image is cut into frames and compressed. Observations and next ones share it."""
+    """Cuts one kind of image into frames and compresses them.
+
+    `observations` and `next_observations` share it.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     count: int = 1
-    """The frames in an image."""
+    """The number of frames in an image."""
     axis: int = 0
-    """That they are stacked along."""
+    """The axis that the frames are stacked along."""
     background: bytes = field(default=b"", compare=False, repr=False)
     """The first image, as zstd's dictionary. It makes Atari's frames up to four times smaller."""
 
@@ -49,12 +52,13 @@ class FrameCodec:
         self.frame_bytes = math.prod(self.shape) * self.dtype.itemsize // self.count
         self._lines = math.prod(self.shape[: self.axis])
         self._line_length = math.prod(self.shape[self.axis :]) // self.count
-        # The latest frames each way, since the next call has mostly the same.
+        # Caches of the latest call's frames, since the next call has mostly the same ones.
         self._packed: dict[bytes, bytes] = {}
         self._unpacked: dict[bytes, bytes] = {}
         self._use(self.background)
 
     def pack(self, images: np.ndarray) -> np.ndarray:
+        """Compresses images shaped (..., *shape) into an object array of frames, shaped (..., count)."""
         cells, size = images.shape[: images.ndim - len(self.shape)], self.frame_bytes
         if self._lines > 1:
             images = images.reshape(-1, self._lines, self.count, self._line_length).swapaxes(1, 2)
@@ -70,6 +74,7 @@ class FrameCodec:
         return np.fromiter(packed, object, len(packed)).reshape(*cells, self.count)
 
     def unpack(self, frames: np.ndarray) -> np.ndarray:
+        """The inverse of `pack`."""
         wanted, earlier = frames.ravel().tolist(), self._unpacked
         _refuse_if_too_many(size := len(wanted) * self.frame_bytes)
         unpacked = {frame: earlier.get(frame) or self._decompress(frame) for frame in set(wanted)}
@@ -79,7 +84,10 @@ class FrameCodec:
         return np.ascontiguousarray(by_line).reshape(*frames.shape[:-1], *self.shape)
 
     def adopt(self, other: Self) -> bool:
-        """Returns whether `other`'s frames can be held as they are."""
+        """Takes `other`'s dictionary if this codec has none yet.
+
+        Returns whether it can decode `other`'s frames.
+        """
         if self == other and not self.background:
             self._use(other.background)
         return self == other and other.background in (self.background, b"")
@@ -91,8 +99,8 @@ class FrameCodec:
         self._decompressor = zstandard.ZstdDecompressor(dictionary)
 
     def _compress(self, frame: memoryview) -> bytes:
-        """Noise stays as it is, which its length shows."""
-        # The copy is tight, while zstandard's own result keeps the room that it asked for at first.
+        """A frame that does not shrink is stored raw, and `_decompress` recognises it by its length."""
+        # zstandard's result keeps its worst-case allocation, so a copy takes less memory.
         return bytes(min(frame, memoryview(self._compressor.compress(frame)), key=len))
 
     def _decompress(self, frame: bytes) -> bytes:
@@ -102,7 +110,7 @@ class FrameCodec:
 
 
 class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
-    """Stands in for an array shaped (..., *image). Indexing gives NumPy arrays, and a pickle is one too."""
+    """Stands in for a NumPy array shaped (..., *image). Indexing and pickling give NumPy arrays."""
 
     def __init__(self, frames: np.ndarray, codec: FrameCodec) -> None:
         self.frames, self.codec, self.dtype = frames, codec, codec.dtype
@@ -126,7 +134,7 @@ class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
         else:
             cells, places = self._locate(key)
             found = self._flat(self.codec.unpack(self.frames[cells]))[places]
-        # NumPy would give a view, and a write to this copy must not pass for one.
+        # NumPy would return a view here. A write to this copy would be lost, so it must raise.
         if isinstance(found, np.ndarray) and not any(map(np.ndim, key)):
             found.flags.writeable = False
         return found
@@ -158,7 +166,7 @@ class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*unpacked, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """So that stock SB3 loads what `save_replay_buffer` writes."""
+        """Pickles as a plain array, so that stock SB3 loads what `save_replay_buffer` writes."""
         return np.asarray(self).__reduce_ex__(protocol)
 
     def __getattr__(self, name: str) -> Any:
@@ -167,15 +175,15 @@ class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
         return getattr(self[:], name)
 
     def reshape(self, *shape: Any) -> Any:
-        """The images stay compressed if they keep their own shape."""
+        """The result stays compressed if the new shape ends in the shape of an image."""
         wanted, image = np.hstack(shape).tolist(), self.codec.shape
         if tuple(wanted[-len(image) :]) != image:
             return self[:].reshape(wanted)
         return FrameArray(self.frames.reshape(*wanted[: -len(image)], self.codec.count), self.codec)
 
     def _split(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
-        """The part of an index that picks images and the part within each, where those are independent."""
-        depth, key = self.frames.ndim - 1, self._spelt_out(key)
+        """Splits an index into the part that picks images and the part within each, if possible."""
+        depth, key = self.frames.ndim - 1, self._normalize_key(key)
         outer, inner = key[:depth], key[depth:]
         slices = [isinstance(part, slice) for part in outer]
         if not all(
@@ -183,14 +191,14 @@ class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
             for part, is_slice in zip(outer, slices, strict=True)
         ):
             return None
-        # Beside arrays NumPy takes an integer for one more, and may then put their axes first.
+        # Beside an index array NumPy treats an integer as another one, which can reorder the result's axes.
         within = slice if any(map(np.ndim, outer)) and any(slices) else slice | int
         if not all(isinstance(part, within) for part in inner):
             return None
         return outer, (..., *inner, *[slice(None)] * (len(self.codec.shape) - len(inner)))
 
-    def _spelt_out(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
-        """With a leading mask as its indices, and an ellipsis that stands for some axes as slices."""
+    def _normalize_key(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Replaces a leading boolean mask with its indices, and an ellipsis with slices."""
         if key and isinstance(mask := key[0], np.ndarray) and mask.dtype == bool and mask.ndim:
             key = (*mask.nonzero(), *key[1:]) if mask.shape == self.shape[: mask.ndim] else key
         dots = [at for at, part in enumerate(key) if part is ...]
@@ -199,7 +207,10 @@ class FrameArray(np.lib.mixins.NDArrayOperatorsMixin):
         return key
 
     def _locate(self, key: tuple[Any, ...]) -> tuple[Any, Any]:
-        """For any other index: the images that it touches, and its elements' places in those."""
+        """Handles any index, slowly.
+
+        Returns the images that it touches, and its elements' places within them.
+        """
         cells, image = self.frames.shape[:-1], self.codec.shape
         _refuse_if_too_many(_BYTES_TO_LOCATE * np.size(np.broadcast_to(False, self.shape)[key]))
         numbers = np.arange(math.prod(cells)).reshape(*cells, *[1] * len(image))
@@ -226,7 +237,7 @@ def concatenated(arrays: Sequence[Any]) -> Any:
 
 
 def chunks(rows: int, *like: Any) -> Iterator[slice]:
-    """Small enough that the temporaries of an operation on them add nothing to peak memory."""
+    """Slices of `rows` rows, so small that temporary copies of the arrays in `like` take little memory."""
     size = max(1, _CHUNK_BYTES // max(1, *(rows_of(array, slice(1)).nbytes for array in like)))
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
@@ -234,7 +245,10 @@ def chunks(rows: int, *like: Any) -> Iterator[slice]:
 def copy_rows(
     targets: Mapping[str, Any], places: np.ndarray, sources: Mapping[str, Any], picks: np.ndarray
 ) -> None:
-    """The arrays go side by side, so that observations and next ones come to share their frames."""
+    """Copies the rows `picks` of each source to the rows `places` of the target with the same name.
+
+    All arrays advance together, so that observations and next observations come to share their frames.
+    """
     for part in chunks(len(places), *targets.values()):
         for name, target in targets.items():
             target[places[part]] = rows_of(sources[name], picks[part]).reshape(-1, *target.shape[1:])

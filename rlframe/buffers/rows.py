@@ -30,13 +30,14 @@ SMALLEST_FRAME = 256  # bytes; below that, the references to a frame may take mo
 _STOCK_ATTRIBUTES = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts", "ep_start")
 _MOST_CHANNELS = 32
 _SAMPLED_CELLS = 512
-_GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples fall in step with no episode length
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # sampling at its multiples never aligns with an episode length
 
 Codecs = Mapping[str | None, FrameCodec]
-"""By the key of a Dict observation, or under None."""
+"""The codecs by the key of a Dict observation. Any other observation has the key None."""
 
 
 def has_rows(buffer_class: type) -> bool:
+    """Whether the class is known to add one row at a time, so that it can be saved incrementally."""
     return buffer_class in STOCK_CLASSES or hasattr(buffer_class, "row_attributes")
 
 
@@ -46,7 +47,7 @@ def row_attributes(buffer: Any) -> list[str]:
 
 
 def row_arrays(buffer: Any) -> dict[str, Any]:
-    """A Dict observation's are named observations/<key>."""
+    """The buffer's row arrays, by name. The parts of a Dict observation are named observations/<key>."""
     arrays: dict[str, Any] = {}
     for name in row_attributes(buffer):
         if (value := getattr(buffer, name, None)) is not None:
@@ -55,6 +56,7 @@ def row_arrays(buffer: Any) -> dict[str, Any]:
 
 
 def check_row_attributes(buffer: ReplayBuffer) -> None:
+    """Refuses a user's buffer whose `row_attributes` are not numeric arrays shaped (rows, env.n, ...)."""
     cells = buffer.buffer_size, buffer.n_envs
     for attribute in row_attributes(buffer) if hasattr(type(buffer), "row_attributes") else ():
         value = getattr(buffer, attribute, None)
@@ -77,7 +79,7 @@ def codecs_in(buffer: Any) -> dict[str | None, FrameCodec]:
 
 
 def bytes_in_use(buffer: ReplayBuffer) -> int:
-    """Compressed frames are estimated from a sample that depends only on what the buffer holds."""
+    """The memory that the filled rows take. Compressed frames are estimated from a deterministic sample."""
     size, arrays = buffer.size(), row_arrays(buffer).values()
     images = [array.frames for array in arrays if isinstance(array, FrameArray)]
     plain = [array for array in arrays if isinstance(array, np.ndarray)]
@@ -95,7 +97,7 @@ def bytes_in_use(buffer: ReplayBuffer) -> int:
 
 
 def codecs_for(env: VecEnv, smallest_frame: int) -> dict[str | None, FrameCodec]:
-    """One for each part of the observations that is an image of bytes, even if VecNormalize scales it."""
+    """A codec for each part of the observations that is a uint8 image, even if VecNormalize scales it."""
     stored = parts_of(env.observation_space)
     raw = parts_of((env.venv if isinstance(env, VecNormalize) else env).observation_space)
     stacker = next((each for each in vec_wrappers(env) if isinstance(each, VecFrameStack)), None)
@@ -109,7 +111,7 @@ def codecs_for(env: VecEnv, smallest_frame: int) -> dict[str | None, FrameCodec]
 
 
 def _stacking(shape: tuple[int, ...], stacker: VecFrameStack | None, key: str | None) -> tuple[int, int]:
-    """How many frames an image has, and along which axis. A wrong guess costs only room."""
+    """How many frames an image has, and along which axis. A wrong guess only costs memory."""
     if stacker and (stacked := parts_of(stacker.observation_space).get(key)) is not None:
         stacking = stacker.stacked_obs.sub_stacked_observations[key] if key else stacker.stacked_obs
         axis = 0 if stacking.channels_first or stacked.shape != shape else len(shape) - 1
@@ -122,9 +124,10 @@ def _stacking(shape: tuple[int, ...], stacker: VecFrameStack | None, key: str | 
 
 @contextmanager
 def storing_frames(codecs: Codecs, is_wanted: Callable[[type], bool]) -> Iterator[None]:
-    """Meanwhile, the first replay buffer that is built gets FrameArrays, if its class `is_wanted`.
+    """Gives FrameArrays to the first replay buffer built in the block, if `is_wanted` accepts its class.
 
-    They cannot be put in afterwards, since SB3 would first ask for more memory than there may be.
+    They cannot be swapped in afterwards, since SB3's constructor would first allocate the plain arrays, which
+    may not fit in memory.
     """
     constructors = {cls: vars(cls)["__init__"] for cls in (ReplayBuffer, DictReplayBuffer) if codecs}
 
@@ -139,15 +142,15 @@ def storing_frames(codecs: Codecs, is_wanted: Callable[[type], bool]) -> Iterato
             restore()
             if not is_wanted(type(buffer)):
                 return constructor(buffer, buffer_size, observation_space, *args, **kwargs)
-            weightless = copy.deepcopy(observation_space)
+            empty_space = copy.deepcopy(observation_space)
             own = {
                 key: replace(codecs[key])
-                for key, part in parts_of(weightless).items()
+                for key, part in parts_of(empty_space).items()
                 if key in codecs and (part.shape, part.dtype) == (codecs[key].shape, codecs[key].dtype)
             }
             for key in own:
-                parts_of(weightless)[key].dtype = np.dtype([])  # whose arrays take no memory
-            constructor(buffer, buffer_size, weightless, *args, **kwargs)
+                parts_of(empty_space)[key].dtype = np.dtype([])  # arrays of an empty dtype take no memory
+            constructor(buffer, buffer_size, empty_space, *args, **kwargs)
             buffer.observation_space = observation_space
             for name in vars(buffer).keys() & OBSERVATIONS:
                 for key, codec in own.items():
@@ -170,6 +173,7 @@ def column_name(field: str, key: str | None) -> str:
 
 
 def as_columns(field: str, value: Any) -> dict[str, Any]:
+    """Flattens a value that may be a dict into entries named `field` or `field/<key>`."""
     if isinstance(value, Mapping):
         return {column_name(field, key): part for key, part in value.items()}
     return {field: value}

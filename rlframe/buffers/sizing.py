@@ -22,14 +22,16 @@ _HER_BYTES = 2 * 8 + 72  # an episode's start and length, and an empty info dict
 
 @dataclass(frozen=True)
 class BufferPlan:
+    """The size that a replay buffer is going to have."""
+
     rows_per_env: int
     n_envs: int
     bytes_per_transition: int
     frame_bytes: int = 0
-    """The most that a transition's frames add to that, which is if all are new and none compresses."""
+    """The further bytes that a transition's frames take at worst, when all are new and none compresses."""
 
     def with_frames(self, codecs: Collection[FrameCodec], copies: int) -> "BufferPlan":
-        """`copies` is how many observations a transition holds."""
+        """This plan with compressed images. `copies` is how many observations a transition holds."""
         saved = sum(codec.count * (codec.frame_bytes - REFERENCE_BYTES) for codec in codecs)
         new = sum(codec.count * (codec.frame_bytes + FRAME_OVERHEAD) for codec in codecs)
         return replace(self, bytes_per_transition=self.bytes_per_transition - copies * saved, frame_bytes=new)
@@ -75,7 +77,7 @@ def transition_bytes(
 def plan_buffer(
     buffer: BufferSettings, n_envs: int, run_length: int, bytes_per_transition: int, room: int = 0
 ) -> BufferPlan:
-    """`run_length` is every transition that the run will add."""
+    """`run_length` counts the transitions that the run will add, and `room` is `StartingPoint.room`."""
     amount = getattr(buffer, BUFFER_AMOUNT[buffer.policy])
     match buffer.policy:
         case "total":
@@ -95,7 +97,7 @@ def plan_buffer(
 
 
 def refuse_if_too_large(plan: BufferPlan, buffer: BufferSettings) -> None:
-    """NumPy would allocate it lazily, and the run would be killed hours later, as it filled."""
+    """NumPy allocates lazily, so without this check the run would be killed hours later."""
     free, limiter = free_memory()
     if plan.nbytes > free:
         fits = round_down(int(0.9 * free) // plan.bytes_per_transition)  # the rest is for training
@@ -107,5 +109,6 @@ def refuse_if_too_large(plan: BufferPlan, buffer: BufferSettings) -> None:
 
 
 def round_down(number: int) -> int:
+    """Rounds down to two significant digits, for a size in a message."""
     unit = 10 ** max(0, len(str(number)) - 2)
     return number // unit * unit

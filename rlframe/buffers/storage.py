@@ -1,10 +1,11 @@
-"""Buffer rows on disk: records in files that checkpoints share.
+"""Saves a replay buffer's rows incrementally, in files that all checkpoints share.
 
-Rows are numbered from the first ever added, so row r sits at r % rows_per_env in memory.
-A segment is a stretch of rows at the start of one file, and never changes once a checkpoint names it.
+Rows are numbered from the first ever added, so row r sits at r % rows_per_env in memory. On disk a row is one
+NumPy record. A segment is a range of rows at the start of one file, and never changes once a checkpoint names
+it.
 
-Where a buffer holds frames, the records come in chunks. Each has a header, the lengths of its frames, its
-records, which give frames by number, and then the frames, compressed as they are in memory.
+If the buffer holds compressed frames, the records come in chunks. Each chunk has a header, the lengths of its
+frames, its records, which refer to frames by number, and then the frames, compressed as they are in memory.
 """
 
 import base64
@@ -30,8 +31,8 @@ from rlframe.snapshot import pickling
 EXTRAS, WHOLE = "buffer.npz", "buffer.pkl"  # in a checkpoint, beside the index
 ATTRIBUTES_MARK = b"attributes: "  # then a line of JSON with their names, and a pickle for each
 
-# A save gets a file of its own, which limits what one bad byte costs. Past this many files it
-# appends to the last one, up to this share of the buffer, so that the count stays bounded.
+# Each save gets a file of its own, which limits what one bad byte costs. Past this many files, a save
+# appends to the last file until that holds 1 / _FILES of the buffer, so that the count stays bounded.
 _FILES = 32
 _CHUNK_BYTES = 4 << 20
 _CHUNK_FRAME_BYTES = 64 << 20  # before compression; each chunk repeats the frames of its first stacks
@@ -42,6 +43,8 @@ _NUMBER = np.dtype("<u4")
 
 @dataclass(frozen=True)
 class Segment:
+    """`rows` rows from row `start` on, in the first `size` bytes of `file`."""
+
     file: str
     start: int
     rows: int
@@ -55,14 +58,14 @@ class Segment:
 
 @dataclass(frozen=True)
 class RowIndex:
-    """What a checkpoint's buffer.json holds: where rows [start, end) are."""
+    """The content of a checkpoint's buffer.json, which says where the rows [start, end) are stored."""
 
     record: np.dtype
     capacity: int
     end: int
     segments: tuple[Segment, ...] = ()
     codecs: Mapping[str, FrameCodec] = field(default_factory=dict)
-    """For each array that is held as frames."""
+    """The codec of each array that is held as frames."""
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any], end: int) -> Self:
@@ -80,7 +83,7 @@ class RowIndex:
         return max(0, self.end - self.capacity)
 
     def bytes_from(self, row: int) -> int:
-        """About what the rows from this one on take."""
+        """Roughly how many bytes the rows from `row` on take on disk."""
         return sum(s.size * min(s.rows, s.end - row) // s.rows for s in self.segments if s.end > row)
 
     def new_arrays(self, height: int) -> dict[str, Any]:
@@ -138,9 +141,9 @@ def write_rows(
     segments = [segment for segment in (saved.segments if saved else ()) if segment.end > index.start]
     if not all(_is_there(folder, segment) for segment in segments):
         segments = []  # someone has deleted rows that are still in memory
-    # Rows that the next save will replace as a whole have no need of many files, each with its fsync.
-    is_lapped = saved is not None and end - saved.end >= index.capacity
-    rows_per_file = index.capacity if is_lapped else -(-index.capacity // _FILES)
+    # If the buffer is overwritten completely between saves, one file will do, and saves many fsyncs.
+    is_fully_overwritten = saved is not None and end - saved.end >= index.capacity
+    rows_per_file = index.capacity if is_fully_overwritten else -(-index.capacity // _FILES)
     row = segments[-1].end if segments else index.start
     folder.mkdir(exist_ok=True)
     for number, segment in enumerate(segments):
@@ -175,7 +178,7 @@ def read_rows(
     first: int,
     at: int,
 ) -> None:
-    """Puts row `first` at position `at` of the arrays, and the later ones after it, round the ring."""
+    """Reads row `first` into position `at` of the arrays, and the later rows after it, wrapping around."""
     height = len(next(iter(arrays.values())))
     shared: dict[bytes, bytes] = {}
     for segment, file in opened:
@@ -189,13 +192,13 @@ def read_rows(
 
 
 class _Reader:
-    """Of one segment. With its last byte it checks the checksum."""
+    """Reads one segment, and verifies its checksum on reaching the last byte."""
 
     def __init__(self, file: BinaryIO, segment: Segment) -> None:
         self._file, self._segment, self._crc, self.left = file, segment, 0, segment.size
 
     def read(self, size: int) -> bytes:
-        data = self._file.read(min(size, self.left))  # NumPy's own reader takes an error for the end
+        data = self._file.read(min(size, self.left))  # np.fromfile would mistake an I/O error for the end
         self._crc, self.left = zlib.crc32(data, self._crc), self.left - len(data)
         self._require(len(data) == size and (self.left or self._crc == self._segment.crc32))
         return data
@@ -203,7 +206,7 @@ class _Reader:
     def read_chunk(
         self, index: RowIndex, most: int, shared: dict[bytes, bytes]
     ) -> tuple[dict[str, Any], int]:
-        """`shared` are frames that are in memory already."""
+        """Returns up to `most` rows as arrays, and their number. Frames equal to one in `shared` reuse it."""
         rows, lengths = min(most, _chunk_rows(index)), []
         if index.codecs:
             rows, count = _CHUNK_HEADER.unpack(self.read(_CHUNK_HEADER.size))
@@ -290,7 +293,10 @@ def read_attributes(opened: BinaryIO, resolve: Callable[[str], Any]) -> dict[str
 
 
 class RowDigests:
-    """A digest of each row. Blocks of rows are compared first, since that is many times quicker."""
+    """Finds the rows that were rewritten in place, by keeping a digest of each row instead of a copy.
+
+    Blocks of rows are compared first, since that is many times quicker.
+    """
 
     def __init__(self) -> None:
         self._of_blocks: dict[int, list[int]] = {}
@@ -314,7 +320,7 @@ class RowDigests:
 
 
 def _bytes_by_row(array: Any, rows: slice) -> np.ndarray:
-    """A compressed frame stands for itself by its hash, which Python computes only once."""
+    """The rows as a 2-D array of bytes. A compressed frame is given by its hash, which Python caches."""
     if isinstance(array, FrameArray):
         part = np.fromiter(map(hash, array.frames[rows].flat), np.int64)
     else:

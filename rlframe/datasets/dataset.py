@@ -1,6 +1,8 @@
-"""Transitions as flat columns, one row each, with every episode's rows together and in order.
+"""`Dataset` holds transitions as flat columns, with each episode's rows together and in order.
 
-Every format is read into a `Dataset` and written from one. Unlike a buffer, it does not depend on `env.n`.
+Every format is read into a `Dataset` and written from one. Unlike a replay buffer, it does not depend on
+`env.n`. The errors and notes of this package are shown after the source's path, so "it" in them means the
+source.
 """
 
 import math
@@ -42,9 +44,9 @@ class Dataset:
     scaled_from: Box | None = None
     """The model's action space, if the actions are scaled to [-1, 1] as SB3 stores them."""
     ends_are_ambiguous: bool = False
-    """The source had one flag for both ends of an episode, which is in `terminations` for now."""
+    """Whether the source had one flag for terminations and truncations. `terminations` holds it for now."""
     is_zero_based: bool = False
-    """Discrete values count from 0, as in a buffer, and not from the start of the env's own space."""
+    """Whether discrete values count from 0, as in a buffer, and not from the `start` of the env's space."""
     source_names: dict[str, str] = field(default_factory=dict)
     """The source's own names for the columns, for messages."""
     notes: list[str] = field(default_factory=list)
@@ -56,7 +58,7 @@ class Dataset:
         return self.source_names.get(name, name)
 
     def part(self, field: str) -> dict[str | None, np.ndarray]:
-        """An observation's columns by key. One that is not a Dict is under None."""
+        """The columns of an observation field, by Dict key. Any other observation has the key None."""
         return {
             name.partition("/")[2] or None: column
             for name, column in self.columns.items()
@@ -64,10 +66,11 @@ class Dataset:
         }
 
     def episodes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first row and the length of each."""
+        """The first row and the length of each episode."""
         return episodes_of(self.breaks)
 
     def env_actions(self) -> np.ndarray:
+        """The actions in the env's own units."""
         actions = self.columns["actions"]
         if self.scaled_from is None:
             return actions
@@ -82,7 +85,7 @@ class Dataset:
         return columns | {"actions": self.env_actions(), "truncations": columns["truncations"] | cut_short}
 
     def discrete_columns(self, observations: Space, actions: Space) -> dict[str, Any]:
-        """The spaces of those whose values start elsewhere than at 0 in the env."""
+        """The space of each column whose discrete values do not start at 0 in the env."""
         parts = observations.spaces if isinstance(observations, Dict) else observations
         named = (
             {"actions": actions} | as_columns("observations", parts) | as_columns("next_observations", parts)
@@ -94,7 +97,7 @@ class Dataset:
         }
 
     def infer_truncations(self, limit: int | None) -> None:
-        """Where one flag marked both kinds of end, takes an end at the env's time limit for a truncation."""
+        """Resolves ambiguous ends: an episode that ends at the env's time limit counts as truncated."""
         starts, lengths = self.episodes()
         last_rows = (starts + lengths - 1)[lengths == limit]
         terminations = self.columns["terminations"]
@@ -108,7 +111,10 @@ class Dataset:
             )
 
     def break_at_jumps(self) -> None:
-        """Shuffled or joined data has no flag between unrelated rows, and n-step returns would span them."""
+        """Adds a break wherever a row does not start from the previous row's next observation.
+
+        Shuffled or concatenated data has no flag between unrelated rows, and n-step returns would span them.
+        """
         jumps = np.zeros(len(self) - 1, bool)
         for key, observations in self.part("observations").items():
             following = self.part("next_observations")[key]
@@ -124,20 +130,21 @@ class Dataset:
 
 
 def episodes_of(breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row and the length of each episode that `breaks` delimits."""
     ends = np.flatnonzero(breaks) + 1
     lengths = np.diff(ends, prepend=0)
     return ends - lengths, lengths
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray, stride: int = 1) -> np.ndarray:
-    """The ranges that begin at `starts`, end to end."""
+    """Concatenates the ranges of indices that have these starts and lengths."""
     indices = np.repeat(starts - stride * (np.cumsum(lengths) - lengths), lengths)
     indices += np.arange(0, stride * len(indices), stride)
     return indices
 
 
 def joined(datasets: list[Dataset]) -> Dataset:
-    """Empties the datasets column by column, so that there are never two whole copies."""
+    """Concatenates datasets. It empties them column by column, so that there are never two whole copies."""
     if len(datasets) == 1:
         return datasets[0]
     names = [name for name in datasets[0].columns if all(name in dataset.columns for dataset in datasets)]
@@ -146,14 +153,17 @@ def joined(datasets: list[Dataset]) -> Dataset:
 
 
 def refuse_rows(bad: np.ndarray, name: str, values: np.ndarray, problem: str, offset: int = 0) -> None:
-    """`bad` has the shape of `values`, whose first row is row `offset` of the source."""
+    """Raises for the first true entry of the mask `bad`. `values` starts at row `offset` of the source."""
     if bad.any():
         first = np.unravel_index(bad.argmax(), bad.shape)
         raise UsageError(f"{name}: row {offset + first[0]} holds {values[first]:g}, {problem}")
 
 
+# Reading named arrays, under the names that other libraries use
+
+
 def recognise(keys: Collection[str], *, may_lack_next: bool = False) -> dict[str, str]:
-    """The file's key for each column."""
+    """Maps each column's name to its key in a file. Refuses a file that lacks a required column."""
     source_names: dict[str, str] = {}
     for key in keys:
         source_name, *part = re.split(r"[/.]", key, maxsplit=1)
@@ -181,6 +191,7 @@ def recognise(keys: Collection[str], *, may_lack_next: bool = False) -> dict[str
 
 
 def check_headers(headers: dict[str, tuple[tuple[int, ...], np.dtype]], source_names: dict[str, str]) -> None:
+    """Checks the arrays' shapes and dtypes, and that they fit in memory, before any is read."""
     refuse_beyond_memory(sum(math.prod(shape or ()) * dtype.itemsize for shape, dtype in headers.values()))
     for key, (shape, dtype) in headers.items():
         if dtype.kind not in "biuf":
@@ -207,7 +218,7 @@ def check_headers(headers: dict[str, tuple[tuple[int, ...], np.dtype]], source_n
 
 
 def dataset_of(columns: dict[str, np.ndarray], source_names: dict[str, str]) -> Dataset:
-    """From columns of one length, with any of the three flags."""
+    """Makes a dataset from columns of equal length, with any of `terminations`, `truncations` and `dones`."""
     for name in ("rewards", *_FLAGS):
         if name in columns:
             columns[name] = _one_per_row(columns[name], source_names.get(name, name))

@@ -1,4 +1,8 @@
-"""Checking a dataset against an env, and bringing it into the form in which the buffer stores it."""
+"""Fills a replay buffer with a dataset, in three steps.
+
+`preprocess` checks the dataset against the env, and converts it to the form that the buffer stores. `pack`
+decides which transition goes in which cell, and `fill` writes them.
+"""
 
 import heapq
 import itertools
@@ -23,28 +27,28 @@ _ROUNDING = 1e-5  # of an action's range: a bound that passed through another fl
 # Repeats weigh on sampling and on memory. They may outnumber the transitions only up to this count.
 _MAX_REPEATS = 100_000
 
-Pieces = list[tuple[int, int]]  # of episodes: the first row and the length
+Pieces = list[tuple[int, int]]  # the first row and the length of each piece of an episode
 
 
 @dataclass(frozen=True)
 class EnvSpaces:
-    """What a dataset must agree with."""
+    """The properties of an env that a dataset must agree with."""
 
     raw_space: spaces.Space
-    """Of one env's observations."""
+    """The space of one env's observations."""
     stored_space: spaces.Space
-    """The same with frames stacked and channels first, as the buffer holds them."""
+    """The observation space as the buffer holds it, with frames stacked and channels first."""
     action_space: spaces.Space
     frame_stack: int = 1
     max_episode_steps: int | None = None
     own_spaces: tuple[spaces.Space, spaces.Space] | None = None
-    """Of observations and actions, with discrete values that may start elsewhere than at 0."""
+    """The observation and action spaces as the env declares them, which need not start at 0."""
     codecs: Mapping[str | None, FrameCodec] = field(default_factory=dict)
-    """Of the images that the buffer holds as frames."""
+    """The codecs of the images that the buffer compresses."""
 
 
 def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
-    """Works in place. A dataset that does not suit the env is refused at its first bad row."""
+    """Converts the dataset in place. One that does not suit the env is refused at its first bad row."""
     if dataset.ends_are_ambiguous:
         _refuse_unknown_limit(dataset, env_spaces.max_episode_steps)
         dataset.infer_truncations(env_spaces.max_episode_steps)
@@ -67,7 +71,7 @@ def preprocess(dataset: Dataset, env_spaces: EnvSpaces) -> None:
 
 
 def _refuse_unknown_limit(dataset: Dataset, limit: int | None) -> None:
-    """An env may truncate its episodes itself, and then several of them share the greatest length."""
+    """Refuses ambiguous ends if several episodes share the greatest length, as under an undeclared limit."""
     starts, lengths = dataset.episodes()
     ended = lengths[dataset.columns["terminations"][starts + lengths - 1]]
     longest = lengths.max()
@@ -80,6 +84,7 @@ def _refuse_unknown_limit(dataset: Dataset, limit: int | None) -> None:
 
 
 def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
+    """Checks the actions, and scales continuous ones to [-1, 1], as SB3 stores them."""
     size = math.prod(space.shape or ())
     if dataset.columns["actions"].shape[1:] != (size,):
         _reshape(dataset, "actions", space)
@@ -89,7 +94,7 @@ def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
         return
     own: Any = env_action_space(space)
     name, low, high = dataset.source_name("actions"), own.low.ravel(), own.high.ravel()
-    if is_integer_box(own):  # whose type may overflow in the arithmetic below
+    if is_integer_box(own):  # an integer dtype could overflow in the arithmetic below
         low, high = low.astype(np.float64), high.astype(np.float64)
     if dataset.scaled_from is not None:
         problem = "outside [-1, 1], to which SB3 scales the actions in a buffer."
@@ -113,6 +118,7 @@ def _preprocess_actions(dataset: Dataset, space: spaces.Space) -> None:
 def _preprocess_observations(
     dataset: Dataset, key: str | None, raw: spaces.Space, stored: spaces.Space, env_spaces: EnvSpaces
 ) -> None:
+    """Checks one part of the observations, and stacks, transposes and compresses it as the buffer needs."""
     names, codec = [column_name(each, key) for each in OBSERVATIONS], env_spaces.codecs.get(key)
     is_raw = raw.shape != stored.shape and dataset.columns[names[0]].shape[1:] != stored.shape
     for name in names:
@@ -156,7 +162,7 @@ def _reshape(dataset: Dataset, name: str, space: spaces.Space) -> None:
 
 
 def _reshaped(column: np.ndarray, name: str, space: spaces.Space) -> np.ndarray:
-    """Only a single number may come in another shape."""
+    """Refuses rows of another shape than the space's, unless each holds a single number."""
     shape = space.shape or ()
     if column.shape[1:] != shape and not math.prod(column.shape[1:]) == math.prod(shape) == 1:
         raise UsageError(
@@ -205,13 +211,20 @@ class Packing:
     rows: np.ndarray
     """The dataset's row for each cell, shaped (height, env.n)."""
     ends: np.ndarray
-    """The cells after which a column does not carry on the same episode."""
+    """A mask of the cells after which a column does not continue the same episode."""
     cuts: int
     repeats: int
 
 
 def pack(breaks: np.ndarray, n_envs: int, max_height: int | None, *, whole_episodes: bool) -> Packing:
-    """With `whole_episodes`, cuts only if the repeats would not fit. The transitions themselves must fit."""
+    """Distributes the episodes over the buffer's columns, one for each env, which must have the same height.
+
+    Each episode goes to the shortest column, in order, so that the oldest are overwritten first. There are
+    two ways to level the columns. Cutting an episode at the top of a column wastes no room, and the cut
+    becomes a truncation. Repeating the ends of episodes takes room, but changes no n-step return. With
+    `whole_episodes`, episodes are cut only if the repeats would not fit. The transitions themselves must fit
+    in `max_height`.
+    """
     count = len(breaks)
     episodes = list(zip(*(values.tolist() for values in episodes_of(breaks)), strict=True))
     least = -(-count // n_envs)
@@ -253,7 +266,10 @@ def _distribute(episodes: Pieces, n_envs: int, max_height: int) -> tuple[list[Pi
 
 
 def fill(buffer: ReplayBuffer, dataset: Dataset, packing: Packing, *, leave_open: bool = False) -> None:
-    """With `leave_open`, the envs are about to carry on the episode at the top of each column."""
+    """Writes the dataset into the buffer.
+
+    With `leave_open`, the envs will continue each column's last episode.
+    """
     terminal, dones = dataset.columns["terminations"][packing.rows], packing.ends.copy()
     if leave_open:
         dones[-1] = terminal[-1] | dataset.columns["truncations"][packing.rows[-1]]
@@ -274,6 +290,7 @@ def fill(buffer: ReplayBuffer, dataset: Dataset, packing: Packing, *, leave_open
 
 
 def _index_episodes(buffer: HerReplayBuffer, dones: np.ndarray) -> None:
+    """Sets HER's `ep_start` and `ep_length` as its own `add` would have."""
     height = len(dones)
     after = np.arange(1, height + 1)[:, None]
     next_start = np.maximum.accumulate(np.where(dones, after, 0))
@@ -286,7 +303,7 @@ def _index_episodes(buffer: HerReplayBuffer, dones: np.ndarray) -> None:
 def _add_row_by_row(
     buffer: ReplayBuffer, dataset: Dataset, packing: Packing, dones: np.ndarray, timeouts: np.ndarray
 ) -> None:
-    """A user's class may keep priorities or an index of its own, which only its `add` knows about."""
+    """Fills a user's buffer through its `add`, which may maintain priorities or an index of its own."""
     columns, fields = dataset.columns, [dataset.part(field) for field in OBSERVATIONS]
     for rows, done, timeout in zip(packing.rows, dones, timeouts, strict=True):
         parts = [{key: column[rows] for key, column in field.items()} for field in fields]

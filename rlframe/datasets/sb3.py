@@ -1,7 +1,4 @@
-"""SB3's replay buffers as a format: their arrays, and the .pkl of `save_replay_buffer`.
-
-Reading the arrays needs no torch, so SB3 is imported only to write.
-"""
+"""Converts between datasets and SB3's replay buffers: their arrays, and the .pkl of `save_replay_buffer`."""
 
 import pickle
 from collections.abc import Mapping
@@ -37,8 +34,9 @@ class RingBuffer:
     arrays: dict[str, np.ndarray]
     """Named as in `rows.row_arrays`. A memory-optimised buffer has no next_observations."""
     first: int
-    """Where the oldest row is. The rest follow it round the ring."""
+    """The position of the oldest row. The others follow it, wrapping around."""
     height: int
+    """The number of rows in use."""
 
     @classmethod
     def from_attributes(cls, saved: Mapping[str, Any]) -> Self:
@@ -62,7 +60,11 @@ class RingBuffer:
     def into_dataset(
         self, action_space: spaces.Space, keeps_timeouts: bool, newest: int | None = None
     ) -> Dataset:
-        """Episodes in the order in which they began. Lets go of the arrays as it goes, to save memory."""
+        """Lists the episodes in the order in which they began, keeping only the `newest` transitions if
+        given.
+
+        This empties `arrays` as it goes, to save memory.
+        """
         if self.height < 1:
             raise UsageError("there are no transitions in its buffer.")
         check_stored_actions(action_space)
@@ -114,7 +116,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_pickle(path: Path) -> Dataset:
-    """Of a replay buffer, or of imitation's rollouts."""
+    """Reads a pickle of an SB3 replay buffer, or of imitation's rollouts."""
     refuse_beyond_memory(path.stat().st_size)
     try:
         with path.open("rb") as file:
@@ -146,7 +148,7 @@ def write_sb3_pickle(
     n_envs: int,
     rows_per_env: int,
 ) -> Packing:
-    """As one of SB3's own buffer classes, which stock `load_replay_buffer` takes."""
+    """Writes the dataset as one of SB3's own buffer classes, which stock `load_replay_buffer` accepts."""
 
     assert settings.buffer is not None
     n_steps = settings.algo.n_steps or 1

@@ -1,4 +1,7 @@
-"""HDF5 files in D4RL's layout: flat arrays, which often lack the next observations."""
+"""The dataset formats of other libraries: D4RL's HDF5 files, imitation's rollouts, and Minari.
+
+Only Minari's datasets need their library to be installed.
+"""
 
 import math
 import re
@@ -31,7 +34,10 @@ def is_hdf5(path: Path) -> bool:
 
 
 def read_d4rl(path: Path, step_limit: Callable[[], int | None]) -> Dataset:
-    """`step_limit` gives the env's, for the oldest files, which say nothing of time limits."""
+    """Reads flat arrays in D4RL's layout, which often lack the next observations.
+
+    `step_limit` returns the env's time limit. It is called only for a file without timeouts.
+    """
     require_extra("datasets", ["h5py"], "An HDF5 file")
     import h5py
 
@@ -70,7 +76,11 @@ def _add_time_limits(dataset: Dataset, limit: int | None) -> None:
 
 
 def _take_next_from_following_rows(dataset: Dataset) -> None:
-    """An episode's last observation is not in the file. After a terminal step, no target depends on it."""
+    """Makes each row's next observation from the following row.
+
+    An episode's last observation is not in the file, so its last step is dropped. A terminal step is kept,
+    since no target depends on its next observation.
+    """
     columns, rows = dataset.columns, np.arange(len(dataset))
     is_dropped = dataset.breaks & ~columns["terminations"]
     if is_dropped.all():
@@ -103,7 +113,7 @@ def is_imitations_npz(path: Path) -> bool:
 
 
 def read_arrow_folder(files: list[Path]) -> Dataset:
-    """What `serialize.save` writes: a Hugging Face dataset with a row for each episode."""
+    """Reads what imitation's `serialize.save` writes: a Hugging Face dataset with a row for each episode."""
     require_extra("datasets", ["pyarrow"], "A folder of imitation's rollouts")
     import pyarrow
 
@@ -116,7 +126,7 @@ def read_arrow_folder(files: list[Path]) -> Dataset:
 
 
 def read_imitations_npz(path: Path) -> Dataset:
-    """All episodes end to end, with the `indices` to split them at."""
+    """Reads imitation's .npz, which has all episodes concatenated and the `indices` to split them at."""
     try:
         with np.load(path) as saved, zipfile.ZipFile(path) as archive:
             refuse_beyond_memory(3 * sum(member.file_size for member in archive.infolist()))
@@ -138,7 +148,7 @@ def holds_rollouts(unpickled: Any) -> bool:
 
 
 def read_unpickled_rollouts(unpickled: Any) -> Dataset:
-    """A list of trajectories, or what `flatten_trajectories_with_rew` makes of one."""
+    """Reads a list of trajectories, or the result of imitation's `flatten_trajectories_with_rew`."""
     if not isinstance(unpickled, ImitationObject):
         return _from_episodes([vars(episode) for episode in unpickled])
     if "next_obs" not in (fields := vars(unpickled)):
@@ -151,7 +161,7 @@ def read_unpickled_rollouts(unpickled: Any) -> Dataset:
 
 
 def _from_episodes(episodes: list[dict[str, Any]]) -> Dataset:
-    """imitation calls an episode terminal at a time limit too, as SB3's `dones` does."""
+    """imitation's `terminal` is true at a time limit too, so it is read as SB3's `dones`."""
     pieces: dict[str, list[np.ndarray]] = {}
     for number, episode in enumerate(episodes):
         if not {"obs", "acts"} <= episode.keys():
@@ -205,7 +215,7 @@ def _rows_of(table: Any) -> Iterator[dict[str, Any]]:
 
 
 def _as_array(cell: Any) -> Any:
-    """Of nested lists, without a Python object for each pixel."""
+    """Converts an Arrow cell of nested lists to an array, without making a Python object for each pixel."""
     if (values := getattr(cell, "values", None)) is None:
         return cell.as_py()
     shape = [len(values)]

@@ -1,4 +1,4 @@
-"""`rlframe.Transitions`: transitions recorded with no model and no thought of `env.n`."""
+"""The .npz format, and `rlframe.Transitions`, with which users record data in that format."""
 
 import os
 import zipfile
@@ -40,13 +40,13 @@ class Transitions:
         terminated: Any,
         truncated: Any,
     ) -> None:
-        """One step of one env. The last two are those that `env.step` returned."""
+        """Adds one step of one env. `terminated` and `truncated` are the flags that `env.step` returned."""
         step = as_columns("observations", observation) | as_columns("next_observations", next_observation)
         step |= {"actions": action, "rewards": reward, "terminations": terminated, "truncations": truncated}
         self._append({name: [value] for name, value in step.items()})
 
     def add_episode(self, observations: Any, actions: Any, rewards: Any, *, terminated: bool) -> None:
-        """`observations` starts with that of `reset`, so it is one longer than the others.
+        """Adds an episode. `observations` starts with that of `reset`, so it is one longer than the others.
 
         `terminated` is False for an episode that a time limit, or anything else, cut short.
         """
@@ -83,7 +83,7 @@ class Transitions:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Any .npz that `buffer.prefill` takes and that tells terminations from truncations."""
+        """Reads any .npz that `buffer.prefill` accepts and that tells terminations from truncations."""
         transitions = cls()
         with about(path):
             dataset = read_npz(Path(path).expanduser())
@@ -96,7 +96,7 @@ class Transitions:
         return transitions
 
     def _append(self, columns: Mapping[str, Any]) -> None:
-        """Checks every column before it keeps any."""
+        """Appends rows. All columns are checked first, so an error leaves the object unchanged."""
         if self._pieces and columns.keys() != self._pieces.keys():
             odd = sorted(columns.keys() ^ self._pieces.keys())[0]
             raise UsageError(f"{odd}: row {self._rows} and the rows before it do not have the same keys.")
@@ -129,6 +129,7 @@ class Transitions:
 
 
 def read_npz(path: Path) -> Dataset:
+    """Reads an .npz without pickle."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {
@@ -154,7 +155,7 @@ def read_npz(path: Path) -> Dataset:
 
 
 def write_npz(path: Path, columns: dict[str, np.ndarray]) -> None:
-    """Piece by piece, since images that were compressed may not fit in memory. They get deflated."""
+    """Writes in chunks, since a FrameArray may not fit in memory unpacked. Such images are deflated."""
     has_frames = any(isinstance(column, FrameArray) for column in columns.values())
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED * has_frames, compresslevel=1) as archive:
         for name, column in columns.items():

@@ -1,4 +1,4 @@
-"""Giving VecNormalize its statistics from somewhere other than the run's own steps."""
+"""Gives VecNormalize its statistics from a dataset, a replay buffer or a saved file."""
 
 import io
 import pickle
@@ -19,13 +19,15 @@ from rlframe.errors import UsageError
 
 
 def add_to_statistics(normalizer: VecNormalize, dataset: Dataset) -> None:
-    """As if the env had given these transitions."""
+    """Updates the statistics as if the env had produced these transitions."""
     for key, moments in _observation_moments(normalizer).items():
         observations = dataset.part("observations")[key]
         for rows in chunks(len(observations), observations):
             moments.update(observations[rows].astype(np.float64))
     rewards, running = dataset.columns["rewards"], 0.0
-    for rows in chunks(len(rewards), np.empty((1, 16))):  # as Python floats they take that much more room
+    for rows in chunks(
+        len(rewards), np.empty((1, 16))
+    ):  # as Python floats, rewards take about 128 bytes each
         returns = []
         for reward, is_last in zip(rewards[rows].tolist(), dataset.breaks[rows].tolist(), strict=True):
             running = running * normalizer.gamma + reward
@@ -35,6 +37,7 @@ def add_to_statistics(normalizer: VecNormalize, dataset: Dataset) -> None:
 
 
 def estimate_from_buffer(normalizer: VecNormalize, buffer: ReplayBuffer) -> None:
+    """Updates the statistics with the buffer's transitions."""
     arrays, size = row_arrays(buffer), buffer.size()
     # Observations may come in any order, and so need no copy. Returns need each env's rewards in turn.
     columns = {
@@ -47,7 +50,7 @@ def estimate_from_buffer(normalizer: VecNormalize, buffer: ReplayBuffer) -> None
     add_to_statistics(normalizer, Dataset(columns | {"rewards": rewards.T.ravel()}, dones.T.ravel() != 0))
 
 
-class _Anything:
+class _Placeholder:
     """Stands in for a space or a generator, which an older gym or NumPy may have pickled."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -57,17 +60,17 @@ class _Anything:
         pass
 
     @classmethod
-    def _generator_ctor(cls, *args: Any) -> "_Anything":
-        """What gym 0.22 to 0.25 pickled their generators with."""
+    def _generator_ctor(cls, *args: Any) -> "_Placeholder":
+        """gym 0.22 to 0.25 pickled their generators as a call of this method."""
         return cls()
 
 
 class _StatisticsUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith(("gym.", "gymnasium.spaces", "gymnasium.utils", "numpy.random")):
-            return _Anything
+            return _Placeholder
         if module.startswith(("stable_baselines.", "torchy_baselines.")):  # SB3's forerunners
-            return {"RunningMeanStd": RunningMeanStd, "VecNormalize": VecNormalize}.get(name, _Anything)
+            return {"RunningMeanStd": RunningMeanStd, "VecNormalize": VecNormalize}.get(name, _Placeholder)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return super().find_class(module, name)
 
@@ -83,8 +86,9 @@ def _unpickled(file: Path) -> Any:
 
 
 def unpickle_statistics(file: Path) -> VecNormalize:
+    """Reads a pickled VecNormalize, or the obs_rms.pkl and ret_rms.pkl of RL Zoo's oldest agents."""
     saved = _unpickled(file)
-    if file.name == "obs_rms.pkl" and isinstance(saved, RunningMeanStd | dict):  # with the returns' apart
+    if file.name == "obs_rms.pkl" and isinstance(saved, RunningMeanStd | dict):
         moments, returns, saved = saved, file.with_name("ret_rms.pkl"), VecNormalize.__new__(VecNormalize)
         vars(saved).update(norm_obs=True, obs_rms=moments, clip_obs=10.0)
         saved.ret_rms = _unpickled(returns) if returns.is_file() else RunningMeanStd()
@@ -94,7 +98,11 @@ def unpickle_statistics(file: Path) -> VecNormalize:
 
 
 def read_statistics(file: Path, normalizer: VecNormalize, frame_stack: int = 1) -> VecNormalize:
-    """Those in `file`, if they suit `normalizer`. RL Zoo's are of one frame, since it stacks afterwards."""
+    """Reads the statistics in `file`, and refuses them unless they suit `normalizer`.
+
+    RL Zoo normalises before it stacks frames, so statistics of a single frame are repeated `frame_stack`
+    times.
+    """
     saved, own = unpickle_statistics(file), _observation_moments(normalizer)
     for key, each in _observation_moments(saved).items():
         if key in own and own[key].mean.shape == (each.mean.size * frame_stack,):

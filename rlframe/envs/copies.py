@@ -1,4 +1,4 @@
-"""How copies of an env get on: whether they can share a process, and whether two can exist at all."""
+"""Tests whether copies of an env can share a process or exist together, and chooses `env.workers`."""
 
 import logging
 import math
@@ -24,11 +24,11 @@ from rlframe.system.resources import usable_cpus
 
 log = logging.getLogger(__name__)
 
-_MOST_STEPS, _MOST_SECONDS = 2_000, 1.0  # of the episode that shows whether copies disturb each other
+_MOST_STEPS, _MOST_SECONDS = 2_000, 1.0  # limits of the episode in which two copies are compared
 _STEPS_TO_VALIDATE = 3
-# A second copy counts as hanging once it has taken this many times as long as the first, and these seconds.
+# A second copy counts as hanging after _SLOWDOWN times the first copy's duration, plus a fixed allowance.
 _SLOWDOWN, _SECONDS_TO_SHARE, _SECONDS_TO_START = 10, 10.0, 30.0
-# A round trip to the workers costs about 0.3 ms, and each env's observation and info a little more.
+# Workers pay off only for slow envs: a round trip costs about 0.3 ms, plus a little for each env's reply.
 _COSTLY_STEP_SECONDS = 200e-6
 _COSTLY_VECTOR_STEP_SECONDS = 1e-3
 _TIMED_STEPS, _TIMED_SECONDS = 30, 0.5  # the limits of the trial that times a step
@@ -40,10 +40,12 @@ Neighbour = Literal["absent", "idle", "first", "interleaved"]
 
 
 class TwoCopies(NamedTuple):
+    """What `try_two_copies` found."""
+
     start_alike: bool = True
-    """From one seed."""
+    """Whether both copies gave the same first observation for the same seed."""
     conflict: str | None = None
-    """What became of the second copy, if it works only while the first is closed."""
+    """The second copy's error, if it works only while the first copy is closed."""
 
 
 class Workers(NamedTuple):
@@ -53,9 +55,9 @@ class Workers(NamedTuple):
 
 
 def choose_workers(recipe: Recipe, env: EnvSettings, callbacks: Sequence[Any] = ()) -> Workers:
-    """The processes for the training envs. `callbacks` are the classes of the user's own.
+    """Decides how many processes the training envs get. `callbacks` are the user's callback classes.
 
-    A single env is never tried, since its simulator may allow no second instance.
+    With `env.n=1` no trial is run, since the simulator may allow no second instance.
     """
     if env.n in (1, env.workers) or recipe.is_vector:
         return Workers(0 if env.workers == "auto" else env.workers)
@@ -77,9 +79,10 @@ def choose_workers(recipe: Recipe, env: EnvSettings, callbacks: Sequence[Any] = 
 
 
 def try_two_copies(first: IsolatedHosts, second: IsolatedHosts, rows: int, play: bool = True) -> TwoCopies:
-    """Starts one copy while another is open, each in its own process. Raises for mistakes in the env.
+    """Starts one copy of the env while another is open, each in its own process.
 
-    Any other error is left for the env's real use, where its traceback is plainer.
+    Raises EnvError if the env breaks Gymnasium's API. Any other error is ignored here, because training will
+    meet it again and show a clearer traceback.
     """
     arguments, began = (rows, _STEPS_TO_VALIDATE if play else None), time.monotonic()
     conflict = None
@@ -112,9 +115,10 @@ def one_instance_error(env: EnvSettings, conflict: str) -> UsageError:
 
 
 def _share_a_simulator(hosts: IsolatedHosts) -> bool:
-    """Whether a second copy changes an env's episode by playing during it, but not by playing before it.
+    """Whether two copies in one process drive the same simulator.
 
-    That tells a simulator, which a reset starts anew, from a counter that copies share on purpose.
+    The sign is that a second copy changes the first copy's episode by playing during it, but not by playing
+    before it. A reset clears a shared simulator, but not a counter that the copies share on purpose.
     """
     began = time.monotonic()
     try:
@@ -140,14 +144,14 @@ def _share_a_simulator(hosts: IsolatedHosts) -> bool:
 
 
 def _outcome(episode: Episode) -> tuple:
-    """Without the infos, which may hold timings."""
+    """The parts of an episode that are compared. Infos are left out, since they may hold timings."""
     return episode.observations, episode.scores, (episode.steps, episode.end)
 
 
 def _callbacks_access_envs(callbacks: Sequence[Any], recipe: Recipe) -> bool:
-    """Whether the callbacks' code names `envs`, or a class or a global that the env's code names too.
+    """Whether the callbacks' code mentions `envs`, or a class or global that the env's code also uses.
 
-    Their changes to those would never arrive in a worker.
+    Such callbacks need the envs in this process, because their changes would never reach a worker.
     """
     roots = {f"callback{index}": callback for index, callback in enumerate(callbacks)}
     of_the_env = ObjectWalk(parts_of_code(recipe), {}, {}).tracked
@@ -164,6 +168,7 @@ def _callbacks_access_envs(callbacks: Sequence[Any], recipe: Recipe) -> bool:
 
 
 def _workers_for_speed(hosts: IsolatedHosts, n: int) -> int:
+    """The number of workers that makes these envs step faster, or 0 if workers would not help."""
     if (most := min(n, usable_cpus())) < 2:
         return 0
     try:
@@ -172,12 +177,12 @@ def _workers_for_speed(hosts: IsolatedHosts, n: int) -> int:
             step = host.ask("apply", _median_step_seconds)
     except Exception:  # training meets the same error, with a plainer traceback
         return 0
-    # Each process has its own global generators and modules, so there a timing would decide what is learned.
+    # An env that uses process-wide state is not timed: the timing would then decide what is learned.
     return most if step and step >= _COSTLY_STEP_SECONDS and step * n >= _COSTLY_VECTOR_STEP_SECONDS else 0
 
 
 def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: float = math.inf) -> Episode:
-    """The first episode of an env that has a second copy in its process."""
+    """Plays an env's first episode while a second copy in the same process acts as `neighbour` says."""
     with warnings.catch_warnings(action="ignore"), closing(Host(host.recipe)) as other_host:
         host.build(range(1), 0)
         player, generators = RandomPlayer(host), _EnvGenerators(host)
@@ -205,7 +210,11 @@ def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: fl
 
 
 class _EnvGenerators:
-    """All that an env can draw from. Copies that share only a random generator do each other no harm."""
+    """Every random generator that an env can draw from.
+
+    They are put back after each of the second copy's calls, since copies that share only a generator do each
+    other no harm.
+    """
 
     def __init__(self, host: Host) -> None:
         tracked = ObjectWalk(host.layers(), {}, {}).tracked.values()

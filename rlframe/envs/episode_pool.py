@@ -1,8 +1,4 @@
-"""Envs that leave no trace on training or on each other: those of evaluation, and those of trials.
-
-The user's env gets a process of its own for each episode, forked from one that training has never touched.
-So whatever it keeps on its class or in its module starts the same each time.
-"""
+"""The VecEnvs of evaluation, which play each episode in a fresh env."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -17,9 +13,10 @@ from rlframe.envs.workers import AnyHost, IsolatedHosts, replies
 
 
 class EpisodePool(VecEnv):
-    """A vector env whose rows each play one episode. A row without one gives a constant observation.
+    """A VecEnv in which each row plays one episode. An idle row gives a constant observation.
 
-    The policy thus sees a batch of one shape however many envs there are, and rounds and samples alike.
+    The policy therefore always sees a batch of the same shape, so its rounding and its random draws do not
+    depend on how many episodes are played at once.
     """
 
     rows_per_host = 1
@@ -28,7 +25,7 @@ class EpisodePool(VecEnv):
         self.recipe, self._hosts = hosts.recipe, hosts
         self._playing: dict[int, AnyHost] = {}
         self.reuses_env = False
-        """Whether an env goes on to play the next episode, until the pool is closed."""
+        """Whether to keep an env for the next episode, instead of making a new one."""
         self._kept: list[AnyHost] = []
         self.description = own = hosts.warm_up(self.rows_per_host)
         self.render_mode, observation_space = own.render_mode, zero_based(own.observation_space)
@@ -39,14 +36,14 @@ class EpisodePool(VecEnv):
         self._idle_observation = batch(observation_space, [sampled.sample()])
 
     def assign_envs(self, seeds: Mapping[int, int]) -> None:
-        """Gives each of these rows a new env, which the next `reset` starts from its seed."""
+        """Gives a new env to each row in `seeds`. The next `reset` starts each env from its row's seed."""
         self.end_episodes()
         self._first_seeds: dict[int, Any] = dict(seeds)
         hosts, self._kept = self._kept or self._hosts.acquire(list(seeds.values())), []
         self._playing = dict(zip(seeds, hosts, strict=True))
 
     def skip_episodes(self, first_row_count: int, reseed: bool) -> None:
-        """Resets the env of row i `first_row_count + i` times, so that each row comes to another task."""
+        """Resets the env of row i `first_row_count + i` times, so that each row plays a different task."""
         for row, host in self._playing.items():
             host.send("skip_episodes", [first_row_count + row], self._first_seeds[row], reseed)
             if first_row_count + row and not reseed:
@@ -54,6 +51,7 @@ class EpisodePool(VecEnv):
         replies(self._playing.values())
 
     def running_scores(self) -> dict[int, tuple[float, int]]:
+        """The raw return and the length of each unfinished episode, by row."""
         return {row: host.ask("running_scores")[0] for row, host in self._playing.items()}
 
     def end_episodes(self) -> None:
@@ -92,7 +90,7 @@ class EpisodePool(VecEnv):
         return all(self._ask_rows(None, "has_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if attr_name == "render_mode":  # which SB3 asks for before there is an env
+        if attr_name == "render_mode":  # SB3 asks for it before any row has an env
             return [self.render_mode for _ in self._get_indices(indices)]
         return self._ask_rows(indices, "get_attr", attr_name)
 
@@ -119,7 +117,7 @@ class EpisodePool(VecEnv):
             self._hosts.release(host)
 
     def _ask_rows(self, indices: VecEnvIndices, method: str, *args: Any) -> list[Any]:
-        """A row without an episode repeats another's answer, such as its mask of actions."""
+        """Calls the env of each row. An idle row repeats another row's answer, such as its action mask."""
         rows = list(self._get_indices(indices))
         asked = [row for row in rows if row in self._playing]
         if not asked and method != "set_attr":
@@ -129,7 +127,7 @@ class EpisodePool(VecEnv):
 
 
 class VectorEpisodePool(EpisodePool):
-    """The rows of one new vector env, all of which go on stepping until the last episode has ended."""
+    """Plays episodes in the rows of a new vector env. All rows step until the last episode has ended."""
 
     def __init__(self, hosts: IsolatedHosts, rows: int) -> None:
         self.rows_per_host = rows

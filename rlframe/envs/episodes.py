@@ -1,4 +1,4 @@
-"""What is known of each episode: a user's own metrics, and the record that SB3's Monitor would keep."""
+"""Statistics of episodes: the user's `env.metrics`, and the record that SB3's Monitor would keep."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from rlframe.errors import did_you_mean
 
 MONITOR_METHODS = ("get_episode_rewards", "get_episode_lengths", "get_episode_times", "get_total_steps")
 WRAPPED_RETURN = "wrapped_r"
-"""In info["episode"]: the sum of the rewards that the agent got, if wrappers made it differ from "r"."""
+"""The key in info["episode"] for the return after wrappers. It is set only if that differs from "r"."""
 _FOLD: dict[str, Callable[[float, float], float]] = {
     "sum": operator.add,
     "mean": operator.add,
@@ -25,7 +25,7 @@ _ADDED_BY_THE_POOL = {"TimeLimit.truncated", "terminal_observation", "episode"}
 
 
 def episode_info(score: float, length: int, added_by_wrappers: float) -> dict[str, Any]:
-    """What goes into info["episode"]. `score` is the env's own return."""
+    """Builds info["episode"]. `score` is the env's own return, before any wrapper changed the rewards."""
     episode = {"r": round(score, 6), "l": length}
     if differs(score, score + added_by_wrappers):
         episode[WRAPPED_RETURN] = round(score + added_by_wrappers, 6)
@@ -33,23 +33,23 @@ def episode_info(score: float, length: int, added_by_wrappers: float) -> dict[st
 
 
 def differs(score: float, wrapped_score: float) -> bool:
-    """By more than rounding each reward to float32 would explain."""
+    """Whether two returns differ by more than rounding each reward to float32 would explain."""
     return not math.isclose(score, wrapped_score, rel_tol=1e-5, abs_tol=1e-4)
 
 
 class EpisodeMetrics:
-    """Reduces keys of `info` over each env's episode. A step without one, or with NaN, is left out."""
+    """Reduces keys of `info` over each env's episode. Steps that lack a key, or give NaN, are left out."""
 
     def __init__(self, reductions: Mapping[str, str], num_envs: int) -> None:
         self._reductions = dict(reductions)
         self._open: list[dict[str, tuple[float, int]]] = [{} for _ in range(num_envs)]
         self.reported: set[str] = set()
         self.last_info_keys: list[str] | None = None
-        """Those of the last info of the latest episode."""
+        """The keys of the info that ended the latest episode, for suggestions in an error."""
         self.not_numbers: dict[str, str] = {}
 
     def add(self, infos: Sequence[dict[str, Any]], dones: np.ndarray) -> None:
-        """Writes the metrics of each episode that has ended into its info["episode"]."""
+        """Takes in one step. For each episode that has ended, adds the metrics to its info["episode"]."""
         for name, reduction in self._reductions.items():
             fold = _FOLD[reduction]
             for values, info in zip(self._open, infos, strict=True):
@@ -89,7 +89,7 @@ class EpisodeMetrics:
         return {"reductions": self._reductions, "open": self._open, "reported": sorted(self.reported)}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """A metric that is new has missed the start of the open episodes, which thus get no value."""
+        """A metric that was added since the checkpoint gets no value for the episodes in progress."""
         same = {name for name, _ in self._reductions.items() & (state["reductions"] if state else {}).items()}
         unknown = dict.fromkeys(self._reductions.keys() - same, (math.nan, 1))
         self.reported = same & set(state["reported"] if state else ())
@@ -107,7 +107,7 @@ class EpisodeMetrics:
 
 
 def mean_of(values: Iterable[float]) -> float:
-    """Over the episodes that have a value."""
+    """The mean of the values that are not NaN, or NaN if there are none."""
     known = [value for value in values if not math.isnan(value)]
     return float(np.mean(known)) if known else math.nan
 
@@ -130,6 +130,9 @@ class EpisodeRecord:
         return list(np.array(self._columns[column])[np.array(self.envs) == env].tolist())
 
     def restore(self, envs: Sequence[int], episodes: Sequence[Mapping[str, Any]]) -> None:
-        """From the end of the monitor file, which has all but the env of each episode."""
+        """Rebuilds the record from the monitor file's `episodes`, which do not say which env played them.
+
+        The two sequences are aligned at their ends, since `envs` may cover only the latest episodes.
+        """
         for env, episode in list(zip(reversed(envs), reversed(episodes), strict=False))[::-1]:
             self.add(env, episode)

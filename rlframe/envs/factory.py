@@ -1,4 +1,4 @@
-"""From the env settings to a recipe that any process can make an env from."""
+"""Turns the env settings into a `Recipe`, from which any process can make the env."""
 
 import builtins
 import copy
@@ -36,7 +36,7 @@ from rlframe.runs.inputs.recording import note_env_package
 log = logging.getLogger(__name__)
 
 NO_RECORDING_VARIABLE = "RLFRAME_NO_RECORDING"
-"""An environment variable that `check` sets, since even the envs that it trains on must record nothing."""
+"""`check` sets this environment variable, so that even its training envs write no monitor or video files."""
 
 _MONITOR_SUFFIX = "monitor.csv"  # SB3 ends the name of every Monitor's and VecMonitor's file with it
 _VIDEO_TRIGGERS = ("episode_trigger", "step_trigger", "record_video_trigger")
@@ -45,21 +45,26 @@ _TAKEN_BY_MAKE = ("max_episode_steps", "disable_env_checker")
 
 @dataclass(frozen=True)
 class Recipe:
-    """Holds the spec rather than the id: an env registered in this process is unknown to a worker."""
+    """All that a process needs in order to make one env and wrap it.
+
+    It holds the spec rather than the id, because a worker does not know the envs that this process has
+    registered.
+    """
 
     spec: EnvSpec
     kwargs: dict[str, Any]
     wrappers: list[Callable[[Any], Any]]
     is_vector: bool = False
-    """Then the spec's entry point takes `num_envs`, and the wrappers are Gymnasium's vector wrappers."""
+    """Whether the entry point takes `num_envs`. If so, `wrappers` are Gymnasium's vector wrappers."""
     is_atari: bool = False
     may_give_nan: bool = False
-    """A vector wrapper comes between the env and the model, and may replace it."""
+    """Whether to allow NaN in observations, because one of `env.vec_wrappers` may replace it."""
     no_recording: bool = False
-    """The env is for evaluation or a trial, so its Monitors and video recorders write no files."""
+    """Whether Monitors and video recorders must write no files, as in evaluation and in trials."""
     step_timeout: float | None = None
 
     def make(self) -> gym.Env:
+        """Makes a single env, without `wrappers`."""
         try:
             with _mujoco_warning_once():
                 return self._create(gym.make, self.spec, **copy.deepcopy(self.kwargs))
@@ -70,10 +75,11 @@ class Recipe:
     def make_vector(self, num_envs: int, seed: int) -> Any:
         kwargs = copy.deepcopy(self.kwargs) | ({"seed": seed} if self.takes_seed else {})
         if self.is_atari:
-            kwargs.pop("render_mode", None)  # rlframe draws for it
+            kwargs.pop("render_mode", None)  # ALE's vector env cannot render, so AtariVector does
         return self._create(creator_of(self.spec), num_envs=num_envs, **kwargs)
 
     def wrap(self, env: Any, between: Callable[[Any], Any] = lambda env: env) -> Any:
+        """Applies `wrappers`, and `between` to the env that lies between each two of them."""
         for depth, wrapper in enumerate(copy.deepcopy(self.wrappers)):
             env = self._create(wrapper, between(env) if depth else env)
         return env
@@ -83,7 +89,7 @@ class Recipe:
 
     @property
     def takes_seed(self) -> bool:
-        """Some vector envs, such as EnvPool's, can be seeded only as they are made."""
+        """Whether to pass `seed` to the factory. EnvPool's envs, for one, cannot be seeded later."""
         return "seed" in inspect.signature(creator_of(self.spec)).parameters and "seed" not in self.kwargs
 
     @property
@@ -99,7 +105,7 @@ def _warn_once(text: str) -> None:
 
 @contextmanager
 def _mujoco_warning_once() -> Iterator[None]:
-    """MuJoCo warns whenever it compiles a model, and each episode of an evaluation has a new env."""
+    """Logs each MuJoCo warning once. Otherwise it would repeat for every evaluation episode's new env."""
     mujoco = sys.modules.get("mujoco")
     if mujoco is None or mujoco.get_mju_user_warning():
         yield
@@ -117,6 +123,7 @@ def creator_of(spec: EnvSpec) -> Callable[..., Any]:
 
 
 def make_recipe(settings: EnvSettings, *, for_eval: bool = False) -> Recipe:
+    """Finds the env, and checks its arguments and wrappers. `for_eval` adds `env.eval_kwargs`."""
     settings = settings.model_copy(update={"id": reveal(settings.id)})
     spec = _find_spec(settings.id)
     if spec.vector_entry_point and (settings.vector or spec.entry_point is None):
@@ -165,6 +172,7 @@ def _as_vector(spec: EnvSpec) -> EnvSpec:
 
 
 def _is_vector_factory(spec: EnvSpec, is_asked_for: bool) -> bool:
+    """Whether the entry point makes a vector env. `is_asked_for` is the setting `env.vector`."""
     creator = creator_of(spec)
     num_envs = inspect.signature(creator).parameters.get("num_envs")
     if num_envs is None:
@@ -185,12 +193,13 @@ def _check_required(creator: Callable[..., Any], given: set[str], env_id: str) -
 
 
 def _for_vector_env(recipe: Recipe, settings: EnvSettings, is_ale: bool) -> Recipe:
+    """Refuses the settings that only single envs support, and adds the registered default arguments."""
     spec, subject = recipe.spec, f"{settings.id}, which is a vector env"
     if "num_envs" in recipe.kwargs:
-        raise UsageError(f"env.kwargs.num_envs: that is what env.n gives to {settings.id}. Set env.n.")
+        raise UsageError(f"env.kwargs.num_envs: {settings.id} gets num_envs from env.n. Set env.n.")
     if settings.workers not in ("auto", 0, 1):
         raise UsageError(
-            f"env.workers={settings.workers} cannot share out {subject}. Set it to 0, or to 1 for a process "
+            f"env.workers={settings.workers} cannot split {subject}. Set it to 0, or to 1 for a process "
             "of its own. To use several cores, have a factory return a gymnasium.vector.AsyncVectorEnv."
         )
     for key, is_set in {"seed_resets": settings.seed_resets, "atari": settings.atari and not is_ale}.items():
@@ -208,13 +217,13 @@ def _for_vector_env(recipe: Recipe, settings: EnvSettings, is_ale: bool) -> Reci
     defaults = dict(spec.kwargs)
     if spec.max_episode_steps:
         defaults["max_episode_steps"] = spec.max_episode_steps
-    if is_ale:  # the returns that are logged are the game's own, and env.frame_stack stacks
+    if is_ale:  # AtariVector clips the rewards after scoring them, and env.frame_stack stacks the frames
         defaults |= {"reward_clipping": False, "stack_num": 1}
     return replace(recipe, kwargs=defaults | recipe.kwargs, is_atari=is_ale and settings.atari)
 
 
 def _without_video_recorders(wrappers: list[Any]) -> list[Any]:
-    """RecordVideo insists on a render mode, which env.eval_kwargs may take away."""
+    """Drops RecordVideo, which fails if `env.eval_kwargs` has taken the render mode away."""
     return [
         wrapper
         for wrapper in wrappers
@@ -223,6 +232,7 @@ def _without_video_recorders(wrappers: list[Any]) -> list[Any]:
 
 
 def _find_spec(env_id: str) -> EnvSpec:
+    """Resolves `env.id`: an object given from Python, a registered id, or the path of a class or function."""
     if given := find_env(env_id):
         return EnvSpec(env_id.replace("@", "-"), entry_point=given)
     module, _, name = env_id.rpartition(":")
@@ -263,7 +273,11 @@ def is_recording_disabled() -> bool:
 
 
 def without_recording(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Makes an env or a wrapper whose Monitors and video recorders write no files."""
+    """Makes an env or a wrapper whose Monitors and video recorders write no files.
+
+    Otherwise an evaluation env would overwrite what training has recorded. A recorder may be anywhere: in
+    `env.wrappers`, in a factory, or inside a user's wrapper.
+    """
     with _discarding_monitor_files():
         env = create(*args, **kwargs)
     _stop_video_recorders(env)
@@ -272,7 +286,7 @@ def without_recording(create: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 @contextmanager
 def _discarding_monitor_files() -> Iterator[None]:
-    """A Monitor empties its file as it is made, so it has to be given another one at that moment."""
+    """Redirects monitor files to the null device. A Monitor empties its file in its constructor."""
     real_open = builtins.open
 
     def open_elsewhere(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -287,7 +301,7 @@ def _discarding_monitor_files() -> Iterator[None]:
 
 
 def _stop_video_recorders(env: Any) -> None:
-    """Gymnasium's and SB3's, in a single env or a vector env and all that it wraps."""
+    """Disables the triggers of Gymnasium's and SB3's video recorders in `env` and in all that it wraps."""
     attributes = getattr(env, "__dict__", {})
     if "video_folder" in attributes:
         attributes.update({name: _never for name in _VIDEO_TRIGGERS if name in attributes})

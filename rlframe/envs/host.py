@@ -1,4 +1,4 @@
-"""The envs of one process, the trainer's or a worker's: stepping them, and taking and loading snapshots."""
+"""A host holds the envs of one process, the trainer's or a worker's. It steps them and takes snapshots."""
 
 import copy
 import gc
@@ -48,7 +48,7 @@ _MOST_EPISODE_CALLS = 110_000
 
 
 class Description(NamedTuple):
-    """Of one env, in its own terms."""
+    """The properties of one env, with the spaces as the env declares them."""
 
     observation_space: spaces.Space
     action_space: spaces.Space
@@ -56,16 +56,19 @@ class Description(NamedTuple):
     render_mode: str | None
     max_episode_steps: int | None
     has_reset_steps: bool = False
+    """Whether a row of this vector env spends a step on each reset."""
     has_independent_rows: bool = True
+    """Whether each row plays the same task whatever `num_envs` is. The agents of one game do not."""
     warnings: Sequence[str] = ()
 
 
 def code_of(recipe: Recipe) -> Baseline:
-    """The classes and modules that the env's own code names."""
+    """A baseline of the classes and modules that the env's code uses."""
     return Baseline(parts_of_code(recipe))
 
 
 def parts_of_code(recipe: Recipe) -> dict[str, Any]:
+    """The env's factory, wrappers and arguments, as the roots of a snapshot."""
     registered = [load_env_creator(wrapper.entry_point) for wrapper in recipe.spec.additional_wrappers]
     parts = [creator_of(recipe.spec), *registered, *recipe.wrappers, recipe.spec.kwargs, recipe.kwargs]
     return {f"recipe{index}": part for index, part in enumerate(parts)}
@@ -73,7 +76,7 @@ def parts_of_code(recipe: Recipe) -> dict[str, Any]:
 
 @contextmanager
 def warning_if_it_cannot_close(description: str) -> Iterator[None]:
-    """An error would hide why the run is ending, and leave the other envs open."""
+    """Logs an error in `close`. Raising would hide why the run is ending, and leave other envs open."""
     try:
         yield
     except Exception as error:
@@ -81,7 +84,7 @@ def warning_if_it_cannot_close(description: str) -> Iterator[None]:
 
 
 class HostedEnv:
-    """One env that resets itself and reports raw scores, as it would in SB3's DummyVecEnv under a Monitor."""
+    """One wrapped env that resets itself and reports its episodes, like a Monitor in SB3's DummyVecEnv."""
 
     def __init__(self, recipe: Recipe, index: int) -> None:
         self._recipe, self._id, self.name = recipe, recipe.spec.id, f"env{index}"
@@ -94,7 +97,11 @@ class HostedEnv:
         self.before_reset: Callable[[], None] = lambda: None
 
     def layers(self) -> dict[str, gym.Env]:
-        """Named by class, so that a wrapper that a later Gymnasium adds does not shift the others."""
+        """The env and its wrappers from the inside out, under the names that stored snapshots use.
+
+        The names are those of the classes, so that a wrapper which a later Gymnasium adds does not shift the
+        others.
+        """
         named: dict[str, gym.Env] = {}
         for layer in layers_of(self.env):
             name = type(layer).__name__
@@ -117,7 +124,7 @@ class HostedEnv:
         return reply
 
     def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any], dict[str, Any] | None]:
-        """The last item is the info of the reset, if there was one."""
+        """Returns the observation, reward, done flag and info, and the info of the reset if there was one."""
         reply: Any = None
         reward: Any
         score_before = self.score.score
@@ -143,7 +150,7 @@ class HostedEnv:
         if not is_done:
             return observation, reward, False, info, None
         info["terminal_observation"] = copy.deepcopy(observation)
-        theirs = info.pop("episode", None)  # a Monitor's, with its info_keywords
+        theirs = info.pop("episode", None)  # from the user's own Monitor, which may add info_keywords
         episode = episode_info(self.score.score, self.score.length, self.score.added_by_wrappers)
         resets = self.score.resets
         self.before_reset()
@@ -174,6 +181,7 @@ class HostedEnv:
             self.env.close()
 
     def wrap_again(self) -> None:
+        """Puts new instances of `env.wrappers` around the env, so that they keep no state from before."""
         has_objectives = self.score.has_wrapper_attr("reward_space")  # as MO-Gymnasium's envs have
         self.env: gym.Env = self._recipe.wrap(
             self.score, between=lambda env: LateScore(env, self.score) if has_objectives else env
@@ -181,10 +189,11 @@ class HostedEnv:
 
 
 class _OpenEpisode:
-    """Stands in for an env whose simulator no snapshot can hold, as with Box2D or PyBullet.
+    """Records the calls to an env whose simulator no snapshot can hold, such as Box2D or PyBullet.
 
-    A reset builds that simulator's state anew. So this keeps a snapshot from just before a recent reset
-    and the calls since, and loading plays those again before it lays the newer snapshot on top.
+    A reset rebuilds such a simulator's state. So this class keeps a snapshot from just before a recent reset,
+    and all calls since. Loading repeats the reset and the calls, after which the host loads the newer
+    snapshot on top.
     """
 
     def __init__(self, env: HostedEnv, baseline: Baseline, watch: GeneratorWatch | None, envs: int) -> None:
@@ -198,7 +207,7 @@ class _OpenEpisode:
         def record(*args: Any) -> Any:
             watch, calls = self._watch, self._calls
             before, packed = watch and watch.read(), None
-            with suppress(Exception):  # the journal says which call could not be saved
+            with suppress(Exception):  # the journal reports a call that cannot be saved
                 packed = pack(method, args)
             reply = getattr(self._env, method)(*args)
             if calls is not None and calls is self._calls and packed:
@@ -237,21 +246,26 @@ class _OpenEpisode:
         self._calls = []
         if self._watch:
             self._watch.forget()
-        # Together the envs spend a hundredth of the time on this.
+        # Space the snapshots so that all envs together spend 1% of the time on them.
         self._snapshot_due_at = began + (time.perf_counter() - began) * 100 * self._envs
 
 
 class Host:
-    """Each public method is a request that the pool may send."""
+    """The single envs of one process. Each public method is a request that a pool may send.
+
+    Discrete observations and actions cross this interface counted from 0, as SB3 needs them.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._envs: list[HostedEnv] = []
         self._recorded_envs: list[Any] = []
+        """Each env, or the `_OpenEpisode` that records the calls to it."""
         self._baseline: Baseline | None = None
 
     def build(self, indices: range, seed: int) -> Description:
-        creator_of(self.recipe.spec)  # imports its module, and torch if that does
+        """Makes the envs. `indices` are their positions in the whole pool."""
+        creator_of(self.recipe.spec)  # import first, so that torch is seeded too if the env uses it
         seed_globals(seed)  # a constructor may draw from them
         self.env_description = description = self._build(indices, seed)
         self.rows = len(indices)
@@ -260,7 +274,11 @@ class Host:
         return description
 
     def warm_up(self, count: int) -> tuple[Description, bool]:
-        """Builds envs and closes them. Returns what `build` does, and whether a fork would now be whole."""
+        """Builds envs and closes them, so that their class or module fills its caches.
+
+        Returns the description, and whether this process is still safe to fork, having gained no thread or
+        open file.
+        """
         creator_of(self.recipe.spec)
         before = _count_threads_and_open_files()
         description = self.build(range(count), 0)
@@ -269,7 +287,7 @@ class Host:
         return description, _count_threads_and_open_files() == before
 
     def skip_episodes(self, counts: Sequence[int], seed: int, reseed: bool) -> None:
-        """Resets each row so many times: the first time with the seed, and with `reseed` every time."""
+        """Resets env i `counts[i]` times. The first reset gets the seed, and with `reseed` all of them do."""
         for env, count in zip(self._envs, counts, strict=True):
             for skipped in range(count):
                 env.reset(seed if reseed or not skipped else None)
@@ -281,7 +299,7 @@ class Host:
         return from_zero(observations, self._first_observation), infos
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
-        """The last item has, by row, the infos of the resets."""
+        """Returns observations, rewards, dones and infos, and by row the infos of any resets."""
         reply = self._step(actions if self._first_action is None else actions + self._first_action)
         if not self.recipe.may_give_nan:
             validation.refuse_nan(self.recipe.spec.id, reply[0], actions)
@@ -310,6 +328,7 @@ class Host:
         return [env.env for env in self._envs]
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs `function(host, *args)` in this host's process."""
         return function(self, *args)
 
     def wrap_again(self) -> None:
@@ -320,7 +339,10 @@ class Host:
         return {f"{env.name}.{name}": layer for env in self._envs for name, layer in env.layers().items()}
 
     def start(self) -> tuple[bool, bool]:
-        """Returns whether any of the code is the user's, and whether that uses torch."""
+        """Takes the baseline that later snapshots are relative to.
+
+        Returns whether the envs run any of the user's code, and whether that code uses torch.
+        """
         layers = self.layers()
         emulators = {
             f"{name}.emulator": each.emulator for name, each in layers.items() if type(each) is AtariState
@@ -337,7 +359,7 @@ class Host:
         return is_users, uses_torch
 
     def snapshot(self, known_blobs: Collection[str]) -> dict[str, Any]:
-        """The pool has the `known_blobs` already, so their contents are left out."""
+        """What has changed since `start`. The contents of `known_blobs`, which the pool has, are left out."""
         assert self._baseline is not None
         # Each episode of these envs has a new Box2D world, which playing the open episode again restores.
         is_box2d = bool(self._envs) and is_gymnasiums_box2d(self._envs[0].bare)
@@ -353,11 +375,14 @@ class Host:
         }
 
     def load(self, snapshots: Sequence[dict[str, Any]], generators: Any, how: str) -> None:
-        """The earlier pool may have shared its envs out otherwise. `how` is the pool's method."""
+        """Loads this host's envs from `snapshots`, of which there are several if `env.workers` has changed.
+
+        `how` is "load", "after_replay" or "carry_over". The matching methods of `pool.Hosts` explain them.
+        """
         assert self._baseline is not None
         episodes = self._open_episodes()
         if how == "after_replay" and (episodes or any(snapshot["unsaved"] for snapshot in snapshots)):
-            return  # attributes may be handles to native code, and only this process's are good
+            return  # the saved attributes may be native handles, which are invalid in this process
         for snapshot in snapshots:
             for name in snapshot["episodes"].keys() & episodes.keys() if how == "load" else ():
                 episodes[name].load_state_dict(snapshot["episodes"][name])
@@ -371,6 +396,7 @@ class Host:
         return [name for each in snapshots for name in self._baseline.unseeded_generators(each["objects"])]
 
     def load_format_1(self, states: Sequence[bytes], generators: Any) -> None:
+        """Loads the envs of a checkpoint that has no journal. `migrations` knows the format."""
         for env, state in zip(self._envs, states, strict=True):
             migrations.load_old_env(env.layers(), env.simulator, state, set_global_states)
         if generators:
@@ -414,7 +440,7 @@ class Host:
     def _batch(self, observations: Sequence[Any]) -> Any:
         try:
             if self._dtype is not None and (rows := np.array(observations, self._dtype)).shape == self._shape:
-                return rows  # as `batch` would, and sooner
+                return rows  # the usual case, which is quicker than `batch`
             return batch(self._space, observations)
         except (TypeError, ValueError, LookupError):
             try:
@@ -430,6 +456,7 @@ class Host:
 
 
 def step_limit_of(env: gym.Env) -> int | None:
+    """The shortest limit among the env's TimeLimit wrappers, or None."""
     limits = [
         layer._max_episode_steps for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)
     ]
@@ -442,7 +469,7 @@ def _count_threads_and_open_files() -> tuple[int, int]:
 
 
 def _copied(value: Any) -> Any:
-    """An env may write its next step's values into the same array."""
+    """Copies a value from an info, since the env may write its next step's values into the same array."""
     try:
         return copy.deepcopy(value)
     except (TypeError, pickle.PicklingError):  # a handle to the simulator, say

@@ -1,7 +1,8 @@
-"""The journal: each call to the envs with a digest of the reply, so that a resume can repeat and check it.
+"""The journal records each call to the envs and a digest of the reply, so a resume can replay and check it.
 
-The whole journal is kept in a file for as long as replaying it would be affordable. Besides that it is cut
-into stretches, each of which starts with a snapshot, and a checkpoint holds the last few of those.
+The journal is kept in two forms. The *whole* journal is a file with every call since the start, and is
+dropped once replaying it would take too long. A *stretch* is a snapshot of the envs with the calls that
+followed it. A checkpoint holds the last few stretches, whose replay tests whether the snapshots are complete.
 """
 
 import io
@@ -27,10 +28,12 @@ if TYPE_CHECKING:
 
 REPLAY_LIMIT_SECONDS = 600
 MOST_BYTES = {"auto": 256 << 20, "replay": 2 << 30}
+# A stretch ends once it has reached either length, provided that snapshots stay within their share of the
+# time. A long stretch gets a larger share, because a resume replays up to three stretches.
 _STRETCH_SECONDS, _STRETCH_CALLS = 0.5, 2_000
 _SNAPSHOTS_SHARE_OF_TIME = 0.004
-_LONG_STRETCH_SECONDS, _SHARE_FOR_LONG_STRETCHES = 2.0, 0.03  # a resume replays up to three stretches
-_KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20
+_LONG_STRETCH_SECONDS, _SHARE_FOR_LONG_STRETCHES = 2.0, 0.03
+_KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20  # how much `_stretches_to_keep` keeps without a gap
 _THIS_PROCESS = secrets.token_hex(8)
 
 Call = tuple[str, Any, int, dict[int, Any] | None]
@@ -38,6 +41,8 @@ Call = tuple[str, Any, int, dict[int, Any] | None]
 
 
 class Stretch(TypedDict):
+    """A snapshot of the envs, and the calls that followed it."""
+
     snapshot: dict[str, Any] | None
     """None if the stretch has a call that could not be recorded."""
     calls: list[bytes]
@@ -48,7 +53,7 @@ class Stretch(TypedDict):
 
 
 class WholeJournal(TypedDict):
-    """How much of which file in journal/ leads up to a checkpoint."""
+    """The part of a file in journal/ that leads up to a checkpoint, and how long its calls took."""
 
     file: str
     size: int
@@ -57,23 +62,25 @@ class WholeJournal(TypedDict):
 
 
 class MismatchError(Exception):
-    """An env did not reply as it had. The text says to which call."""
+    """An env gave a different reply in a replay. The message names the call."""
 
 
 class Journal:
+    """Passes calls on to the envs and records them. Stored journals name methods of `Hosts`."""
+
     def __init__(self, envs: "Hosts") -> None:
         self.envs = envs
         self._mode: str | None = None
         self._watch: GeneratorWatch | None = GeneratorWatch(with_torch=True)
         self._startup_calls: list[Call] = []
-        """The calls before `start`, which every process makes for itself."""
+        """The calls before `start`. They are not stored, since a resumed run makes them again."""
         self._calls: list[Call] | None = self._startup_calls
         self._seconds, self._has_reset = 0.0, False
         self._snapshot: dict[str, Any] | None = None
         self._snapshot_due_at = self._most_seconds = float("inf")
 
     def step(self, actions: np.ndarray) -> Any:
-        """As `call("step", actions)`, written out because it runs at every step of training."""
+        """Does what `call("step", actions)` would, but faster, since it runs at every step of training."""
         if self._calls is None:
             return self.envs.step(actions)
         packed = actions.tobytes(), actions.dtype, actions.shape  # before the env can modify its action
@@ -93,6 +100,7 @@ class Journal:
         return reply
 
     def call(self, method: str, *args: Any) -> Any:
+        """Calls a method of the envs, and records the call."""
         if self._calls is None:
             return getattr(self.envs, method)(*args)
         try:
@@ -109,7 +117,7 @@ class Journal:
         return reply
 
     def start(self, folder: Path, mode: str) -> None:
-        """Call once the envs have been reset and the callbacks have started."""
+        """Starts recording, after the first reset and the callbacks' start. `mode` is `env.restore`."""
         self._folder, self._mode, self._watch = folder, mode, self.envs.start()
         self._calls = None if mode == "reset" else []
         self._kept: list[Stretch] = []
@@ -121,11 +129,11 @@ class Journal:
         self._take_snapshot()
 
     def stop(self) -> None:
-        """For a run without checkpoints."""
+        """Stops recording, for a run without checkpoints."""
         self._calls, self._startup_calls = None, []
 
     def start_again(self) -> None:
-        """With new envs, after a replay that failed."""
+        """Rebuilds the envs and returns to the state at `start`, after a restore that failed."""
         assert self._mode is not None
         self.envs.rebuild()
         for method, packed, _, generators in self._startup_calls:
@@ -133,7 +141,10 @@ class Journal:
         self.start(self._folder, self._mode)
 
     def state_dict(self) -> dict[str, Any]:
-        """Also appends to the file of the whole journal, which all checkpoints share."""
+        """Ends the current stretch, and appends to the whole journal's file, which all checkpoints share.
+
+        The key "whole" holds a `WholeJournal`, or else the reason why there is none.
+        """
         self._close_stretch()
         if not isinstance(self._whole, str) and self._unwritten:
             self._write_whole(self._whole)
@@ -150,7 +161,7 @@ class Journal:
 
     @store.retrying
     def load_state_dict(self, state: dict[str, Any], folder: Path) -> None:
-        """Goes on with a journal whose envs have been brought back. `folder` may be another run's."""
+        """Continues a saved journal after its envs have been restored. `folder` may belong to another run."""
         self._kept, self._count = state["stretches"], state["calls"]
         self._has_ever_reset = state["has_ever_reset"]
         self._snapshot = self._end = state["end"]
@@ -170,20 +181,21 @@ class Journal:
             self._whole = whole | {"size": 0, "crc32": 0}
 
     def remove_other_files(self) -> None:
-        """Call after a checkpoint. An older one then comes back from its snapshots."""
+        """Removes earlier journals' files after a checkpoint. Older checkpoints keep their snapshots."""
         for file in store.entries(self._folder):
             if isinstance(self._whole, str) or file.name != self._whole["file"]:
                 file.unlink()
 
     @property
     def first_reply(self) -> int | None:
+        """The digest of the first reset's observations, which shows whether the env obeys its seed."""
         return self._startup_calls[0][2] if self._startup_calls else None
 
     def is_of_this_process(self, state: dict[str, Any]) -> bool:
         return bool(state["process"] == (_THIS_PROCESS, os.getpid()))
 
     def replay(self, calls: bytes | list[Call]) -> Iterator[int]:
-        """Yields the transitions that each call has checked. Raises MismatchError."""
+        """Repeats the calls, yielding how many transitions each has checked. Raises MismatchError."""
         unpickled = pickle.loads(calls) if isinstance(calls, bytes) else calls
         for method, packed, expected, generators in unpickled:
             if _digest_of(method, self._repeat(method, packed, generators)) != expected:
@@ -250,11 +262,13 @@ class Journal:
         self._unwritten = []
 
     def _discard_recording(self, reason: str) -> None:
+        """Drops all that leads up to a call which could not be recorded, since no replay can get past it."""
         if self._mode is not None:
             self._whole, self._unwritten, self._snapshot, self._kept = reason, [], None, []
 
 
 def read_whole(folder: Path, whole: WholeJournal) -> Iterator[list[Call]]:
+    """Yields the calls of the whole journal, one stretch at a time."""
     content = (store.read_if_there(folder / whole["file"]) or b"")[: whole["size"]]
     if (len(content), zlib.crc32(content)) != (whole["size"], whole["crc32"]):
         raise store.DamagedError(f"{folder.name}/{whole['file']} is missing or damaged")
@@ -264,7 +278,7 @@ def read_whole(folder: Path, whole: WholeJournal) -> Iterator[list[Call]]:
 
 
 def pack(method: str, args: tuple[Any, ...]) -> Any:
-    """A copy that is quick to make, and small when pickled."""
+    """Copies a call's arguments into a form that is quick to make and small when pickled."""
     if method == "step":
         return args[0].tobytes(), args[0].dtype, args[0].shape
     return cloudpickle.dumps(args)
@@ -278,7 +292,10 @@ def unpack(method: str, packed: Any) -> tuple[Any, ...]:
 
 
 def _stretches_to_keep(stretches: list[Stretch]) -> list[Stretch]:
-    """From the last with a reset on. If that is too much, that one and the newest two."""
+    """The stretches from the last one with a reset onwards, so that a resume tests a reset too.
+
+    If those are too long or too large, only the one with the reset and the newest two are kept.
+    """
     with_reset = [index for index, stretch in enumerate(stretches) if stretch["has_reset"]]
     if not with_reset:
         return stretches[-2:]
@@ -288,7 +305,7 @@ def _stretches_to_keep(stretches: list[Stretch]) -> list[Stretch]:
 
 
 def _merge_adjacent(stretches: list[Stretch]) -> list[Stretch]:
-    """A stretch that follows on from another needs no snapshot of its own."""
+    """Merges consecutive stretches, so that only the first of them stores its snapshot."""
     joined: list[Stretch] = []
     for stretch in stretches:
         if joined and (last := joined[-1])["end_call"] == stretch["first_call"]:
@@ -301,7 +318,7 @@ def _merge_adjacent(stretches: list[Stretch]) -> list[Stretch]:
 
 
 def _digest_of(method: str, reply: Any) -> int:
-    """Infos are left out, since many hold timings."""
+    """The digest of the reply to a call. Infos are left out, since many hold timings."""
     if method == "reset":
         return digest(reply[0])
     if method != "step":
@@ -315,7 +332,7 @@ def _digest_of(method: str, reply: Any) -> int:
 
 
 def digest(value: Any, seed: int = 0) -> int:
-    """Of the numbers and text in any nesting of arrays, lists and dicts."""
+    """A hash of the numbers and text in any nesting of arrays, lists and dicts."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return xxh3_64_intdigest(value.tobytes(), seed)
     if isinstance(value, dict):

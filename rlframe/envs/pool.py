@@ -1,4 +1,4 @@
-"""The training envs as one vector env: `env.n` of them, shared out among hosts, behind a journal."""
+"""The training envs as one VecEnv. Calls go from `EnvPool` through the journal to `Hosts`."""
 
 import copy
 import itertools
@@ -23,7 +23,7 @@ from rlframe.runs import migrations
 from rlframe.snapshot import blobs
 from rlframe.snapshot.contents import Kind, kind_of
 
-# By Gymnasium's rules these change nothing. HER calls the first with a whole batch at each update.
+# These methods do not change an env, so they skip the journal. HER calls compute_reward at each update.
 _READ_ONLY_METHODS = ("compute_reward", "render", *MONITOR_METHODS)
 _MONITOR_ATTRIBUTES = dict(
     zip(("episode_returns", "episode_lengths", "episode_times", "total_steps"), MONITOR_METHODS, strict=True)
@@ -32,7 +32,7 @@ _MOST_OBJECTS_WATCHED = 10_000
 
 
 class EnvsUnavailableError(UsageError, AttributeError):
-    """An AttributeError too, for code that asks with `hasattr`."""
+    """`training_env.envs` cannot be given. It is an AttributeError too, so that `hasattr` works."""
 
 
 class EnvPool(VecEnv):
@@ -47,7 +47,7 @@ class EnvPool(VecEnv):
         self.journal = Journal(self.hosts)
         try:
             self.description = own = self.hosts.build()
-            # Copies, so that in-process too the model's random actions leave the first env's space alone.
+            # The spaces are copied, so that sampling random actions never moves an env's own generator.
             super().__init__(n, *(copy.deepcopy(zero_based(space)) for space in own[:2]))
         except BaseException:
             self.close()
@@ -56,7 +56,7 @@ class EnvPool(VecEnv):
 
     @property
     def envs(self) -> list[gym.Env]:
-        """As in SB3's DummyVecEnv."""
+        """The individual envs, for callbacks that were written for SB3's DummyVecEnv."""
         self.hosts.live_envs()
         return [_MonitoredEnv(self, index) for index in range(self.num_envs)]
 
@@ -118,7 +118,7 @@ class EnvPool(VecEnv):
 
 
 class _MonitoredEnv(gym.Wrapper):
-    """One env of a pool as a callback finds it in SB3: under a Monitor, whose record the pool keeps."""
+    """One env of a pool, with the methods of the Monitor that a callback expects around it in SB3."""
 
     _pool: EnvPool
     _index: int
@@ -129,7 +129,7 @@ class _MonitoredEnv(gym.Wrapper):
 
     @property
     def env(self) -> gym.Env:  # type: ignore[override]
-        """Looked up each time, since a resume may build the envs again."""
+        """The env is looked up each time, since a resume may rebuild the envs."""
         return self._pool.hosts.live_envs()[self._index]
 
     def __getattr__(self, name: str) -> Any:
@@ -157,7 +157,11 @@ class _MonitoredEnv(gym.Wrapper):
 
 
 class Hosts:
-    """What lies behind the pool's journal. Each call goes to the hosts, and their replies are joined."""
+    """All the hosts of a pool. Each call is split among them, and their replies are joined.
+
+    Stored journals name `reset`, `step`, `set_attr`, `env_method`, `load`, `carry_over` and `load_format_1`,
+    so those methods must keep their names and arguments.
+    """
 
     def __init__(self, recipe: Recipe, n: int, workers: int, seed: int) -> None:
         self._recipe, self.num_envs, self._workers, self._seed = recipe, n, workers, seed
@@ -168,12 +172,12 @@ class Hosts:
         self._is_shared_with_callbacks = self._has_users_code = False
         self._given: dict[int, Any] = {}
         """Objects that a callback has handed to in-process envs, and may go on changing."""
-        # A worker is simply started again. In this process, envs leave traces on classes and in modules.
+        # Without workers, which start afresh, a rebuild must undo the envs' changes to classes and modules.
         self._code = None if workers else code_of(recipe)
         self.undo_building = self._code.remember() if self._code else lambda: None
         self._redo_callbacks: Callable[[], None] | None = None
         self._blobs: dict[str, bytes] = {}
-        """Those of the last snapshot, which a worker need not send again."""
+        """The blobs of the last snapshot, which a worker need not send again."""
 
     def build(self) -> Description:
         for rows in self._slices:
@@ -185,6 +189,7 @@ class Hosts:
         return self._ask("build", [(indices[rows], self._seed + rows.start) for rows in self._slices])[0]
 
     def rebuild(self) -> None:
+        """Replaces the envs with new ones, after a restore that failed."""
         with suppress(Exception):  # the failed attempt may have left an env that cannot even close
             self.close()
         self._hosts = []
@@ -216,12 +221,12 @@ class Hosts:
         return _chain(self._ask_all("running_scores"))
 
     def live_envs(self) -> list[gym.Env]:
-        """The envs themselves, for a callback, whose changes to them no journal sees."""
+        """The env objects themselves, for a callback. The journal does not see changes made through them."""
         if self._workers or (envs := self._hosts[0].ask("gym_envs")) is None:
             place = "run in workers" if self._workers else "are the rows of a vector env"
             other_fix = ", or set env.workers=0" if self._workers else ""
             raise EnvsUnavailableError(
-                f"training_env.envs is out of reach, since the envs of {self._recipe.spec.id} {place}. Use "
+                f"training_env.envs is not available, since the envs of {self._recipe.spec.id} {place}. Use "
                 f"training_env.get_attr, set_attr and env_method{other_fix}."
             )
         self._is_shared_with_callbacks = True
@@ -236,6 +241,7 @@ class Hosts:
         return self.ask_envs("env_method", indices, name, args, kwargs, record=True)
 
     def ask_envs(self, method: str, indices: list[int], *args: Any, record: bool = False) -> list[Any]:
+        """Sends `Host.call_envs` to the hosts of these envs. Returns an answer for each index, in order."""
         asked, order = [], []
         for host, rows in zip(self._hosts, self._slices, strict=True):
             if own := [index for index in indices if rows.start <= index < rows.stop]:
@@ -246,6 +252,11 @@ class Hosts:
         return [answers[index] for index in indices]
 
     def note_shared(self, values: list[Any], is_given: bool = False) -> list[Any]:
+        """Notes that a callback and an in-process env now both hold `values`, and returns the values.
+
+        A callback can change a mutable one without a call, so a replay that differs is then not the env's
+        fault. `is_given` says that the callback is handing the values to the env.
+        """
         for value in () if self._workers else values:
             if kind_of(value) is not Kind.ATOM:
                 self._is_shared_with_callbacks = True
@@ -256,7 +267,8 @@ class Hosts:
         return values
 
     def start(self) -> GeneratorWatch | None:
-        if self._redo_callbacks:  # what they set on the env's class when they started
+        """Takes the snapshots' baselines. Returns a watch if envs may use the learner's generators."""
+        if self._redo_callbacks:  # after a rebuild: what callbacks set on the env's class as they started
             self._redo_callbacks()
         elif self._code:
             self._redo_callbacks = self._code.remember(only_atoms=True)
@@ -265,11 +277,16 @@ class Hosts:
         return self._watch
 
     def snapshot(self) -> dict[str, Any]:
+        """What has changed in the envs since `start`.
+
+        The key "unsaved" lists what the snapshot is known to lack, and "draws" says whether the envs use the
+        global random generators.
+        """
         hosts = self._ask("snapshot", [(set(self._blobs),)] * len(self._hosts))
         for host in hosts:
             host["objects"]["blobs"] = blobs.filled_in(host["objects"]["blobs"], self._blobs)
         self._blobs = {name: blob for host in hosts for name, blob in host["objects"]["blobs"].items()}
-        if not self._workers:  # the generators are the learner's too, and the journal notes them call by call
+        if not self._workers:  # the learner shares the generators, so the journal records them per call
             hosts[0]["generators"] = None
         draws = any(host["generators"] for host in hosts) or bool(self._watch and self._watch.has_seen_draws)
         shares_state = any(host["objects"]["shares_state"] for host in hosts)
@@ -284,15 +301,19 @@ class Hosts:
         }
 
     def load(self, snapshot: dict[str, Any]) -> None:
+        """Puts the envs into the snapshot's state."""
         self._load(snapshot, "load")
 
     def correct_after_replay(self, snapshot: dict[str, Any]) -> None:
+        """After a replay up to `snapshot`, applies the changes that were made without a recorded call."""
         self._load(snapshot, "after_replay")
 
     def carry_over(self, snapshot: dict[str, Any]) -> None:
+        """Loads what outlasts a reset, such as a curriculum's level, without stepping the envs."""
         self._load(snapshot, "carry_over")
 
     def unseeded_generators(self, snapshot: dict[str, Any]) -> list[str]:
+        """The names of the envs' generators that started from another state in the snapshot's process."""
         return _chain(self._ask("unseeded_generators", [(hosts,) for hosts in self._sources(snapshot)]))
 
     def load_format_1(self, state: dict[str, Any]) -> None:
@@ -303,7 +324,7 @@ class Hosts:
         return {} if self._workers else self._hosts[0].ask("layers")
 
     def given_objects(self) -> dict[tuple[str, str], Any]:
-        """Those that an env holds now, by its name and the attribute's."""
+        """The objects that callbacks gave to envs and that envs still hold, by layer name and attribute."""
         layers = self.layers() if self._given else {}
         held = {
             (name, key): value
@@ -315,7 +336,7 @@ class Hosts:
         return held
 
     def reattach_given_objects(self, objects: dict[tuple[str, str], Any]) -> None:
-        """A replay has given the envs copies, and these are the objects that the restored callbacks hold."""
+        """Gives the envs the objects that the restored callbacks hold, in place of a replay's copies."""
         layers = self.layers()
         for (name, key), value in objects.items():
             if name in layers:
@@ -330,7 +351,7 @@ class Hosts:
         self._ask("load", requests)
 
     def _sources(self, snapshot: dict[str, Any]) -> list[list[dict[str, Any]]]:
-        """For each host, the snapshots that may hold its envs."""
+        """For each host, the saved hosts' snapshots that may hold its envs."""
         hosts = snapshot["hosts"]
         return [[host] for host in hosts] if len(hosts) == len(self._hosts) else [hosts] * len(self._hosts)
 

@@ -1,4 +1,4 @@
-"""Showing a policy: in a window, or in a file that needs no display."""
+"""Rendering a policy's episodes, in a window or to a video file."""
 
 import ctypes.util
 import os
@@ -22,7 +22,7 @@ _MAX_GIF_FRAMES = 3_000  # they are all held in memory
 
 
 def prepare_rendering(to_file: bool) -> str:
-    """The render mode. Call before MuJoCo is imported, which is when it picks its backend."""
+    """Returns the render mode. Call this before importing MuJoCo, which then picks its backend."""
     require_extra("video", ["imageio", "imageio_ffmpeg", "pygame"], "Rendering")
     if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
         if not to_file:
@@ -34,6 +34,7 @@ def prepare_rendering(to_file: bool) -> str:
 
 
 def check_renders(env: EnvSettings) -> None:
+    """Refuses an env that takes no `render_mode`."""
     from rlframe.envs.factory import creator_of, make_recipe
 
     recipe = make_recipe(env, for_eval=True)
@@ -46,6 +47,7 @@ def check_renders(env: EnvSettings) -> None:
 
 
 def first_frame(pool: "EpisodePool") -> Any:
+    """The current frame of the env in the pool's first row."""
     if (frame := pool.env_method("render", indices=0)[0]) is None:
         raise UsageError(
             f"{pool.recipe.spec.id} renders nothing in the mode rgb_array, so no video can be recorded."
@@ -60,7 +62,7 @@ def frames_per_second(pool: "EpisodePool") -> float:
 
 @contextmanager
 def recording_video(path: Path) -> Iterator[Callable[["EpisodePool"], None]]:
-    """Yields a function that adds the first env's frame. The file appears only once it is whole."""
+    """Yields a function that adds a frame of the first env. The file appears only once it is complete."""
     import imageio.v2 as imageio
 
     suffix = path.suffix.lower()  # imageio chooses the format by it

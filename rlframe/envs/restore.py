@@ -1,4 +1,9 @@
-"""Bringing envs back from a journal: which way to try, what counts as proof, and what to say without it."""
+"""Restores the envs from a saved journal, checks the result, and explains why if it is not exact.
+
+There are three methods. "replay" repeats every call since the start. "snapshot" loads the last snapshots and
+repeats the calls that followed them. Both succeed only if every reply matches the recorded digest. "reset"
+gives up the episodes in progress.
+"""
 
 import json
 import logging
@@ -24,13 +29,15 @@ _SECONDS_BETWEEN_NOTES = 2
 
 @dataclass
 class Restored:
+    """The outcome of restoring the envs."""
+
     method: Method = "reset"
-    """It is reset if the envs are not back in their episodes."""
+    """With "reset", the caller has to start new episodes."""
     transitions: int = 0
-    """How many were repeated, each with the reply that the live env had given."""
+    """How many transitions were replayed and matched the journal."""
     problems: list[str] = field(default_factory=list)
     unproven: str | None = None
-    """The problem, unless the run goes on to match the digests of its weights."""
+    """A problem that is dropped if the resumed run goes on to match the recorded digests of its weights."""
 
 
 class _OutOfTimeError(Exception):
@@ -38,6 +45,8 @@ class _OutOfTimeError(Exception):
 
 
 class EnvRestorer:
+    """Tries each method that `env.restore` allows, until one reproduces the journal."""
+
     def __init__(
         self, journal: Journal, env_id: str, mode: str, folder: Path, each_step: Callable[[], None]
     ) -> None:
@@ -50,7 +59,10 @@ class EnvRestorer:
         """The methods that failed because an env gave another reply."""
 
     def restore(self, saved: dict[str, Any], folder: Path, *, has_changed: bool) -> Restored:
-        """`has_changed` says that the code or the machine has, so that the env is not to blame."""
+        """`saved` is `Journal.state_dict()`, and `folder` holds its file.
+
+        `has_changed` says that the code or the machine has changed, so a mismatch is not blamed on the env.
+        """
         self._saved, self._folder, self._end = saved, folder, saved["end"]
         unseeded = [] if has_changed else self._signs_of_unseeded_randomness()
         failures: dict[str, str] = {}
@@ -81,7 +93,7 @@ class EnvRestorer:
         return Restored(problems=[self._explain_reset(failures, unseeded, has_changed)])
 
     def restore_by_call(self, method: str, state: Any) -> Restored:
-        """For a checkpoint that has no journal, and only a state for that method of the envs to load."""
+        """Restores from a checkpoint without a journal, by passing `state` to that method of the envs."""
         self._needs_rebuild = True
         try:
             self._journal.call(method, state)
@@ -93,7 +105,7 @@ class EnvRestorer:
         return Restored("snapshot")
 
     def start_new_episodes(self, reset: Callable[[], None]) -> None:
-        """For envs that were not restored. They keep their counters and curricula if those were all saved."""
+        """Resets envs that were not restored. A complete snapshot keeps their counters and curricula."""
         if self._needs_rebuild:
             self._journal.start_again()
         if self._end and not self._end["unsaved"]:
@@ -107,7 +119,7 @@ class EnvRestorer:
         reset()
 
     def _methods_to_try(self, failures: dict[str, str]) -> list[Any]:
-        """In the order to try them. `failures` takes the reasons for those that are left out."""
+        """The methods in the order to try them. Adds to `failures` why any other is left out."""
         whole, stretches = self._saved["whole"], self._saved["stretches"]
         if self._mode == "reset":
             return []
@@ -121,7 +133,8 @@ class EnvRestorer:
             failures["snapshot"] = "was not tried again, since the process ended while it tried"
         if self._mode != "auto" and self._mode not in failures:
             return [self._mode]
-        # What only a reset reads shows in no stretch yet. For Gymnasium's and ALE's envs, tests cover that.
+        # Before the first reset, no stretch can test the state that only a reset reads. Gymnasium's and
+        # ALE's envs are known to be saved completely.
         is_untried = not (self._saved["has_ever_reset"] or self._saved["end"].get("is_stock"))
         prefers_replay = not isinstance(whole, str) and (
             whole["seconds"] <= _QUICK_SECONDS or self._snapshot_weakness() or is_untried
@@ -132,6 +145,7 @@ class EnvRestorer:
         ]
 
     def _attempt(self, method: str) -> int:
+        """Restores by one method, or raises. Returns how many transitions were checked."""
         journal, saved, transitions = self._journal, self._saved, 0
         if self._needs_rebuild:
             journal.start_again()
@@ -158,7 +172,10 @@ class EnvRestorer:
         return transitions
 
     def _load_unchecked(self) -> bool:
-        """No replay can match if a callback has changed the env without a call. The last snapshot can."""
+        """Loads the last snapshot without a check, if a callback may have changed the env without a call.
+
+        No replay can match in that case, although the snapshot may be right. Returns whether it was loaded.
+        """
         end = self._saved["end"]
         if not (end["is_shared"] and not end["unsaved"] and "snapshot" in self._mismatched):
             return False
@@ -195,7 +212,7 @@ class EnvRestorer:
         return transitions
 
     def _snapshot_weakness(self) -> str | None:
-        """Why a snapshot may be wrong even if it reproduces its stretch."""
+        """Why the snapshot may be wrong even if it reproduces its stretch, as a clause for a message."""
         stretches = self._saved["stretches"]
         snapshots = [self._saved["end"], *(stretch["snapshot"] for stretch in stretches)]
         if unsaved := [text for snapshot in snapshots for text in snapshot["unsaved"]]:
@@ -205,9 +222,9 @@ class EnvRestorer:
         return None
 
     def _signs_of_unseeded_randomness(self) -> list[str]:
-        """None in a process that has run these envs before, which left traces on classes and modules."""
+        """Evidence that the env ignores its seed, as clauses for a message."""
         if self._journal.is_of_this_process(self._saved):
-            return []
+            return []  # the earlier envs may have changed classes and modules, so differences prove nothing
         signs = [
             f"{name} has no fixed seed" for name in self._journal.envs.unseeded_generators(self._saved["end"])
         ]
@@ -216,7 +233,7 @@ class EnvRestorer:
         return signs
 
     def _env_caused_mismatch(self) -> bool:
-        """A callback may have changed the env without a call, and then a replay has to differ."""
+        """Whether a replay differed, and no callback or earlier env in this process can explain that."""
         could_be_others = self._saved["end"]["is_shared"] or self._journal.is_of_this_process(self._saved)
         return "replay" in self._mismatched and not could_be_others
 
@@ -255,7 +272,7 @@ class EnvRestorer:
 
 
 class _Attempts:
-    """What earlier processes have tried since the last checkpoint, so that no requeued job tries for ever."""
+    """What earlier processes have tried since the last checkpoint, so that a requeued job cannot loop."""
 
     def __init__(self, file: Path) -> None:
         self._file, self.seconds, self.died_in_snapshot = file, 0.0, False

@@ -1,4 +1,4 @@
-"""Seeds for env streams, and the global generators that some envs draw from."""
+"""The seeds of the envs, and the global random generators that some envs draw from."""
 
 import ctypes
 import random
@@ -16,6 +16,8 @@ _TWISTER_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position am
 
 
 class Stream(IntEnum):
+    """What a set of envs is for. Each purpose gets unrelated seeds."""
+
     TRAIN = 0
     EVAL = 1
     HELD_OUT = 2
@@ -25,7 +27,11 @@ class Stream(IntEnum):
 
 
 def first_seed(seed: int, stream: Stream, step: int = 0) -> int:
-    """Env i of the stream takes this plus i. With SB3's `seed + i`, seeds 1 and 2 share all envs but one."""
+    """The seed of a stream's first env. Env i gets this plus i.
+
+    The run's seed is hashed, because with SB3's `seed + i` the runs with seeds 1 and 2 would share all envs
+    but one.
+    """
     # 31 bits leave room for i: envs hand their seed to np.random.seed, which takes 32.
     return int(np.random.SeedSequence(seed, spawn_key=(stream, step)).generate_state(1)[0] >> 1)
 
@@ -38,7 +44,7 @@ def seed_globals(seed: int) -> None:
 
 
 def global_states() -> tuple[Any, ...]:
-    """Python's, NumPy's and torch's for the CPU, in a form that compares with ==."""
+    """The states of Python's, NumPy's and torch's CPU generators, in a form that compares with ==."""
     name, keys, *rest = np.random.get_state()
     torch_state = torch.get_rng_state().numpy().tobytes() if (torch := _torch()) else None
     return random.getstate(), (name, np.asarray(keys).tobytes(), *rest), torch_state
@@ -53,12 +59,13 @@ def set_global_states(states: tuple[Any, ...]) -> None:
 
 
 def _torch() -> Any:
-    """A worker has it only if the env has imported it."""
+    """The torch module if it is imported already, or None. A worker has it only if the env uses it."""
     return sys.modules.get("torch")
 
 
 @contextmanager
 def preserving_globals() -> Iterator[None]:
+    """Puts the global generators back as they were before the block."""
     states = global_states()
     try:
         yield
@@ -67,9 +74,11 @@ def preserving_globals() -> Iterator[None]:
 
 
 class GeneratorWatch:
-    """Notes what a call needs of the global generators, which envs share with the learner in its process.
+    """Records the states of the global generators that a call to an in-process env draws from.
 
-    It looks at their memory, since asking Python and NumPy for their states takes longer than a cheap step.
+    The learner draws from the same generators between calls, so a replay has to set them before each call.
+    This class reads their memory directly, since asking Python and NumPy for their states takes longer than a
+    cheap env's step. The generators are numbered 0 for Python, 1 for NumPy and 2 for torch.
     """
 
     def __init__(self, with_torch: bool) -> None:
@@ -91,7 +100,11 @@ class GeneratorWatch:
         )
 
     def needed(self, before: tuple[Any, ...]) -> dict[int, Any] | None:
-        """Call after the call. Leaves out a generator that no one else has moved since the last one."""
+        """The states that a replay must set before the call that has just ended. `before` is from `read`.
+
+        A generator is left out if the call did not use it, or if nothing else has moved it since the envs
+        last did.
+        """
         after = self.read()
         if after == before:
             return None
@@ -103,10 +116,11 @@ class GeneratorWatch:
         return states or None
 
     def forget(self) -> None:
-        """The calls from here on may be replayed without the earlier ones."""
+        """Makes the next calls record their states in full, so that a replay can start from here."""
         self._left = [None] * 3
 
     def put(self, states: dict[int, Any]) -> None:
+        """Sets the states that `needed` returned."""
         if 0 in states:
             self._python_words.raw, self._python.gauss_next = states[0]
         if 1 in states:
@@ -121,7 +135,7 @@ def _memory(address: int, size: int) -> Any:
 
 @cache
 def _offset_of_spare_normal() -> int:
-    """NumPy makes normal numbers in pairs, and keeps the second behind a flag of 8 bytes."""
+    """Where a RandomState caches the second of each pair of normal numbers, after an 8-byte flag."""
     probe, spare = np.random.RandomState(), 1234.5678
     probe.set_state((*probe.get_state()[:3], 1, spare))  # type: ignore[arg-type,index]
     return ctypes.string_at(id(probe), type(probe).__basicsize__).index(struct.pack("d", spare)) - 8

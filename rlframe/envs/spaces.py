@@ -1,8 +1,8 @@
-"""How an env's spaces appear to a model, and whether a saved model suits an env.
+"""Converts between an env's spaces and a model's, and checks whether a saved model suits an env.
 
-Training, evaluation, `init_from`, `continue_from`, `rlframe.load` and export all decide that here. A model
-that already exists has the last word: its spaces show the order of keys, the axis of a stack and the units of
-actions that it was trained with. This module needs no torch; `vec_wrappers` applies what it decides.
+Training, evaluation, `init_from`, `continue_from`, `rlframe.load` and export all use these rules. A saved
+model's spaces take precedence, since they show the order of keys, the stacking axis and the units of actions
+that it was trained with. This module needs no torch, and `vec_wrappers` applies its decisions.
 """
 
 import copy
@@ -28,7 +28,7 @@ class Spaces(NamedTuple):
 
 
 def spaces_of(holder: Any) -> Spaces:
-    """Those of an env, a vector env, a host's description or a model."""
+    """The spaces of an env, a vector env, a host's description or a model."""
     return Spaces(holder.observation_space, holder.action_space)
 
 
@@ -42,7 +42,7 @@ def is_integer_box(space: spaces.Space) -> bool:
 
 
 def check_env_suits(trained: Spaces, given: Spaces, fix: str) -> None:
-    """Compares the spaces of the env that a model was trained in with those of another env."""
+    """Refuses an env whose spaces differ from those of the env that a model was trained in."""
     check_model_suits(trained, given, fix)
     for kind, theirs, ours in zip(Spaces._fields, trained, given, strict=True):
         for key, part in parts_of(theirs).items():
@@ -70,7 +70,7 @@ def check_model_suits(model: Spaces, env: Spaces, fix: str, *, is_normalized: bo
 
 
 def in_order_of(saved: spaces.Space, space: spaces.Space) -> spaces.Space:
-    """`space` with its keys in the order in which a saved model's network joins them."""
+    """Returns `space` with its keys in the order in which the saved model's network concatenates them."""
     keys, own = list(parts_of(saved)), list(parts_of(space))
     if not isinstance(space, spaces.Dict) or keys == own or set(keys) != set(own):
         return space
@@ -78,9 +78,9 @@ def in_order_of(saved: spaces.Space, space: spaces.Space) -> spaces.Space:
 
 
 def channels_order(frame: spaces.Space, depth: int, stacked: spaces.Space | None = None) -> str | None:
-    """For VecFrameStack, which finds the channels only in images of bytes. None leaves the choice to it.
+    """The `channels_order` for VecFrameStack, which detects the channels only in uint8 images.
 
-    `stacked` is the space of a stack that a saved model reads.
+    None leaves the choice to VecFrameStack. `stacked` is the stacked space of a saved model, if there is one.
     """
     shape = frame.shape or ()
     if len(shape) != 3 or _is_image(frame):
@@ -95,11 +95,12 @@ def channels_order(frame: spaces.Space, depth: int, stacked: spaces.Space | None
 def model_action_space(
     own: spaces.Space, saved: spaces.Space | None = None, initial_std: float | None = None
 ) -> spaces.Space:
-    """The space that a model needs for the env's `own`, or `own` itself if SB3 handles that correctly.
+    """The action space to show the model for the env's `own`, or `own` itself if SB3 handles it correctly.
 
-    SB3 has no distribution for a grid of choices, and its buffers would truncate the actions of an integer
-    Box. A Gaussian policy starts around 0 with `initial_std`, and learns nothing while all of its actions are
-    clipped to one bound, so such a dimension becomes [-1, 1]. A `saved` model keeps the units that it has.
+    SB3 has no distribution for a discrete space with several axes, and its buffers would truncate the actions
+    of an integer Box. A Gaussian policy starts around 0 with `initial_std`, and learns nothing while all of
+    its actions are clipped to one bound, so such a dimension becomes [-1, 1]. A `saved` model keeps the units
+    that it has.
     """
     adapted: spaces.Space
     if isinstance(own, spaces.MultiDiscrete) and own.nvec.ndim != 1:
@@ -123,7 +124,7 @@ def model_action_space(
 
 
 def env_action_space(model_space: spaces.Space) -> spaces.Space:
-    """The env's action space that a model's stands for."""
+    """The env's action space, given the model's."""
     return getattr(model_space, _ENV_SPACE, model_space)
 
 
@@ -136,7 +137,7 @@ def action_scaling(model_space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
 
 
 def to_env_actions(actions: np.ndarray, model_space: spaces.Space) -> np.ndarray:
-    """A batch of a model's actions in the env's own shape, units and type."""
+    """Converts a batch of a model's actions to the env's shape, units and dtype."""
     own = env_action_space(model_space)
     actions = np.reshape(actions, (len(actions), *(own.shape or ())))
     if not isinstance(model_space, spaces.Box):
@@ -147,7 +148,7 @@ def to_env_actions(actions: np.ndarray, model_space: spaces.Space) -> np.ndarray
 
 
 def check_action_bounds(space: spaces.Space, initial_std: float | None, *, has_buffer: bool) -> None:
-    """`initial_std` is None for a policy that squashes its actions, and so stretches them over the range."""
+    """Refuses bounds that SB3 cannot learn with. `initial_std` is None for a policy that squashes actions."""
     if not isinstance(space, spaces.Box):
         return
     low, high = _bounds(space)
@@ -177,14 +178,14 @@ def check_stored_actions(model_space: spaces.Space) -> None:
 
 
 def choices_of(space: spaces.Space) -> np.ndarray:
-    """How many entries of a mask belong to each part of a discrete action."""
+    """The number of choices in each part of a discrete action, as an action mask lays them out."""
     if isinstance(space, spaces.MultiBinary):
         return np.full(math.prod(space.shape), 2)
     return np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else vars(space)["n"])
 
 
 def check_mask(mask: Any, space: spaces.Space, source: str) -> None:
-    """MaskablePPO takes a mask that allows nothing for one that allows everything."""
+    """Refuses a mask that allows no action, which MaskablePPO would treat as allowing every action."""
     allowed, choices = np.asarray(mask, bool).ravel(), choices_of(space)
     if allowed.size != choices.sum():
         raise RunError(f"{source} has {allowed.size} entries, and {space} needs {choices.sum()}.")
@@ -202,7 +203,7 @@ def _mismatch(kind: str, trained: spaces.Space, given: spaces.Space, fix: str) -
 
 
 def _layout(space: spaces.Space) -> tuple[Any, ...]:
-    """What decides the size of a network's input or output, and the meaning of each unit."""
+    """The properties of a space that decide the size of a network's input or output, and what it means."""
     space = zero_based(space)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return "discrete", space.shape, choices_of(space).tolist()
@@ -229,6 +230,7 @@ def _have_same_range(first: spaces.Space, second: spaces.Space) -> bool:
 
 
 def _out_of_reach(box: spaces.Box, initial_std: float | None) -> np.ndarray:
+    """A mask of the dimensions whose bounds a new Gaussian policy would almost never sample within."""
     if initial_std is None:
         return np.zeros(box.shape, bool)
     low, high = _bounds(box)
@@ -237,18 +239,24 @@ def _out_of_reach(box: spaces.Box, initial_std: float | None) -> np.ndarray:
 
 
 def _rescaled_dimensions(model_space: spaces.Box) -> np.ndarray:
+    """A mask of the dimensions in which the model's bounds differ from the env's."""
     own_low, own_high = _bounds(env_action_space(model_space))
     is_same = np.isclose(_bounds(model_space), (own_low, own_high), rtol=1e-6, atol=0)
     return np.asarray(~is_same.all(axis=0))
 
 
+# Batches of observations
+
+
 def batch(space: spaces.Space, observations: Sequence[Any]) -> Any:
+    """Stacks single observations into a batch with the space's dtype and shape."""
     if isinstance(space, spaces.Dict):
         return {key: batch(part, [each[key] for each in observations]) for key, part in space.items()}
     return shaped(np.array(observations, space.dtype), space)
 
 
 def shaped(rows: np.ndarray, space: spaces.Space) -> np.ndarray:
+    """Gives each row the space's shape. Raises ValueError if that would scramble its values."""
     if rows.shape[1:] == space.shape:
         return rows
     if not can_be_reshaped(rows.shape[1:], space.shape or ()):
@@ -264,13 +272,14 @@ def select_rows(observations: Any, rows: Any) -> Any:
 
 
 def row_of(observations: Any, row: int) -> Any:
-    """A copy."""
+    """A copy of one observation from a batch."""
     if isinstance(observations, dict):
         return {key: row_of(part, row) for key, part in observations.items()}
     return observations[row].copy()
 
 
 def join(batches: Sequence[Any]) -> Any:
+    """Concatenates batches."""
     if len(batches) == 1:
         return batches[0]
     if isinstance(batches[0], dict):
@@ -279,9 +288,12 @@ def join(batches: Sequence[Any]) -> Any:
 
 
 def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
-    """Without scrambling it, as reading a channels-first image as channels-last would."""
+    """Whether a reshape is harmless, unlike reading a channels-first image as channels-last."""
     ours, theirs = ([length for length in each if length != 1] for each in (shape, declared))
     return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
+
+
+# Discrete spaces that do not start at 0
 
 
 def start_of(space: spaces.Space) -> Any:
@@ -294,7 +306,7 @@ def start_of(space: spaces.Space) -> Any:
 
 
 def zero_based(space: spaces.Space) -> spaces.Space:
-    """SB3 takes every discrete space to start at 0."""
+    """The space with its discrete parts starting at 0, as SB3 assumes."""
     if start_of(space) is None:
         return space
     if isinstance(space, spaces.Dict):
@@ -305,7 +317,7 @@ def zero_based(space: spaces.Space) -> spaces.Space:
 
 
 def from_zero(observations: Any, start: Any) -> Any:
-    """One observation or a batch, for the `zero_based` space."""
+    """Shifts one observation or a batch into the `zero_based` space. `start` is from `start_of`."""
     if isinstance(start, dict):
         return {key: from_zero(part, start.get(key)) for key, part in observations.items()}
     return observations if start is None else np.asarray(observations, np.int64) - start

@@ -1,6 +1,7 @@
-"""Playing random actions in a spare env, to learn how it behaves before a run depends on it.
+"""Trials play random actions in a throwaway env, to learn how it behaves before a run depends on it.
 
-The functions that take a host are meant for `Host.apply`, in a process that is thrown away afterwards.
+The functions that take a `Host` run through `Host.apply`, usually in another process. They must not need
+torch.
 """
 
 import copy
@@ -36,7 +37,7 @@ _CHECK_EPISODES, _CHECK_STEPS, _CHECK_SECONDS = 3, 3_000, 2.0  # the limits of `
 
 
 class Episode(NamedTuple):
-    """What an env replied to random actions. The first four fields are digests."""
+    """A summary of an episode of random actions. The first four fields are digests."""
 
     start: int
     observations: int
@@ -48,7 +49,7 @@ class Episode(NamedTuple):
 
 
 class RandomPlayer:
-    """Plays the same random actions in each episode of a host's first env."""
+    """Plays the same sequence of random actions in each episode, and summarises the first row's replies."""
 
     def __init__(self, host: Host, action_seed: int = 0) -> None:
         self._host, self._rows, self._action_seed = host, range(host.rows), action_seed
@@ -74,7 +75,7 @@ class RandomPlayer:
             return
         ended = infos[0].pop("episode", None)
         for info in infos[1:]:
-            info.pop("episode", None)  # a Monitor's holds the time
+            info.pop("episode", None)  # a Monitor adds the time, which never repeats
         score = ended["r"] if ended else self._host.running_scores()[0][0]
         # After the last step, `observations` belong to the next episode.
         observed = digest(infos[0].get("terminal_observation") if ended else observations, observed)
@@ -86,6 +87,7 @@ class RandomPlayer:
             self.episode = self.episode._replace(end="truncated" if is_truncated else "terminated")
 
     def finish(self, steps: int, seconds: float = math.inf) -> Episode:
+        """Steps until the episode ends or reaches one of these limits."""
         deadline = time.monotonic() + seconds
         while not self.episode.end and self.episode.steps < steps and time.monotonic() < deadline:
             self.step()
@@ -93,7 +95,7 @@ class RandomPlayer:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        """SIGALRM ends this process after env.step_timeout, even inside native code."""
+        """Lets SIGALRM end this process after `env.step_timeout`, even inside native code."""
         if seconds := self._host.recipe.step_timeout:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -105,7 +107,7 @@ class RandomPlayer:
 
 
 def random_actions(host: Host, seed: int = 0) -> Iterator[np.ndarray]:
-    """For each row, and legal if the env has action masks."""
+    """Yields batches of random actions, which respect the env's action masks if it has any."""
     space, rows = copy.deepcopy(zero_based(host.env_description.action_space)), range(host.rows)
     space.seed(seed)
     is_masked = isinstance(space, spaces.Discrete) and host.call_envs("has_attr", [0], ("action_masks",))[0]
@@ -117,7 +119,7 @@ def random_actions(host: Host, seed: int = 0) -> Iterator[np.ndarray]:
 
 
 def build_and_play(host: Host, rows: int, steps: int | None) -> Episode | None:
-    """Raises for the mistakes that an env's first steps show. With no `steps`, it only builds the env."""
+    """Builds the env and plays a few steps, to raise any EnvError early. With `steps=None`, only builds."""
     with warnings.catch_warnings(action="ignore"):
         host.build(range(rows), 0)
         if steps is None:
@@ -130,7 +132,10 @@ def build_and_play(host: Host, rows: int, steps: int | None) -> Episode | None:
 def play_episodes(
     host: Host, rows: int, plan: Sequence[Sequence[int | None]], steps: int
 ) -> list[Episode | None]:
-    """For each entry of `plan`, resets with each of its seeds and then plays. None where a reset raised."""
+    """Plays one episode for each entry of `plan`, after resetting with each seed in that entry.
+
+    An episode is None if a reset raised.
+    """
     episodes: list[Episode | None] = []
     with warnings.catch_warnings(action="ignore"):
         host.build(range(rows), 0)
@@ -145,19 +150,26 @@ def play_episodes(
     return episodes
 
 
+# What evaluation needs to know
+
+
 class NextTask(Enum):
-    """What takes an env to another task."""
+    """What moves an env on to a different task.
+
+    Each evaluation episode has a new env. If the seed does not decide the task, as when each reset takes the
+    next row of a dataset, all those envs would play the same first task.
+    """
 
     SEED = auto()
     RESET = auto()
     UNSEEDED_RESET = auto()
-    """A reset with a seed goes back to the first task."""
+    """Only a reset without a seed does. A reset with a seed goes back to the first task."""
     EPISODE = auto()
-    """Only playing does, so evaluation plays its episodes in turn in one env."""
+    """Only playing an episode does, so evaluation plays its episodes one after another in one env."""
 
 
 def find_next_task(hosts: IsolatedHosts, rows: int, episodes: int) -> NextTask:
-    """Compares an env's first episode with later ones up to `episodes`, for the same seed and actions."""
+    """Compares an env's first episode with later ones, up to `episodes`, for the same seed and actions."""
 
     def play(*plan: Sequence[int | None]) -> list[Episode | None]:
         with hosts.trial(play_episodes, rows, plan, _COMPARED_STEPS) as played:
@@ -179,7 +191,7 @@ def find_next_task(hosts: IsolatedHosts, rows: int, episodes: int) -> NextTask:
 
 
 def find_own_limit(hosts: IsolatedHosts, rows: int, longer_than: int, most_steps: int) -> int | None:
-    """The length of an episode of random actions, if it ends at a limit that the env does not declare."""
+    """The length of an episode of random actions, if it ends at an undeclared time limit."""
     with hosts.trial(play_episodes, rows, [[0]], most_steps) as (episode,):
         if episode and (episode.end == "truncated" or (episode.end and episode.steps > longer_than)):
             return int(episode.steps)
@@ -187,12 +199,18 @@ def find_own_limit(hosts: IsolatedHosts, rows: int, longer_than: int, most_steps
 
 
 def _differ(first: Episode, other: Episode | None) -> bool:
-    """In what the policy sees or scores."""
+    """Whether two episodes differ in their observations or rewards."""
     return other is not None and (first.observations, first.scores) != (other.observations, other.scores)
 
 
+# Samples of observations
+
+
 def random_episodes(recipe: Recipe, n: int) -> list[Any]:
-    """The observations of each, as a batch. `n` is `env.n`, which only a vector env is built with."""
+    """Plays short episodes of random actions in a new process, and returns each one's observations.
+
+    `n` is `env.n`, which only a vector env is built with.
+    """
     rows = range(n if recipe.is_vector else 1)
     episodes: list[Any] = []
     with closing(Worker.spawn(recipe, recipe.spec.id, {})) as worker:
@@ -211,8 +229,13 @@ def random_episodes(recipe: Recipe, n: int) -> list[Any]:
     return episodes
 
 
+# The `check` command
+
+
 @dataclass(frozen=True)
 class Verdict:
+    """One line of the report that `check` prints."""
+
     outcome: Literal["ok", "note", "FAIL"]
     finding: str
     fix: str | None = None
@@ -220,7 +243,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Trial:
-    """A few episodes under random actions."""
+    """The result of `check_api`, with the counts for one env."""
 
     verdict: Verdict
     steps: int = 0
@@ -229,7 +252,7 @@ class Trial:
 
 
 def check_api(recipe: Recipe, n: int) -> Trial:
-    """`n` is `env.n`, which only a vector env is built with."""
+    """Tests that the env follows Gymnasium's API. `n` is `env.n`, which only a vector env is built with."""
     try:
         return _in_new_process(recipe, _try_api, n)
     except EnvError as mistake:
@@ -240,7 +263,7 @@ def check_api(recipe: Recipe, n: int) -> Trial:
 
 
 def check_repeats(recipe: Recipe, n: int, steps: int) -> Verdict:
-    """Plays the same actions in several new processes, which differ in one thing at a time."""
+    """Tests that the env gives the same replies in new processes, and finds the cause if it does not."""
     own_seed = os.environ.get("PYTHONHASHSEED", "random")
     hash_seeds = ["1", "2", "3"] if own_seed == "random" else [own_seed]
 
@@ -291,7 +314,7 @@ def _digests_of_replies(host: Host, n: int, steps: int) -> list[int]:
 
 
 def _try_api(host: Host, n: int) -> Trial:
-    """Counts the steps and episodes of the first env."""
+    """Plays a few episodes, and counts the first row's steps and episodes."""
     observations = _start(host, n)
     space = zero_based(host.env_description.observation_space)
     began, steps, episodes, note = time.perf_counter(), 0, 0, None

@@ -30,7 +30,7 @@ _FIX_FOR_OBSERVATIONS = "Make observation_space and the observations agree."
 
 
 class EnvError(UsageError):
-    """The env has to be mended before it can be used."""
+    """The env breaks Gymnasium's API. `check` prints the finding and the fix separately."""
 
     def __init__(self, finding: str, fix: str) -> None:
         super().__init__(finding, fix)
@@ -47,7 +47,7 @@ def describe_value(value: Any) -> str:
 
 
 def explain_creation(env_id: str, error: Exception) -> None:
-    """Raises if `gymnasium.make` itself has refused what the constructor returned."""
+    """Raises a clearer EnvError if `error` means that `gymnasium.make` refused the constructor's result."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if error.__cause__ or not all(_is_library_frame(frame) for frame in frames):
         return
@@ -82,7 +82,11 @@ def explain_creation(env_id: str, error: Exception) -> None:
 
 
 def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> None:
-    """Raises if a mistake lies behind `error`. Wrappers hide the reply, so each layer is asked again."""
+    """Raises a clearer EnvError if `error`, from a reset or a step, comes from a breach of the API.
+
+    Wrappers hide the faulty reply, so the env and each of the user's wrappers are called again, from the
+    inside out. `action` is None for a reset.
+    """
     innermost, instruction = _where_raised(error)
     is_unpacking = instruction.opname == "UNPACK_SEQUENCE"
     is_bad_signature = isinstance(error, TypeError) and not all(map(_takes_seed_and_options, layers_of(env)))
@@ -100,7 +104,7 @@ def explain_call(env_id: str, env: gym.Env, error: Exception, action: Any) -> No
             return
     if _is_library_frame(innermost) and is_unpacking and instruction.arg == 5:
         finding = f"{env_id}: step must return {FIVE_VALUES}, and at one step did not ({error})"
-        raise EnvError(finding, "Mend every return statement in step.") from None
+        raise EnvError(finding, "Correct every return statement in step.") from None
 
 
 def check_reset(who: str, reply: Any) -> None:
@@ -116,7 +120,7 @@ def check_reset(who: str, reply: Any) -> None:
 
 
 def check_step(who: str, reply: Any) -> None:
-    """All but the observation and the reward, which a wrapper may yet convert."""
+    """Checks a step's reply, except for the observation and the reward, which a wrapper may still convert."""
     if not isinstance(reply, tuple | list) or len(reply) != 5:
         raise EnvError(
             f"{who}: step must return {FIVE_VALUES}, and returned {describe_value(reply)}", PORTING
@@ -133,6 +137,7 @@ def check_step(who: str, reply: Any) -> None:
 
 
 def checked_reward(who: str, reward: Any) -> float:
+    """Converts a reward of an unusual type to a float, or raises EnvError."""
     with suppress(TypeError, ValueError):
         return float(np.asarray(reward).item())
     fix = "Return a float."
@@ -144,6 +149,7 @@ def checked_reward(who: str, reward: Any) -> float:
 
 
 def check_observation(who: str, observation: Any, space: spaces.Space, key: str = "") -> None:
+    """Checks an observation's keys, shape and type. The bounds of a Box are not enforced."""
     declared, name = f"observation_space{key}", f"observation{key}"
     if isinstance(space, spaces.Dict):
         if not isinstance(observation, Mapping) or not observation.keys() >= space.keys():
@@ -186,7 +192,10 @@ def check_observation(who: str, observation: Any, space: spaces.Space, key: str 
 
 
 def refuse_nan(env_id: str, observations: Any, actions: Any, name: str = "observation") -> None:
-    """Of a batch. `actions` led to it, or are None after a reset. `argmax` is the quickest way to a NaN."""
+    """Raises if a batch of observations holds NaN. `actions` led to the batch, and are None after a reset.
+
+    This runs at every step, and `argmax` is NumPy's quickest way to find a NaN.
+    """
     if type(observations) is dict:
         for key, part in observations.items():
             refuse_nan(env_id, part, actions, f"{name}[{key!r}]")
@@ -201,12 +210,16 @@ def refuse_nan(env_id: str, observations: Any, actions: Any, name: str = "observ
 
 
 def clear_last_observation(env_id: str, info: dict[str, Any], actions: np.ndarray, row: int) -> None:
-    """An env may end an episode because its state is NaN. Zero times NaN would spoil a replay's targets."""
+    """Replaces NaN with 0 in the observation that ends an episode, since an env may end it for that reason.
+
+    The targets multiply a terminal state's value by 0, which would still give NaN. After a truncation that
+    value is really used, so NaN is an error there.
+    """
     last: Any = info.get("terminal_observation")
     for key, part in last.items() if isinstance(last, dict) else [(None, last)]:
         is_float = type(part) is np.ndarray and part.dtype.kind == "f" and part.size
         if is_float and math.isnan(part.item(part.argmax())):
-            if info.get("TimeLimit.truncated"):  # then its value is estimated
+            if info.get("TimeLimit.truncated"):
                 name = "observation" if key is None else f"observation[{key!r}]"
                 refuse_nan(env_id, part[None], actions[row : row + 1], name)
             cleared = np.nan_to_num(part, posinf=0, neginf=0)
@@ -216,11 +229,14 @@ def clear_last_observation(env_id: str, info: dict[str, Any], actions: np.ndarra
 
 
 class UnsavedStatistics(str):
-    """A warning for a run that exists already, and a reason to refuse any other."""
+    """A message about a normalising wrapper. It is a warning on a resume, and an error for a new run."""
 
 
 def unsaved_statistics(env_id: str, layers: Iterable[Any], beneath_the_score: Iterable[Any]) -> list[str]:
-    """Finds Gymnasium's wrappers that normalise, in their forms for single envs and for vector envs."""
+    """Finds Gymnasium's normalising wrappers, whose statistics would not be saved with the policy.
+
+    NormalizeReward is a problem only `beneath_the_score`, where it would scale the logged returns.
+    """
     places = {"NormalizeObservation": layers, "NormalizeReward": beneath_the_score}
     return [
         describe_unsaved_statistics(env_id, name)
@@ -252,7 +268,7 @@ def refuse_unsaved_statistics(warnings: Iterable[str]) -> None:
 
 
 def _is_updating(layer: Any, wrapper: str) -> bool:
-    """With `update_running_mean` off, the statistics are constants that each new env gets alike."""
+    """Whether `layer` is that wrapper and updates its statistics. Frozen statistics are alike in all envs."""
     is_one = any(cls.__name__ == wrapper for cls in type(layer).__mro__)
     return is_one and getattr(layer, "update_running_mean", False)
 
@@ -294,7 +310,7 @@ def _try_layer(who: str, layer: gym.Env, action: Any) -> None:
 
 
 def _rounding_would_ruin(values: np.ndarray, space: spaces.Space) -> bool:
-    """Pixels from 0 to 255 survive it, and those from 0 to 1 do not."""
+    """Whether casting to integers would destroy the values. Pixels from 0 to 255 survive, but not 0 to 1."""
     has_fractions = bool((values != np.trunc(values)).any())
     return has_fractions and not (isinstance(space, spaces.Box) and values.ndim > 1 and values.max() > 2)
 
@@ -306,6 +322,7 @@ def _as_int64(space: Any) -> spaces.Space:
 
 
 def _is_library_frame(frame: Any) -> bool:
+    """Whether the frame runs library code other than one of Gymnasium's own envs."""
     module = frame.f_globals.get("__name__", "")
     return module.startswith(("gymnasium.", "rlframe.", "stable_baselines3.", "numpy.")) and not (
         module.startswith("gymnasium.envs.") and module != "gymnasium.envs.registration"

@@ -1,8 +1,8 @@
-"""The vector wrappers, in the one order that works for every algorithm.
+"""Applies the VecEnv wrappers, in the one order that works for every algorithm.
 
-Innermost first: env.vec_wrappers, frame stacking, channels first, the adapters, normalisation.
-Normalisation is outermost because off-policy algorithms store what it received and normalise that when they
-sample.
+From the inside out: `env.vec_wrappers`, frame stacking, VecTransposeImage, VecModelSpaces, VecCheckMasks and
+VecNormalize. VecNormalize is outermost because off-policy algorithms store its input, and normalise that when
+they sample.
 """
 
 import copy
@@ -53,7 +53,8 @@ from rlframe.envs.validation import refuse_diverged_actions
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.errors import UsageError, about
 
-BEFORE_STACKING = "comes_before_stacking"  # marks the statistics of a model from elsewhere
+BEFORE_STACKING = "comes_before_stacking"
+"""An attribute of a VecNormalize whose statistics are of single frames, as RL Zoo's are."""
 AS_IN_TRAINING = "Give the env.id, env arguments, env.wrappers and env.frame_stack of its training."
 _SB3_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -87,7 +88,7 @@ class VecCheckMasks(VecEnvWrapper):
     def __init__(self, venv: VecEnv, env_id: str) -> None:
         super().__init__(venv)
         self._env_id = env_id
-        # Such a row is still in its terminal state, where no action need be legal.
+        # A row that awaits its reset is still in a terminal state, where no action need be legal.
         self._awaits_reset = np.zeros(self.num_envs, bool)
 
     def reset(self) -> VecEnvObs:
@@ -117,6 +118,7 @@ def has_images(space: spaces.Space) -> bool:
 
 
 def vec_wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
+    """Yields the wrappers of `env`, from the outside in."""
     while isinstance(env, VecEnvWrapper):
         yield env
         env = env.venv
@@ -130,7 +132,7 @@ def wrap_for_training(
     *,
     is_resumed: bool = False,
 ) -> VecEnv:
-    """`algorithm` is a class of `rlframe.algos`. `saved` are the spaces of the run's source, if any."""
+    """`algorithm` is a class of `rlframe.algos`. `saved` are the spaces of the model to be loaded, if any."""
     env = shape_observations(env, settings.env, saved)
     if not is_resumed:
         _check_own_normalizer(env, settings.env)
@@ -139,7 +141,7 @@ def wrap_for_training(
         check_action_bounds(env.action_space, initial_std, has_buffer=has_buffer)
     actions = model_action_space(env.action_space, saved and saved.actions, initial_std)
     if saved and is_resumed and has_buffer and is_integer_box(saved.actions):
-        actions = saved.actions  # the rows of its buffer have that type
+        actions = saved.actions  # the saved buffer holds actions of this dtype
     env = _adapt(env, settings.env, algorithm, saved, actions)
     return _normalize(env, settings) if settings.env.normalize else env
 
@@ -147,7 +149,7 @@ def wrap_for_training(
 def wrap_frozen(
     env: VecEnv, settings: EnvSettings, statistics: VecNormalize | None, model: BaseAlgorithm
 ) -> VecEnv:
-    """`env` as a trained model needs it. The statistics stand still, and the rewards are raw."""
+    """Wraps `env` for playing a trained model. The statistics are not updated, and the rewards stay raw."""
     saved = spaces_of(model)
     if statistics is not None and vars(statistics).get(BEFORE_STACKING):
         single = shape_observations(env, settings.model_copy(update={"frame_stack": 1}), is_frozen=True)
@@ -170,6 +172,7 @@ def wrap_frozen(
 def _adapt(
     env: VecEnv, settings: EnvSettings, algorithm: Any, saved: Spaces | None, actions: spaces.Space
 ) -> VecEnv:
+    """Adds VecModelSpaces and VecCheckMasks, each only if the model needs it."""
     observations = in_order_of(saved.observations, env.observation_space) if saved else env.observation_space
     if observations is not env.observation_space or actions is not env.action_space:
         env = VecModelSpaces(env, observations, actions)
@@ -189,7 +192,7 @@ def _initial_std(algorithm: Any, settings: Settings) -> float | None:
 
 
 def _check_own_normalizer(env: VecEnv, settings: EnvSettings) -> None:
-    """SB3 and the saved files know one VecNormalize, and take its output for what the policy reads."""
+    """SB3 and the saved files support one VecNormalize, which must be the outermost wrapper."""
     found = [each for each in vec_wrappers(env) if isinstance(each, VecNormalize)]
     if found and (settings.normalize or len(found) > 1):
         raise UsageError(
@@ -204,7 +207,7 @@ def _check_own_normalizer(env: VecEnv, settings: EnvSettings) -> None:
 
 
 def _frozen(statistics: VecNormalize, env: VecEnv) -> VecNormalize:
-    frozen = object.__new__(type(statistics))  # `copy` recurses for ever on one that has no env
+    frozen = object.__new__(type(statistics))  # `copy` would recurse for ever, since it has no venv
     frozen.venv = env
     _freeze(frozen, statistics)
     return frozen
@@ -217,7 +220,7 @@ def _freeze(wrapper: VecNormalize, statistics: VecNormalize) -> None:
 
 
 def flattening_override(settings: EnvSettings, env: VecEnv) -> str:
-    """The override that adds a flattening of this env's observations to its wrappers, for a message."""
+    """The command-line override that would flatten this env's observations, for an error message."""
     pool: Any = env.unwrapped
     is_vector = hasattr(pool, "recipe") and pool.recipe.is_vector
     module, parts = "gymnasium.wrappers" + ".vector" * is_vector, parts_of(pool.observation_space)

@@ -1,6 +1,7 @@
-"""Ending a call to an env that never returns, after a stop signal or after `env.step_timeout`.
+"""Aborts a call to an env that hangs, after a stop signal or after `env.step_timeout`.
 
-A thread looks at the main thread's stack a few times a second, so the steps themselves cost nothing more.
+A thread inspects the main thread's stack a few times a second, so the steps themselves cost nothing more. To
+abort a call, it sends the main thread a signal whose handler raises an exception inside the env.
 """
 
 import logging
@@ -25,8 +26,9 @@ log = logging.getLogger(__name__)
 SECONDS_AFTER_A_SIGNAL = 15.0
 _SECONDS_TO_UNWIND, _SECONDS_TO_CLOSE = 10.0, 5.0
 _SECONDS_BETWEEN_LOOKS, _LONGEST_GAP_SECONDS = 0.2, 0.5
-_WAKE_UP = signal.SIGURG  # which does nothing by default, and so is no one else's
+_WAKE_UP = signal.SIGURG  # ignored by default, and unlikely to have another handler
 _METHODS_WITH_TIMEOUT = ("step", "reset", "env_method", "set_attr", "close")
+# A frame of one of these functions means that an env is being called. Each has a `self.description`.
 _CALLS_TO_ENVS = {
     function.__code__
     for function in (
@@ -51,10 +53,11 @@ class StepTimeoutError(RunError):
 
 
 class _Timeout(BaseException):
-    """Raised inside the env, so it has to pass through the env's own `except Exception`."""
+    """Raised inside the env. It is a BaseException so that the env's own `except Exception` lets it pass."""
 
 
 def came_from_an_env(error: BaseException) -> bool:
+    """Whether `error` was raised during a call to an env, so that a restart might help."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return isinstance(error, StepTimeoutError) or any(frame.f_code in _CALLS_TO_ENVS for frame in frames)
 
@@ -63,7 +66,11 @@ def came_from_an_env(error: BaseException) -> bool:
 def watching_envs(
     stop: StopRequest, step_timeout: float | None, exit_process: Callable[[Interrupted | RunError], None]
 ) -> Iterator[None]:
-    """`exit_process` ends the process, from another thread, if the main one is stuck in native code."""
+    """Runs the watchdog during the block.
+
+    If the main thread is stuck in native code, no exception can reach it. The watchdog's thread then calls
+    `exit_process`.
+    """
     if threading.current_thread() is not threading.main_thread():
         if step_timeout:
             raise UsageError("env.step_timeout needs signals. Call rlframe.train from the main thread.")
@@ -120,6 +127,7 @@ class _Watchdog(threading.Thread):
                     seconds = 0.0
 
     def raise_inside_the_call(self, signum: int, frame: FrameType | None) -> None:
+        """The handler of the wake-up signal. It raises only if the overdue call is still running."""
         pending, self._pending_error = self._pending_error, None
         if pending and _env_call_on_stack(frame) is pending[0]:
             raise pending[1]
@@ -142,7 +150,7 @@ class _Watchdog(threading.Thread):
     def _abort(self, call: FrameType, seconds: float) -> None:
         env, method = _describe(call)
         problem = f"{env} gave no reply to {method} in {seconds:.0f} s"
-        if method == "close":  # which gets a warning, like any error there
+        if method == "close":  # an error in `close` is only logged
             self._pending_error = call, TimeoutError(f"no reply in {seconds:.0f} s")
         elif self._interruption:
             log.warning(f"{problem}, so the run stops without it.")
@@ -162,7 +170,7 @@ def _env_call_on_stack(frame: FrameType | None) -> FrameType | None:
 
 
 def _describe(call: FrameType) -> tuple[str, str]:
-    """The env, and what was asked of it."""
+    """The name of the env that this frame is calling, and the method."""
     owner = call.f_locals["self"]
     if isinstance(owner, Worker):
         return owner.description, str(owner.last_request)

@@ -1,6 +1,6 @@
-"""Where a host runs: in this process, in a new one, or in a fork.
+"""Runs a host in this process, in a new one or in a fork, behind one interface.
 
-A new worker does not import torch. It is started as `python -m` rather than through multiprocessing, which
+A new worker does not import torch. It is started with `python -m` rather than through multiprocessing, which
 would import the user's main script again, and does not work inside joblib's workers.
 """
 
@@ -56,17 +56,18 @@ class InProcess:
 
 
 class Worker:
-    """A host in another process. `description` says what it hosts, for the message if it dies."""
+    """A host in another process. `description` names its envs in error messages."""
 
     def __init__(self, connection: Connection, pid: int, description: str) -> None:
         self._connection, self.description = connection, description
         self._process = psutil.Process(pid)
         self._popen: subprocess.Popen | None = None
         self.last_request: str | None = None
-        """None once it has been answered."""
+        """The method whose reply is awaited, if any."""
 
     @classmethod
     def spawn(cls, recipe: Recipe, description: str, variables: dict[str, str] | None = None) -> "Worker":
+        """Starts a new interpreter, with `variables` added to its environment."""
         ours, theirs = Pipe()
         inherited = {"PYTHONPATH": os.pathsep.join(sys.path)} | secrets.variables_for_a_worker()
         with holding_signals(), theirs:
@@ -91,13 +92,13 @@ class Worker:
 
     @classmethod
     def fork_this_process(cls, recipe: Recipe, description: str) -> "Worker":
-        """It has this process's classes, registrations and hash order, as they are now."""
+        """The worker inherits this process's classes, registered envs and hash order as they are now."""
         ours, theirs = Pipe()
         with theirs:
             return cls(ours, _fork_server(recipe, theirs, ours), description)
 
     def fork(self) -> "Worker":
-        """Of a worker that holds no env."""
+        """Forks this worker, which must hold no env."""
         ours, theirs = Pipe()
         self.send("fork")
         with theirs, suppress(OSError):
@@ -127,7 +128,7 @@ class Worker:
         return self.receive()
 
     def close(self) -> None:
-        """Waits for the envs to close, since the next ones may need their port or their licence."""
+        """Waits for the envs to close, since the next envs may need their port or their licence."""
         if not self._connection.closed:
             if self.last_request and not self._connection.poll(_SECONDS_TO_FINISH_A_CALL):
                 with suppress(psutil.NoSuchProcess):
@@ -146,7 +147,7 @@ class Worker:
         return f"{cause}. To debug the env, set env.workers=0."
 
     def _end(self) -> int | None:
-        """Returns the exit code of a worker that was spawned."""
+        """Waits for the process or kills it. Returns its exit code, unless it is a fork."""
         if self._popen:
             with suppress(subprocess.TimeoutExpired):
                 return self._popen.wait(_SECONDS_TO_CLOSE)
@@ -154,7 +155,7 @@ class Worker:
             self._process.kill()
         if self._popen:
             return self._popen.wait()
-        with suppress(ChildProcessError):  # a fork of a fork is its parent's to wait for
+        with suppress(ChildProcessError):  # a fork of a worker is not this process's child
             os.waitpid(self._process.pid, 0)
         return None
 
@@ -163,7 +164,12 @@ AnyHost = InProcess | Worker
 
 
 class IsolatedHosts:
-    """Hands out hosts of one env each. Make it before any env is built in this process."""
+    """Provides hosts for evaluation and trials, whose envs affect neither training nor each other.
+
+    A user's env gets a new process each time, forked from a template that training has never touched. So any
+    state on its class or in its module starts the same each time. Create this object before any env is built
+    in this process.
+    """
 
     def __init__(self, recipe: Recipe, description: str, *, in_parallel: bool = False) -> None:
         self.recipe, code = recipe, code_of(recipe)
@@ -182,7 +188,7 @@ class IsolatedHosts:
             self._new_host = lambda: self._templates[-1].fork()
 
     def warm_up(self, rows: int = 1) -> Description:
-        """Builds one env, so that what its class or module caches is loaded once."""
+        """Builds one env in the template, so that what its class or module caches is loaded only once."""
         host = self._new_host()
         try:
             with preserving_globals():
@@ -197,6 +203,7 @@ class IsolatedHosts:
         return description
 
     def acquire(self, seeds: Sequence[int], rows: int = 1) -> list[AnyHost]:
+        """Returns a host with built envs for each seed. Pass each to `release` afterwards."""
         reused = [self._idle.pop() for _ in seeds[: len(self._idle)]]
         hosts = list(reused)
         try:
@@ -237,12 +244,13 @@ class IsolatedHosts:
 def _forks_lack_cuda() -> bool:
     """Whether this machine has a GPU that a fork of this process could not use.
 
-    A call of `torch.cuda.is_available()` causes that and leaves `is_initialized()` false, so this tries.
+    Calling `torch.cuda.is_available()` has that effect but leaves `is_initialized()` false, so this function
+    tries CUDA in a fork.
     """
     cuda = sys.modules["torch"].cuda
     if cuda.is_initialized():
         return True
-    if not cuda.device_count():  # which asks the driver without starting CUDA
+    if not cuda.device_count():  # this asks the driver without starting CUDA
         return False
     if (child := os.fork()) == 0:
         try:
@@ -254,14 +262,14 @@ def _forks_lack_cuda() -> bool:
 
 
 def _can_be_pickled(recipe: Recipe) -> bool:
-    """A class of the main script travels with its globals, and those may include a socket."""
+    """A class from the main script is pickled with its globals, which may include a socket or the like."""
     with suppress(TypeError, pickle.PicklingError):
         return bool(cloudpickle.dumps(recipe))
     return False
 
 
 def replies(hosts: Iterable[AnyHost]) -> list[Any]:
-    """Reads every reply before raising, so that none is taken for the answer to the next request."""
+    """Receives a reply from each host. All are read before any error is raised, so that none is left over."""
     results, errors = [], []
     for host in hosts:
         try:
@@ -278,6 +286,7 @@ def host_for(recipe: Recipe) -> Host:
 
 
 def _fork_server(recipe: Recipe, connection: Connection, parents: Connection) -> int:
+    """Forks a child that serves `connection` and closes the parent's end, `parents`. Returns its pid."""
     parent = os.getpid()
     _flush()
     with holding_signals():
@@ -294,6 +303,7 @@ def _fork_server(recipe: Recipe, connection: Connection, parents: Connection) ->
 
 
 def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) -> None:
+    """A worker's main loop, which answers each request with a pair (result, error)."""
     # Terminals and SLURM send these to every process of a job. The trainer alone acts on them.
     for signum in STOP_SIGNALS:
         signal.signal(signum, disregard)
@@ -327,13 +337,13 @@ def _serve(connection: Connection, parent: int, recipe: Recipe | None = None) ->
 
 
 def _fork_for(recipe: Recipe, connection: Connection) -> int:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then clears ended children away
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the children
     with Connection(recv_handle(connection)) as theirs:
         return _fork_server(recipe, theirs, connection)
 
 
 def _pickled_reply(result: Any, has_infos: bool) -> bytes:
-    """An info may hold what in-process envs get away with: a lambda, or a handle, which becomes None."""
+    """An info may hold a lambda, which needs cloudpickle, or a handle, which is sent as None."""
     with suppress(Exception):
         return pickle.dumps((result, None))
     return bytes(cloudpickle.dumps((_without_handles(result) if has_infos else result, None)))
@@ -355,7 +365,7 @@ def _flush() -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """The same exception where it survives pickling, carrying this process's traceback as a note."""
+    """A picklable copy of the error, with this process's traceback as a note."""
     try:
         copy = pickle.loads(pickle.dumps(error))
     except Exception:

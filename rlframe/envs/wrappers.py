@@ -1,4 +1,7 @@
-"""The wrappers that rlframe puts around each env."""
+"""The Gymnasium wrappers that rlframe puts around each env.
+
+Stored snapshots use the names of these classes and of their attributes as keys, so none can be renamed.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,7 +28,7 @@ def is_gymnasiums_box2d(env: gym.Env) -> bool:
 
 
 def around_simulator(bare: gym.Env) -> gym.Env:
-    """What a simulator needs, if anything, in order to come back from a snapshot."""
+    """Adds the wrapper that Atari or Box2D needs in order to be restored from a snapshot."""
     if type(vars(bare).get("ale")).__name__ == "ALEInterface":
         return AtariState(bare)
     reuses_world = any(cls.__name__ in ("BipedalWalker", "CarRacing") for cls in type(bare).__mro__)
@@ -33,7 +36,7 @@ def around_simulator(bare: gym.Env) -> gym.Env:
 
 
 class HiddenWrapper(gym.Wrapper):
-    """One whose attributes must not be found in place of the env's."""
+    """A wrapper that `get_wrapper_attr` and `set_wrapper_attr` skip, so it hides no attribute of the env."""
 
     def has_wrapper_attr(self, name: str) -> bool:
         return self.env.has_wrapper_attr(name)
@@ -46,12 +49,12 @@ class HiddenWrapper(gym.Wrapper):
 
 
 class RawScore(HiddenWrapper):
-    """Sums rewards beneath the wrappers that clip them or end an episode at a lost life."""
+    """Sums an episode's rewards beneath the wrappers that clip them or end the episode at a lost life."""
 
     awaits_a_number = False
-    """The last reward was not one yet, so a wrapper above has to make it one."""
+    """Whether the last reward was a vector, which an outer wrapper has yet to turn into a number."""
     added_by_wrappers = 0.0
-    """How much more than `score` the rewards that the agent got add up to."""
+    """The return that the agent got, minus `score`."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -73,13 +76,14 @@ class RawScore(HiddenWrapper):
         return result
 
     def offer(self, reward: Any) -> None:
+        """Adds `reward` to the score if it is a single number."""
         with suppress(TypeError, ValueError):
             self.score += float(np.asarray(reward).item())
             self.awaits_a_number = False
 
 
 class LateScore(HiddenWrapper):
-    """Above a wrapper that may combine several objectives into the reward that is to be summed."""
+    """Passes a reward to RawScore once the wrapper beneath has combined several objectives into a number."""
 
     def __init__(self, env: gym.Env, score: RawScore) -> None:
         super().__init__(env)
@@ -93,7 +97,7 @@ class LateScore(HiddenWrapper):
 
 
 class SeedEveryReset(HiddenWrapper):
-    """`env.seed_resets`, for envs that take fresh entropy whenever a reset has no seed."""
+    """Implements `env.seed_resets`, for envs that seed themselves at random whenever a reset has no seed."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -101,14 +105,14 @@ class SeedEveryReset(HiddenWrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         if seed is not None:
-            self._seeds = np.random.default_rng([seed, 1])  # not the stream that the env gets from it
+            self._seeds = np.random.default_rng([seed, 1])  # a stream apart from the env's own
         elif self._seeds:
             seed = int(self._seeds.integers(2**31))
         return self.env.reset(seed=seed, options=options)
 
 
 class NewBox2dWorld(HiddenWrapper):
-    """In a reused world, the order of contacts depends on all earlier episodes."""
+    """Gives each episode a new world. In a reused one, the order of contacts depends on earlier episodes."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         bare: Any = self.env
@@ -119,7 +123,11 @@ class NewBox2dWorld(HiddenWrapper):
 
 
 class AtariState(HiddenWrapper):
-    """The emulator's own state lacks the action that may stick. Playing the last frames again sets it."""
+    """Saves and loads the Atari emulator.
+
+    ALE's own state lacks the previous action, which sticky actions repeat. Loading therefore replays the last
+    few frames first.
+    """
 
     _STEPS = 32
 
@@ -147,7 +155,7 @@ class AtariState(HiddenWrapper):
         bare: Any = self.env
         if self._recent:
             self.emulator.restoreState(self._recent[0][0])
-        generator = bare.np_random.bit_generator.state  # which a random frame skip draws from
+        generator = bare.np_random.bit_generator.state  # a random frame skip would advance it
         for action in (action for _, actions in self._recent for action in actions):
             self.emulator.reset_game() if action is None else bare.step(action)
         bare.np_random.bit_generator.state = generator

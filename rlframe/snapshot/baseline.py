@@ -1,9 +1,10 @@
-"""Saving what has changed in some objects since they were built, and making the same changes to new ones.
+"""Saves what has changed in some objects since they were built, and applies those changes to new ones.
 
-A copy loses views, shared objects and whatever lives on a class or in a module. So nothing that exists
-at the start is ever copied. Each such object is tracked under the path that leads to it, and a process
-that builds the same things finds the same names. A snapshot lists the parts of tracked objects that
-have changed, and loading it writes those in place. Only objects that were made later are pickled.
+Pickling a whole object loses views, shared references and whatever lives on a class or in a module. So no
+object that exists at the start is copied. Each is *tracked* under the path that leads to it, and another
+process that builds the same objects finds the same paths. A snapshot lists the *parts* (attributes, items or
+blocks of memory) of tracked objects that have changed, and loading writes those in place. Only objects that
+were made later are pickled.
 """
 
 import copy
@@ -49,6 +50,8 @@ _Entry = tuple[TrackedObject, str, str, Any]
 
 
 class Snapshot(TypedDict):
+    """The changes since a baseline. Checkpoints store this dict, so its keys are part of their format."""
+
     entries: list[tuple[str, str, str]]
     """An object's name, the key of its part, and whether that is "changed", "constant" or "removed"."""
     values: bytes
@@ -56,17 +59,20 @@ class Snapshot(TypedDict):
     blobs: Blobs
     """The large data that those pickles refer to."""
     unsaved: list[str]
-    """What may hold state and is not in here."""
+    """Descriptions of the objects that may hold state and could not be saved."""
     outside: list[str]
-    """Sockets, threads and compiled modules, behind which there may be more."""
+    """Descriptions of the sockets, threads and compiled modules that may lead to more state."""
     shares_state: bool
     """Whether anything on a class or in a module has changed."""
     first_states: dict[str, int]
-    """Digests of how each random generator in use began."""
+    """A digest of the initial state of each random generator that has been used."""
 
 
 class Baseline:
-    """Some objects as they are now, which snapshots are changes to. `ObjectWalk` explains the arguments."""
+    """The state of some objects now, which later snapshots are relative to.
+
+    `ObjectWalk` explains `roots`, `context` and `skip`. `device` is the model's.
+    """
 
     def __init__(
         self,
@@ -82,12 +88,12 @@ class Baseline:
         self._caches: dict[Any, BlobCache] = defaultdict(BlobCache)
         self.has_users_code = walk.code.was_met
         self.has_process_resources = walk.has_process_resources
-        """Whether it holds what a fork would lose or share: a thread, a socket, a file that is being read."""
+        """Whether the objects hold what a fork would lose or share: a thread, a socket or an input file."""
         self.packages = walk.code.packages_met
-        """Those that the user's code names, or whose objects it holds."""
+        """The packages that the user's code mentions, or whose objects it holds."""
 
     def has_gaps(self, root: str) -> bool:
-        """In that root, or in what all roots share."""
+        """Whether anything under `root`, or on a class or in a module, cannot be saved."""
         return any(gap.root in (root, None) for gap in self._walk.gaps)
 
     def is_named_in_code(self, name: str) -> bool:
@@ -102,10 +108,12 @@ class Baseline:
         optional: Collection[str] = (),
         optional_classes: Collection[str] = (),
     ) -> Snapshot:
-        """`only` names roots, in order. `constants` adds the small unchanged parts of the user's objects.
+        """Takes a snapshot. `only` limits it to those roots, in that order, with None for classes and
+        modules.
 
-        What cannot be saved is listed in the snapshot, unless it belongs to one of the `optional` roots
-        or is an object of one of the `optional_classes`, which are given by name.
+        `constants` adds the small unchanged parts of the user's objects, which a new process might build
+        differently. What cannot be saved is listed in the snapshot, unless it belongs to one of the
+        `optional` roots, or its class is named in `optional_classes`.
         """
         objects = [each for each in self._by_name.values() if only is None or each.root in only]
         if not constants:  # a simulator has hundreds of arrays that never change
@@ -131,7 +139,7 @@ class Baseline:
             if gap.root not in optional and gap.class_name not in optional_classes
         ]
         for file in (each for each in objects if each.kind is Kind.FILE and is_input(each.value)):
-            if not file.read():  # which is the case while a loop reads its lines
+            if not file.read():  # `tell` fails while a loop iterates over the file's lines
                 gaps.append(Gap(file.root, f"{file.name} (the position in a file)", is_outside=True))
         generators = (each for each in objects if STATE in each.changed and not each.is_in_space)
         return Snapshot(
@@ -151,9 +159,13 @@ class Baseline:
         wanted: Callable[[str, str, str], bool] = lambda name, key, how: True,
         after_replay: bool = False,
     ) -> list[str]:
-        """Returns the parts that have no place here. `after_replay`, what is right already stays as it is."""
+        """Writes the `wanted` entries into the tracked objects. Returns the names of those that found no
+        place.
+
+        With `after_replay`, a part that already equals the saved one is left alone.
+        """
         entries, misplaced, own_states = list(snapshot["entries"]), [], []
-        while entries and not wanted(*entries[-1]):  # their classes may be gone
+        while entries and not wanted(*entries[-1]):  # their classes may no longer exist
             entries.pop()
         blobs = snapshot.get("blobs", Blobs())
         values = pickling.loads(
@@ -171,7 +183,7 @@ class Baseline:
         for tracked in () if after_replay else self._by_name.values():
             if tracked.kind is Kind.MUJOCO:
                 find_contacts(tracked.value)
-        for owner, state in own_states:  # which have the last word
+        for owner, state in own_states:  # last, so that a user's load_state_dict takes precedence
             if not (after_replay and self._are_equal(owner.state_dict(), state, set())):
                 owner.load_state_dict(state)
         return misplaced
@@ -179,9 +191,10 @@ class Baseline:
     def remember(
         self, *, only_atoms: bool = False, only_shared: bool = False, large_arrays: bool = False
     ) -> Callable[[], None]:
-        """Returns a function that undoes, in this process, what changes from now on.
+        """Returns a function that undoes, in this process, the changes made from now on.
 
-        Arrays of more than a megabyte are left as they are, unless `large_arrays` is set.
+        `only_atoms` limits that to immutable values, and `only_shared` to classes and modules. Arrays of more
+        than a megabyte are left as they are, unless `large_arrays` is set.
         """
         kept, iterators = [], {}
         for each in self._by_name.values():
@@ -210,7 +223,10 @@ class Baseline:
         return undo
 
     def dump_parts(self, owner: str, parts: Mapping[str, Any]) -> tuple[list[str], bytes, list[str]]:
-        """Copies of an object's parts, for `pickling.loads`: the keys, the values, and what was left out."""
+        """Pickles the parts of an untracked object, for `pickling.loads`. `owner` names it in messages.
+
+        Returns the keys that were saved, their pickled values, and descriptions of what was left out.
+        """
         holder = TrackedObject(owner, None, Kind.PLAIN, owner)
         entries, pickled, gaps = self._pickle(
             [(holder, key, "changed", part) for key, part in parts.items()], set(), None
@@ -231,6 +247,7 @@ class Baseline:
         ]
 
     def stop_skipping(self, value: Any) -> None:
+        """Includes the skipped parts of `value` in later snapshots."""
         if tracked := self._walk.tracked.get(id(value)):
             tracked.skip = ()
 
@@ -239,10 +256,11 @@ class Baseline:
         return id(value) in self._pickled_ids or self._walk.tracked.get(id(value)) is not None
 
     def resolve(self, name: str) -> Any:
+        """The live object that a name in a pickle stands for."""
         return self._device if name == pickling.DEVICE else self._walk.objects[name]
 
     def _is_native_address(self, entry: _Entry) -> bool:
-        """An address that native code was given means nothing in another process."""
+        """Whether the entry is an address in this process's memory, which no other process can use."""
         tracked, _, _, value = entry
         may_be = type(value) is int and value > 1 << 32 and (self._walk.gaps or tracked.is_under_state_dict)
         return bool(may_be) and _is_mapped(value)
@@ -250,7 +268,7 @@ class Baseline:
     def _pickle(
         self, entries: list[_Entry], replaced: set[int], cache: BlobCache | None
     ) -> tuple[list[_Entry], pickling.Pickled, list[Gap]]:
-        """Leaves out the entries that cannot be pickled."""
+        """Returns the entries that can be pickled, their pickle, and the gaps that the others leave."""
         kept, gaps = entries, []
         try:
             pickled = pickling.dumps([entry[3] for entry in entries], self._names, replaced, cache)
@@ -283,6 +301,7 @@ class Baseline:
         return tracked.write(key, value)
 
     def _are_equal(self, ours: Any, saved: Any, assumed: set[tuple[int, int]]) -> bool:
+        """Compares a live value with a loaded one. `assumed` has the pairs in progress, to end cycles."""
         if ours is saved or (id(ours), id(saved)) in assumed:
             return True
         cls, kind = type(ours), kind_of(ours)
@@ -334,7 +353,7 @@ def _detached(part: Any) -> Any:
 
 
 def _gaps_for(entry: _Entry, error: pickling.UnpicklableError) -> list[Gap]:
-    """None for a log or a lock that was opened since the start, or where `state_dict` answers for it."""
+    """The gaps that an unpicklable entry leaves. Logs, locks and parts under a `state_dict` leave none."""
     tracked, key, how, value = entry
     if key != OWN_STATE and (tracked.is_under_state_dict or how == "constant"):
         return []

@@ -23,7 +23,7 @@ from rlframe.snapshot.contents import Kind, kind_of
 LEAST_BYTES = 1 << 14
 """A shorter byte string stays in the snapshot's pickle."""
 LEAST_ITEMS = 16
-"""So does a shorter container."""
+"""A container with fewer items stays in the snapshot's pickle."""
 _BLOB_BYTES, _CHUNK_BYTES = 1 << 18, 1 << 15
 _MANY_ITEMS = 4096  # a container this long always gets chunks of its own, even inside another's item
 _MOST_ITEMS_AT_ONCE = 256
@@ -48,8 +48,8 @@ class Reference:
 class Chunk:
     """Consecutive items of a container, from `start` on, pickled on their own.
 
-    The chunk holds copies of plain data only. Anything else is one of its `externals`, which the snapshot's
-    own pickle holds. So is any object for which `is_external` is true, since a copy would lose its identity.
+    A chunk copies only plain data. Any other object is one of its `externals`, which the snapshot's own
+    pickle holds. So is any object for which `is_external` is true, since a copy would lose its identity.
     """
 
     def __init__(self, items: Sequence[Any], start: int, is_external: Callable[[Any], bool]) -> None:
@@ -75,7 +75,7 @@ class Chunk:
         return len(self.content) >= _CHUNK_BYTES
 
     def still_describes(self, items: Sequence[Any], start: int) -> bool:
-        """Whether the container has the same items there, with nothing changed inside them."""
+        """Whether `items` still has this chunk's items at `start`, with nothing changed inside them."""
         end = start + len(self.items)
         return (
             (self.is_full or end == len(items))
@@ -84,7 +84,7 @@ class Chunk:
             and self._digest_then == self._digest()
         )
 
-    # These two look at all of a history in each snapshot, so they leave the loops to C.
+    # The next two methods visit every item of a history at each snapshot, so they avoid Python loops.
 
     def _parts(self) -> list[Any]:
         contents = chain(self._lists, self._dicts, map(dict.values, self._dicts))
@@ -101,11 +101,11 @@ class BlobCache:
     def __init__(self) -> None:
         self.blobs = Blobs()
         self.chunks: dict[tuple[int, int], list[Chunk]] = {}
-        """By where a chunk starts, and the id of its first item."""
+        """The key is the index at which a chunk starts, and the id of its first item."""
 
 
 class Splitter:
-    """Cuts up the large data that one pickle meets. Objects in `external_ids` are copied into no chunk."""
+    """Cuts the large data of one pickle into blobs. No chunk copies an object of either set of ids."""
 
     def __init__(self, cache: BlobCache, named_ids: Collection[int], external_ids: set[int]) -> None:
         self._cache, self._named_ids, self._external_ids = cache, named_ids, external_ids
@@ -121,7 +121,7 @@ class Splitter:
         return tuple(references)
 
     def split_items(self, items: Sequence[Any]) -> tuple[tuple[Reference, tuple[Any, ...]], ...]:
-        """Each chunk's blob and externals, for `items_of`. Empty if the items are too small to need any."""
+        """Each chunk's blob and externals, for `items_of`, or nothing if the items take little room."""
         chunks, start = [], 0
         while start < len(items):
             key = start, id(items[start])
@@ -137,7 +137,10 @@ class Splitter:
         return tuple((chunk.reference, chunk.externals) for chunk in chunks)
 
     def add_copied_ids(self, pickled_ids: set[int]) -> set[int]:
-        """Adds the objects that the chunks hold copies of. Returns those that were thereby copied twice."""
+        """Adds to `pickled_ids` the objects that chunks hold copies of.
+
+        Returns the ids that were copied twice.
+        """
         twice: set[int] = set()
         for chunk in self._chunks:
             twice |= pickled_ids & chunk.mutable_ids
@@ -160,7 +163,7 @@ class Splitter:
 
 
 def items_of(content: bytes, externals: Sequence[Any]) -> list[Any]:
-    """Loads a chunk."""
+    """Unpickles the items of a chunk."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, index: int) -> Any:
@@ -207,7 +210,7 @@ class _ChunkPickler(pickle.Pickler):
 
 @lru_cache(maxsize=4096)
 def _is_number_or_record(cls: type) -> bool:
-    """One of NumPy's numbers, or a named tuple."""
+    """Whether `cls` is one of NumPy's scalar types or a named tuple."""
     return issubclass(cls, np.number | np.bool_) or (hasattr(cls, "_fields") and cls.__bases__ == (tuple,))
 
 

@@ -1,4 +1,4 @@
-"""What each kind of object holds, one level deep, and how to put that back in place.
+"""Classifies objects, reads the parts of each kind one level deep, and writes those parts back in place.
 
 Nothing here imports torch or a simulator, since env workers may have neither.
 """
@@ -29,6 +29,8 @@ from xxhash import xxh3_64_intdigest
 
 
 class Kind(enum.Enum):
+    """How an object holds its state. Each value completes the sentence "An object of this kind ..."."""
+
     ATOM = "never changes"
     LINK = "never changes, but leads to objects that may: a tuple, a bound method"
     OUTPUT = "has no bearing on what is learned: a log, a window, a lock"
@@ -64,7 +66,7 @@ _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomStat
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MUJOCO = {"MjModel", "MjData", "MjOption", "MjStatistic"}
 
-# By the start of the name of the class or of one of its bases.
+# These are prefixes of the full name of a class, or of one of its bases.
 _OUTPUTS = (
     "_thread.lock", "_thread.RLock", "threading.", "multiprocessing.synchronize.", "logging.", "tempfile.",
     "csv.DictWriter", "_csv.writer", "tqdm.", "rich.", "matplotlib.", "pygame.time.", "glfw.", "imageio.",
@@ -79,7 +81,7 @@ _CODE = (
     "numba.core.dispatcher.", "jaxlib._jax.PjitFunction", "torch.Script", "torch.Concrete",
     "torch.jit._script.Ordered", "functools._lru_list_elem",
 )
-_NATIVES = ("pandas.", "omegaconf.")  # whose attributes are caches, which reading changes
+_NATIVES = ("pandas.", "omegaconf.")  # treated as opaque, since merely reading them changes their caches
 # fmt: on
 
 ITEMS, STATE, POSITION, CONTENT = "[items]", "[state]", "[position]", "[content]"
@@ -87,11 +89,11 @@ _BLOCK_BYTES, _MOST_BLOCKS = 1 << 14, 256
 
 
 class Items(list):
-    """A container's, with a mapping's keys and values in turn."""
+    """A container's items, with a mapping's keys and values alternating. Stored pickles name this class."""
 
 
 class Block:
-    """A stretch of an array's memory. A large array has many, so that only those that changed are saved."""
+    """A slice of an array's memory. A large array has many, so that only the changed ones are saved."""
 
     __slots__ = ("data",)
 
@@ -143,32 +145,36 @@ def _kind_of_class(cls: type) -> Kind:
 
 
 def _named_by(cls: Any) -> type:
-    """A ctypes pointer's or array's class belongs to whichever module first asked for it, such as glfw."""
+    """The class to classify `cls` by, which for a ctypes pointer or array is its element type.
+
+    ctypes assigns such a class to whichever module first asked for it, such as glfw, so its own name would
+    mislead.
+    """
     while issubclass(cls, ctypes._Pointer | ctypes.Array):
         cls = cls._type_
     return cls
 
 
 def _has_only_attributes(cls: type) -> bool:
-    """An instance of a compiled class takes more room than its attributes account for."""
+    """Whether instances hold no native state. That would make them larger than their attributes explain."""
     pointers = len(_slots_of_class(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     expected_size = object.__basicsize__ + pointers * struct.calcsize("P")
     return not cls.__itemsize__ and cls.__basicsize__ <= expected_size
 
 
 def has_attributes(value: Any) -> bool:
-    """An enum's member has some, and so may an instance of a subclass of int, str or tuple."""
+    """Whether `value` has a `__dict__`, as an enum member or an instance of a subclass of int may."""
     return bool(type(value).__dictoffset__)
 
 
 def has_state_dict(value: Any) -> bool:
-    """torch's own pair covers only a module's weights, and so does not speak for it."""
+    """Whether `value` defines `state_dict` and `load_state_dict`. torch's own cover only weights."""
     methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
     return all(method and not getattr(method, "__module__", "").startswith("torch.") for method in methods)
 
 
 def read(value: Any, kind: Kind) -> dict[str, Any]:
-    """By attribute name, or by a name in brackets for what is no attribute."""
+    """The parts of `value`, by attribute name, or by a name in brackets for what is not an attribute."""
     if kind is Kind.ARRAY:
         return _array_contents(value)
     if kind is Kind.CLASS:
@@ -205,12 +211,13 @@ def read(value: Any, kind: Kind) -> dict[str, Any]:
 
 
 def tensor_memory(tensor: Any) -> dict[str, Block]:
-    """Apart from `read`, since it may be copied from a GPU, and the policy's is in model.zip already."""
+    """A tensor's values. `read` omits them: copying from a GPU is slow, and model.zip has the weights."""
     flat = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
     return {CONTENT: Block(flat.view(sys.modules["torch"].uint8).numpy())} if len(flat) else {}
 
 
 def write(value: Any, kind: Kind, key: str, part: Any) -> None:
+    """Sets the part that `read` returns under `key`."""
     if isinstance(part, Block):
         _write_block(value, kind, key, part)
     elif key == ITEMS:
@@ -238,6 +245,7 @@ def remove(value: Any, kind: Kind, key: str) -> None:
 
 
 def linked(link: Any) -> list[Any]:
+    """The objects that a value of the kind LINK refers to."""
     if type(link) in weakref.ProxyTypes:
         return []
     if isinstance(link, tuple):
@@ -252,7 +260,7 @@ def is_input(file: Any) -> bool:
 
 
 def flat_bytes(array: np.ndarray) -> np.ndarray | None:
-    """The array's own memory, unless that has holes or holds objects."""
+    """A byte view of the array's memory, or None if the memory has holes or holds Python objects."""
     array = array if type(array) is np.ndarray else array.view(np.ndarray)
     if not array.flags.c_contiguous:
         array = array.transpose(np.argsort([-stride for stride in array.strides], kind="stable"))
@@ -262,7 +270,7 @@ def flat_bytes(array: np.ndarray) -> np.ndarray | None:
 
 
 def parts_within(contents: dict[str, Any], is_mapping: bool) -> Iterator[tuple[str, Any]]:
-    """Each part, with the end of the name that it is known by."""
+    """Yields each part that may hold state, with the suffix that extends its holder's path."""
     for key, part in contents.items():
         if key != ITEMS:
             yield f".{key}", part
@@ -354,7 +362,10 @@ def _set_generator_state(generator: Any, state: Any) -> None:
 
 
 def find_contacts(structure: Any) -> None:
-    """dm_control begins each step with those of the step before, and no snapshot holds them."""
+    """Recomputes MuJoCo's contacts after a load.
+
+    No snapshot holds them, and dm_control's next step reads them.
+    """
     if type(structure).__name__ == "MjData":
         arrays = [part for part in read(structure, Kind.MUJOCO).values() if isinstance(part, np.ndarray)]
         copies = [array.copy() for array in arrays]
@@ -367,7 +378,7 @@ _mujoco_candidates: dict[type, list[str]] = {}
 
 
 def _mujoco_fields(structure: Any) -> list[str]:
-    """Contacts and constraints are left out. Each step works them out anew, in arrays of its own."""
+    """The fields to track. Contacts and constraints are left out, since each step reallocates them."""
     cls = type(structure)
     if cls not in _mujoco_candidates:
         public = [name for name in dir(cls) if name[0] != "_" and isinstance(getattr(cls, name), property)]
@@ -380,7 +391,7 @@ def _mujoco_fields(structure: Any) -> list[str]:
             or (
                 isinstance(part := getattr(structure, name), np.ndarray)
                 and part is getattr(structure, name)
-                and name != "plugin_data"  # which holds addresses
+                and name != "plugin_data"  # it holds memory addresses
             )
         ]
     return [name for name in _mujoco_candidates[cls] if getattr(getattr(structure, name), "size", 1)]

@@ -1,6 +1,7 @@
-"""Pickling that keeps what plain pickling loses: views, shared closures, and which object is which.
+"""Pickling that keeps what plain pickling loses: views, shared closures and the identity of objects.
 
-Stored snapshots name the public functions of this module. If one moves, tell `migrations.current_name`.
+Stored snapshots name the public functions of this module. If one moves, map its old name in
+`runs/migrations.py`.
 """
 
 import io
@@ -45,7 +46,10 @@ class Names:
 
     @cached_property
     def borrowed_memory(self) -> list[tuple[int, int, np.ndarray]]:
-        """Arrays over a simulator's memory. It hands out further views of that, with no link to these."""
+        """The address ranges of arrays over a simulator's memory.
+
+        Its other views have no `base` that leads here.
+        """
         arrays = (value for value in self.objects.values() if type(value) is np.ndarray)
         return [(*byte_bounds(array), array) for array in arrays if _borrows_memory(array)]
 
@@ -63,16 +67,18 @@ class UnpicklableError(pickle.PicklingError):
 class Pickled(NamedTuple):
     data: bytes
     ids: set[int]
-    """Of all the objects that it holds copies of."""
+    """The ids of all the objects that `data` holds copies of."""
     splitter: Splitter | None
 
 
 def dumps(
     values: Sequence[Any], names: Names, by_value: Collection[int] = (), cache: BlobCache | None = None
 ) -> Pickled:
-    """The values one after another, with what they share kept shared. With `cache`, large data is in blobs.
+    """Pickles the values one after another, keeping shared objects shared.
 
-    Only the end of a pass shows that two values share what was copied for one. Another pass then follows.
+    With `cache`, large data goes to blobs. Objects whose ids are in `by_value` are copied even if they have a
+    name. A pass may turn out to have copied separately what two values share, and it is then repeated with
+    that knowledge.
     """
     whole_arrays: set[int] = set()
     shared: set[int] = set()
@@ -94,7 +100,10 @@ def dumps(
 
 
 def loads(file: BinaryIO, resolve: Callable[[str], Any]) -> Iterator[tuple[Any, list[str]]]:
-    """Each value in turn, with the names in it that `resolve` does not know. Take no more than there are."""
+    """Yields each value, with the names in it that `resolve` does not know.
+
+    The iterator does not end by itself, so the caller must know how many values there are.
+    """
     unpickler = _Unpickler(file)
     unpickler.resolve = resolve
     while True:
@@ -154,7 +163,7 @@ class _Pickler(cloudpickle.Pickler):
         self._small: dict[int, Any] = {}
         self.last_class: type = object
         self.cut_from: set[int] = set()
-        """Large arrays of which only a small view was saved. That is wrong if they turn up themselves."""
+        """Large arrays of which only a small view was copied. If one is pickled too, the pass is repeated."""
 
     def persistent_id(self, value: Any) -> str | tuple[_Large] | None:
         if value is DEVICE:
@@ -196,6 +205,7 @@ class _Pickler(cloudpickle.Pickler):
             return new_lock, (cls is not type(threading.Lock()),)
         if cls is weakref.ref and value() is not None:
             return weakref.ref, (value(),)
+        # The model refers to the trainer, which must not be copied along with a user's object.
         is_trainer = kind is Kind.PLAIN and cls.__module__.startswith("rlframe.training.")
         if (
             kind in (Kind.FILE, Kind.CONNECTION)
@@ -208,6 +218,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _array(self, array: np.ndarray) -> Any:
+        """Reduces a view to its base and layout, so that the loaded array shares memory as this one does."""
         base = self._base_of(array)
         memory = flat_bytes(base) if base is not array and not array.dtype.hasobject else None
         if memory is not None:
@@ -254,7 +265,10 @@ class _Pickler(cloudpickle.Pickler):
         return storage_of, (memory.cpu().numpy().tobytes(), DEVICE if is_with_model else str(tensor.device))
 
     def _code(self, value: Any) -> Any:
-        """cloudpickle would give a function a copy of its globals, and copy a class of the main script."""
+        """Reduces a function or a class to a reference. Returns None to leave it to cloudpickle.
+
+        cloudpickle would give a function a copy of its globals, and would copy a class of the main script.
+        """
         if _can_be_imported(value):
             return (find, ("__main__", value.__qualname__)) if value.__module__ == "__main__" else None
         module = getattr(sys.modules.get(value.__module__), "__dict__", None)
@@ -301,15 +315,21 @@ def _address(tensor: Any) -> int:
 
 
 def _is_light_output(cls: type) -> bool:
-    """Loggers pickle as their name, and conditions and events as a new lock and a few values."""
+    """Whether `cls` is an output that pickles safely: a logger by name, or an event with a new lock."""
     return cls.__module__ in ("logging", "threading")
 
 
 def _pickles_only_in_part(value: Any) -> bool:
-    """EzPickle saves the constructor's arguments, SB3 leaves out the env, and a parametrized layer raises."""
+    """Whether the object's own pickling would lose state, so that its attributes must be saved instead.
+
+    EzPickle saves only the constructor's arguments, SB3 leaves out the env, and a parametrized layer raises.
+    """
     return isinstance(value, EzPickle) or str(getattr(value.__getstate__, "__module__", "")).startswith(
         ("stable_baselines3.", "torch.nn.utils.parametrize")
     )
+
+
+# Stored pickles call the functions from here on as they load.
 
 
 def block_of(data: bytes) -> Block:

@@ -1,6 +1,7 @@
-"""Finding the objects to track: what the roots hold, and what their code names on classes and in modules.
+"""Finds the objects that a baseline tracks, and detects which of their parts have changed.
 
-Only the user's code is followed. That of the libraries is known to keep no state of its own.
+The tracked objects are all that the roots hold, and what their code mentions on classes and in modules. Only
+the user's code is followed, since the libraries are known to keep no state of their own.
 """
 
 import enum
@@ -56,26 +57,28 @@ _CONSTRUCTOR_RECORDS = {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args
 
 @dataclass(slots=True)
 class TrackedObject:
+    """An object that existed at the baseline. `name` is the path that leads to it."""
+
     name: str
     value: Any
     kind: Kind
     root: str | None
-    """None for what is reached through a class or a module, which everything in the process shares."""
+    """None if the object is reached through a class or a module, so that the whole process shares it."""
     is_users: bool = False
     is_under_state_dict: bool = False
-    """It or an object that holds it has `state_dict`, which answers for what cannot be saved."""
+    """Whether this object or a holder has `state_dict`, which is trusted to cover what cannot be saved."""
     is_in_space: bool = False
     skip: Collection[str] = ()
     names_in_use: set[str] | None = None
-    """Of a module's globals, those that the code names."""
+    """For a module, the names of the globals that the user's code mentions."""
     fingerprints: dict[str, Any] = field(default_factory=dict)
-    """Each part as it was at the start."""
+    """The `fingerprint` of each part at the baseline."""
     changed: dict[str, None] = field(default_factory=dict)
-    """A part stays in here for good, so that any later snapshot can be laid over an earlier one."""
+    """The keys of all parts that have ever changed, so that a snapshot loads over any earlier one."""
     blocks: dict[str, Block] | None = None
-    """If it is nothing but memory. They are cut once, since a simulator has hundreds of arrays."""
+    """The parts of a plain array. They are cached, since a simulator has hundreds of arrays."""
     first_class: type = field(init=False)
-    """An object may be given another class, as torch's parametrizations do to a layer."""
+    """The class at the baseline. It can change, as when torch parametrizes a layer."""
 
     def __post_init__(self) -> None:
         self.first_class = type(self.value)
@@ -114,7 +117,10 @@ class TrackedObject:
             contents.remove(self.value, self.kind, key)
 
     def must_be_replaced(self) -> bool:
-        """A native object cannot be written in place. Once it has changed, its holders are given a copy."""
+        """Whether this is a native object that has changed.
+
+        It cannot be written in place, so holders get a copy.
+        """
         if self.kind is not Kind.NATIVE or self.fingerprints[CONTENT] is None:
             return False
         if not self.changed and pickled_digest(self.value) != self.fingerprints[CONTENT]:
@@ -130,7 +136,7 @@ class TrackedObject:
         return True
 
     def parts_to_save(self, replaced: set[int], constants: bool) -> Iterator[tuple[str, str, Any]]:
-        """Each key, whether that part is "changed", "constant" or "removed", and the part."""
+        """Yields each part's key, its status ("changed", "constant" or "removed") and its value."""
         if self.kind is Kind.NATIVE:
             return
         fingerprints, changed = self.fingerprints, self.changed
@@ -160,11 +166,14 @@ class TrackedObject:
             )
 
     def first_state(self) -> int:
-        """A digest of how a random generator began."""
+        """A digest of a random generator's state at the baseline."""
         return xxhash.xxh3_64_intdigest(self.fingerprints.get(STATE, b""))
 
     def _is_worth_keeping(self, key: str, part: Any) -> bool:
-        """A constant may have come from a seed or a clock. Large data, code and paths are made again."""
+        """Whether to save an unchanged part, which may have come from a seed or a clock.
+
+        Large data, code and paths are left for the new process to make again.
+        """
         if self.kind is Kind.FUNCTION or self.is_in_space or is_path(part):
             return False
         if type(part) is Block:
@@ -184,6 +193,7 @@ def fingerprint(part: Any) -> Any:
 
 
 def matches_fingerprint(part: Any, initial: Any, replaced: Collection[int] = ()) -> bool:
+    """Whether `part` is as it was. A part that holds one of the `replaced` objects counts as changed."""
     cls = type(part)
     if cls is Block or (cls is Items and type(initial) is int):
         return bool(fingerprint(part) == initial)
@@ -201,7 +211,7 @@ def is_path(value: Any) -> bool:
 
 
 def pickled_digest(value: Any, arrays: list[np.ndarray] | None = None) -> int | None:
-    """None if it cannot be pickled. `arrays` takes those whose memory it holds."""
+    """A digest of the value's pickle, or None if it has none. Appends the arrays inside it to `arrays`."""
     hasher = _Hasher()
 
     def take(buffer: pickle.PickleBuffer) -> None:
@@ -237,20 +247,22 @@ def _holds_any(part: Any, ids: Collection[int]) -> bool:
 
 
 class Gap(NamedTuple):
-    """Something that may hold state, and that no snapshot can."""
+    """Something that may hold state, and that no snapshot can save."""
 
     root: str | None
     description: str
     is_outside: bool = False
-    """The state would be behind a socket, in a file or in compiled code."""
+    """Whether the state would be behind a socket, in a file or in compiled code."""
     class_name: str | None = None
-    """Of the object that could not be pickled."""
+    """The class of the object that could not be pickled."""
 
 
 class ObjectWalk:
-    """`roots` are named <root>.<anything>. `context` is known by name, and never looked into.
+    """Walks breadth first from the roots, and gives each object that it finds a name.
 
-    `skip` has, by an object's id, the keys of its parts that are saved some other way or not at all.
+    The keys of `roots` have the form <root>.<anything>. Objects in `context` get their names but are not
+    looked into. `skip` has, by an object's id, the keys of its parts that are saved some other way or not at
+    all.
     """
 
     def __init__(
@@ -258,7 +270,7 @@ class ObjectWalk:
     ) -> None:
         self.code, self._skip = UserCode(roots.values()), skip
         self.objects: dict[str, Any] = {}
-        """All that has a name, the context included."""
+        """Every named object, including those of the context."""
         self.tracked: dict[int, TrackedObject | None] = {}
         self.gaps: list[Gap] = []
         self.has_process_resources = False
@@ -277,7 +289,9 @@ class ObjectWalk:
                 next_up = (self._shared or self._held).popleft()
                 try:
                     self._explore(next_up)
-                except Exception as error:  # an odd object must cost exactness at most, and never the run
+                except (
+                    Exception
+                ) as error:  # an odd object may make a resume inexact, but must not fail the run
                     self.tracked[id(next_up.value)] = None
                     self._note_gap(next_up, f"{next_up.name} (looking into it raised {error!r})")
             else:  # last, since a set's order differs between processes and makes poor names
@@ -288,6 +302,7 @@ class ObjectWalk:
                 tracked.fingerprints = tracked.read()
 
     def _visit(self, value: Any, name: str, holder: TrackedObject | None, root: str | None = None) -> None:
+        """Names `value`, and queues it for `_explore` if it may hold state."""
         kind = kind_of(value)
         if id(value) in self.tracked:
             return
@@ -298,7 +313,7 @@ class ObjectWalk:
             if not (has_attributes(value) and self.code.includes(value)):
                 return
             kind = Kind.PLAIN  # its value is fixed, and its attributes are not
-            if isinstance(value, enum.Enum):  # which all envs share, whichever of them leads to it
+            if isinstance(value, enum.Enum):  # all envs share it, so its name must not depend on one
                 name, holder = f"{type(value).__module__}.{type(value).__qualname__}.{value.name}", None
         is_users_code = self.code.includes(value)
         is_global = kind in (Kind.CLASS, Kind.FUNCTION) and "<" not in value.__qualname__
@@ -339,6 +354,7 @@ class ObjectWalk:
         return unique
 
     def _explore(self, tracked: TrackedObject) -> None:
+        """Takes the fingerprints of an object's parts, and visits the objects that it refers to."""
         value, name = tracked.value, tracked.name
         if tracked.kind is Kind.NATIVE:
             arrays: list[np.ndarray] = []
@@ -369,7 +385,7 @@ class ObjectWalk:
             self._follow_globals(value.__globals__, _names_used_by(value.__code__), set())
 
     def _follow_globals(self, module: dict[str, Any], names: Collection[str], followed: set[int]) -> None:
-        """To the globals of those names, in this module and in the user's modules that those name."""
+        """Visits the globals with these names, in `module` and in the user's modules that they lead to."""
         followed.add(id(module))
         if id(module) not in self.tracked:
             name = self._unique_name(str(module.get("__name__")), module)
@@ -394,7 +410,10 @@ class ObjectWalk:
 
 
 class UserCode:
-    """Modules that are not installed, and the installed packages that the roots' classes come from."""
+    """Decides which code is the user's.
+
+    That is every module that is not installed, and the installed packages that the roots' classes come from.
+    """
 
     def __init__(self, roots: Iterable[Any]) -> None:
         targets = [root.func if isinstance(root, partial) else root for root in roots]
@@ -411,7 +430,7 @@ class UserCode:
         return any(self._is_users_module.values())
 
     def includes(self, value: Any) -> bool:
-        """For a module, a class or a function, or else for the class of `value`."""
+        """Whether a module, a class or a function is the user's. Any other value is judged by its class."""
         module = _module_of(value)
         if module not in self._is_users_module:
             package = _package_of(module)
@@ -424,7 +443,7 @@ class UserCode:
         return _package_of(_module_of(value)) == "rlframe"
 
     def is_foreign_extension(self, value: Any) -> bool:
-        """Such as PyBullet, whose worlds are numbers to Python."""
+        """Whether `value` is a compiled module that may hide state from Python, as PyBullet does."""
         if not isinstance(value, types.ModuleType):
             return False
         is_compiled = str(vars(value).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
@@ -433,7 +452,7 @@ class UserCode:
 
 @lru_cache(maxsize=4096)
 def _names_used_by(code: types.CodeType) -> tuple[str, ...]:
-    """Of globals and attributes alike, since `module.name` may be either."""
+    """The names of the globals and attributes in `code`. Both count, since `module.name` may be either."""
     inner = (
         name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_used_by(each)
     )
@@ -444,7 +463,7 @@ def _module_of(value: Any) -> str:
     cls = type(value)
     if issubclass(cls, types.ModuleType):
         return str(value.__name__)
-    if cls is types.FunctionType:  # whose __module__ a decorator may have copied from another
+    if cls is types.FunctionType:  # a decorator may have copied its __module__ from another function
         return str(value.__globals__.get("__name__"))
     return str(getattr(value if issubclass(cls, type) else cls, "__module__", "builtins"))
 
@@ -464,7 +483,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _global_generators() -> dict[str, Any]:
-    """An object that holds one, as a SciPy distribution does, must get the real one back."""
+    """The global generators, by name. An object that holds one, as SciPy's do, must not be given a copy."""
     return {
         "random": random.random.__self__,  # type: ignore[attr-defined]
         "numpy.random": np.random.random.__self__,  # type: ignore[attr-defined]

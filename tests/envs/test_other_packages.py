@@ -59,7 +59,7 @@ def test_supersuits_agents_are_seeded_and_truncated(base_class, install):
     assert not np.allclose(observations, steps[-2][0], atol=0.2)
 
 
-def test_a_shared_policy_trains_resumes_and_is_filmed(install, train, interrupt):
+def test_a_shared_policy_trains_resumes_and_records_a_video(install, train, interrupt):
     case = [*PPO, "env.id=vector_toys.spread", "env.n=6", "env.normalize=true", INTERRUPTIBLE]
     interrupt(200, *case)
     run = train(*case)

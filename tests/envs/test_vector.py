@@ -315,7 +315,7 @@ def test_agents_are_evaluated_in_the_number_that_they_train_in(train):
 
 
 @pytest.mark.slow
-def test_cartpole_learns_and_is_filmed(tmp_path):
+def test_cartpole_learns_and_records_a_video(tmp_path):
     import imageio.v2 as imageio
 
     run = rlframe.train(["algo=ppo", *CARTPOLE, "total_timesteps=40_000"])
@@ -352,7 +352,7 @@ def test_too_many_envs_for_the_total_get_a_note(train):
         ({"id": "vector_toys.pairs", "n": 4}, "asked for num_envs=4, and gave 3"),
         ({"id": "vector_toys.normalised"}, "set env.normalize=true"),
         ({"id": "vector_toys.sync", "kwargs": {"num_envs": 2}}, "Set env.n"),
-        ({"id": "vector_toys.sync", "workers": 2}, "cannot share out"),
+        ({"id": "vector_toys.sync", "workers": 2}, "cannot split"),
         ({"id": "vector_toys.sync", "seed_resets": True}, "env.seed_resets=false"),
         ({"id": "vector_toys.sync", "wrappers": ["gymnasium.wrappers.FlattenObservation"]}, "vector.Flatten"),
         ({"kwargs": {"mode": "Disabled", "flaw": "ignores the mask"}}, "reset_mask"),

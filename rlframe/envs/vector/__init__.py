@@ -1,1 +1,4 @@
-"""Envs that come vectorised: Gymnasium's VectorEnv and SB3's VecEnv, made to step as a pool of envs does."""
+"""Adapters for envs that come vectorised, as Gymnasium's VectorEnv or SB3's VecEnv.
+
+Stored snapshots use the names of the adapters' classes and attributes as keys, so none can be renamed.
+"""

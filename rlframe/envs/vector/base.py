@@ -1,4 +1,4 @@
-"""What hosting any vector env takes: checking its arrays, and scoring its episodes."""
+"""The base class of the adapters for vector envs. It validates their arrays and scores their episodes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,15 @@ Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], dict[int, dict[s
 """Observations, rewards, dones, infos, and by row the infos of any resets."""
 
 RESET_STEP = "is_reset_step"
-"""In the info of a step that an env has spent on resetting itself, and that is no transition."""
+"""The key in `info` that marks a step which the env spent on a reset. Such a step is not a transition."""
 
 
 class HostedVector:
+    """Makes a vector env step like SB3's DummyVecEnv over Monitor. Each of its envs is called a row."""
+
     observation_space: spaces.Space
     action_space: spaces.Space
-    """Both are those of one env."""
+    """Both spaces are those of a single row."""
     has_reset_steps = False
 
     def __init__(self, env: Any, env_id: str) -> None:
@@ -49,15 +51,15 @@ class HostedVector:
         raise NotImplementedError
 
     def layers(self) -> list[Any]:
-        """The wrappers from the outside in, the vector env, and whatever of rlframe's lies between them."""
+        """The wrappers from the outside in, rlframe's own included, and then the vector env."""
         raise NotImplementedError
 
     def has_independent_rows(self) -> bool:
-        """Whether it is known that each row plays the same task whatever `num_envs` is, as agents do not."""
+        """Whether each row is known to play the same task whatever `num_envs` is."""
         raise NotImplementedError
 
     def sub_envs(self) -> list[Any] | None:
-        """If it holds a Gymnasium env for each row, in this process."""
+        """The Gymnasium env of each row, or None if the vector env holds none in this process."""
         envs = getattr(self.layers()[-1], "envs", None)
         return envs if isinstance(envs, list) and len(envs) == self.num_envs else None
 
@@ -84,7 +86,7 @@ class HostedVector:
         self._added_by_wrappers[rows] = 0.0
 
     def _score(self, rewards: np.ndarray, raw: np.ndarray | None = None) -> None:
-        """`raw` are the rewards beneath the wrappers, if there are any."""
+        """Adds a step's rewards to the returns. `raw` are the rewards beneath `env.wrappers`, if any."""
         self._scores += rewards if raw is None else raw
         if raw is not None:
             self._added_by_wrappers += rewards - raw
@@ -97,7 +99,7 @@ class HostedVector:
         return list(map(episode_info, *columns))
 
     def _observations(self, given: Any, count: int | None = None, space: spaces.Space | None = None) -> Any:
-        """A copy, since an env may write its next step into the same memory."""
+        """Validates and copies a batch, since the env may write its next step into the same memory."""
         count, space = count or self.num_envs, self.observation_space if space is None else space
         if isinstance(space, spaces.Dict):
             if not isinstance(given, Mapping) or not given.keys() >= space.keys():
@@ -135,18 +137,18 @@ class HostedVector:
     def _refuse_truncation(self, key: str) -> None:
         raise EnvError(
             f"{self.id} truncated an episode and reset it in the same step, without its last observation",
-            f'The value of what was cut off is estimated from that. Put it in info["{key}"].',
+            f'SB3 bootstraps the return from that observation. Put it in info["{key}"].',
         )
 
     def _frames(self, rendered: Any, indices: Sequence[int]) -> list[Any]:
-        """Some envs draw one picture for all rows, or only the first row's."""
+        """A frame for each index. Some envs render one picture for all rows, or only the first row."""
         if rendered is None or getattr(rendered, "ndim", None) == 3:
             return [as_numpy(rendered) for _ in indices]
         return [as_numpy(rendered[min(index, len(rendered) - 1)]) for index in indices]
 
 
 def as_numpy(value: Any) -> Any:
-    """Torch tensors become arrays, and all else stays."""
+    """Converts torch tensors to arrays, also inside a dict, and leaves other values as they are."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, Mapping):

@@ -1,8 +1,8 @@
-"""Gymnasium's VectorEnv, in each of its autoreset modes, made to reset in the step that ends an episode.
+"""Adapts Gymnasium's VectorEnv, in each autoreset mode, to reset in the step that ends an episode.
 
-In the mode NEXT_STEP an env spends its next step on the reset. Where one row can be reset by itself, that is
-done at once instead. Otherwise the step is passed on, marked, and `callbacks.reset_steps` takes it out of
-the data.
+In the mode NEXT_STEP an env spends its next step on the reset. If a row can be reset by itself, the adapter
+does that at once instead. Otherwise it marks the step with RESET_STEP, and a built-in callback keeps the step
+out of the training data.
 """
 
 import copy
@@ -26,7 +26,7 @@ _STATELESS_WRAPPERS = ("vectorize_", "array_conversion", "numpy_to_torch", "jax_
 
 
 class RawRewards(VectorWrapper):
-    """Notes the rewards beneath the wrappers that clip or normalise them."""
+    """Keeps the latest rewards from beneath the wrappers that clip or normalise them."""
 
     rewards: np.ndarray | None = None
 
@@ -43,7 +43,7 @@ class GymnasiumVector(HostedVector):
         self._raw = RawRewards(made) if recipe.wrappers else None
         super().__init__(env := recipe.wrap(self._raw or made), recipe.spec.id)
         self._is_seeded_for_good = recipe.takes_seed and _comes_from(made, "envpool")
-        if _comes_from(made, "supersuit") and not recipe.wrappers:  # whose own spaces are those of one agent
+        if _comes_from(made, "supersuit") and not recipe.wrappers:  # SuperSuit declares one agent's spaces
             self.observation_space, self.action_space = env.observation_space, env.action_space
         elif hasattr(env, "single_observation_space") and hasattr(env, "single_action_space"):
             self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
@@ -157,7 +157,11 @@ class GymnasiumVector(HostedVector):
     def _finish_episodes(
         self, ended: np.ndarray, terminated: np.ndarray, observations: Any, infos: list[dict], actions: Any
     ) -> dict[int, dict[str, Any]]:
-        """Puts the next episodes' first observations into `observations`. Returns the infos of the resets."""
+        """Fills in the infos of the rows that have `ended`, and resets those rows where that is possible.
+
+        Writes the next episodes' first observations into `observations`. Returns the infos of the resets, by
+        row.
+        """
         rows, reset_infos = ended.tolist(), {}
         has_reset = self._mode is AutoresetMode.SAME_STEP or self._has_reset_already(
             infos, observations, rows[0]
@@ -178,7 +182,7 @@ class GymnasiumVector(HostedVector):
         if len(rows) < self.num_envs:
             self._resetting = ended
             return {row: {} for row in rows}
-        given, rewards, terminated, truncated, info = self._step(actions)  # which every row spends resetting
+        given, rewards, terminated, truncated, info = self._step(actions)  # all rows spend it on a reset
         terminated = self._per_env(terminated, "terminations", bool)
         dones = terminated | self._per_env(truncated, "truncations", bool)
         self._check_reset_step(self._rewards(rewards, actions), dones)
@@ -186,7 +190,7 @@ class GymnasiumVector(HostedVector):
         return dict(enumerate(self._split(info)))
 
     def _has_reset_already(self, infos: list[dict], observations: Any, row: int) -> bool:
-        """What an env does counts for more than the mode that it declares."""
+        """Whether the info holds a last observation other than the current one, whatever mode is declared."""
         for key in infos[row].keys() & _LAST_OBSERVATION:
             if infos[row][key] is not None:
                 return not _are_equal(self._one_observation(infos[row][key]), row_of(observations, row))
@@ -207,7 +211,7 @@ class GymnasiumVector(HostedVector):
     def _split_final_info(
         self, info: dict[str, Any], is_terminal: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The infos of the last step and of the reset, which the mode SAME_STEP gives as one."""
+        """Separates the info of the last step from that of the reset, which the mode SAME_STEP merges."""
         found = [info.pop(key) for key in _LAST_OBSERVATION if key in info]
         final = info.pop("final_info", None)
         last, first = (info, {}) if final is None else (info | final, info)
@@ -218,10 +222,11 @@ class GymnasiumVector(HostedVector):
         return last, first
 
     def _reset_rows(self, ended: np.ndarray, observations: Any) -> dict[int, dict[str, Any]]:
+        """Resets only the rows that have `ended`, and writes their new observations into `observations`."""
         bare: Any = self.env.unwrapped
         infos: Any
         rows = ended.tolist()
-        if _is_gymnasiums_cartpole(self.env):  # whose own reset takes no mask
+        if _is_gymnasiums_cartpole(self.env):  # its reset takes no mask, so this does the same by hand
             bare.state[:, ended] = first = bare.np_random.uniform(bare.low, bare.high, (4, len(rows)))
             bare.steps[ended], bare.prev_done[ended], observations[ended] = 0, False, first.T
             return {row: {} for row in rows}
@@ -234,7 +239,7 @@ class GymnasiumVector(HostedVector):
         mask = np.zeros(self.num_envs, bool)
         mask[ended] = True
         given, info = self._reset(options={"reset_mask": mask})
-        if _comes_from(bare, "envpool"):  # which answers for those rows alone
+        if _comes_from(bare, "envpool"):  # EnvPool returns only the rows that it has reset
             _put_rows(observations, info["env_id"], self._observations(given, len(rows)))
             return dict(zip(info["env_id"].tolist(), _split(info, len(rows)), strict=True))
         fresh, infos = self._observations(given), self._split(info)
@@ -249,6 +254,7 @@ class GymnasiumVector(HostedVector):
         return {row: infos[row] for row in rows}
 
     def _check_reset_step(self, rewards: np.ndarray, dones: np.ndarray) -> None:
+        """Refuses an env that was assumed to follow NEXT_STEP, if its reset step looks like a real one."""
         if self._declared_mode is None and (rewards.any() or dones.any()):
             raise EnvError(
                 f"{self.id} did not spend the step after an episode's end on a reset", _DECLARE_MODE
@@ -267,7 +273,7 @@ class GymnasiumVector(HostedVector):
             raise EnvError(f"{self.id} declares the autoreset mode {mode!r}", _DECLARE_MODE) from None
 
     def _can_reset_rows(self) -> bool:
-        """A wrapper with a state of its own counts on the step that a reset takes."""
+        """Whether single rows can be reset at once. A stateful wrapper relies on seeing the reset step."""
         *wrappers, bare = (layer for layer in self.layers() if layer is not self._raw)
         modules = [type(each).__module__.removeprefix("gymnasium.wrappers.vector.") for each in wrappers]
         if _is_gymnasiums_cartpole(self.env) or (_comes_from(bare, "envpool") and bare is self.env):
@@ -291,7 +297,7 @@ class GymnasiumVector(HostedVector):
         return next((layer for layer in self.layers() if hasattr(layer, name)), self.env.unwrapped)
 
     def _workers_have(self, name: str) -> bool:
-        """An error in one of AsyncVectorEnv's workers would end it."""
+        """Whether AsyncVectorEnv's envs have the attribute. Reading a missing one kills its workers."""
         return all(self.env.unwrapped.call("has_wrapper_attr", name))
 
     def _refuse_some_rows(self, indices: Sequence[int], call: str) -> None:
@@ -300,7 +306,7 @@ class GymnasiumVector(HostedVector):
 
 
 class AtariVector(GymnasiumVector):
-    """ALE's own, with what `env.atari` adds: clipped rewards, and an end to learn from at a lost life."""
+    """Adds to ALE's vector env what `env.atari` promises: clipped rewards, and `done` at a lost life."""
 
     def __init__(self, made: VectorEnv, recipe: Recipe) -> None:
         super().__init__(made, recipe)
@@ -320,13 +326,13 @@ class AtariVector(GymnasiumVector):
         return self._newest.copy(), np.sign(rewards), dones, infos, reset_infos
 
     def _render(self) -> Any:
-        """ALE's vector env draws nothing, so this is what the policy sees."""
+        """ALE's vector env cannot render, so this returns the newest frame that the policy sees."""
         frames = self._newest[:, -1]
         return frames if frames.ndim == 4 else np.repeat(frames[..., None], 3, axis=-1)
 
 
 def _split(info: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-    """From arrays by key, each with a mask under _key, to a dict for each env."""
+    """Converts Gymnasium's dict of arrays, each with a mask under `_key`, to a dict for each env."""
     infos: list[dict[str, Any]] = [{} for _ in range(count)]
     for key, given in info.items():
         if isinstance(key, str) and key.startswith("_") and key[1:] in info:
@@ -384,7 +390,11 @@ def _is_gymnasiums_cartpole(env: VectorEnv) -> bool:
 
 
 def _prevent_info_truncation(bare: VectorEnv) -> None:
-    """They give a key the type of the first env's value, so after a cost of 0 another's 0.7 would be 0."""
+    """Makes SyncVectorEnv and AsyncVectorEnv gather their envs' infos without loss.
+
+    They give each key the dtype of the first env's value, so after a cost of 0, another env's 0.7 would
+    become 0.
+    """
     if isinstance(bare, SyncVectorEnv | AsyncVectorEnv):
         vars(bare)["_add_info"] = partial(_add_info, bare)
 

@@ -23,6 +23,8 @@ from rlframe.envs.wrappers import layers_of
 
 
 class VectorHost(Host):
+    """Answers the same requests as `Host`, through an adapter from this package."""
+
     _vector: HostedVector
 
     @property
@@ -58,7 +60,7 @@ class VectorHost(Host):
         return named
 
     def start(self) -> tuple[bool, bool]:
-        """The envs behind a factory may be anyone's, and draw from the global generators."""
+        """A user's factory counts as user code, since its envs may draw from the global generators."""
         is_users, uses_torch = super().start()
         return is_users or not self.recipe.spec.vector_entry_point, uses_torch
 
@@ -74,7 +76,7 @@ class VectorHost(Host):
             if isinstance(made, VectorEnv):
                 vector: HostedVector = (AtariVector if recipe.is_atari else GymnasiumVector)(made, recipe)
             elif vec_env and isinstance(made, vec_env.VecEnv):
-                from rlframe.envs.vector.sb3 import Sb3Vector  # which imports torch
+                from rlframe.envs.vector.sb3 import Sb3Vector  # imported late, since it needs torch
 
                 vector = Sb3Vector(made, recipe)
             else:
@@ -109,7 +111,7 @@ class VectorHost(Host):
         )
 
     def _unsaved_statistics(self, made: Any) -> list[str]:
-        """`made` is what the factory returned, beneath env.wrappers."""
+        """Messages about normalising wrappers. `made` is the factory's env, beneath `env.wrappers`."""
         env_id, layers = self.recipe.spec.id, self._vector.layers_down_to_first_env()
         # An SB3 VecEnv's returns are those that its Monitor sums.
         monitors = [each for each in layers if type(each).__name__ == "Monitor"]

@@ -1,4 +1,4 @@
-"""SB3's VecEnv, which steps as a pool does already."""
+"""Adapts SB3's VecEnv, which already resets in the step that ends an episode."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -81,7 +81,7 @@ class Sb3Vector(HostedVector):
         return observations, rewards.astype(np.float32), dones, infos, reset_infos
 
     def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
-        if not self._agents and not self.env.has_attr(name):  # the error would end one of its workers
+        if not self._agents and not self.env.has_attr(name):  # asking would kill a SubprocVecEnv's worker
             raise AttributeError(f"The envs of {self.id} have no attribute {name}")
         return list(self.env.get_attr(name, list(indices)))
 
@@ -108,7 +108,7 @@ class Sb3Vector(HostedVector):
 
 
 class _SuperSuitAgents:
-    """Goes beneath SuperSuit's wrapper for SB3, which cannot be seeded and takes a time limit for an end."""
+    """Adds seeding and `TimeLimit.truncated` beneath SuperSuit's SB3 wrapper, which lacks both."""
 
     def __init__(self, env: Any) -> None:
         self.env, self._seed, self._options = env, None, None

@@ -5,9 +5,8 @@ import gc
 import logging
 import math
 import pickle
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -19,7 +18,7 @@ from gymnasium.envs.registration import load_env_creator
 from rlframe.envs import validation
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe, creator_of
-from rlframe.envs.journal import pack, unpack
+from rlframe.envs.journal import EpisodeJournal
 from rlframe.envs.seeding import (
     GeneratorWatch,
     global_states,
@@ -36,7 +35,7 @@ from rlframe.envs.wrappers import (
     is_gymnasiums_box2d,
     layers_of,
 )
-from rlframe.errors import RlframeError, RunError
+from rlframe.errors import RlframeError
 from rlframe.runs import migrations
 from rlframe.snapshot import Baseline, blobs
 
@@ -44,7 +43,6 @@ log = logging.getLogger(__name__)
 
 _NUMBERS = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 _REWARDS = frozenset({int, float, np.float32, np.float64})
-_MOST_EPISODE_CALLS = 110_000
 
 
 class Description(NamedTuple):
@@ -188,68 +186,6 @@ class HostedEnv:
         )
 
 
-class _OpenEpisode:
-    """Records the calls to an env whose simulator no snapshot can hold, such as Box2D or PyBullet.
-
-    A reset rebuilds such a simulator's state. So this class keeps a snapshot from just before a recent reset,
-    and all calls since. Loading repeats the reset and the calls, after which the host loads the newer
-    snapshot on top.
-    """
-
-    def __init__(self, env: HostedEnv, baseline: Baseline, watch: GeneratorWatch | None, envs: int) -> None:
-        self._env, self._baseline, self._watch, self._envs = env, baseline, watch, envs
-        self._start: Any = None
-        self._calls: list[Any] | None = []
-        self._snapshot_due_at = 0.0
-        env.before_reset = self._snapshot_before_reset
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        def record(*args: Any) -> Any:
-            watch, calls = self._watch, self._calls
-            before, packed = watch and watch.read(), None
-            with suppress(Exception):  # the journal reports a call that cannot be saved
-                packed = pack(method, args)
-            reply = getattr(self._env, method)(*args)
-            if calls is not None and calls is self._calls and packed:
-                calls.append((method, packed, before and watch.needed(before)))  # type: ignore[union-attr]
-                self._calls = calls if len(calls) < _MOST_EPISODE_CALLS else None
-            return reply
-
-        vars(self)[method] = record
-        return record
-
-    def state_dict(self) -> tuple[Any, list[Any] | None]:
-        return self._start, copy.copy(self._calls)
-
-    def load_state_dict(self, state: tuple[Any, list[Any] | None]) -> None:
-        start, calls = state
-        if calls is None:
-            raise RunError(f"an episode had more than {_MOST_EPISODE_CALLS:,} steps")
-        self._snapshot_due_at = math.inf
-        if start:
-            self._baseline.load(start[0])
-            set_global_states(start[1])
-            self._env.env.reset()
-        for method, packed, generators in calls:
-            if generators and self._watch:
-                self._watch.put(generators)
-            getattr(self._env, method)(*unpack(method, packed))
-        self._start, self._calls, self._snapshot_due_at = start, list(calls), 0.0
-        if self._watch:
-            self._watch.forget()
-
-    def _snapshot_before_reset(self) -> None:
-        if (began := time.perf_counter()) < self._snapshot_due_at and self._calls is not None:
-            return
-        with preserving_globals():
-            self._start = self._baseline.save(only=(self._env.name, None)), global_states()
-        self._calls = []
-        if self._watch:
-            self._watch.forget()
-        # Space the snapshots so that all envs together spend 1% of the time on them.
-        self._snapshot_due_at = began + (time.perf_counter() - began) * 100 * self._envs
-
-
 class Host:
     """The single envs of one process. Each public method is a request that a pool may send.
 
@@ -260,7 +196,7 @@ class Host:
         self.recipe = recipe
         self._envs: list[HostedEnv] = []
         self._recorded_envs: list[Any] = []
-        """Each env, or the `_OpenEpisode` that records the calls to it."""
+        """Each env, or the `EpisodeJournal` that records the calls to it."""
         self._baseline: Baseline | None = None
 
     def build(self, indices: range, seed: int) -> Description:
@@ -351,7 +287,7 @@ class Host:
         self._generators_at_start = global_states()
         is_users, uses_torch = baseline.has_users_code, "torch" in baseline.packages
         self._recorded_envs = [
-            _OpenEpisode(env, baseline, GeneratorWatch(uses_torch) if is_users else None, len(self._envs))
+            EpisodeJournal(env, baseline, GeneratorWatch(uses_torch) if is_users else None, len(self._envs))
             if baseline.has_gaps(env.name)
             else env
             for env in self._envs
@@ -369,7 +305,7 @@ class Host:
         generators = global_states()
         return {
             "objects": objects,
-            "episodes": {name: episode.state_dict() for name, episode in self._open_episodes().items()},
+            "episodes": {name: episode.state_dict() for name, episode in self._episode_journals().items()},
             "generators": None if generators == self._generators_at_start else generators,
             "unsaved": objects["unsaved"] + objects["outside"],
         }
@@ -380,7 +316,7 @@ class Host:
         `how` is "load", "after_replay" or "carry_over". The matching methods of `pool.Hosts` explain them.
         """
         assert self._baseline is not None
-        episodes = self._open_episodes()
+        episodes = self._episode_journals()
         if how == "after_replay" and (episodes or any(snapshot["unsaved"] for snapshot in snapshots)):
             return  # the saved attributes may be native handles, which are invalid in this process
         for snapshot in snapshots:
@@ -450,7 +386,7 @@ class Host:
                 raise mistake from None
             return join([batch(self._space, [observation]) for observation in observations])
 
-    def _open_episodes(self) -> dict[str, _OpenEpisode]:
+    def _episode_journals(self) -> dict[str, EpisodeJournal]:
         pairs = zip(self._envs, self._recorded_envs, strict=True)
         return {env.name: recorded for env, recorded in pairs if recorded is not env}
 

@@ -5,12 +5,15 @@ dropped once replaying it would take too long. A *stretch* is a snapshot of the 
 followed it. A checkpoint holds the last few stretches, whose replay tests whether the snapshots are complete.
 """
 
+import copy
 import io
+import math
 import os
 import pickle
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -20,10 +23,13 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from rlframe.config.values import format_bytes
-from rlframe.envs.seeding import GeneratorWatch
+from rlframe.envs.seeding import GeneratorWatch, global_states, preserving_globals, set_global_states
+from rlframe.errors import RunError
 from rlframe.runs import store
+from rlframe.snapshot import Baseline
 
 if TYPE_CHECKING:
+    from rlframe.envs.host import HostedEnv
     from rlframe.envs.pool import Hosts
 
 REPLAY_LIMIT_SECONDS = 600
@@ -34,6 +40,7 @@ _STRETCH_SECONDS, _STRETCH_CALLS = 0.5, 2_000
 _SNAPSHOTS_SHARE_OF_TIME = 0.004
 _LONG_STRETCH_SECONDS, _SHARE_FOR_LONG_STRETCHES = 2.0, 0.03
 _KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20  # how much `_stretches_to_keep` keeps without a gap
+_MOST_EPISODE_CALLS = 110_000
 _THIS_PROCESS = secrets.token_hex(8)
 
 Call = tuple[str, Any, int, dict[int, Any] | None]
@@ -265,6 +272,70 @@ class Journal:
         """Drops all that leads up to a call which could not be recorded, since no replay can get past it."""
         if self._mode is not None:
             self._whole, self._unwritten, self._snapshot, self._kept = reason, [], None, []
+
+
+class EpisodeJournal:
+    """Records the calls to an env whose simulator no snapshot can hold, such as Box2D or PyBullet.
+
+    A reset rebuilds such a simulator's state. So this class keeps a snapshot from just before a recent reset,
+    and all calls since. Loading repeats the reset and the calls, after which the host loads the newer
+    snapshot on top.
+    """
+
+    def __init__(
+        self, env: "HostedEnv", baseline: Baseline, watch: GeneratorWatch | None, num_envs: int
+    ) -> None:
+        self._env, self._baseline, self._watch, self._num_envs = env, baseline, watch, num_envs
+        self._start: Any = None
+        self._calls: list[Any] | None = []
+        self._snapshot_due_at = 0.0
+        env.before_reset = self._snapshot_before_reset
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def record(*args: Any) -> Any:
+            watch, calls = self._watch, self._calls
+            before, packed = watch and watch.read(), None
+            with suppress(Exception):  # the pool's journal reports a call that cannot be saved
+                packed = pack(method, args)
+            reply = getattr(self._env, method)(*args)
+            if calls is not None and calls is self._calls and packed:
+                calls.append((method, packed, before and watch.needed(before)))  # type: ignore[union-attr]
+                self._calls = calls if len(calls) < _MOST_EPISODE_CALLS else None
+            return reply
+
+        vars(self)[method] = record
+        return record
+
+    def state_dict(self) -> tuple[Any, list[Any] | None]:
+        return self._start, copy.copy(self._calls)
+
+    def load_state_dict(self, state: tuple[Any, list[Any] | None]) -> None:
+        start, calls = state
+        if calls is None:
+            raise RunError(f"an episode had more than {_MOST_EPISODE_CALLS:,} steps")
+        self._snapshot_due_at = math.inf
+        if start:
+            self._baseline.load(start[0])
+            set_global_states(start[1])
+            self._env.env.reset()
+        for method, packed, generators in calls:
+            if generators and self._watch:
+                self._watch.put(generators)
+            getattr(self._env, method)(*unpack(method, packed))
+        self._start, self._calls, self._snapshot_due_at = start, list(calls), 0.0
+        if self._watch:
+            self._watch.forget()
+
+    def _snapshot_before_reset(self) -> None:
+        if (began := perf_counter()) < self._snapshot_due_at and self._calls is not None:
+            return
+        with preserving_globals():
+            self._start = self._baseline.save(only=(self._env.name, None)), global_states()
+        self._calls = []
+        if self._watch:
+            self._watch.forget()
+        # Space the snapshots so that all envs together spend 1% of the time on them.
+        self._snapshot_due_at = began + (perf_counter() - began) * 100 * self._num_envs
 
 
 def read_whole(folder: Path, whole: WholeJournal) -> Iterator[list[Call]]:

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlframe.config.schema import EnvSettings
 from rlframe.config.targets import check_arguments, require_extra
+from rlframe.envs.episode_pool import EpisodePool
+from rlframe.envs.factory import creator_of, make_recipe
 from rlframe.errors import UsageError
 from rlframe.runs.store import writing_atomically
-
-if TYPE_CHECKING:
-    from rlframe.envs.episode_pool import EpisodePool
 
 FORMATS = (".mp4", ".gif")
 _ATARI_FRAMES_PER_SECOND = 15  # 60, less the frames that are skipped
@@ -35,8 +34,6 @@ def prepare_rendering(to_file: bool) -> str:
 
 def check_renders(env: EnvSettings) -> None:
     """Refuses an env that takes no `render_mode`."""
-    from rlframe.envs.factory import creator_of, make_recipe
-
     recipe = make_recipe(env, for_eval=True)
     try:
         check_arguments(creator_of(recipe.spec), [] if recipe.is_atari else ["render_mode"], "env.kwargs")
@@ -46,7 +43,7 @@ def check_renders(env: EnvSettings) -> None:
         ) from None
 
 
-def first_frame(pool: "EpisodePool") -> Any:
+def first_frame(pool: EpisodePool) -> Any:
     """The current frame of the env in the pool's first row."""
     if (frame := pool.env_method("render", indices=0)[0]) is None:
         raise UsageError(
@@ -55,13 +52,13 @@ def first_frame(pool: "EpisodePool") -> Any:
     return frame
 
 
-def frames_per_second(pool: "EpisodePool") -> float:
+def frames_per_second(pool: EpisodePool) -> float:
     own: Any = pool.metadata.get("render_fps")
     return _ATARI_FRAMES_PER_SECOND if pool.recipe.is_atari else own or 30
 
 
 @contextmanager
-def recording_video(path: Path) -> Iterator[Callable[["EpisodePool"], None]]:
+def recording_video(path: Path) -> Iterator[Callable[[EpisodePool], None]]:
     """Yields a function that adds a frame of the first env. The file appears only once it is complete."""
     import imageio.v2 as imageio
 
@@ -69,7 +66,7 @@ def recording_video(path: Path) -> Iterator[Callable[["EpisodePool"], None]]:
     is_gif, frames = suffix == ".gif", 0
     writer: Any = None
 
-    def add_frame(pool: "EpisodePool") -> None:
+    def add_frame(pool: EpisodePool) -> None:
         nonlocal writer, frames
         frame = first_frame(pool)
         if writer is None:

@@ -28,6 +28,7 @@ from rlframe.snapshot.contents import (
     find_contacts,
     has_state_dict,
     is_input,
+    is_path,
     kind_of,
     linked,
     read,
@@ -39,9 +40,7 @@ from rlframe.snapshot.tracking import (
     ObjectWalk,
     TrackedObject,
     fingerprint,
-    is_path,
     matches_fingerprint,
-    pickled_digest,
 )
 
 _MOST_BYTES_TO_REMEMBER = 1 << 20
@@ -312,7 +311,7 @@ class Baseline:
         if kind is Kind.ATOM or cls in (set, frozenset):
             return bool(ours == saved or (ours != ours and saved != saved))
         if kind is Kind.NATIVE:
-            return pickled_digest(ours) == pickled_digest(saved)
+            return pickling.pickled_digest(ours) == pickling.pickled_digest(saved)
         if (
             id(ours) in self._walk.tracked
             or id(saved) in self._walk.tracked

@@ -255,6 +255,10 @@ def linked(link: Any) -> list[Any]:
     return gc.get_referents(link)
 
 
+def is_path(value: Any) -> bool:
+    return isinstance(value, PurePath) or (isinstance(value, str) and value.startswith("/"))
+
+
 def is_input(file: Any) -> bool:
     return not file.closed and file.readable() and not file.writable() and file is not sys.stdin
 

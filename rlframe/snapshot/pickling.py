@@ -1,6 +1,6 @@
 """Pickling that keeps what plain pickling loses: views, shared closures and the identity of objects.
 
-Stored snapshots name the public functions of this module. If one moves, map its old name in
+Stored snapshots name the functions at the end of this module. If one moves, map its old name in
 `runs/migrations.py`.
 """
 
@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 import numpy as np
+import xxhash
 from gymnasium.utils import EzPickle
 from numpy.lib.array_utils import byte_bounds
 
@@ -109,6 +110,30 @@ def loads(file: BinaryIO, resolve: Callable[[str], Any]) -> Iterator[tuple[Any, 
     while True:
         unpickler.unknown = []
         yield unpickler.load(), unpickler.unknown
+
+
+def pickled_digest(value: Any, arrays: list[np.ndarray] | None = None) -> int | None:
+    """A digest of the value's pickle, or None if it has none. Appends the arrays inside it to `arrays`."""
+    hasher = _Hasher()
+
+    def take(buffer: pickle.PickleBuffer) -> None:
+        hasher.write(buffer)
+        if arrays is not None and isinstance(array := memoryview(buffer).obj, np.ndarray):
+            arrays.append(array)
+
+    with suppress(Exception):  # a user's __reduce__ may raise anything
+        cloudpickle.Pickler(hasher, protocol=5, buffer_callback=take).dump(value)
+        return hasher.hash.intdigest()
+    return None
+
+
+class _Hasher(io.RawIOBase):
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_64()
+
+    def write(self, data: Any) -> int:
+        self.hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+        return 0
 
 
 class _Unpickler(pickle.Unpickler):

@@ -5,23 +5,18 @@ the user's code is followed, since the libraries are known to keep no state of t
 """
 
 import enum
-import io
 import operator
-import pickle
 import random
 import sys
 import sysconfig
 import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from importlib.machinery import EXTENSION_SUFFIXES
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import xxhash
 from gymnasium import Space
@@ -38,10 +33,12 @@ from rlframe.snapshot.contents import (
     has_attributes,
     has_state_dict,
     is_input,
+    is_path,
     kind_of,
     linked,
     parts_within,
 )
+from rlframe.snapshot.pickling import pickled_digest
 
 OWN_STATE, CLASS = "[state_dict]", "__class__"
 _BULK_ITEMS = 4_000  # a longer container is data, whose items are watched together
@@ -204,34 +201,6 @@ def matches_fingerprint(part: Any, initial: Any, replaced: Collection[int] = ())
     return len(part) == len(initial) and (
         all(map(operator.is_, part, initial)) or all(map(_is_same, part, initial))
     )
-
-
-def is_path(value: Any) -> bool:
-    return isinstance(value, PurePath) or (isinstance(value, str) and value.startswith("/"))
-
-
-def pickled_digest(value: Any, arrays: list[np.ndarray] | None = None) -> int | None:
-    """A digest of the value's pickle, or None if it has none. Appends the arrays inside it to `arrays`."""
-    hasher = _Hasher()
-
-    def take(buffer: pickle.PickleBuffer) -> None:
-        hasher.write(buffer)
-        if arrays is not None and isinstance(array := memoryview(buffer).obj, np.ndarray):
-            arrays.append(array)
-
-    with suppress(Exception):  # a user's __reduce__ may raise anything
-        cloudpickle.Pickler(hasher, protocol=5, buffer_callback=take).dump(value)
-        return hasher.hash.intdigest()
-    return None
-
-
-class _Hasher(io.RawIOBase):
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_64()
-
-    def write(self, data: Any) -> int:
-        self.hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
-        return 0
 
 
 def _is_same(value: Any, other: Any) -> bool:

@@ -1,12 +1,19 @@
 import os
 import signal
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from cases import PPO
 from comparing import differences, only_run, status
 from processes import wait_until
+
+from rlframe.config.schema import EnvSettings
+from rlframe.envs.factory import make_recipe
+from rlframe.envs.pool import EnvPool
+from rlframe.envs.watchdog import StepTimeoutError, watching_envs
+from rlframe.system.signals import StopRequest
 
 FLAKY = [*PPO, "env.id=toys.FlakyWalk", "env.n=1", "total_timesteps=96", "callbacks.checkpoint.every=48"]
 HANGING = [*PPO, "env.id=toys.FaultyWalk", "env.kwargs.after=60", "callbacks.eval.every=999"]
@@ -57,6 +64,20 @@ def test_a_flaky_simulator_is_restarted_and_leaves_no_trace(workers, faults, sta
     run = only_run(tmp_path / "outputs")
     assert (status(run)["resumes"], status(run)["exact"]) == (len(faults), True)
     assert differences(run, only_run(tmp_path / "undisturbed")) == []
+
+
+@pytest.mark.parametrize(
+    ("env_id", "workers"),
+    [("CartPole-v1", 0), ("vector_toys.sync", 0), pytest.param("CartPole-v1", 1, marks=pytest.mark.slow)],
+)
+def test_the_timeout_covers_a_method_that_a_callback_calls(env_id, workers):
+    with closing(EnvPool(make_recipe(EnvSettings(id=env_id)), 2, workers, seed=0)) as pool:
+        pool.set_attr("wait", time.sleep)
+        with (
+            pytest.raises(StepTimeoutError, match=f"{env_id} gave no reply to env_method"),
+            watching_envs(StopRequest(), 0.5, exit_process=pytest.fail),
+        ):
+            pool.env_method("wait", 30)
 
 
 def test_restarts_are_bounded(start, tmp_path):

@@ -263,4 +263,5 @@ class BestModel:
         self._ranking.update_best()
 
     def _offer(self, record: Record, *, is_extra: bool) -> None:
-        self._ranking.offer(record, lambda folder: write_policy(folder, self._run.model), is_extra=is_extra)
+        model, settings = self._run.model, self._run.settings
+        self._ranking.offer(record, lambda folder: write_policy(folder, model, settings), is_extra=is_extra)

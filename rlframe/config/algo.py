@@ -163,6 +163,6 @@ class AlgoSettings(Section):
 
     def class_arguments(self) -> dict[str, Any]:
         """The arguments for the algorithm's constructor. Schedules and import paths are not yet built."""
-        rlframes_own = {"target", "name", "on_policy", "policy"}
+        not_arguments = {"target", "name", "on_policy", "policy"}
         per_transition = {"replay_ratio", "train_every", "rollout_size", "min_horizon"}
-        return self.model_dump(exclude=rlframes_own | per_transition, exclude_none=True)
+        return self.model_dump(exclude=not_arguments | per_transition, exclude_none=True)

@@ -110,27 +110,25 @@ def _refuse_shadowed_files(runtime: dict[str, Any]) -> None:
     """Refuses a user's file that has a built-in file's name, since Hydra silently reads the built-in one."""
     sources = runtime["config_sources"]
     built_in = next((n for n, source in enumerate(sources) if source["path"] == "rlframe.conf"), len(sources))
-    names = [f"{group}/{option}.yaml" for group, option in runtime["choices"].items()]
     earlier = [source["path"] for source in sources[:built_in]]
     later = [source["path"] for source in sources[built_in:] if source["schema"] == "file"]
+    names = [f"{group}/{option}.yaml" for group, option in runtime["choices"].items()]
+    names += [*(f"callbacks/{option}.yaml" for option in options("callbacks")), "config.yaml"]
     for folder in (Path(path) for path in later if path not in earlier):
-        for name in [*names, *(f"callbacks/{option}.yaml" for option in options("callbacks")), "config.yaml"]:
-            users_file, built_in_file = folder / name, builtin_config_dir() / name
-            if (
-                users_file.is_file()
-                and built_in_file.is_file()
-                and users_file.read_bytes() != built_in_file.read_bytes()
-            ):
-                problem = (
-                    f"{users_file} has the name of a built-in config, so Hydra does not read it. Rename it."
-                )
-                if name != "config.yaml":
-                    raise UsageError(problem)
-                if _is_meant_for_rlframe(users_file):
-                    raise UsageError(
-                        f"{problem} Start it with `defaults: [config, _self_]`, and use --config-name."
-                    )
-                _warn_once(problem)
+        for name in names:
+            _refuse_if_shadowed(folder / name, name)
+
+
+def _refuse_if_shadowed(file: Path, name: str) -> None:
+    built_in = builtin_config_dir() / name
+    if not (file.is_file() and built_in.is_file()) or file.read_bytes() == built_in.read_bytes():
+        return
+    problem = f"{file} has the name of a built-in config, so Hydra does not read it. Rename it."
+    if name != "config.yaml":
+        raise UsageError(problem)
+    if _is_meant_for_rlframe(file):
+        raise UsageError(f"{problem} Start it with `defaults: [config, _self_]`, and use --config-name.")
+    _warn_once(problem)
 
 
 def _is_meant_for_rlframe(primary_config: Path) -> bool:

@@ -136,6 +136,11 @@ def build_model(
                 for key, value in arguments.items()
             }
             model = algorithm(env=env, seed=settings.seed, device=prepare_device(device), **copied)
+        if not hasattr(model, "policy"):
+            raise UsageError(
+                f"algo._target_: {algorithm.__name__} has built no policy. End its __init__ with "
+                "self._setup_model(), as SB3's own algorithms do."
+            )
         return model, "engine=sb3" if settings.engine == "sb3" else why_not_fast(model)
 
     is_auto, why_this_device = settings.device == "auto", None

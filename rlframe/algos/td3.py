@@ -26,9 +26,8 @@ class TD3(OffPolicy, sb3.TD3):
             noise = th.empty_like(batch.actions).normal_(0, self.target_policy_noise)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
             next_actions = (self.actor_target(batch.next_observations) + noise).clamp(-1, 1)
-            targets = self.td_target(
-                batch, min_over_critics(self.critic_target(batch.next_observations, next_actions))
-            )
+            next_values = min_over_critics(self.critic_target(batch.next_observations, next_actions))
+            targets = self.td_target(batch, next_values)
         values = self.critic(batch.observations, batch.actions)
         return sum(F.mse_loss(each, targets) for each in values)  # type: ignore[return-value]
 

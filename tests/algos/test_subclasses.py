@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import stable_baselines3 as sb3
-from cases import DISCRETE, DQN, INTERRUPTIBLE, PPO, SAC, TINY, WALK
+from cases import DISCRETE, DQN, INTERRUPTIBLE, OFF, PPO, SAC, TINY, WALK
 from comparing import differences, progress, status, weights
 
 import rlframe
@@ -74,15 +74,25 @@ def test_other_envs_are_refused_by_name(how, named, train, monkeypatch):
         train(*PPO, *WALK, f"{MINE}.SwapsEnvs")
 
 
-def test_the_documented_algorithm_takes_one_python_file_and_one_yaml_file(
-    train, interrupt, tmp_path, monkeypatch, capsys
-):
+@pytest.fixture
+def add_documented_algorithm(tmp_path, monkeypatch):
+    """Writes the Python file and the YAML file of an example in docs/extending.md, and nothing else."""
     page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
-    for name in ("my_algos.py", "conf/algo/double_dqn.yaml"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(page.split(f"# {name}\n")[1].split("```")[0])
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "my_algos", raising=False)
+
+    def add(module, algo):
+        for name in (f"{module}.py", f"conf/algo/{algo}.yaml"):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(page.split(f"# {name}\n")[1].split("```")[0])
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, module, raising=False)
+
+    return add
+
+
+def test_the_documented_algorithm_takes_one_python_file_and_one_yaml_file(
+    add_documented_algorithm, train, interrupt, capsys
+):
+    add_documented_algorithm("my_algos", "double_dqn")
     overrides = ["algo=double_dqn", *DQN[1:], *DISCRETE, INTERRUPTIBLE]
     calm = train(*overrides, out="calm")
     assert "an overridden loss runs in torch" in capsys.readouterr().out
@@ -94,6 +104,28 @@ def test_the_documented_algorithm_takes_one_python_file_and_one_yaml_file(
     interrupt(200, *overrides)
     resumed = train(*overrides)
     assert status(resumed)["exact"] and not differences(resumed, calm)
+
+
+def test_an_off_policy_algorithm_with_no_parent_and_a_key_of_its_own_takes_two_files(
+    add_documented_algorithm, train, interrupt
+):
+    add_documented_algorithm("plain_q", "plain_q")
+    overrides = ["algo=plain_q", "algo.penalty=0.25", *OFF, *DISCRETE, INTERRUPTIBLE]
+    calm = train(*overrides, out="calm")
+    assert status(calm)["n_updates"] == int(0.13 * 420) - int(0.13 * 48)
+
+    interrupt(200, *overrides)
+    resumed = train(*overrides)
+    assert status(resumed)["exact"] and not differences(resumed, calm)
+    assert rlframe.load(resumed, "final").model.penalty == 0.25
+
+
+def test_a_constructor_that_builds_no_policy_is_told_so(add_documented_algorithm, train, tmp_path):
+    add_documented_algorithm("plain_q", "plain_q")
+    module = tmp_path / "plain_q.py"
+    module.write_text(module.read_text().replace("self._setup_model()", "pass"))
+    with pytest.raises(rlframe.RlframeError, match=r"End its __init__ with self\._setup_model\(\)"):
+        train("algo=plain_q", *OFF, *DISCRETE)
 
 
 def test_an_algorithm_with_no_parent_needs_only_its_update(train):

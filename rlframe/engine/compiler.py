@@ -31,7 +31,7 @@ TARGET: tuple[str, str, str] = registry.cpu_target.target_context.codegen().magi
 
 
 def kernel(function: Function) -> Function:
-    """For a function that Python calls. It is compiled now, for the types in its annotations."""
+    """Marks a function that Python calls, and compiles it now for the types in its annotations."""
     annotations = [each.annotation for each in inspect.signature(function).parameters.values()]
     compiled = _compile(function, nogil=True)
     if folder := cache_folder():
@@ -53,25 +53,25 @@ def kernel(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    """For a function that only kernels call."""
+    """Marks a function that only kernels call."""
     return _compile(function, no_cpython_wrapper=True)
 
 
 def inlined(function: Function) -> Function:
-    """The same for a large one, which would otherwise be compiled alone and again in its caller."""
+    """Marks a large helper, which would otherwise be compiled once alone and again in its caller."""
     return _compile(function, inline="always")
 
 
 def summing_helper(function: Function) -> Function:
-    """The same, where the compiler may split a sum over a vector's lanes. The order is still fixed."""
+    """Marks a helper in which the compiler may split a sum over a vector's lanes. The order stays fixed."""
     return _compile(function, no_cpython_wrapper=True, fastmath={"reassoc"})
 
 
 @cache
 def cache_folder() -> Path | None:
-    """None if it cannot be written.
+    """The folder for compiled kernels, or None if it cannot be written.
 
-    Each processor and each version of the source has its own. In a shared one, numba would overlook an
+    Each processor and each version of the source has its own. In a shared folder, numba would overlook an
     edited helper, and jobs on two kinds of node could write their code under the same name.
     """
     package = Path(__file__).parent.parent

@@ -16,14 +16,17 @@ from rlframe.engine.simd import Op, atomic_add, atomic_read, atomic_write, op_at
 Job = list[Op]
 
 _WORTH_SHARING = 2_000_000  # multiply-adds in a stage
-_PATIENCE = 5_000  # how often an idle thread looks for a job before it sleeps: some milliseconds
+_IDLE_POLLS = 5_000  # how often an idle thread looks for a job before it sleeps: some milliseconds
 _OP_BYTES = 8 * len(Op._fields)
 _WAITING, _DONE, _JOBS, _JOB_LENGTH = range(0, 32, 8)  # where each lies on a board
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 class Team:
-    """Threads that help the calling one. It never waits for one to wake, so a busy machine costs little."""
+    """Threads that help the calling thread, which never waits for them to wake.
+
+    They share a *board*: a few integers in memory that say which jobs are waiting and how many are done.
+    """
 
     def __init__(self, threads: int) -> None:
         self._boards = np.zeros((2, 16), np.int64)
@@ -71,7 +74,7 @@ def _work(board: int, jobs: int, count: int, length: int) -> None:
         atomic_write(board + _DONE, 0)
         atomic_write(board + _WAITING, count)
     is_helper, idle = not count, 0
-    while (is_helper and idle < _PATIENCE) or atomic_read(board + _DONE) < count:
+    while (is_helper and idle < _IDLE_POLLS) or atomic_read(board + _DONE) < count:
         ticket = atomic_add(board + _WAITING, -1) if atomic_read(board + _WAITING) > 0 else 0
         if ticket > 0:
             length = atomic_read(board + _JOB_LENGTH)

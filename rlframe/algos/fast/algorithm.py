@@ -10,7 +10,10 @@ from rlframe.engine.plans import Job, Plan, Team
 
 
 class FastAlgorithm:
-    """For one arrangement of layers. Its arrays are the model's tensors, or are written before use."""
+    """An algorithm's update for one arrangement of layers. The engine makes a new one if the layers change.
+
+    It holds no training state: each array is a view of the model's tensors, or is written before it is read.
+    """
 
     def __init__(self, model: Any, threads: int, earlier: "FastAlgorithm | None") -> None:
         self.model = model
@@ -45,7 +48,7 @@ class FastAlgorithm:
         self.model._update_learning_rate(self.model._scheduled_optimizers())
 
     def record(self, **series: list[float]) -> None:
-        """Logs the mean of each."""
+        """Logs the mean of each series as `train/<name>`."""
         record = self.model.logger.record
         for name, values in series.items():
             if values:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlframe.algos.fast.gsde import StateDependentNoise, offsets
 from rlframe.algos.fast.mlp import Mlp, matrix, require_number
-from rlframe.algos.fast.noise import HALF_LOG_TWO_PI, Noise
+from rlframe.algos.fast.noise import HALF_LOG_TWO_PI, Noise, StateDependentNoise, offsets
 from rlframe.engine.compiler import Integers, Matrix, Vector, kernel
 from rlframe.engine.plans import Plan
 
@@ -40,13 +39,13 @@ class Categorical(Distribution):
         super().__init__(actor)
         self.bounds = np.cumsum([0, *sizes], dtype=np.int64)
         self.logs, self.probs = matrix(sum(sizes), actor.samples), matrix(sum(sizes), actor.samples)
-        self._clocks = [Noise(actor.samples, size) for size in sizes]
+        self._noises = [Noise(actor.samples, size) for size in sizes]
 
     def sample(self) -> np.ndarray:
         self._normalise()
-        actions = np.empty((self.actor.samples, len(self._clocks)), np.float32)
-        for part, clocks in enumerate(self._clocks):
-            _race(self.probs, self.bounds[part], clocks.exponential(), part, actions)
+        actions = np.empty((self.actor.samples, len(self._noises)), np.float32)
+        for part, noise in enumerate(self._noises):
+            _draw_choices(self.probs, self.bounds[part], noise.exponential(), part, actions)
         _choice_log_probs(self.logs, self.bounds, actions, self.log_probs)
         return actions.astype(np.int64)
 
@@ -93,14 +92,14 @@ def _softmax(logits: Matrix, bounds: Integers, samples: int, logs: Matrix, probs
 
 
 @kernel
-def _race(probs: Matrix, first: int, clocks: Matrix, part: int, actions: Matrix) -> None:
-    """torch's way to draw a choice: the one whose exponential clock rings first."""
-    for s in range(len(clocks)):
-        winner = 0
-        for choice in range(clocks.shape[1]):
-            if probs[first + choice, s] / clocks[s, choice] > probs[first + winner, s] / clocks[s, winner]:
-                winner = choice
-        actions[s, part] = winner
+def _draw_choices(probs: Matrix, first: int, noise: Matrix, part: int, actions: Matrix) -> None:
+    """As torch does, takes the choice whose probability divided by exponential noise is highest."""
+    for s in range(len(noise)):
+        chosen = 0
+        for choice in range(noise.shape[1]):
+            if probs[first + choice, s] / noise[s, choice] > probs[first + chosen, s] / noise[s, chosen]:
+                chosen = choice
+        actions[s, part] = chosen
 
 
 @kernel

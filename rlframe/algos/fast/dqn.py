@@ -56,7 +56,7 @@ class FastDQN(FastOffPolicy):
         self.record(loss=losses)
 
     def loss(self) -> float:
-        """Also leaves its gradient."""
+        """Returns the loss, and writes its gradient to the network's `output_gradient`."""
         batch, network = self.batch, self.network
         return _huber_loss(
             network.outputs,

@@ -16,10 +16,9 @@ from rlframe.algos.fast.coverage import (
     action_dist_of,
     covered_class,
     is_plain,
+    why_not_current_model,
     why_not_fast,
-    why_not_its_parts,
 )
-from rlframe.algos.fast.stand_ins import DistributionOnDemand, TemporaryMethod
 from rlframe.algos.fast.watch import ModelWatch, NetworkWatch
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ class Engine:
     def algorithm(self) -> Any:
         """The compiled algorithm, or None while the model is not covered."""
         if self._watch is None or self._watch.has_changed():
-            self._watch, self._reason = None, why_not_its_parts(self.model)
+            self._watch, self._reason = None, why_not_current_model(self.model)
             if self._reason:
                 self.on_fallback(self._reason)
             else:
@@ -68,7 +67,7 @@ class Engine:
             self._watch = ModelWatch(self.model)
         return None if self._reason else self._algorithm
 
-    def _for_acting(self) -> Any:
+    def _algorithm_for_acting(self) -> Any:
         """As `algorithm`, but it looks for changes in the acting network only, which is quicker."""
         if self._watch is None or self._acting_watch.has_changed():
             return self.algorithm()
@@ -117,7 +116,7 @@ class _OffPolicyEngine(Engine):
     def sample_action(self, action_noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray] | None:
         """The actions for the envs and for the buffer, or None if torch has to choose them."""
         model = self.model
-        if not (algorithm := self._for_acting()):
+        if not (algorithm := self._algorithm_for_acting()):
             return None
         if action_dist := action_dist_of(model):
             self._offer_distribution(action_dist, partial(model.predict, model._last_obs, deterministic=True))
@@ -175,9 +174,54 @@ class _OnPolicyEngine(Engine):
         is_special = (
             args or kwargs or th.is_grad_enabled() or th.jit.is_tracing() or policy is not self.model.policy
         )
-        algorithm = None if is_special else self._for_acting()
+        algorithm = None if is_special else self._algorithm_for_acting()
         if not algorithm or (arrays := algorithm.as_step(obs)) is None:
             return getattr(type(policy), name)(policy, obs, *args, **kwargs)
         if name == "forward":
             self._offer_distribution(policy.action_dist, partial(policy.get_distribution, obs))
         return getattr(algorithm, name)(arrays)
+
+
+class TemporaryMethod:
+    """An instance attribute that replaces a method during a rollout. Copies and pickles get SB3's method."""
+
+    def __init__(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
+        self._owner, self._name, self._method = owner, name, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(self._owner, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._owner, self._name)
+
+    def put(self) -> None:
+        """Installs the method, unless the user has already patched it on this instance."""
+        vars(self._owner).setdefault(self._name, self)
+
+    def remove(self) -> None:
+        if vars(self._owner).get(self._name) is self:
+            del vars(self._owner)[self._name]
+
+
+class DistributionOnDemand:
+    """Computes `action_dist.distribution`, which the engine does not need, only if a callback reads it."""
+
+    def __init__(self, action_dist: Any, forward: Callable[[], Any]) -> None:
+        """`forward` is SB3's pass that sets the real one."""
+        self._action_dist, self._forward = action_dist, forward
+
+    def _real(self) -> Any:
+        with th.no_grad():
+            self._forward()
+        return self._action_dist.distribution
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._real(), name)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._real()[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()

@@ -87,7 +87,7 @@ class Critics:
         self.backward_to_actions = plan([[op for job in jobs for op in job] for jobs in panels]).run
 
     def step(self) -> None:
-        """Down `gradient`, which is that of the latest `evaluate`."""
+        """Makes an optimiser step on `gradient`, which must belong to the latest `evaluate`."""
         self._backward.run()
         self._optimizer.step()
 

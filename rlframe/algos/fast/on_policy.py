@@ -78,7 +78,7 @@ class FastOnPolicy(FastAlgorithm):
         return Gaussian(actor, *log_std)
 
     def quicker_methods(self) -> list[tuple[Any, Callable[..., None]]]:
-        """Each with the object whose method of that name it stands in for."""
+        """Pairs of an object and a function that replaces its method of the same name during a rollout."""
         buffer, normalizer = self.model.rollout_buffer, self.model._vec_normalize_env
         found: list[Any] = []
         if type(buffer) is RolloutBuffer and is_stock(buffer, "add", "compute_returns_and_advantage"):
@@ -88,13 +88,13 @@ class FastOnPolicy(FastAlgorithm):
         return [*found, *((part, collecting.update) for part in parts if type(part) is RunningMeanStd)]
 
     def as_step(self, observations: Any) -> Any:
-        """As arrays, or None unless there is one for each env."""
+        """The observations as arrays, or None unless there is exactly one for each env."""
         arrays = as_arrays(observations)
         first = next(iter(arrays.values())) if isinstance(arrays, dict) else arrays
         return arrays if len(first) == self.model.n_envs else None
 
     def forward(self, observations: Any) -> tuple[th.Tensor, ...]:
-        """Stands in for the policy's method of this name, as the next does."""
+        """Replaces the policy's `forward` during a rollout."""
         values, distribution = self.predict_values(observations), self._collector.distribution
         actions = distribution.sample().reshape(-1, *self.model.action_space.shape)
         return th.from_numpy(actions), values, th.from_numpy(distribution.log_probs.copy())
@@ -151,7 +151,7 @@ class ActorCritic:
         return self.distribution.score(batch.actions)
 
     def step(self, batch: Minibatch) -> None:
-        """Down the two gradients, with the bonus for entropy."""
+        """Makes an optimiser step on `value_gradient` and `log_prob_gradient`, with the entropy bonus."""
         self.distribution.backward(batch.actions, self.log_prob_gradient, -self._model.ent_coef)
         self._backward.run()
         self._optimizer.weights.clip_gradient_norm(self._model.max_grad_norm)

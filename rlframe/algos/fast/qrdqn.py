@@ -4,7 +4,8 @@ import numpy as np
 
 from rlframe.algos.fast.dqn import FastDQN
 from rlframe.algos.fast.mlp import Mlp
-from rlframe.algos.fast.quantiles import quantile_huber_loss
+from rlframe.engine.compiler import Matrix, kernel
+from rlframe.engine.ops import f32
 
 
 class FastQRDQN(FastDQN):
@@ -31,3 +32,30 @@ class FastQRDQN(FastDQN):
     def _by_action(self, outputs: np.ndarray) -> np.ndarray:
         """As (quantiles, actions, samples)."""
         return outputs.reshape(self.model.n_quantiles, -1, outputs.shape[1])
+
+
+@kernel
+def quantile_huber_loss(
+    quantiles: Matrix, per_network: int, targets: Matrix, samples: int, weight: float, gradient: Matrix
+) -> float:
+    """The quantile Huber loss with a threshold of 1, which TQC uses too. Also writes its gradient.
+
+    The loss is `weight` times the sum over each pair of a quantile and a target.
+    """
+    losses = np.empty(samples, f32)
+    total = 0.0
+    for row in range(len(quantiles)):
+        level = f32((row % per_network + 0.5) / per_network)
+        for s in range(samples):
+            gradient[row, s] = losses[s] = 0
+        for target in range(len(targets)):
+            for s in range(samples):
+                error = targets[target, s] - quantiles[row, s]
+                slope = f32(1) if error > f32(1) else f32(-1) if error < f32(-1) else error
+                pull = slope * (f32(1) - level if error < f32(0) else level)
+                losses[s] += pull * (error - f32(0.5) * slope)
+                gradient[row, s] -= pull
+        for s in range(samples):
+            gradient[row, s] *= weight
+            total += losses[s]
+    return weight * total

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlframe.algos.fast.quantiles import quantile_huber_loss
+from rlframe.algos.fast.qrdqn import quantile_huber_loss
 from rlframe.algos.fast.sac import FastSAC
 
 

@@ -184,5 +184,5 @@ def _conjugate_gradient(times: Callable[[Vector], Vector], wanted: Vector, most_
 
 
 def _dot(first: Vector, second: Vector) -> float:
-    """BLAS's would depend on its number of threads."""
+    """Avoids BLAS, whose result would depend on its number of threads."""
     return float(np.add.reduce(first * second))

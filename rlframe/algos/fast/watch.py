@@ -45,7 +45,7 @@ class Watch:
 
 
 class NetworkWatch(Watch):
-    """Of the layers of one network of the model, and the hooks and methods that they have been given."""
+    """Watches the layers of one of the model's networks, with their hooks and methods."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class NetworkWatch(Watch):
 
 
 class ModelWatch(NetworkWatch):
-    """Of all that `why_not_its_parts` looks at."""
+    """Watches everything that `why_not_current_model` looks at."""
 
     def __init__(self, model: Any) -> None:
         owners = [vars(module) for module in model.policy.modules()]

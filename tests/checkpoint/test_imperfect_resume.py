@@ -16,6 +16,7 @@ from comparing import buffer_rows, differences, progress, status
 import rlframe
 from rlframe.errors import RunError, UsageError
 from rlframe.runs.folder import RunFolder
+from rlframe.runs.store import FORMAT
 
 CASE = [*SAC, *WALK, NORMALIZED, INTERRUPTIBLE, "buffer.size=600"]
 
@@ -149,8 +150,8 @@ def test_damaged_side_files_do_not_stop_a_resume(interrupt, train):
 
 def test_a_newer_format_is_refused_and_left_alone(interrupt, train):
     run = interrupt(210, *CASE)
-    (run / "status.json").write_text(newer := json.dumps(status(run) | {"format": 3}))
-    with pytest.raises(UsageError, match="format 3"):
+    (run / "status.json").write_text(newer := json.dumps(status(run) | {"format": FORMAT + 1}))
+    with pytest.raises(UsageError, match=f"format {FORMAT + 1}"):
         train(*CASE)
     assert (run / "status.json").read_text() == newer
 

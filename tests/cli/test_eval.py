@@ -124,7 +124,7 @@ def test_all_checkpoints_are_scored_afterwards_where_no_second_env_can_exist(eva
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["film.mp4", "my films/film.GIF"])
+@pytest.mark.parametrize("name", ["video.mp4", "my videos/video.GIF"])
 def test_a_video_needs_no_display(name, train, evaluate, tmp_path, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     run = train(*PPO, "env=pendulum", "env.kwargs.max_episode_steps=12", "total_timesteps=48")
@@ -137,12 +137,18 @@ def test_a_video_needs_no_display(name, train, evaluate, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_filming_leaves_json_clean_and_names_an_env_that_cannot_render(train, evaluate, tmp_path):
+def test_recording_a_video_leaves_json_clean_and_names_an_env_that_cannot_render(train, evaluate, tmp_path):
     (tmp_path / "chatty.py").write_text(
         "print('hello')\nfrom gymnasium.envs.classic_control import PendulumEnv"
     )
     run = train(*PPO, "env.id=chatty.PendulumEnv", "env.kwargs.max_episode_steps=3", "total_timesteps=48")
     del sys.modules["chatty"]
-    assert evaluate(run, "--video", "film.gif")["video"] == "film.gif"
+    assert evaluate(run, "--video", "video.gif")["video"] == "video.gif"
     with pytest.raises(UsageError, match="needs a render_mode"):
         evaluate(train(*PPO, *WALK), "--video", "walk.gif")
+
+
+def test_the_one_episode_of_a_video_does_not_replace_a_saved_score(evaluate, capsys):
+    with pytest.raises(SystemExit):
+        evaluate("outputs", "--save", "--video", "walk.gif")
+    assert "add --episodes N" in capsys.readouterr().err

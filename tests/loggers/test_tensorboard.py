@@ -1,4 +1,4 @@
-"""What a real TensorBoard server makes of the HParams and of the films."""
+"""What a real TensorBoard server makes of the HParams and of the videos."""
 
 import io
 import json
@@ -38,15 +38,15 @@ def test_the_hparams_tab_opens_on_what_was_set_and_on_the_scores(train, tmp_path
     assert len(groups) == 2 and all("total_timesteps=50" in group["hparams"]["swept"] for group in groups)
 
 
-def test_each_evaluation_leaves_a_film_and_nothing_else_changes(train):
+def test_each_evaluation_leaves_a_video_and_nothing_else_changes(train):
     case = [*PPO, "env.id=toys.FilmedWalk", "total_timesteps=200"]
-    filmed, plain = train(*case, "callbacks.eval.video=true"), train(*case, out="plain")
-    images = EventAccumulator(str(filmed / "tb")).Reload().Images("eval/video")
+    recorded, plain = train(*case, "callbacks.eval.video=true"), train(*case, out="plain")
+    images = EventAccumulator(str(recorded / "tb")).Reload().Images("eval/video")
     assert [(each.step, Image.open(io.BytesIO(each.encoded_image_string)).n_frames) for each in images] == [
         (144, 17),
         (240, 17),
     ]
-    ours, theirs = contents(filmed), contents(plain)
-    assert filmed.name == plain.name and all(
+    ours, theirs = contents(recorded), contents(plain)
+    assert recorded.name == plain.name and all(
         ours[key] == theirs[key] for key in ("final", "evaluations", "best.json")
     )

@@ -51,7 +51,9 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
                 check_sweep(parse(typed, hydra.config_loader))
             refuse_minimising(config.hydra.sweeper, typed)
             if _needs_hydra_logging(config):
-                overrides.insert(1, "hydra/hydra_logging=default")  # before the user's, which still win
+                overrides.insert(
+                    1, "hydra/hydra_logging=default"
+                )  # before the user's overrides, which take precedence
             task = Task(project=None if _has_own_sweeper(config) else _read_project(config))
             hydra.multirun(config_name, task, [*overrides, *corrections, "hydra.mode=MULTIRUN"])
             return None
@@ -90,7 +92,7 @@ def train_config(config: DictConfig, project: Project | None = None) -> tuple[Ru
     """Trains or resumes the run that a composed config names, unless it has finished."""
     job, assignment = checked_job(config), current_assignment.get()
     if assignment and run_id(job.settings) == run_id(assignment.folder.read_settings()):
-        return assignment.folder, assignment.run()  # the user's own script, under one of rlframe's sweepers
+        return assignment.folder, assignment.run()  # the user's own script runs under rlframe's sweeper
     import_from_working_directory()
     project = project or Project.at(project_of(job))
     project.look_at_data_again()

@@ -92,7 +92,7 @@ def _only_run_in(folder: RunFolder) -> RunFolder:
 def _export_buffer(options: argparse.Namespace, out: Path, kind: str) -> None:
     run, dataset = _read_buffer(options)
     if dataset.ends_are_ambiguous:
-        with env_override(run.folder.read_env_set()):  # the run had handle_timeout_termination=false
+        with env_override(run.folder.read_env_set()):  # the buffer did not record time limits, so ask the env
             dataset.infer_truncations(make_recipe(run.settings.env).max_episode_steps)
     with writing_output(out) as temporary:
         if kind == "pkl":

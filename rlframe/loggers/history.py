@@ -49,7 +49,7 @@ class History:
         )
         self._recent_wrapped_returns = deque(saved.get("wrapped_returns", ()), self._recent_metrics.maxlen)
         self.has_wrapped_returns: bool = saved.get("has_wrapped_returns", False)
-        """Whether wrappers have ever changed a return. From then on it is always logged, to leave no gaps."""
+        """Whether wrappers have ever changed a return. If so, the wrapped return is logged from then on."""
         self._progress = ProgressCsv(folder.path / _PROGRESS, saved.get("progress"))
         self._monitor = MonitorCsv(folder.path / _MONITOR, saved.get("monitor"), settings.env.id)
         self._tensorboard = TensorBoardWriter(folder.path / _EVENTS, saved.get("events"))
@@ -189,7 +189,7 @@ class RunLogger(Logger):
 
 
 def _scalars_of(logger: Logger) -> dict[str, dict[str, Any]]:
-    """Figures, videos and other objects are left out of checkpoints."""
+    """The logger's tables without figures, videos and other objects, which checkpoints leave out."""
     keys = {key for key, value in logger.name_to_value.items() if not hasattr(value, "__dict__")}
     return {
         name: {key: value for key, value in getattr(logger, name).items() if key in keys} for name in _TABLES

@@ -59,7 +59,7 @@ class TensorBoardWriter(TensorBoardOutputFormat):
 
     def write_settings(self, folder: RunFolder, settings: Settings, swept: Sequence[str]) -> None:
         config = store.read_bytes(folder.config_file).decode()
-        # Indented, it is a code block, in which Markdown leaves the user's text alone.
+        # Indenting makes the config a code block, in which Markdown leaves the user's text alone.
         self.writer.add_text("config", textwrap.indent(config, "    "), 0)
         for summary in _hparams_summaries(settings, swept, folder.path.name):
             self._file.add_summary(summary)
@@ -139,7 +139,7 @@ class _SummaryWriter(SummaryWriter):
 # Videos
 
 _MOST_FRAMES, _LONGEST_SIDE = 200, 320
-_SHORTEST_FRAME_MS, _LONGEST_FRAME_MS = 20, 100  # browsers slow down anything quicker
+_SHORTEST_FRAME_MS, _LONGEST_FRAME_MS = 20, 100  # browsers slow down GIFs with shorter frames
 
 
 class Video:

@@ -104,7 +104,7 @@ class WandbWriter(KVWriter):
 
 @contextmanager
 def _concealing_the_command() -> Iterator[None]:
-    """W&B records the command line, which may hold the text of hydra.job.env_set."""
+    """Hides secrets in sys.argv, since W&B records the command line."""
     typed, sys.argv = sys.argv, list(map(conceal_override, sys.argv))
     try:
         yield

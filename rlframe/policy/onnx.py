@@ -25,7 +25,7 @@ ACTION, MASKS = "action", "action_masks"
 _OPSET = 17
 _LSTM = ("lstm_hidden", "lstm_cell")
 _BATCHES, _STEPS = (24, 1), 6
-_TOLERANCE = 1e-4  # of the range of an action
+_TOLERANCE = 1e-4  # as a share of an action's range
 _MOST_TIES = 0.02  # the share of discrete actions that rounding may tip the other way
 
 
@@ -198,7 +198,7 @@ class _ObservationPart:
         drawn = np.array([space.sample() for _ in range(rows)])
         if drawn.dtype.kind != "f":
             return drawn
-        if self.moments is None:  # bounds may be as wide as a float is
+        if self.moments is None:  # the space's bounds may be huge
             moderate = np.where(np.abs(drawn) < 1e4, drawn, generator.normal(size=drawn.shape))
             return moderate.astype(drawn.dtype)
         newest = (..., *(slice(-size, None) for size in space.shape or ()))

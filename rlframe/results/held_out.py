@@ -93,7 +93,7 @@ def choose_policy(run: RunFolder, options: EvalOptions, promote: bool) -> tuple[
     with ExitStack() as stack:
         if promote:
             stack.enter_context(run.claimed())
-            run.clean_up()  # after a promote that was killed
+            run.clean_up()  # an earlier --promote may have been killed
             store.clean_up(run.path / TOP)
         evaluator = _evaluator(stored, settings, options, first_seed(settings.seed, Stream.EVAL))
         stack.callback(evaluator.close)

@@ -181,7 +181,7 @@ class SubmititLaunch(Launch):
         for job, run in zip(submitit.submit(_overrides_of(runs, sweep)), runs, strict=True):
             jobs.append(job)
             errors = job.paths.stdout if self._options.stderr_to_stdout else job.paths.stderr
-            if run.folder.queue_file.exists():  # unless it has finished already
+            if run.folder.queue_file.exists():  # the file is gone if the run has already finished
                 slurm_job = job.job_id if on_slurm else None
                 queue.QueueEntry(str(sweep), slurm_job, str(errors), cluster).write(run.folder)
         return jobs

@@ -214,7 +214,7 @@ class Submitit:
         except FailedJobError as error:
             drafts = Path(self._master.hydra.sweep.dir) / ".submitit"
             for draft in [*drafts.glob("*.pkl"), *drafts.glob(".submission_file_*")]:
-                if not draft.is_symlink():  # hours at a submit limit would leave thousands
+                if not draft.is_symlink():  # hours of retries would leave thousands of these files
                     draft.unlink(missing_ok=True)
             raise slurm.error_from(str(error).strip()) from None
 

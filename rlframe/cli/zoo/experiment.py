@@ -57,13 +57,13 @@ _RETIRED_HER_ARGUMENTS = {
     "online_sampling": "SB3's HER now always samples online.",
     "max_episode_length": "SB3's HER no longer needs it.",
 }
-# In `algo`, but not as arguments that an entry could pass to SB3.
+# Keys of the `algo` section that are rlframe's own, and not arguments that an entry could pass to SB3.
 _NOT_ARGUMENTS = {
     *("_target_", "name", "on_policy", "action_noise"),
     *("replay_ratio", "train_every", "rollout_size", "min_horizon"),
 }
 _ZOO_KEYS = ("n_timesteps", "n_envs", "normalize", "frame_stack", "env_kwargs", "env_wrapper", "callback")
-_MISSPELLING = 0.85  # the likeness from which an unknown key is taken for a known one, mistyped
+_MISSPELLING = 0.85  # the similarity above which an unknown key counts as a typo
 _TrainFreq = Annotated[
     Count | tuple[Count, Literal["step", "episode"]], expecting("a number of steps, or [1, episode]")
 ]
@@ -112,7 +112,7 @@ def saved_env(model: Path) -> dict[str, Any]:
 
 
 def _refuse_signs_of_another_algorithm(entry: Entry, algo: str) -> None:
-    """A file that was copied from another algorithm's often keeps that one's name."""
+    """Refuses settings that `algo` does not use. A copied file often keeps another algorithm's name."""
     policy, wrappers = (str(entry.remaining.get(key, "")).lower() for key in ("policy", "env_wrapper"))
     signs = {
         "a recurrent policy": "lstmpolicy" in policy and algo != "recurrent_ppo",
@@ -215,7 +215,7 @@ def _env_id(entry: Entry) -> str:
 
 
 def _at_current_path(wrapper: dict[str, Any], entry: Entry) -> dict[str, Any]:
-    """Gymnasium 1.0 moved its wrappers between modules, and removed some."""
+    """Updates a wrapper's import path. Gymnasium 1.0 moved its wrappers, and removed some."""
     path = wrapper["_target_"]
     if not path.startswith("gymnasium.wrappers."):
         return wrapper

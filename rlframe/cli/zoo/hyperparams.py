@@ -53,7 +53,7 @@ def _saved_run(loader: _Loader, node: Any) -> _SavedRun:
     return _SavedRun(*loader.construct_sequence(node, deep=True))
 
 
-# These of Python's tags are read as data. Nothing that they name is imported or called.
+# These Python tags are read as data. Nothing that they name is imported or called.
 _PYTHON = "tag:yaml.org,2002:python/"
 _Loader.add_constructor(f"{_PYTHON}object/apply:collections.OrderedDict", _saved_run)
 _Loader.add_constructor(f"{_PYTHON}tuple", lambda loader, node: loader.construct_sequence(node, deep=True))  # type: ignore[arg-type]
@@ -190,7 +190,7 @@ _ARITHMETIC = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
 }
-# What these names are bound to where Zoo evaluates them.
+# The modules that these names stand for in RL Zoo's expressions.
 _MODULE_ALIASES = {"nn": "torch.nn", "th": "torch", "np": "numpy", "gym": "gymnasium"}
 
 

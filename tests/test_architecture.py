@@ -70,7 +70,11 @@ def test_private_attributes_of_sb3_are_reached_from_few_places():
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 owner = ast.unparse(node.value)
-                allowed = ["checkpoint", "algos", *(["buffers"] if owner.endswith("buffer") else [])]
+                allowed = [
+                    "checkpoint",
+                    "algos",
+                    *(["buffers", "datasets"] if owner.endswith("buffer") else []),
+                ]
                 allowed += ["policy"] if node.attr == "_predict" else []
                 of_sb3 = owner.endswith(("model", "buffer", "policy"))
                 assert not of_sb3 or layer_of(path) in allowed, f"{path}: {ast.unparse(node)}"

@@ -18,13 +18,18 @@ from rlframe.envs.journal import Journal
 from rlframe.envs.seeding import GeneratorWatch
 from rlframe.envs.spaces import join, zero_based
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
-from rlframe.errors import UsageError
+from rlframe.errors import RunError, UsageError
 from rlframe.runs import migrations
 from rlframe.snapshot import blobs
 from rlframe.snapshot.contents import Kind, kind_of
+from rlframe.text import plural
 
 # These methods do not change an env, so they skip the journal. HER calls compute_reward at each update.
 _READ_ONLY_METHODS = ("compute_reward", "render", *MONITOR_METHODS)
+_NEEDS_A_BATCH = (
+    "compute_reward of a goal env must take a batch: HER gave it {} goals, and it {}.\n"
+    "Compute over the last axis, as in -np.linalg.norm(achieved_goal - desired_goal, axis=-1)."
+)
 _MONITOR_ATTRIBUTES = dict(
     zip(("episode_returns", "episode_lengths", "episode_times", "total_steps"), MONITOR_METHODS, strict=True)
 )
@@ -104,6 +109,8 @@ class EnvPool(VecEnv):
     ) -> list[Any]:
         if method_name in MONITOR_METHODS and not self.has_attr(method_name):
             return [getattr(_MonitoredEnv(self, index), method_name)() for index in self._index_list(indices)]
+        if method_name == "compute_reward" and len(args) == 3 and self._is_batch_of_goals(args[0]):
+            return self._compute_rewards(self._index_list(indices), args, kwargs)
         if method_name in _READ_ONLY_METHODS:
             return self.hosts.ask_envs("env_method", self._index_list(indices), method_name, args, kwargs)
         return list(self.journal.call("env_method", self._index_list(indices), method_name, args, kwargs))
@@ -112,6 +119,26 @@ class EnvPool(VecEnv):
         if wrapper_class is Monitor:  # SB3 asks in order to know whether infos report episodes
             return [True for _ in self._get_indices(indices)]
         return self.hosts.ask_envs("is_wrapped", self._index_list(indices), wrapper_class)
+
+    def _is_batch_of_goals(self, goals: Any) -> bool:
+        goal_space = getattr(self.observation_space, "spaces", {}).get("achieved_goal")
+        return goal_space is not None and np.ndim(goals) > len(goal_space.shape)
+
+    def _compute_rewards(self, indices: list[int], batch: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """HER's call, which explains a `compute_reward` that was written for one goal at a time."""
+
+        def ask(*args: Any) -> list[Any]:
+            return self.hosts.ask_envs("env_method", indices, "compute_reward", args, kwargs)
+
+        size = len(batch[0])
+        try:
+            answers = ask(*batch)
+        except (ValueError, TypeError, IndexError) as error:
+            ask(*(part[0] for part in batch))  # an error that one goal raises too keeps its traceback
+            raise RunError(_NEEDS_A_BATCH.format(size, f"raised {error!r}")) from error
+        if wrong := [np.size(rewards) for rewards in answers if np.size(rewards) != size]:
+            raise RunError(_NEEDS_A_BATCH.format(size, f"returned {plural(wrong[0], 'reward')}"))
+        return answers
 
     def _index_list(self, indices: VecEnvIndices) -> list[int]:
         return [int(index) % self.num_envs for index in self._get_indices(indices)]

@@ -105,8 +105,9 @@ def test_a_stored_run_with_a_simulator_and_a_callback_resumes_mid_episode(fixtur
     (run,) = (tmp_path / "outputs").glob("*/*/*")
     saved = buffer_rows(RunFolder(run), run / "checkpoints/100")
 
-    assert rlframe.train((tmp_path / "outputs/overrides.txt").read_text()) == run
-    # Other versions or another processor are the only reasons allowed.
+    # The tests' own modules have been edited since these runs were written.
+    assert rlframe.train((tmp_path / "outputs/overrides.txt").read_text() + " any_code=true") == run
+    # Other code, other versions or another processor are the only reasons allowed.
     assert all(" changed" in reason for reason in status(run)["inexact_reasons"])
     rows = buffer_rows(RunFolder(run), run / "checkpoints/160")
     assert (rows[:50] == saved).all() and (rows["observations"][50] == saved["next_observations"][49]).all()

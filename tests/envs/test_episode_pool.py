@@ -31,7 +31,7 @@ def train_anew(train, tmp_path):
         try:
             return train(*PPO, "total_timesteps=96", "callbacks.eval.episodes=1", *overrides, **options)
         finally:
-            del sys.modules["tied"]
+            sys.modules.pop("tied", None)
 
     return train_anew
 

@@ -248,7 +248,7 @@ def test_each_part_of_an_action_needs_a_legal_choice():
 
 @pytest.mark.parametrize("branches", [False, True])
 def test_her_asks_for_a_compute_reward_that_takes_a_batch(branches, train):
-    with pytest.raises(UsageError, match=r"compute_reward .* must take a batch"):
+    with pytest.raises(RunError, match=r"compute_reward .* must take a batch"):
         train(*SAC, "env.id=space_toys.OneGoalAtATime", f"env.kwargs.branches={branches}", "buffer.her=true")
 
 

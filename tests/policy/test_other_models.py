@@ -46,16 +46,17 @@ def test_a_copy_of_best_needs_nothing_else(train, score, tmp_path):
 
 
 def test_a_bare_zip_scores_as_its_run_does_given_the_env(train, score):
-    run = train(*PPO, *WALK, NORMALIZED)
+    env = ["env.id=Pendulum-v1", "env.kwargs.max_episode_steps=9"]
+    run = train(*PPO, *env, NORMALIZED)
     shutil.copy(run / "best/model.zip", "agent.zip")
     with pytest.raises(UsageError, match=r"Add env\.id"):
         score("agent.zip")
     with pytest.raises(UsageError, match=r"observations are Box.*\n.*env\.frame_stack"):
-        score("agent.zip", *WALK, "env.frame_stack=2", "--vecnormalize", run / "best/vecnormalize.pkl")
+        score("agent.zip", *env, "env.frame_stack=2", "--vecnormalize", run / "best/vecnormalize.pkl")
     with pytest.raises(UsageError, match="Add --vecnormalize FILE"):
-        score("agent", "--env", "toys.Walk")
+        score("agent", "--env", "Pendulum-v1")
     expected = score(run)["returns"]
-    assert score("agent.zip", *WALK, "--vecnormalize", run / "best/vecnormalize.pkl")["returns"] == expected
+    assert score("agent.zip", *env, "--vecnormalize", run / "best/vecnormalize.pkl")["returns"] == expected
 
 
 def test_a_zoo_folder_is_normalised_and_then_stacked_as_in_the_zoo(score):

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -202,30 +203,38 @@ def copies(train):
         folder = RunFolder(shutil.copytree(first, f"outputs/{run_id(settings)}"))
         folder.write_settings(settings)
         folder.status_file.write_text(json.dumps(status(first) | {"id": run_id(settings)}))
-        provenance = json.loads(folder.provenance_file.read_text())
-        provenance["code"]["toys"]["sha256"] = code or provenance["code"]["toys"]["sha256"]
-        folder.provenance_file.write_text(json.dumps(provenance))
+        record = folder.read_inputs()
+        if code:  # a newer run, of edited code
+            edited = replace(record.inputs["module", "toys"], digest=code, sha256=code)
+            record = replace(record, inputs=record.inputs | {edited.key: edited}, created=record.created + 1)
+        record.write(folder.inputs_file)
         np.savez(folder.path / "evaluations.npz", timesteps=[9, 144], seconds=[1, 2], results=[[0], [score]])
         return folder.path
 
     return copy
 
 
-def test_other_code_and_forks_are_not_taken_for_more_seeds(copies, capsys):
+def test_forks_are_not_taken_for_more_seeds(copies):
     parents = [copies(1, seed) for seed in range(2)]
-    edited = copies(1000, 2, code="abcdef99")
     for seed, (parent, score) in enumerate([(0, 10), (0, 20), (0, 30), (1, 40)]):
         source = {"path": str(parents[parent]), "digest": f"{parents[parent].name}@100"}
         copies(score, seed, continue_from=source)
     summary = rlframe.load_results("outputs").summary.set_index("mean")
-    assert summary.loc[[1, 1000, 30], ["runs", "seeds"]].to_numpy().tolist() == [[2, 2], [1, 1], [4, 2]]
-    assert "code=toys@abcdef" in summary.label[1000] and "forks of 2 independent seeds" in summary.notes[30]
-    pooled = rlframe.load_results("outputs", any_code=True).summary.set_index("mean")
-    assert pooled.notes[334] == "mixes different code of toys"
+    assert summary.loc[[1, 30], ["runs", "seeds"]].to_numpy().tolist() == [[2, 2], [4, 2]]
+    assert "forks of 2 independent seeds" in summary.notes[30]
+
+
+def test_runs_of_older_code_are_not_taken_for_more_seeds(copies, capsys):
+    copies(1, seed=0), copies(1, seed=1)
+    edited = copies(1000, seed=2, code="abcdef99")
+    (newest,) = rlframe.load_results("outputs").summary.itertuples()
+    assert (newest.mean, newest.seeds) == (1000, 1) and "before a change to toys" in newest.notes
+    (pooled,) = rlframe.load_results("outputs", any_code=True).summary.itertuples()
+    assert (pooled.mean, pooled.seeds) == (334, 3) and "toys" in pooled.notes
 
     capsys.readouterr()
     status_verb.main(["outputs"])
-    assert capsys.readouterr().out.count("code has changed since: toys") == 1
+    assert capsys.readouterr().out.count("changed since: toys") == 1
     eval_verb.main([str(edited), "--episodes", "1"])
     assert "toys changed after training" in capsys.readouterr().out
 

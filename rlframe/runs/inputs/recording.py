@@ -330,7 +330,7 @@ def _is_data(path: str) -> bool:
     is_a_setting = path.startswith(f"{home}/.config/") or (
         path.rpartition("/.")[0] == home and "/" not in path[len(home) + 1 :]
     )
-    is_systems = path.startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
+    is_systems = f"{path}/".startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
     return is_users(path) and not (is_a_setting or is_systems or "/__pycache__" in path or "/.git/" in path)
 
 
@@ -365,6 +365,8 @@ def _report(
             paths = [getattr(arguments[0], "co_filename", None)]
         case "os.listdir" | "os.scandir":
             access = "list"
+        case "os.mkdir" | "os.rename" | "os.remove" if arguments[-1] != -1:
+            return  # the name is relative to an open folder, as in shutil.rmtree, and not to the project
         case "os.mkdir":
             access = "make folder"
         case "os.rename" | "os.remove":

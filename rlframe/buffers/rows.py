@@ -18,11 +18,10 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from rlframe.buffers.frames import FRAME_OVERHEAD, FrameArray, FrameCodec
-from rlframe.envs.spaces import parts_of
+from rlframe.envs.spaces import OBSERVATIONS, as_columns, parts_of
 from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.errors import UsageError
 
-OBSERVATIONS = ("observations", "next_observations")
 # A subclass may keep more than these do, or rewrite old rows, as prioritised replay does.
 STOCK_CLASSES = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
 SMALLEST_FRAME = 256  # bytes; below that, the references to a frame may take more than they save
@@ -166,14 +165,3 @@ def storing_frames(codecs: Codecs, is_wanted: Callable[[type], bool]) -> Iterato
         yield
     finally:
         restore()
-
-
-def column_name(field: str, key: str | None) -> str:
-    return field if key is None else f"{field}/{key}"
-
-
-def as_columns(field: str, value: Any) -> dict[str, Any]:
-    """Flattens a value that may be a dict into entries named `field` or `field/<key>`."""
-    if isinstance(value, Mapping):
-        return {column_name(field, key): part for key, part in value.items()}
-    return {field: value}

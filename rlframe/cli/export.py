@@ -13,7 +13,6 @@ from gymnasium import spaces
 from hydra.core.utils import env_override
 
 from rlframe.buffers.frames import FrameArray, chunks
-from rlframe.buffers.rows import OBSERVATIONS, column_name
 from rlframe.cli.terminal import count
 from rlframe.config.sources import MINARI_PREFIX, Source, minari_folder, pin_run
 from rlframe.config.targets import import_from_working_directory, require_extra
@@ -22,7 +21,7 @@ from rlframe.datasets.sb3 import write_sb3_pickle
 from rlframe.datasets.third_party import require_minari, write_minari
 from rlframe.datasets.transitions import write_npz
 from rlframe.envs.factory import make_recipe
-from rlframe.envs.spaces import env_action_space, parts_of
+from rlframe.envs.spaces import OBSERVATIONS, column_name, env_action_space, parts_of
 from rlframe.errors import UsageError, about
 from rlframe.runs.folder import RunFolder, find_runs, run_and_model
 from rlframe.runs.identity import run_id

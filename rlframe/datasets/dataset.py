@@ -15,8 +15,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
 from rlframe.buffers.frames import chunks, concatenated
-from rlframe.buffers.rows import OBSERVATIONS, as_columns, column_name
-from rlframe.envs.spaces import start_of, to_env_actions
+from rlframe.envs.spaces import OBSERVATIONS, as_columns, column_name, start_of, to_env_actions
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 

@@ -18,9 +18,16 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import StackedObservations
 
 from rlframe.buffers.frames import FrameArray, FrameCodec, chunks, copy_rows, rows_of
-from rlframe.buffers.rows import OBSERVATIONS, STOCK_CLASSES, column_name, row_arrays
+from rlframe.buffers.rows import STOCK_CLASSES, row_arrays
 from rlframe.datasets.dataset import Dataset, episodes_of, refuse_rows, spans
-from rlframe.envs.spaces import channels_order, env_action_space, is_integer_box, parts_of
+from rlframe.envs.spaces import (
+    OBSERVATIONS,
+    channels_order,
+    column_name,
+    env_action_space,
+    is_integer_box,
+    parts_of,
+)
 from rlframe.errors import UsageError
 
 _ROUNDING = 1e-5  # of an action's range: a bound that passed through another float type may lie outside

@@ -1,27 +1,27 @@
-"""Converts between datasets and SB3's replay buffers: their arrays, and the .pkl of `save_replay_buffer`."""
+"""Converts between datasets and SB3's replay buffers: their arrays, and the .pkl of `save_replay_buffer`.
+
+SB3 is imported only to write a .pkl, so that exporting to the other formats needs no torch.
+"""
 
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.common.save_util import save_to_pkl
 
 from rlframe.buffers.frames import rows_of
-from rlframe.buffers.rows import OBSERVATIONS, as_columns
-from rlframe.buffers.sizing import transition_bytes
 from rlframe.config.schema import Settings
 from rlframe.datasets.dataset import Dataset, episodes_of, spans
-from rlframe.datasets.filling import Packing, fill, pack
 from rlframe.datasets.third_party import ImitationObject, holds_rollouts, read_unpickled_rollouts
-from rlframe.envs.spaces import check_stored_actions
+from rlframe.envs.spaces import OBSERVATIONS, as_columns, check_stored_actions
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
+
+if TYPE_CHECKING:
+    from rlframe.datasets.filling import Packing
 
 _COLUMNS = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts")
 _REQUIRED = ("observations", "actions", "rewards", "dones", "pos", "full")
@@ -147,8 +147,15 @@ def write_sb3_pickle(
     env_spaces: tuple[spaces.Space, spaces.Space],
     n_envs: int,
     rows_per_env: int,
-) -> Packing:
+) -> "Packing":
     """Writes the dataset as one of SB3's own buffer classes, which stock `load_replay_buffer` accepts."""
+
+    from stable_baselines3 import HerReplayBuffer
+    from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+    from stable_baselines3.common.save_util import save_to_pkl
+
+    from rlframe.buffers.sizing import transition_bytes
+    from rlframe.datasets.filling import fill, pack
 
     assert settings.buffer is not None
     n_steps = settings.algo.n_steps or 1

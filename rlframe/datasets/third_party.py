@@ -15,9 +15,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from rlframe.buffers.rows import as_columns, column_name
 from rlframe.config.targets import require_extra
 from rlframe.datasets.dataset import Dataset, check_headers, dataset_of, note_unused, recognise
+from rlframe.envs.spaces import as_columns, column_name
 from rlframe.errors import UsageError
 from rlframe.system.resources import refuse_beyond_memory
 

@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from rlframe.buffers.frames import FrameArray, chunks
-from rlframe.buffers.rows import as_columns
 from rlframe.datasets.dataset import Dataset, check_headers, dataset_of, note_unused, recognise, refuse_rows
+from rlframe.envs.spaces import as_columns
 from rlframe.errors import UsageError, about
 from rlframe.runs.store import writing_output
 

@@ -7,7 +7,7 @@ that it was trained with. This module needs no torch, and `vec_wrappers` applies
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -291,6 +291,22 @@ def can_be_reshaped(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
     """Whether a reshape is harmless, unlike reading a channels-first image as channels-last."""
     ours, theirs = ([length for length in each if length != 1] for each in (shape, declared))
     return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
+
+
+# Observations as named columns, as buffers and datasets hold them
+
+OBSERVATIONS = ("observations", "next_observations")
+
+
+def column_name(field: str, key: str | None) -> str:
+    return field if key is None else f"{field}/{key}"
+
+
+def as_columns(field: str, value: Any) -> dict[str, Any]:
+    """Flattens a value that may be a dict into entries named `field` or `field/<key>`."""
+    if isinstance(value, Mapping):
+        return {column_name(field, key): part for key, part in value.items()}
+    return {field: value}
 
 
 # Discrete spaces that do not start at 0

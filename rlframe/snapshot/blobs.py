@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
+from rlframe.config import secrets
 from rlframe.snapshot.contents import Kind, kind_of
 
 LEAST_BYTES = 1 << 14
@@ -195,9 +196,10 @@ class _ChunkPickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         cls: Any = type(value)
-        if cls in _IMMUTABLE or _is_number_or_record(cls):
+        is_secret = cls is str and secrets.conceal_for_resume(value) != value  # the main pickle hides it
+        if (cls in _IMMUTABLE and not is_secret) or _is_number_or_record(cls):
             return None
-        if _is_plain_data(value) and not self._is_external(value):
+        if not is_secret and _is_plain_data(value) and not self._is_external(value):
             self.mutables[id(value)] = value
             if cls.__dictoffset__:
                 self.mutables[id(vars(value))] = vars(value)

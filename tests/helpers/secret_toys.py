@@ -32,6 +32,8 @@ class HeaderWalk(TokenWalk):
 
     def step(self, action):
         self.header = f"Bearer {self.token}"
+        self.requests = getattr(self, "requests", None) or [(self.header, n) for n in range(5_000)]
+        assert TOKEN in self.requests[-1][0]
         return super().step(action)
 
 

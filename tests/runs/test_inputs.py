@@ -137,6 +137,14 @@ def test_what_does_not_reach_the_run_makes_no_new_one():
     assert run(overrides[1], overrides[0], "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=0") == first
 
 
+def test_clearing_a_scratch_folder_does_not_hide_a_data_file_of_the_same_name():
+    scratch = "open((folder := tempfile.mkdtemp()) + '/r.txt', 'w').close()\nshutil.rmtree(folder)"
+    write_env(f"import shutil, tempfile\n{scratch}\nreturn {FROM_FILE}")
+    for reward in (1, 2):
+        write("r.txt", str(reward))
+        assert reward_of(run()) == reward
+
+
 def test_a_new_file_counts_in_a_folder_of_data_and_not_in_one_of_outputs():
     write_env("""
         import glob

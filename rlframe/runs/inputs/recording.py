@@ -357,6 +357,8 @@ def _report(
     match event:
         case "open" if arguments[2] & _CREATING:
             access = "write"
+        case "open" if arguments[1] is None and not os.path.isfile(arguments[0]):  # noqa: PTH113
+            return  # os.open of a folder, whose name may be relative to another open folder
         case "open" if arguments[2] & os.O_RDWR:
             access = "read and write"
         case "sqlite3.connect":

@@ -5,36 +5,31 @@
 `GradientUpdates` turns losses into optimiser steps and `train/*` scalars.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import io
+import pickle
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import cloudpickle
+import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from torch.optim import Optimizer
 
-from rlframe.algos.patches import replaced_on_instance
+from rlframe.algos.patches import is_library_code, is_patched, replaced_on_instance
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
 from rlframe.errors import UsageError
 
 if TYPE_CHECKING:
     from rlframe.algos.fast import Engine
-
-import io
-import pickle
-import sys
-import threading
-from collections import defaultdict
-from collections.abc import Collection
-
-import cloudpickle
-import numpy as np
-import torch as th
-from torch.optim import Optimizer
-
-from rlframe.algos.patches import is_library_code, is_patched
 
 
 class StopLearning(Exception):

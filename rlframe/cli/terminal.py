@@ -1,5 +1,6 @@
 """The terminal: messages, errors, the progress bar, and argument types that several verbs share."""
 
+import argparse
 import logging
 import os
 import select
@@ -7,7 +8,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlframe.config.secrets import conceal
@@ -17,10 +19,6 @@ from rlframe.system.output import ignoring_output_errors
 
 if TYPE_CHECKING:
     from rlframe.runs.status import Status
-
-import argparse
-from contextlib import suppress
-from pathlib import Path
 
 
 class _Printer(logging.Handler):

@@ -50,7 +50,7 @@ def estimate_from_buffer(normalizer: VecNormalize, buffer: ReplayBuffer) -> None
     add_to_statistics(normalizer, Dataset(columns | {"rewards": rewards.T.ravel()}, dones.T.ravel() != 0))
 
 
-class _Placeholder:
+class Placeholder:
     """Stands in for a space or a generator, which an older gym or NumPy may have pickled."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +60,7 @@ class _Placeholder:
         pass
 
     @classmethod
-    def _generator_ctor(cls, *args: Any) -> "_Placeholder":
+    def _generator_ctor(cls, *args: Any) -> "Placeholder":
         """gym 0.22 to 0.25 pickled their generators as a call of this method."""
         return cls()
 
@@ -68,9 +68,9 @@ class _Placeholder:
 class _StatisticsUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith(("gym.", "gymnasium.spaces", "gymnasium.utils", "numpy.random")):
-            return _Placeholder
+            return Placeholder
         if module.startswith(("stable_baselines.", "torchy_baselines.")):  # SB3's forerunners
-            return {"RunningMeanStd": RunningMeanStd, "VecNormalize": VecNormalize}.get(name, _Placeholder)
+            return {"RunningMeanStd": RunningMeanStd, "VecNormalize": VecNormalize}.get(name, Placeholder)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return super().find_class(module, name)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from rlframe.config.schema import EnvSettings
 from rlframe.config.sources import statistics_of
+from rlframe.datasets.vec_normalize import Placeholder
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.spaces import Spaces, parts_of
 from rlframe.envs.trials import random_episodes
@@ -56,27 +57,12 @@ def spaces_if_readable(zip_file: Path) -> Spaces | None:
         return None
 
 
-class _Discarded:
-    """Replaces a space's random generator, which another version of NumPy or gym may have pickled."""
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-    @classmethod
-    def _generator_ctor(cls, *args: Any) -> "_Discarded":
-        """The function that pickles from gym 0.22 to 0.25 call to rebuild a generator."""
-        return cls()
-
-
 class _Unpickler(pickle.Unpickler):
     """Reads the old gym's spaces as Gymnasium's, which accept the same pickled state."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith(("numpy.random", "gym.utils.seeding", "gymnasium.utils.seeding")):
-            return _Discarded
+            return Placeholder
         if module.startswith("gym.spaces"):
             module = "gymnasium" + module.removeprefix("gym")
         return super().find_class(module, name)

@@ -51,6 +51,7 @@ def test_a_run_trains_inside_its_job_and_keeps_hydras_files(train):
     assert not (train(*PPO, *WALK, "hydra.output_subdir=null") / ".hydra").exists()
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_has_its_own_config_variables_and_outcome(start, tmp_path):
     lengths = ["+length=7,none", "+hydra.job.env_set.WALK_LENGTH=${length}", "seed=${hydra:job.num}"]
     output = finish(start("-m", *PPO, LICENSED[0], *lengths, RECORDER), code=1)

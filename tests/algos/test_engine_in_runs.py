@@ -11,6 +11,7 @@ from rlframe.envs.vec_wrappers import has_images
 from rlframe.training.build import build
 
 
+@pytest.mark.slow
 def test_falling_back_is_logged_and_recorded_and_survives_a_resume(train, interrupt, capsys):
     overrides = [*CASES["leaves-the-engine"], INTERRUPTIBLE]
     calm = train(*overrides, out="calm")
@@ -24,6 +25,7 @@ def test_falling_back_is_logged_and_recorded_and_survives_a_resume(train, interr
     assert status(resumed)["exact"] and not differences(resumed, calm)
 
 
+@pytest.mark.slow
 def test_weights_that_were_shared_keep_the_engine_out_after_a_resume(train, interrupt):
     overrides = [*CASES["ppo"], "+callbacks.mine._target_=toy_learners.SharesWeights", INTERRUPTIBLE]
     interrupt(200, *overrides)
@@ -31,6 +33,7 @@ def test_weights_that_were_shared_keep_the_engine_out_after_a_resume(train, inte
     assert status(resumed)["exact"] and not differences(resumed, train(*overrides, out="calm"))
 
 
+@pytest.mark.slow
 def test_wide_networks_take_the_cores_of_the_run_and_end_with_the_same_bits(train, monkeypatch, capsys):
     runs = []
     for cores in (1, 3):

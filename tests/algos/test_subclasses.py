@@ -14,6 +14,7 @@ import rlframe
 MINE, TARGET = "+callbacks.mine._target_=own_algorithms", "algo._target_=own_algorithms"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 7])
 def test_an_overridden_on_step_runs_at_each_step_and_the_run_stays_fast(n, train, capsys):
     run = train(*DQN, *DISCRETE, f"{TARGET}.CountsSteps", f"env.n={n}")
@@ -22,6 +23,7 @@ def test_an_overridden_on_step_runs_at_each_step_and_the_run_stays_fast(n, train
     assert weights(run / "final") == weights(train(*DQN, *DISCRETE, f"env.n={n}") / "final")
 
 
+@pytest.mark.slow
 def test_an_on_step_that_replaces_sb3s_is_alone_in_updating_the_target(train):
     runs = [
         train(*DQN, *DISCRETE, f"{TARGET}.OwnTargets", f"algo.target_update_interval={k}") for k in (29, 30)
@@ -49,11 +51,13 @@ def test_a_patched_collect_rollouts_keeps_the_boundaries_and_the_replay_ratio(tr
     assert [row["time/total_timesteps"] for row in progress(run)][:2] == ["42", "84"]
 
 
+@pytest.mark.slow
 def test_an_attribute_with_the_name_of_a_loss_does_no_harm(train):
     runs = [train(*SAC, *WALK, "engine=sb3", *mine) for mine in ([], [f"{MINE}.KeepsALoss"])]
     assert weights(runs[0] / "final") == weights(runs[1] / "final")
 
 
+@pytest.mark.slow
 def test_the_boundary_comes_before_an_override_of_collect_rollouts(train, interrupt):
     overrides = [*PPO, *WALK, f"{TARGET}.CountsRollouts", INTERRUPTIBLE]
     interrupt(200, *overrides)
@@ -89,6 +93,7 @@ def add_documented_algorithm(tmp_path, monkeypatch):
     return add
 
 
+@pytest.mark.slow
 def test_the_documented_algorithm_takes_one_python_file_and_one_yaml_file(
     add_documented_algorithm, train, interrupt, capsys
 ):
@@ -106,6 +111,7 @@ def test_the_documented_algorithm_takes_one_python_file_and_one_yaml_file(
     assert status(resumed)["exact"] and not differences(resumed, calm)
 
 
+@pytest.mark.slow
 def test_an_off_policy_algorithm_with_no_parent_and_a_key_of_its_own_takes_two_files(
     add_documented_algorithm, train, interrupt
 ):

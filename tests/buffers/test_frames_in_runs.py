@@ -41,7 +41,7 @@ def disk(run):
     return sum(file.stat().st_size for file in run.glob("buffer/*"))
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -59,6 +59,7 @@ def test_both_storages_learn_the_same_under_one_hash(overrides, train):
     assert float(progress(frames)[-1]["buffer/bytes"]) < float(progress(whole)[-1]["buffer/bytes"]) / 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [("plain", "auto"), ("frames", "plain")])
 def test_the_storage_may_change_at_a_resume(first, then, train, interrupt):
     expected = outcome(train(*RUN, INTERRUPTIBLE, out="whole"))
@@ -83,6 +84,7 @@ def test_rows_that_a_failed_sync_has_lost_are_written_again(train, monkeypatch):
     assert not failures and len(buffer_rows(RunFolder(run), last_checkpoint(run))) == 50
 
 
+@pytest.mark.slow
 def test_damage_costs_only_some_rows(train, interrupt):
     run = interrupt(250, *RUN, *BARE, INTERRUPTIBLE, "callbacks.checkpoint.keep=1")
     (run / "buffer" / read_index(last_checkpoint(run)).segments[3].file).write_bytes(b"")
@@ -130,6 +132,7 @@ def test_stock_sb3_reads_a_buffer_that_a_callback_saves(train):
     assert b"rlframe" not in content and pickle.loads(content).observations.shape == (67, 3, 3, 36, 36)
 
 
+@pytest.mark.slow
 def test_a_buffer_that_a_callback_loads_in_mid_run_is_the_one_that_is_saved(train, interrupt):
     own = [*RUN, "+callbacks.mine._target_=toy_learners.ReloadsItsBuffer", INTERRUPTIBLE]
     interrupt(120, *own, *BARE)
@@ -137,6 +140,7 @@ def test_a_buffer_that_a_callback_loads_in_mid_run_is_the_one_that_is_saved(trai
     assert outcome(run) == outcome(train(*RUN, out="undisturbed")) and status(run)["exact"]
 
 
+@pytest.mark.slow
 def test_a_buffer_far_beyond_plain_memory_starts(train):
     run = train(*RUN, "env.kwargs.shape=[200,200,3]", "buffer.size=1e6", "total_timesteps=30")
     assert status(run)["buffer_capacity"] == 999_999
@@ -144,6 +148,7 @@ def test_a_buffer_far_beyond_plain_memory_starts(train):
         train(*RUN, "env.kwargs.shape=[200,200,3]", "buffer.size=1e8", PLAIN)
 
 
+@pytest.mark.slow
 def test_a_buffer_that_outgrows_memory_warns_and_stops_with_a_checkpoint(
     train, monkeypatch, tmp_path, caplog
 ):
@@ -167,6 +172,7 @@ def test_a_buffer_that_outgrows_memory_warns_and_stops_with_a_checkpoint(
     assert status(train(*noise))["exact"]
 
 
+@pytest.mark.slow
 def test_a_class_with_row_attributes_is_saved_by_rows_and_may_hold_frames(train):
     own = [*RUN, "buffer._target_=toy_learners.Prioritised"]
     frames, whole = train(*own, "buffer.storage=frames"), train(*own, out="plain")

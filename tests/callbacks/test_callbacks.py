@@ -34,7 +34,7 @@ def episode_return(agent, seed, episode):
     return total
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["sac-sde", "dqn", "global-generators"])
 def test_observers_never_change_what_is_learned(case, train):
     quiet = [override for override in CASES[case] if not override.startswith("callbacks.")]
@@ -52,7 +52,7 @@ def test_evaluation_shares_no_state_with_training(case, start, tmp_path):
     assert weights(only_run(tmp_path / "seldom") / "final") == weights(only_run(tmp_path / "often") / "final")
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [

@@ -15,6 +15,7 @@ OFTEN, SELDOM = ["log_every=1", "callbacks.eval.every=45"], ["log_every=9999", "
 SAC = ["algo=sac", "algo.batch_size=8", "algo.train_freq=10", "algo.gradient_steps=1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "algorithm", "arguments"),
     [
@@ -35,6 +36,7 @@ def test_a_callback_finds_in_the_logger_what_it_finds_in_sb3(
         assert progress(run)[-1]["train/learning_rate"] and progress(run)[-1]["eval/mean_reward"]
 
 
+@pytest.mark.slow
 def test_a_callback_finds_the_same_after_a_resume(train, interrupt):
     overrides = [*PPO, *WALK, READS, INTERRUPTIBLE]
     interrupt(200, *overrides)
@@ -42,6 +44,7 @@ def test_a_callback_finds_the_same_after_a_resume(train, interrupt):
     assert status(resumed)["exact"] and not differences(resumed, train(*overrides, out="calm"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mine",
     ["algo._target_=own_algorithms.Optimistic", "+callbacks.mine._target_=own_algorithms.PatchesPredict"],

@@ -117,7 +117,7 @@ def test_a_changed_reduction_is_not_mixed_with_the_old_one(train, interrupt, cap
     assert "finished without env.metrics.cost=max" in capsys.readouterr().err
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "says"),
     [

@@ -28,6 +28,7 @@ def test_the_k_best_are_kept_through_a_kill(start, train):
     assert rlframe.load(run, ranked[2]).model.num_timesteps == ranked[2]
 
 
+@pytest.mark.slow
 def test_ranking_by_success_rate(train):
     by_success = ["callbacks.best_model.metric=success_rate", "callbacks.eval.episodes=9"]
     run = train(*SAC, *WALK, *by_success, "algo.learning_rate=0.05", "callbacks.eval.every=53")

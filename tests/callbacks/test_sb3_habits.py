@@ -70,6 +70,7 @@ def test_monitors_methods_answer_as_a_real_monitor_does_also_after_a_resume(trai
         assert rewards and by_method == of_env == pytest.approx(rewards, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_users_monitor_keeps_its_keywords_and_its_file(train):
     seen().clear()
     monitor = f"env.wrappers=[{{_target_:{MONITOR},info_keywords:[cost]}}]"

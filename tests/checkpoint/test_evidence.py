@@ -21,6 +21,7 @@ from rlframe.snapshot.contents import Items
 HIDDEN = "+callbacks.mine._target_=toy_learners.CountsInTheEnvironment"
 
 
+@pytest.mark.slow
 def test_status_says_how_much_a_resume_verified(start, train):
     assert start(*SAC, *WALK, kill_at=("step", 270)).wait() == -signal.SIGKILL
     verified = status(train(*SAC, *WALK))["verified"]

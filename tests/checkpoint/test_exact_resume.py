@@ -6,7 +6,7 @@ import pytest
 from cases import CASES
 from comparing import differences, only_run, status
 
-QUICK = ("sac-her", "class-state", "lazy-network")
+QUICK = ("sac-her", "class-state")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def megabytes(*paths):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_a_late_table_and_a_history_are_written_once(workers, interrupt, train):
     case = [*HOARDER, f"env.workers={workers}", "env.restore=snapshot", "callbacks.checkpoint.keep=all"]
     interrupt(200, *case)

@@ -59,7 +59,7 @@ def case(name):
         ("AddsCallback", "the ConvertCallback that AddsCallback.learn adds"),
     ],
 )
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_state_in_learn_is_named_in_advance_and_after_a_resume(name, reason, interrupt, train, capsys):
     assert status(interrupt(150, *case(name)))["exact"]
     assert capsys.readouterr().err.count(f"No checkpoint can hold {reason}") == 1

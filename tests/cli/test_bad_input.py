@@ -102,6 +102,7 @@ def test_a_missing_extra_gives_the_install_command(env_id, module, extra, monkey
         rlframe.train(["algo=ppo", f"env.id={env_id}"])
 
 
+@pytest.mark.slow
 def test_bad_input_on_resume_leaves_the_run_as_it_was(interrupt, train):
     case = [*SAC, *WALK, "+callbacks.signal._target_=toy_learners.SignalAt"]
     run = interrupt(100, *case)

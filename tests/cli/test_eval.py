@@ -30,7 +30,7 @@ def best(run):
     return json.loads((run / "best/best.json").read_text())
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     ["ingredients.Mixed env.kwargs.ingredients=[ClassCounter,ModuleState,GlobalGenerators]", "Pendulum-v1"],
@@ -43,6 +43,7 @@ def test_the_scores_do_not_depend_on_how_many_envs_play_at_once(env, train, eval
     assert one == three == all_at_once and len(set(one)) == 7
 
 
+@pytest.mark.slow
 def test_eval_scores_fresh_episodes_with_the_models_own_statistics(train, evaluate):
     run = train(*CASES["ppo"])
     result = evaluate(run, "--episodes", 25, "--save")

@@ -40,6 +40,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
+@pytest.mark.slow
 def test_status_tells_the_truth_about_every_folder(interrupt, train, tmp_path):
     stopped = interrupt(200, *PPO, *WALK, INTERRUPTIBLE)
     train(*PPO, *WALK, INTERRUPTIBLE, "seed=10", "name=[red]\x1b[2Jx")

@@ -93,6 +93,7 @@ def test_every_way_from_a_variable_into_the_settings_gives_a_placeholder(overrid
     assert TOKEN in str(revealed(job.settings).to_dict())
 
 
+@pytest.mark.slow
 def test_a_saved_model_holds_no_secret_of_its_networks(train, tmp_path):
     extractor = "+algo.policy_kwargs.features_extractor_"
     own = [f"{extractor}class=secret_toys.TokenExtractor", f"{extractor}kwargs.token=${{oc.env:TOKEN}}"]
@@ -112,6 +113,7 @@ def test_wandb_gets_its_project_and_no_other_secret(train, tmp_path, monkeypatch
     assert leaks(tmp_path) == [] and leaks(run / "wandb", "my-project")
 
 
+@pytest.mark.slow
 def test_a_callback_gets_its_secret_back_from_a_checkpoint_that_lacks_it(interrupt, train, tmp_path):
     own = ["+callbacks.mine._target_=secret_toys.TokenCallback", "+callbacks.mine.token=${oc.env:TOKEN}"]
     run = interrupt(100, *CASE, FROM_THE_SHELL, INTERRUPTIBLE, *own)
@@ -171,6 +173,7 @@ def test_an_error_that_quotes_a_variable_leaves_no_trace_of_it(source, train, tm
     assert {stat.S_IMODE(file.stat().st_mode) for file in holders} == ({0o600} if source == TYPED else set())
 
 
+@pytest.mark.slow
 def test_a_run_that_holds_the_text_itself_keeps_its_id(interrupt, train):
     """As every run of format 1 or 2 does."""
     run = interrupt(100, *CASE, INTERRUPTIBLE, f"env.kwargs.token={TOKEN}")
@@ -181,6 +184,7 @@ def test_a_run_that_holds_the_text_itself_keeps_its_id(interrupt, train):
     assert rlframe.load(run).make_env().unwrapped.token == TOKEN
 
 
+@pytest.mark.slow
 def test_a_source_may_lie_under_a_variable(train, monkeypatch):
     monkeypatch.setenv("FIRST", first := str(train(*PPO, *WALK, "total_timesteps=48", out="elsewhere")))
     run = train(*PPO, *WALK, "total_timesteps=96", "continue_from=${oc.env:FIRST}")
@@ -221,6 +225,7 @@ def test_env_pkl_leaves_out_a_credential_that_a_global_holds(monkeypatch):
     assert rlframe.load(run).make_env().unwrapped.token == TOKEN
 
 
+@pytest.mark.slow
 def test_an_env_in_a_worker_is_saved_without_the_secret(interrupt, train, tmp_path):
     case = [*CASE, INTERRUPTIBLE, FROM_THE_SHELL, "env.id=secret_toys.HeaderWalk"]
     case += ["env.workers=1", "env.restore=snapshot"]

@@ -50,6 +50,7 @@ def onnx_action(run, observation):
     return onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": observation[None]})[0][0]
 
 
+@pytest.mark.slow
 def test_a_model_reads_each_key_in_its_place_whatever_their_order(train, score):
     case = [*PPO, *BRIEF, "env.id=space_toys.Keyed"]
     run = train(*case)
@@ -74,6 +75,7 @@ def test_a_resumed_run_keeps_the_order_that_it_took_from_its_source(train, inter
     assert score(train(*case), "--model", "final") == pytest.approx(score(source), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_whole_number_actions_are_played_stored_and_exported_as_such(train):
     case = [*SAC, *WHOLE, *BRIEF, "total_timesteps=90"]
     run = train(*case)
@@ -111,6 +113,7 @@ def test_a_buffer_that_stock_sb3_made_for_whole_numbers_is_refused(train):
         train(*SAC, *WHOLE, "buffer.prefill=b.pkl")
 
 
+@pytest.mark.slow
 def test_a_gaussian_policy_starts_in_the_middle_of_far_bounds(train, score):
     run = train(*PPO, *BRIEF, "env.id=space_toys.Lever")
     action, _ = rlframe.load(run).predict(observation := np.float32([0.5, -0.5]))
@@ -225,6 +228,7 @@ def test_a_grid_of_choices_reaches_the_env_as_a_grid(binary, train, score):
     assert np.array_equal(onnx_action(run, observation), action)
 
 
+@pytest.mark.slow
 def test_a_mask_that_allows_nothing_fails_training_evaluation_and_predict(train, score):
     with pytest.raises(RunError, match="no action is legal"):
         train(*MASKED, "env.id=space_toys.Trap", out="failed")

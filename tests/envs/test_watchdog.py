@@ -19,6 +19,7 @@ FLAKY = [*PPO, "env.id=toys.FlakyWalk", "env.n=1", "total_timesteps=96", "callba
 HANGING = [*PPO, "env.id=toys.FaultyWalk", "env.kwargs.after=60", "callbacks.eval.every=999"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "workers", "env"),
     [
@@ -49,6 +50,7 @@ def test_a_hang_before_the_first_checkpoint_does_not_blame_the_callbacks(start):
     assert "It had not reached its first checkpoint" in command.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "faults"),
     [(0, ["hang", "raise"]), pytest.param(1, ["die", "hang", "raise"], marks=pytest.mark.slow)],

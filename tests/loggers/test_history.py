@@ -11,6 +11,7 @@ from rlframe.loggers.evaluations import Evaluations
 from rlframe.runs import store
 
 
+@pytest.mark.slow
 def test_a_clock_that_was_set_back_does_not_reorder_the_curve(interrupt, train, monkeypatch):
     interrupt(200, *PPO, *WALK, INTERRUPTIBLE)
     now = time.time

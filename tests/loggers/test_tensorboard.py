@@ -4,6 +4,7 @@ import io
 import json
 from urllib.request import Request, urlopen
 
+import pytest
 from cases import PPO, SAC, WALK
 from comparing import contents
 from PIL import Image
@@ -11,6 +12,7 @@ from processes import wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
+@pytest.mark.slow
 def test_the_hparams_tab_opens_on_what_was_set_and_on_the_scores(train, tmp_path):
     short = [*WALK, "total_timesteps=50"]
     for case in (PPO, SAC):
@@ -38,6 +40,7 @@ def test_the_hparams_tab_opens_on_what_was_set_and_on_the_scores(train, tmp_path
     assert len(groups) == 2 and all("total_timesteps=50" in group["hparams"]["swept"] for group in groups)
 
 
+@pytest.mark.slow
 def test_each_evaluation_leaves_a_video_and_nothing_else_changes(train):
     case = [*PPO, "env.id=toys.FilmedWalk", "total_timesteps=200"]
     recorded, plain = train(*case, "callbacks.eval.video=true"), train(*case, out="plain")

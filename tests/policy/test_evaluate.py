@@ -41,6 +41,7 @@ def evaluate(capsys):
     return evaluate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Rows", "Rows env.kwargs.advance=unseeded_reset", "vector_of_rows"])
 def test_each_episode_plays_another_row_and_eval_plays_later_ones(env, train, evaluate):
     run = train(*PPO, *f"env.id=scored.{env}".split(), "total_timesteps=96", "callbacks.eval.every=48")
@@ -64,6 +65,7 @@ def test_rows_that_only_playing_advances_are_played_in_turn(train):
     assert evaluations(run) == [[0, 1, 2]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "expected"), [(["env.kwargs.max_episode_steps=70"], 70), ([], 4)])
 def test_max_steps_cuts_only_an_env_without_a_limit(limit, expected, train):
     run = train(*TICKS, "env.kwargs.length=null", "callbacks.eval.max_steps=4", *limit)
@@ -77,6 +79,7 @@ def test_the_default_max_steps_spares_a_limit_that_is_not_declared(train, monkey
     assert status(train(*TICKS, "env.kwargs.length=null"))["eval_return"] == 40
 
 
+@pytest.mark.slow
 def test_the_return_after_wrappers_is_logged_where_it_differs(train, evaluate):
     run = train(*TICKS, "env.kwargs.pay=0", "env.wrappers=[scored.PaysFive]")
     assert column(run, "eval/mean_reward") == column(run, "rollout/ep_rew_mean") == [(48, 0)]
@@ -105,6 +108,7 @@ def test_the_return_after_wrappers_only_breaks_ties(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_from_a_model_scores_that_model_first(train):
     walk = [*SHORT, "env.id=toys.Walk"]
     source = train(*walk)
@@ -136,6 +140,7 @@ def test_an_eval_callback_inside_another_callback_leaves_the_runs_evaluations_al
     assert evaluations(run / "eval_callback") == [[2], [2]]
 
 
+@pytest.mark.slow
 def test_saved_scores_under_other_env_arguments_stay_apart(train, evaluate):
     run = train(*TICKS)
     for arguments in (
@@ -163,6 +168,7 @@ def test_a_model_promoted_under_other_env_arguments_keeps_a_comparable_score(tra
         )
 
 
+@pytest.mark.slow
 def test_a_model_that_meets_the_threshold_at_the_start_is_not_trained(train):
     source = train(*TICKS)
     stop = ["callbacks=[checkpoint,eval,best_model,early_stop]", "callbacks.early_stop.reward_threshold=6"]

@@ -35,7 +35,7 @@ def score(capsys):
     return score
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [[*PPO, WRAPPED], [*SAC, WRAPPED], [*PPO, "env.vec_wrappers=[space_toys.MyNormalize]"]]
 )

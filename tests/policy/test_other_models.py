@@ -35,6 +35,7 @@ def score(capsys):
     return score
 
 
+@pytest.mark.slow
 def test_a_copy_of_best_needs_nothing_else(train, score, tmp_path):
     run, observation = train(*ALGORITHMS["ppo"]), np.float32([0.3, -2])
     expected, action = score(run)["returns"], rlframe.load(run).predict(observation)[0]

@@ -113,6 +113,7 @@ def test_runs_that_were_scored_differently_are_never_averaged(train, tmp_path):
     assert labels_and_means("--score", "held-out") == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_held_out_scores_keep_apart_models_that_were_chosen_by_other_rules(train):
     case = [*CASE, "total_timesteps=96"]
     train(*case)
@@ -181,6 +182,7 @@ def test_a_legend_shows_only_enough_to_tell_groups_apart():
     assert " clip_range=lin_0.2 " in labels[1].full
 
 
+@pytest.mark.slow
 def test_without_evaluations_a_report_uses_the_training_return_and_says_so(train, tmp_path, capsys):
     run = train(*CASE)
     (run / "evaluations.npz").unlink()

@@ -81,6 +81,7 @@ def each_fault(original, scratch, act, way, stride):
         shutil.rmtree(folder.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("way", ["once", "from then on"])
 def test_a_resume_and_its_saves(way, stride, runs, tmp_path):
@@ -109,6 +110,7 @@ def test_a_prune(way, stride, runs, tmp_path):
         assert store.verify(folder.final) and store.verify(folder.best), fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("way", ["from then on", "killed"])
 def test_a_promote(way, stride, runs, tmp_path):
@@ -144,6 +146,7 @@ def test_half_a_second_of_read_errors_does_not_stop_a_resume(runs, tmp_path):
     assert len(faults.failed) > 1 and weights(folder.final) == weights(runs[1] / "final")
 
 
+@pytest.mark.slow
 def test_damaged_data_is_set_aside(interrupt, train):
     case = [*SAC, *WALK, INTERRUPTIBLE, "buffer.size=600"]
     run = interrupt(210, *case)

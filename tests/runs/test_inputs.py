@@ -137,6 +137,7 @@ def test_what_does_not_reach_the_run_makes_no_new_one():
     assert run(overrides[1], overrides[0], "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=0") == first
 
 
+@pytest.mark.slow
 def test_clearing_a_scratch_folder_does_not_hide_a_data_file_of_the_same_name():
     scratch = "open((folder := tempfile.mkdtemp()) + '/r.txt', 'w').close()\nshutil.rmtree(folder)"
     write_env(f"import shutil, tempfile\n{scratch}\nreturn {FROM_FILE}")
@@ -145,6 +146,7 @@ def test_clearing_a_scratch_folder_does_not_hide_a_data_file_of_the_same_name():
         assert reward_of(run()) == reward
 
 
+@pytest.mark.slow
 def test_a_new_file_counts_in_a_folder_of_data_and_not_in_one_of_outputs():
     write_env("""
         import glob
@@ -162,6 +164,7 @@ def test_a_new_file_counts_in_a_folder_of_data_and_not_in_one_of_outputs():
     assert reward_of(run("env.kwargs.logs=logs")) == 3
 
 
+@pytest.mark.slow
 def test_variables_and_the_order_of_a_mapping_are_inputs():
     write_env("import os\nreturn float(os.environ.get('R', 0)) + next(iter(self.options['stages'].values()))")
     stages = "env.kwargs.stages={easy:10,hard:20}"
@@ -171,6 +174,7 @@ def test_variables_and_the_order_of_a_mapping_are_inputs():
     assert [run(*command) for command in commands] == runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["1.0", None])
 def test_a_package_counts_by_its_version_or_else_by_its_code(version, monkeypatch):
     def install(reward, version):
@@ -189,6 +193,7 @@ def test_a_package_counts_by_its_version_or_else_by_its_code(version, monkeypatc
     assert reward_of(run()) == 22
 
 
+@pytest.mark.slow
 def test_an_edit_in_mid_run_reaches_neither_workers_nor_evaluation():
     editor = """
         from stable_baselines3.common.callbacks import BaseCallback
@@ -205,6 +210,7 @@ def test_an_edit_in_mid_run_reaches_neither_workers_nor_evaluation():
     assert reward_of(folder) == 1 and status(folder)["exact"]
 
 
+@pytest.mark.slow
 def test_data_that_changes_in_mid_run_is_never_taken_for_one_version():
     editor = """
         import os
@@ -235,6 +241,7 @@ def test_any_code_takes_a_finished_run_and_it_remembers():
     assert reward_of(run()) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["eval", "train"])
 def test_any_code_goes_on_inexactly_and_no_old_score_chooses_the_best(source, monkeypatch):
     overrides = [*LONGER, f"callbacks.best_model.source={source}"]
@@ -249,6 +256,7 @@ def test_any_code_goes_on_inexactly_and_no_old_score_chooses_the_best(source, mo
     assert run(*overrides) == old
 
 
+@pytest.mark.slow
 def test_resume_runs_the_stored_code_and_refuses_other_data(monkeypatch):
     write_env(f"return 1 + {FROM_FILE}")
     write("r.txt", 1)
@@ -270,6 +278,7 @@ def test_a_run_that_failed_at_once_gives_its_folder_to_the_mended_code():
     assert [run()] == [each.path for each in find_runs("outputs")]
 
 
+@pytest.mark.slow
 def test_a_twin_of_other_data_is_no_twin():
     write_env(f"return {NAMED} if self.options else 0")
     write("val.txt", 9)
@@ -280,6 +289,7 @@ def test_a_twin_of_other_data_is_no_twin():
     assert status(longer)["twin"] is None and best_reward_of(longer) == 1
 
 
+@pytest.mark.slow
 def test_continuing_from_another_version_of_a_run_is_another_run():
     sources = []
     for reward in (1, 2):
@@ -308,6 +318,7 @@ def test_a_moved_project_keeps_its_runs(monkeypatch, tmp_path):
     assert run().name == name
 
 
+@pytest.mark.slow
 def test_status_and_report_follow_the_same_rule(capsys):
     write_env("return 1")
     run("seed=0"), run("seed=1")

@@ -16,6 +16,7 @@ KEEPING = ["callbacks.checkpoint.keep=all", "callbacks.best_model.keep=9", "env.
 SHORT = [*PPO, *WALK, "total_timesteps=48"]
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_what_the_last_command_asked_to_keep(interrupt, train):
     run = interrupt(190, *CASE, *KEEPING, "callbacks.eval.every=48")
     assert train(*CASE, "callbacks.eval.every=48") == run
@@ -43,6 +44,7 @@ def test_a_sweep_keeps_the_stored_value_and_resume_can_change_it(interrupt, star
     assert len(RunFolder(resumed).checkpoint_steps()) == 2
 
 
+@pytest.mark.slow
 def test_a_run_with_progress_and_no_checkpoint_is_set_aside(interrupt, train):
     case = [*CASE, "~callbacks.checkpoint"]
     run = interrupt(190, *case)
@@ -56,12 +58,14 @@ def test_a_run_with_progress_and_no_checkpoint_is_set_aside(interrupt, train):
     assert [row["time/total_timesteps"] for row in progress(run)] == [str(n) for n in range(48, 289, 48)]
 
 
+@pytest.mark.slow
 def test_a_run_with_a_checkpoint_is_not_set_aside(interrupt, train):
     run = interrupt(190, *CASE)
     train(*CASE)
     assert list(run.parent.iterdir()) == [run] and differences(run, train(*CASE, out="undisturbed")) == []
 
 
+@pytest.mark.slow
 def test_restart_applies_once_in_a_slurm_job_whichever_attempt_reaches_it(train, monkeypatch):
     run = train(*SHORT)
     monkeypatch.setenv("PATH", "")  # so that no command of SLURM's runs
@@ -80,6 +84,7 @@ def test_a_finished_run_does_not_answer_for_another_evaluation(train):
     assert train(*SHORT) == run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extend", ["false", "true"])
 def test_a_twin_of_another_user_is_not_loaded(extend, train, monkeypatch, capsys):
     train(*SHORT)

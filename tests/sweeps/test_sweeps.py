@@ -80,7 +80,7 @@ def test_a_sweep_over_algorithms_takes_keys_that_the_default_one_lacks(start, tm
     ]
 
 
-@pytest.mark.slow_after(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
@@ -103,6 +103,7 @@ def test_bad_input_starts_nothing(arguments, says, start, tmp_path):
     assert not (tmp_path / "outputs").exists()
 
 
+@pytest.mark.slow
 def test_failing_jobs_neither_stop_nor_hide_the_others(start, tmp_path):
     faulty = ["env.id=toys.FaultyWalk", "env.kwargs.after=50", f"env.kwargs.cured={tmp_path}/cured"]
     sweep = ["-m", *PPO, *faulty, "env.kwargs.fault=die,raise,none"]

@@ -8,6 +8,7 @@ from rlframe.errors import UsageError
 from rlframe.system import resources
 
 
+@pytest.mark.slow
 def test_the_size_that_would_fit_a_slurm_allocation_does(monkeypatch, train):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "8000")
     with pytest.raises(UsageError, match="the SLURM allocation") as raised:

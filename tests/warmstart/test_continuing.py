@@ -42,7 +42,7 @@ def last_model(run):
     return load_from_zip_file(run / "final/model.zip")
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -189,6 +189,7 @@ def test_zoos_statistics_of_one_frame_serve_each_frame_of_a_stack(zoo_run, train
     assert first_means(train, "ppo/Walk-v0_1", "env.frame_stack=2") == [30, 40, 30, 40]
 
 
+@pytest.mark.slow
 def test_init_from_reads_the_statistics_of_older_agents(zoo_run, train):
     normalizer, file = zoo_run(), Path("ppo/Walk-v0_1/Walk-v0/vecnormalize.pkl")
     file.write_bytes(pickle.dumps(normalizer, protocol=2).replace(b"cgymnasium.spaces", b"cgym.spaces"))

@@ -92,7 +92,7 @@ def test_age_stops_at_the_capacity_once_the_prefill_is_overwritten(brief, demos)
     ]
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "env"),
     [
@@ -238,6 +238,7 @@ def test_a_source_edited_while_the_run_was_queued_is_refused(demos, tmp_path):
         run_job(job, RunFolder(tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_a_live_damaged_or_pruned_run_is_explained(brief):
     folder = RunFolder(brief(*SAC, *WALK))
     prefill = [*SAC, *WALK, f"buffer.prefill={folder}"]
@@ -272,6 +273,7 @@ def test_killed_before_its_first_step_is_stored_it_resumes_exactly_without_the_s
     assert differences(folder.path, undisturbed) == []
 
 
+@pytest.mark.slow
 def test_statistics_that_were_not_saved_are_estimated_from_the_buffer(train, interrupt):
     case = [
         *SAC,

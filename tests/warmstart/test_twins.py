@@ -44,6 +44,7 @@ def test_a_longer_run_from_its_twin_is_the_run_from_step_0(case, train):
     assert files(twin) == before and "of its shorter twin" in (longer / "train.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_best_model_that_the_twins_last_evaluation_displaced_comes_back(train):
     case = [*SAC, *WALK, TIES, "callbacks.eval.every=150", "callbacks.best_model.metric=success_rate"]
     twin = train(*case, SHORT)
@@ -56,7 +57,7 @@ def test_the_best_model_that_the_twins_last_evaluation_displaced_comes_back(trai
     assert json.loads((longer / "displaced/best.json").read_text())["step"] == 150
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "only_longer", "says"),
     [
@@ -80,6 +81,7 @@ def test_what_stands_in_the_way_is_named_and_extend_goes_on_all_the_same(case, o
     assert status(extended)["extended_from"] == [200] or not status(extended)["exact"]
 
 
+@pytest.mark.slow
 def test_an_env_that_does_not_come_back_sends_the_run_to_step_0(train):
     case = [*PPO, "env.id=toys.OpaqueUnrepeatableWalk"]
     train(*case, SHORT)
@@ -88,6 +90,7 @@ def test_an_env_that_does_not_come_back_sends_the_run_to_step_0(train):
     assert "not repeatable" in (longer / "train.log").read_text()
 
 
+@pytest.mark.slow
 def test_extending_makes_room_in_a_fraction_and_a_restart_takes_no_twin(train):
     case = ["algo=sac", "algo.learning_starts=50", "algo.batch_size=8", "algo.replay_ratio=0.1", *WALK]
     runs = [train(*case, "buffer=fraction", *more) for more in ([SHORT], ["extend=true"])]
@@ -134,6 +137,7 @@ def test_a_sweep_heeds_restart_and_says_what_a_finished_run_cannot_follow(train,
     assert again.wait() == 0 and "1 run finished without callbacks.best_model.mode=min, and" in again.output
 
 
+@pytest.mark.slow
 def test_a_buffer_that_saves_itself_goes_on_from_its_twin(train):
     case = [*SAC, *WALK, "buffer._target_=toy_learners.SavesItself"]
     train(*case, SHORT)
@@ -142,6 +146,7 @@ def test_a_buffer_that_saves_itself_goes_on_from_its_twin(train):
     assert weights(longer / "final") == weights(train(*case, out="alone") / "final")
 
 
+@pytest.mark.slow
 def test_an_evaluated_best_model_does_not_compete_with_training_returns(train):
     case = [*PPO, *WALK, "env.eval_kwargs.length=1"]  # whose returns no training episode can reach
     twin = train(*case, SHORT)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 WORKER_NOTE = "In the env worker:\n"
-_LIBRARIES = (
+_FRAMEWORK_PACKAGES = (
     "hydra",
     "omegaconf",
     "stable_baselines3",
@@ -111,7 +111,7 @@ def users_traceback(error: BaseException) -> str | None:
 def _is_in_a_library(frame: traceback.FrameSummary) -> bool:
     _, is_installed, inside = frame.filename.rpartition("-packages/")
     if is_installed:
-        return inside.partition("/")[0] in _LIBRARIES
+        return inside.partition("/")[0] in _FRAMEWORK_PACKAGES
     return frame.filename.startswith("<frozen") or _is_in(frame, Path(sysconfig.get_path("stdlib")))
 
 

@@ -48,7 +48,14 @@ from rlframe.config.targets import check_arguments, instantiate_within, locate
 from rlframe.errors import UsageError
 from rlframe.system.resources import MAX_DEFAULT_THREADS, usable_cpus
 
-_LIBRARIES = ("stable_baselines3", "sb3_contrib", "torch", "numpy", "gymnasium", "rlframe")
+_PACKAGES_THAT_CHECK_ARGUMENTS = (
+    "stable_baselines3",
+    "sb3_contrib",
+    "torch",
+    "numpy",
+    "gymnasium",
+    "rlframe",
+)
 
 
 @dataclass(frozen=True)
@@ -237,7 +244,9 @@ def _sb3_errors_as_usage_errors(algorithm: type) -> Iterator[None]:
         yield
     except (AssertionError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if not all(module.partition(".")[0] in (*_LIBRARIES, "contextlib") for module in modules):
+        if not all(
+            module.partition(".")[0] in (*_PACKAGES_THAT_CHECK_ARGUMENTS, "contextlib") for module in modules
+        ):
             raise
         reason = f"{error} is not an option" if isinstance(error, KeyError) else str(error).strip()
         raise UsageError(f"algo: {algorithm.__name__} rejects these settings: {reason}") from None

@@ -20,9 +20,9 @@ _EPISODES_BETWEEN_DUMPS = 4  # the default `log_interval` of SB3's off-policy al
 class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
     """The base of algorithms with a replay buffer. A subclass writes `gradient_step`.
 
-    SB3's `learn` alternates between `collect_rollouts` and `train(self.gradient_steps)`. In a run,
-    `after_collection` works out `gradient_steps` anew each time, so that `algo.replay_ratio` may be a
-    fraction.
+    SB3's `learn` alternates between `collect_rollouts` and `train(self.gradient_steps)`. Where
+    `algo.replay_ratio` gives a fraction of an update for each collection, or collections vary in length,
+    `after_collection` works out `gradient_steps` anew each time.
     """
 
     off_policy = True
@@ -35,7 +35,7 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
         """Makes exactly `gradient_steps` updates."""
         if self.fast_engine and self.fast_engine.train(gradient_steps, batch_size):
             return None
-        if self._must_use_sb3_train(super().train):
+        if self._must_use_sb3_train(super().train):  # the next in the MRO, such as sb3.SAC.train
             return super().train(gradient_steps=gradient_steps, batch_size=batch_size)
         assert self.replay_buffer is not None
         with self._training():

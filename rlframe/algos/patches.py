@@ -11,7 +11,7 @@ from typing import Any
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
-_LIBRARIES = {"rlframe", "stable_baselines3", "sb3_contrib", "torch"}
+_STOCK_PACKAGES = {"rlframe", "stable_baselines3", "sb3_contrib", "torch"}
 # fmt: off
 _COMPUTING_METHODS = (
     "forward", "forward_actor", "forward_critic", "q1_forward", "extract_features", "obs_to_tensor",
@@ -38,7 +38,7 @@ def is_library_code(function: Any) -> bool:
     function = getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
         return isinstance(function, types.BuiltinFunctionType)
-    if function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+    if function.__globals__.get("__name__", "").partition(".")[0] not in _STOCK_PACKAGES:
         return False
     return not hasattr(function, "__wrapped__") or is_library_code(function.__wrapped__)
 

@@ -93,6 +93,7 @@ class TargetCritics(EntropyBonus):
     batch_norm_stats_target: list[th.Tensor]
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
+        """SB3 steps the entropy coefficient first but uses its old value, which equals stepping it last."""
         if self.use_sde:
             self.actor.reset_noise()
         self.record_train("ent_coef", self.current_ent_coef())

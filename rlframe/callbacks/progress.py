@@ -13,6 +13,10 @@ from rlframe.checkpoint.model import recent_returns, refuse_if_diverged, update_
 from rlframe.checkpoint.run import Run
 from rlframe.runs.status import OnProgress, Status
 
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN = {"refresh": 0.2, "status": 1.0, "line": 10.0}
+
 
 class Scalars:
     """Writes a row of scalars every `log_every` transitions.
@@ -49,11 +53,6 @@ class Scalars:
             model.logger.record("rollout/ep_wrapped_rew_mean", wrapped)
         for name, mean in history.recent_metrics().items():
             model.logger.record(f"rollout/{name}", mean)
-
-
-log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN = {"refresh": 0.2, "status": 1.0, "line": 10.0}
 
 
 class Progress:

@@ -63,7 +63,7 @@ class UserCallbacks(CallbackList):
         return should_continue
 
 
-_LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "rlframe.")
+_MODULES_WITH_STOCK_LEARN = ("stable_baselines3.", "sb3_contrib.", "rlframe.")
 _FIX_FOR_A_LOOP = "Keep such state on self, and override train or collect_rollouts in place of learn"
 
 
@@ -82,7 +82,7 @@ class CustomLearnCheck(BaseCallback):
     def _on_training_start(self) -> None:
         learn, self._starts = f"{type(self.model).__name__}.learn", self._starts + 1
         # `globals` and `locals` belong to the `learn` method that runs the training loop.
-        if not str(self.globals.get("__name__")).startswith(_LIBRARIES):
+        if not str(self.globals.get("__name__")).startswith(_MODULES_WITH_STOCK_LEARN):
             self._run.note_unsaved(f"the local variables of {learn}", _FIX_FOR_A_LOOP)
         elif self._starts > 1:
             self._run.note_unsaved(f"how often {learn} has called SB3's", _FIX_FOR_A_LOOP)

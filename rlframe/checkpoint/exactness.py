@@ -79,8 +79,9 @@ class Exactness:
             self.digests.expect(verified)
             self._unproven = [*unproven, UNPROVEN_ON_A_GPU] if is_on_gpu else unproven
 
-    def at_boundary(self) -> None:
-        if problem := self.digests.at_boundary():
+    def check_digests(self) -> None:
+        """Call it at every boundary. It settles the doubts about a resume, one way or the other."""
+        if problem := self.digests.check_or_record():
             self._mark_inexact([*self._unproven, problem])
             self._unproven = []
         elif self._unproven and not self.digests.has_more_to_match:
@@ -88,9 +89,12 @@ class Exactness:
                 self._mark_inexact(self._unproven)
             self._unproven = []
 
+    def add_reasons(self, reasons: list[str]) -> None:
+        self.inexact_reasons += [reason for reason in reasons if reason not in self.inexact_reasons]
+
     def _mark_inexact(self, reasons: list[str]) -> None:
         log.warning(f"This resume is not exact: {'; '.join(reasons)}.")
-        self.inexact_reasons += [reason for reason in reasons if reason not in self.inexact_reasons]
+        self.add_reasons(reasons)
 
 
 class WeightDigests:
@@ -133,7 +137,7 @@ class WeightDigests:
         else:
             self._file.unlink(missing_ok=True)
 
-    def at_boundary(self, *, always: bool = False) -> str | None:
+    def check_or_record(self, *, always: bool = False) -> str | None:
         """Checks or records a digest, if one is due. Returns the reason if the check fails."""
         if self._expected:
             step = self._model.num_timesteps

@@ -55,7 +55,7 @@ class Run(Parts):
     stopped_by_callback: bool = False
     """Whether the run ended in the middle of a collection. No longer run can then start from its end."""
     engine_fallbacks: dict[str, int] = field(default_factory=dict)
-    """Each reason for which SB3 has stood in for the fast engine, with the first step of that."""
+    """Each reason for which torch has stood in for the fast engine, with the first step of that."""
     twin: Origin | None = None
     """The shorter run from whose end this one started, if any."""
     extended_from: list[int] = field(default_factory=list)
@@ -79,4 +79,4 @@ class Run(Parts):
     def _note_fallback(self, reason: str) -> None:
         if reason not in self.engine_fallbacks:
             step = self.engine_fallbacks[reason] = self.model.num_timesteps
-            log.warning(f"From step {step:,}, SB3's slower code stands in for the fast engine: {reason}.")
+            log.warning(f"From step {step:,}, slower torch code stands in for the fast engine: {reason}.")

@@ -71,13 +71,16 @@ class RunState:
         *,
         load_buffer: LoadBuffer,
         edits: list[str],
-        with_constants: bool,
+        restore_unchanged: bool,
     ) -> None:
         """Restores every part from `checkpoint`, and tells `run.exactness` what could not be restored.
 
         `check_stop` may raise to abandon a long replay of the envs. `edits` are the changes to code and data
-        since the checkpoint, which `any_code=true` has allowed. `with_constants` also loads those attributes
-        of the user's objects that training has never changed.
+        since the checkpoint, which `any_code=true` has allowed. `restore_unchanged` also loads those
+        attributes of the user's objects that training has never changed.
+
+        The envs come first, so that nothing that a replay does to shared objects outlasts the learner's load.
+        The weights follow the learner, which may replace networks and optimisers.
         """
         run, changed = self.run, changed_conditions(checkpoint.conditions, self.run.conditions) + edits
         self._writer.resume(checkpoint.saved)
@@ -85,9 +88,9 @@ class RunState:
         restorer = self.env_restorer(check_stop)
         envs = self.load_envs(checkpoint, restorer, has_changed=bool(changed))
         # After an edit, the initial values of the new code win over saved ones that training never changed.
-        with_constants &= not edits
+        restore_unchanged &= not edits
         problems += self.learner.load_state_dict(
-            checkpoint.state["learner"], lambda part, attribute, has_changed: has_changed or with_constants
+            checkpoint.state["learner"], lambda part, attribute, has_changed: has_changed or restore_unchanged
         )
         self._load_weights(checkpoint)
         self._load_history(checkpoint.state)

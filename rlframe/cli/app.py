@@ -33,7 +33,7 @@ from rlframe.sweeps.job import Submitter, current_assignment
 from rlframe.sweeps.plan import refuse_minimising
 from rlframe.system.output import ignoring_output_errors
 from rlframe.system.resources import holding_a_slot
-from rlframe.training.run import run_job
+from rlframe.training.lifecycle import run_job
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,8 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
                 check_sweep(parse(typed, hydra.config_loader))
             refuse_minimising(config.hydra.sweeper, typed)
             if _needs_hydra_logging(config):
-                overrides.insert(
-                    1, "hydra/hydra_logging=default"
-                )  # before the user's overrides, which take precedence
+                # Before the user's overrides, which take precedence.
+                overrides.insert(1, "hydra/hydra_logging=default")
             task = Task(project=None if _has_own_sweeper(config) else _read_project(config))
             hydra.multirun(config_name, task, [*overrides, *corrections, "hydra.mode=MULTIRUN"])
             return None
@@ -62,7 +61,7 @@ def launch(hydra: Hydra, config_name: str, overrides: Sequence[str], *, multirun
             if corrections or first_job(overrides) != overrides:
                 config = hydra.compose_config(config_name, [*overrides, *corrections], RunMode.RUN)
             config.hydra.mode = RunMode.RUN
-            folder = _folder_of(config)
+            folder = _folder_of(config)  # an early check; `train_config` finds the run for good
         with leaving_no_empty_folder(folder):
             run_alone(hydra, config, task := Task())
         return task.last_run
@@ -118,10 +117,10 @@ def _wait_if_held(folder: RunFolder) -> bool:
     return holder is not None
 
 
-def _read_project(first_job: DictConfig) -> Project:
+def _read_project(config: DictConfig) -> Project:
     project = Project.at(Path.cwd())
     with suppress(UsageError):  # the sweeper may yet fill in what this config lacks
-        project.read_code_of(checked_job(first_job).settings)
+        project.read_code_of(checked_job(config).settings)
     return project
 
 

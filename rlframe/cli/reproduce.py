@@ -24,7 +24,7 @@ from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import DATA, Input, Record, describe
 from rlframe.runs.status import Status
 from rlframe.text import format_return
-from rlframe.training.run import run_job
+from rlframe.training.lifecycle import run_job
 
 _CONDITIONS = ("processor", "device", "threads", "workers", "engine")
 

@@ -29,7 +29,8 @@ from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
-from hydra.core.utils import JobStatus, run_job
+from hydra.core.utils import JobStatus
+from hydra.core.utils import run_job as run_hydra_job
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
@@ -148,7 +149,7 @@ def run_alone(hydra: Hydra, config: DictConfig, task: TaskFunction) -> None:
     """Like `Hydra.run`, for a config that is already composed, and without Hydra's line before an error."""
     callbacks, name = Callbacks(config), config.hydra.job.config_name
     callbacks.on_run_start(config, config_name=name)
-    result = run_job(task, config, "hydra.run.dir", None, HydraContext(hydra.config_loader, callbacks))
+    result = run_hydra_job(task, config, "hydra.run.dir", None, HydraContext(hydra.config_loader, callbacks))
     callbacks.on_run_end(config, config_name=name, job_return=result)
     if result.status == JobStatus.FAILED:
         raise result._return_value

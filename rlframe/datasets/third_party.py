@@ -202,9 +202,8 @@ def _checked(columns: dict[str, np.ndarray]) -> Dataset:
 
 
 def _parts(field: str, observations: Any) -> dict[str, np.ndarray]:
-    parts = (
-        vars(observations)["_d"] if isinstance(observations, ImitationObject) else observations
-    )  # a DictObs
+    # imitation's DictObs keeps its arrays in `_d`.
+    parts = vars(observations)["_d"] if isinstance(observations, ImitationObject) else observations
     return {name: np.asarray(part) for name, part in as_columns(field, parts).items()}
 
 

@@ -25,9 +25,8 @@ def add_to_statistics(normalizer: VecNormalize, dataset: Dataset) -> None:
         for rows in chunks(len(observations), observations):
             moments.update(observations[rows].astype(np.float64))
     rewards, running = dataset.columns["rewards"], 0.0
-    for rows in chunks(
-        len(rewards), np.empty((1, 16))
-    ):  # as Python floats, rewards take about 128 bytes each
+    # As Python floats, rewards take about 128 bytes each.
+    for rows in chunks(len(rewards), np.empty((1, 16))):
         returns = []
         for reward, is_last in zip(rewards[rows].tolist(), dataset.breaks[rows].tolist(), strict=True):
             running = running * normalizer.gamma + reward

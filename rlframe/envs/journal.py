@@ -150,7 +150,9 @@ class Journal:
     def state_dict(self) -> dict[str, Any]:
         """Ends the current stretch, and appends to the whole journal's file, which all checkpoints share.
 
-        The key "whole" holds a `WholeJournal`, or else the reason why there is none.
+        "whole" is a `WholeJournal`, or else the reason why there is none. "stretches" are the latest
+        `Stretch`es, and "end" is a snapshot of this moment. The last three keys help a failed restore to
+        name its cause.
         """
         self._close_stretch()
         if not isinstance(self._whole, str) and self._unwritten:
@@ -188,7 +190,10 @@ class Journal:
             self._whole = whole | {"size": 0, "crc32": 0}
 
     def remove_other_files(self) -> None:
-        """Removes earlier journals' files after a checkpoint. Older checkpoints keep their snapshots."""
+        """After a checkpoint, removes earlier journals' files and the record of attempts to restore.
+
+        Older checkpoints can still be restored from their snapshots.
+        """
         for file in store.entries(self._folder):
             if isinstance(self._whole, str) or file.name != self._whole["file"]:
                 file.unlink()

@@ -133,8 +133,8 @@ class EnvRestorer:
             failures["snapshot"] = "was not tried again, since the process ended while it tried"
         if self._mode != "auto" and self._mode not in failures:
             return [self._mode]
-        # Before the first reset, no stretch can test the state that only a reset reads. Gymnasium's and
-        # ALE's envs are known to be saved completely.
+        # A snapshot is tested by replaying the calls after it. Until an episode has ended, those include no
+        # reset, so state that only `reset` reads is untested. Gymnasium's and ALE's envs need no such test.
         is_untried = not (self._saved["has_ever_reset"] or self._saved["end"].get("is_stock"))
         prefers_replay = not isinstance(whole, str) and (
             whole["seconds"] <= _QUICK_SECONDS or self._snapshot_weakness() or is_untried

@@ -81,9 +81,8 @@ def copy_events(source: Path, sizes: dict[str, int], target: Path) -> dict[str, 
                 tags = (value.tag for value in Event.FromString(content[at + 12 : end - 4]).summary.value)
                 kept += b"" if any(tag.startswith(_SETTINGS_TAGS) for tag in tags) else content[at:end]
             at = end
-        store.write_before_commit(
-            target / name, 0, bytes(kept)
-        )  # TensorBoard would read a temporary file too
+        # Written in place, since TensorBoard would read a temporary file too.
+        store.write_before_commit(target / name, 0, bytes(kept))
         copies[name] = len(kept)
     return copies
 

@@ -54,10 +54,8 @@ def export_policy(agent: Agent, metadata: dict[str, str]) -> tuple[bytes, dict[s
         )
         for name, spec in graph.input_specs.items()
     )
-    with (
-        warnings.catch_warnings(action="ignore"),
-        torch.no_grad(),
-    ):  # the check below covers tracing's warnings
+    # The check below covers what tracing warns of.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
         try:
             torch.onnx.export(
                 graph,

@@ -81,7 +81,7 @@ class Status(BaseModel):
     inexact_reasons: list[str] = Field(default_factory=list)
     verified: Verified | None = None
     engine_fallbacks: dict[str, int] = Field(default_factory=dict)
-    """Each reason for which updates fell back from the fast engine to SB3, with its first step."""
+    """Each reason for which updates fell back from the fast engine to torch, with its first step."""
     stopped_early: str | None = None
     stopped_by_callback: bool = False
     pruned: str | None = None

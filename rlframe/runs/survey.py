@@ -281,10 +281,7 @@ def read_flat_settings(folder: RunFolder) -> dict[str, Any] | None:
         text = folder.config_file.read_text(encoding="utf-8")
         try:
             return _parse_entries(text, "") or None
-        except (
-            yaml.YAMLError,
-            AttributeError,
-        ):  # a YAML alias refers to another entry, so parse the whole file
+        except (yaml.YAMLError, AttributeError):  # an alias refers to another entry, so parse the whole file
             return flatten(load_yaml(text, "config.yaml"))
     except (OSError, ValueError, yaml.YAMLError, AttributeError, RecursionError, UsageError):
         return None

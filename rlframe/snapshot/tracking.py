@@ -45,10 +45,29 @@ _BULK_ITEMS = 4_000  # a longer container is data, whose items are watched toget
 _MOST_CONSTANT_BYTES = 1 << 16
 
 
-_LIBRARIES = {"rlframe", "gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "torch", "numpy", "scipy"}
-_LIBRARIES |= {"wandb", "mlflow", "tensorboard"}
+_UNTRACKED_PACKAGES = {
+    "rlframe",
+    "gymnasium",
+    "ale_py",
+    "stable_baselines3",
+    "sb3_contrib",
+    "torch",
+    "numpy",
+    "scipy",
+}
+_UNTRACKED_PACKAGES |= {"wandb", "mlflow", "tensorboard"}
 # Compiled code that keeps its state in the objects that it is given.
-_STATELESS = _LIBRARIES | {"mujoco", "Box2D", "pandas", "cv2", "PIL", "pygame", "numba", "shapely", "sklearn"}
+_STATELESS = _UNTRACKED_PACKAGES | {
+    "mujoco",
+    "Box2D",
+    "pandas",
+    "cv2",
+    "PIL",
+    "pygame",
+    "numba",
+    "shapely",
+    "sklearn",
+}
 _CONSTRUCTOR_RECORDS = {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 
 
@@ -390,7 +409,7 @@ class UserCode:
             base for each in targets for base in (each if isinstance(each, type) else type(each)).__mro__
         }
         packages = {_package_of(_module_of(each)) for each in (*targets, *classes)}
-        self._packages = packages - _LIBRARIES - sys.stdlib_module_names
+        self._packages = packages - _UNTRACKED_PACKAGES - sys.stdlib_module_names
         self._is_users_module: dict[str, bool] = {}
         self.packages_met: set[str] = set()
 
@@ -405,7 +424,7 @@ class UserCode:
             package = _package_of(module)
             self.packages_met.add(package)
             is_users_code = package in self._packages or not _is_installed(module)
-            self._is_users_module[module] = is_users_code and package not in _LIBRARIES
+            self._is_users_module[module] = is_users_code and package not in _UNTRACKED_PACKAGES
         return self._is_users_module[module]
 
     def is_rlframe_code(self, value: Any) -> bool:

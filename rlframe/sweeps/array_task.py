@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, run_job, setup_globals
+from hydra.core.utils import JobReturn, setup_globals
+from hydra.core.utils import run_job as run_hydra_job
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
@@ -76,7 +77,7 @@ class ArrayTask:
     def _run(self, config: DictConfig, job_id: str) -> JobReturn:
         config = config.copy()  # submitit pickles this task again when it requeues
         config.hydra.job.id = job_id
-        result = run_job(self.task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
+        result = run_hydra_job(self.task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
         result.overrides = list(map(conceal_override, result.overrides or []))  # Hydra prints them on failure
         try:
             result.return_value  # noqa: B018

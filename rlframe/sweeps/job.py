@@ -27,7 +27,7 @@ from rlframe.system.output import ignoring_output_errors
 from rlframe.system.resources import CPU_SHARE, holding_a_slot
 from rlframe.system.signals import StopRequest, TrialPruned, die_with, run_forked
 from rlframe.text import printable
-from rlframe.training.run import run_job
+from rlframe.training.lifecycle import run_job
 
 log = logging.getLogger(__name__)
 

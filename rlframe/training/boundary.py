@@ -67,7 +67,7 @@ class Boundary:
     def before_collecting(self) -> None:
         """Runs at every boundary. Raises `StopLearning` to stop early, or `Interrupted` after a signal."""
         if self._extra_steps.interruption:
-            return self._extra_steps.at_boundary()
+            return self._extra_steps.stop_if_enough()
         are_boundaries_frequent = time.monotonic() - self._left_at < _SECONDS_AFTER_INTERRUPTION
         if not self._run.stopped_early:
             try:
@@ -88,16 +88,15 @@ class Boundary:
     def at_end(self) -> None:
         """Saves the last checkpoint, and then evaluates and logs for the last time.
 
-        In this order the checkpoint lacks the final evaluation, which a longer run that starts from it never
-        makes.
+        A longer run may go on from that checkpoint. It must not inherit the final evaluation, which it would
+        not have made at this step, so the checkpoint is saved first.
         """
-        if self._best:
+        if self._best:  # its ordinary turn, which the longer run would have had
             self._best.at_boundary(self._run.model.num_timesteps, is_last=False)
         if self._checkpointer:
             self._checkpointer.save()
         self._call_callbacks(is_last=True)
-        inexact = self._run.exactness.inexact_reasons
-        inexact += [reason for reason in recording.data_changed_in_mid_run() if reason not in inexact]
+        self._run.exactness.add_reasons(recording.data_changed_in_mid_run())
         self._progress.refresh()
         self.close()
 
@@ -111,7 +110,7 @@ class Boundary:
         if time.monotonic() - self._lock_checked_at > _SECONDS_BETWEEN_LOCK_CHECKS:
             lock.check_still_held(run.folder.lock_file)
             self._lock_checked_at = time.monotonic()
-        run.exactness.at_boundary()
+        run.exactness.check_digests()
         try:
             for at_boundary in self._callbacks:
                 at_boundary(run.model.num_timesteps, is_last)
@@ -144,9 +143,8 @@ class StepsAfterInterruption(BaseCallback):
     def __exit__(self, error_class: type[BaseException] | None, *details: object) -> None:
         if self.interruption:
             self._run.model.logger.output_formats = self._log_writers
-            if error_class is None or issubclass(
-                error_class, Exception
-            ):  # a resume will meet the error again
+            # An error in the extra steps is dropped, since the resume will meet it again.
+            if error_class is None or issubclass(error_class, Exception):
                 raise self.interruption from None
 
     def are_useful(self, interruption: Interrupted) -> bool:
@@ -164,11 +162,11 @@ class StepsAfterInterruption(BaseCallback):
         self._log_writers, model.logger.output_formats = model.logger.output_formats, []
         self._run.pool.on_episode = self._note_episode
 
-    def at_boundary(self) -> None:
+    def stop_if_enough(self) -> None:
         """Stops after one update and one episode's end, which together use most of a run's state."""
         assert self.interruption is not None
         is_enough = self._has_ended_an_episode and update_count(self._run.model) > self._updates_before
-        self._run.exactness.digests.at_boundary(always=is_enough)
+        self._run.exactness.digests.check_or_record(always=is_enough)
         if is_enough:
             raise self.interruption
 

@@ -1,4 +1,4 @@
-"""Building a run's parts from its settings. Bad input fails here, before anything is written."""
+"""Building a run's parts from its settings. Bad input fails here, before the run's status or logs change."""
 
 import logging
 from collections.abc import Iterator

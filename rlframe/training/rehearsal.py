@@ -26,7 +26,7 @@ from rlframe.errors import RlframeError, UsageError
 from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.files import SavedPolicy
 from rlframe.runs.folder import MODEL, RunFolder
-from rlframe.training.run import run_job
+from rlframe.training.lifecycle import run_job
 
 _KILL_AT = "RLFRAME_REHEARSAL_KILL_AT"
 _PATH_ARGUMENTS = ("save_path", "best_model_save_path", "log_path", "model_save_path")  # of stock callbacks

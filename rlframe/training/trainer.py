@@ -41,7 +41,11 @@ _SECONDS_FOR_A_SIGNAL = 0.2  # SLURM signals a job's processes one by one, and a
 
 
 def train(job: Job, folder: RunFolder, status: Status, stop: StopRequest, on_progress: OnProgress) -> None:
-    """Trains to the end. If an env fails, goes back to the last checkpoint, `env.max_restarts` times."""
+    """Trains to the end, with a new `Trainer` for each attempt.
+
+    There is a second attempt if a twin turns out not to fit, and the run then starts without it. If an env
+    fails, the run goes back to its last checkpoint, up to `env.max_restarts` times.
+    """
     settings, trainer = job.settings, partial(Trainer, job, folder, status, stop, on_progress)
     for restart in itertools.count(1):
         try:
@@ -101,19 +105,19 @@ class Trainer:
             raise
 
     def _build(self) -> Run:
-        """Builds and checks the parts, so that bad input fails before anything is written. Opens the logs."""
+        """Builds and checks the parts, and opens the logs. Bad input fails before the status changes."""
         job, folder, start = self._job, self._folder, self._start
         parts = self._resources.enter_context(build(job.settings, start))
         if self._may_build_again:
             self._undo_changes.append(parts.pool.hosts.undo_building)
         start.check(parts)
-        parts = replace(parts, starting_point=start.starting_point)  # the check has counted any prefill
+        parts = replace(parts, starting_point=start.starting_point)  # `check` has added the prefill's size
 
         lock.check_still_held(folder.lock_file)  # building can take minutes
         self._announce(parts)
         history = store.retrying(History)(folder, parts.settings, start.prepare_folder(folder))
         self._resources.callback(self._close, history)
-        if not start.is_resume:
+        if not start.keeps_own_logs:
             history.write_settings(self._status.swept or job.overrides)
         if job.settings.wandb.project:  # the history has just opened the run that W&B's callback needs
             parts.callbacks.update(build_user_callbacks(job.settings))
@@ -136,7 +140,7 @@ class Trainer:
         self._start.restore(state, self._stop.check)
         self._boundary = Boundary(state, self._status, self._stop, self._on_progress, extra_steps)
         self._resources.callback(self._boundary.close)
-        self._boundary.at_start(must_save=self._start.has_sources)
+        self._boundary.at_start(must_save=self._start.saves_at_once)
 
     def _learn(self, run: Run) -> None:
         model, total, extra_steps = run.model, run.settings.total_timesteps, StepsAfterInterruption(run)

@@ -70,8 +70,8 @@ def _twin_not_used(twin: Twin, why: str) -> str:
 class TwinStart(Resume):
     """A resume from the twin's last checkpoint. Without `extend=true`, it is abandoned unless it is exact."""
 
-    is_resume = False
-    has_sources = True
+    keeps_own_logs = False
+    saves_at_once = True
     may_be_abandoned = True
 
     def __init__(self, twin: Twin, settings: Settings, checkpoint: Checkpoint) -> None:
@@ -102,7 +102,9 @@ class TwinStart(Resume):
         load_buffer = partial(self._load_buffer, run.model)
         edits = [self._edit.reason] if self._edit else []
         # A callback may have computed constants from total_timesteps, so the new run's constants are kept.
-        state.load(self._checkpoint, check_stop, load_buffer=load_buffer, edits=edits, with_constants=False)
+        state.load(
+            self._checkpoint, check_stop, load_buffer=load_buffer, edits=edits, restore_unchanged=False
+        )
         self._checkpoint.free_memory()
         if not edits:  # with any_code=true the start is known to be inexact
             self._abandon_for(run.exactness.inexact_reasons)

@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 class Start:
     """A fresh start, and the base class of the other starts. The trainer calls the methods in this order."""
 
-    is_resume = False
-    has_sources = False
-    """Whether the start loads files from outside the run's folder. The run then saves a checkpoint at once.
-    """
+    keeps_own_logs = False
+    """Whether the run's folder already has logs, with its settings in them."""
+    saves_at_once = False
+    """Whether to save a checkpoint before training, so that files of other runs are never needed again."""
     may_be_abandoned = False
     """Whether `check` or `restore` may reject this start, so that the run is built again for another."""
 
@@ -49,7 +49,7 @@ class Start:
         """The checkpoint that is loaded in full, if any."""
 
     def check(self, parts: Parts) -> None:
-        """Raises if the start does not fit the envs and the model. Nothing has been written yet."""
+        """Raises if the start does not fit the envs and the model. The status and logs are unchanged."""
 
     def announce(self, status: Status) -> None:
         """Logs where the run goes on from, after the opening summary."""
@@ -65,7 +65,7 @@ class Start:
 class Resume(Start):
     """A start from one of the run's own checkpoints."""
 
-    is_resume = True
+    keeps_own_logs = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class Resume(Start):
             check_stop,
             load_buffer=lambda buffer: buffer.load(checkpoint.path, checkpoint.damaged_rows),
             edits=[edit.reason for edit in current_record().edits_since(self.step)],
-            with_constants=True,
+            restore_unchanged=True,
         )
         checkpoint.free_memory()
 
@@ -101,10 +101,10 @@ def has_sources(settings: Settings) -> bool:
 class WarmStart(Start):
     """A start from the sources that `continue_from`, `init_from` and `buffer.prefill` name.
 
-    Any problem with a source shows in the constructor or in `check`, before anything is written.
+    Any problem with a source shows in the constructor or in `check`, before the status or logs change.
     """
 
-    has_sources = True
+    saves_at_once = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()

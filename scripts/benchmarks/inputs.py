@@ -52,8 +52,8 @@ def cpu_seconds_of_a_run(name: str, is_recorded: bool) -> float:
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         if not is_recorded:
-            stack.enter_context(patch("rlframe.training.run.store_inputs"))
-            stack.enter_context(patch("rlframe.training.run.recording"))
+            stack.enter_context(patch("rlframe.training.lifecycle.store_inputs"))
+            stack.enter_context(patch("rlframe.training.lifecycle.recording"))
         start = time.process_time()
         rlframe.train([*RUN, f"name={name}"])
         return time.process_time() - start

@@ -16,7 +16,7 @@ def test_falling_back_is_logged_and_recorded_and_survives_a_resume(train, interr
     overrides = [*CASES["leaves-the-engine"], INTERRUPTIBLE]
     calm = train(*overrides, out="calm")
     said = (
-        "From step 120, SB3's slower code stands in for the fast engine: frozen parameters are not covered."
+        "From step 120, slower torch code stands in for the fast engine: frozen parameters are not covered."
     )
     assert "".join(capsys.readouterr()).count(said) == 1
     interrupt(200, *overrides)

@@ -160,7 +160,7 @@ def test_a_patch_or_a_global_hook_in_mid_run_takes_effect_as_in_sb3(name, monkey
         outcomes.append(outcome(model))
     assert_same(outcomes[1], outcomes[0])
     assert len(set(reasons)) == 1
-    assert model.fast_engine.algorithm()  # which takes over again once the patch is gone
+    assert model.fast_engine.refresh()  # which takes over again once the patch is gone
 
 
 def test_a_patched_train_that_would_skip_an_overridden_loss_is_refused(monkeypatch):

@@ -2,11 +2,12 @@
 
 import pytest
 from cases import INTERRUPTIBLE, PPO, WALK
-from comparing import differences, status
+from comparing import differences, only_run, status
 from stable_baselines3 import PPO as StockPPO
 from stable_baselines3.common.callbacks import ConvertCallback
 
 from rlframe.errors import RlframeError
+from rlframe.runs.status import Status
 
 
 class Phasic(StockPPO):
@@ -76,3 +77,15 @@ def test_a_learn_that_only_calls_sb3s_resumes_exactly(interrupt, train):
 def test_a_learn_that_never_starts_its_callbacks_is_told_so(train):
     with pytest.raises(RlframeError, match=r"NeverStarts\.learn never called callback\.on_training_start"):
         train(*case("NeverStarts"))
+
+
+def test_that_error_is_recorded_after_a_kill_too(train, tmp_path):
+    with pytest.raises(RlframeError):
+        train(*case("NeverStarts"))
+    run = only_run(tmp_path / "outputs")
+    killed = Status.read(run / "status.json")
+    killed.mark_running()
+    killed.write(run / "status.json")
+    with pytest.raises(RlframeError, match="never called"):
+        train(*case("NeverStarts"))
+    assert status(run)["state"] == "failed"

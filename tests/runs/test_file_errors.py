@@ -27,7 +27,7 @@ from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.queue import QueueEntry, is_queued_by
 from rlframe.runs.retention import free_disk, freeable_bytes
-from rlframe.training.run import run_job
+from rlframe.training.lifecycle import run_job
 
 SHORT = [
     *TINY,

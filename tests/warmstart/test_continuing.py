@@ -20,7 +20,7 @@ import rlframe
 from rlframe import RlframeError
 from rlframe.config.job import Job
 from rlframe.runs.folder import RunFolder
-from rlframe.training.run import run_job
+from rlframe.training.lifecycle import run_job
 
 # A continued run has a history of its own, which starts where the source ended.
 HISTORY = {"progress.csv", "monitor", "evaluations", "tensorboard", "best", "best.json", "status"}

@@ -25,7 +25,7 @@ from rlframe.config.compose import compose_job
 from rlframe.config.job import Job
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.retention import drop_checkpoints, free_disk
-from rlframe.training.run import run_job
+from rlframe.training.lifecycle import run_job
 
 BRIEF = ["total_timesteps=30", "callbacks=[checkpoint]", "callbacks.checkpoint.keep=all"]
 DEMOS = "buffer.prefill=demos.npz"

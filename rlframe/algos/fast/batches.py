@@ -60,7 +60,10 @@ def as_arrays(observations: Any) -> Any:
 
 
 class ReplayBatch:
-    """`bootstrap` is the discount, or zero at a terminal state."""
+    """The memory into which each update's transitions are sampled.
+
+    `bootstrap` multiplies the next value: it is the discount, or zero at a terminal state.
+    """
 
     def __init__(self, model: Any, size: int) -> None:
         self._model, self.size = model, size

@@ -88,7 +88,7 @@ def why_not_fast(model: Algorithm) -> str | None:
     if covered_class(model) is None:
         return f"{type(model).__name__} is not covered"
     named_class: Any = getattr(model, "_users_class", type(model))
-    if not is_library_code(named_class.train):  # which may read the gradients
+    if not is_library_code(named_class.train):  # a user's train may read `.grad`, which the engine omits
         return "an overridden train runs in torch"
     return why_not_current_model(model) or _why_not_numba()
 
@@ -124,6 +124,7 @@ def is_stock(buffer: Any, *methods: str) -> bool:
 
 
 def is_plain(buffer: Any, *methods: str) -> bool:
+    """Whether this is SB3's basic replay buffer, whose arrays the engine may read and write directly."""
     return (
         type(buffer) is buffers.ReplayBuffer
         and not buffer.optimize_memory_usage

@@ -31,12 +31,16 @@ def accelerate(model: Algorithm, threads: int = 1) -> "Engine":
     if reason is not None:
         raise ValueError(f"The fast engine cannot run this model: {reason}")
     model.fast_engine = engine = (_OffPolicyEngine if model.off_policy else _OnPolicyEngine)(model, threads)
-    engine.algorithm()
+    engine.refresh()
     return engine
 
 
 class Engine:
-    """Holds no training state. Whether it or torch computes depends only on what the model is like now."""
+    """Makes a model's updates and actions with compiled code, on the memory of the model's own tensors.
+
+    It holds no training state, so torch can take over at any moment. That happens while a callback has
+    changed the model into one that the compiled code does not cover.
+    """
 
     def __init__(self, model: Any, threads: int) -> None:
         self.model, self.threads = model, threads
@@ -44,14 +48,15 @@ class Engine:
         self._reason: str | None = None
         self._action_dist: Any = None
         self._watch: ModelWatch | None = None
+        self._acting_watch: NetworkWatch
         self._algorithm: FastAlgorithm | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model must not get addresses in the memory of the original."""
         return type(self), (None, self.threads), {"model": self.model}
 
-    def algorithm(self) -> Any:
-        """The compiled algorithm, or None while the model is not covered."""
+    def refresh(self) -> Any:
+        """Returns the compiled algorithm, rebuilt if the model has changed, or None if it is not covered."""
         if self._watch is None or self._watch.has_changed():
             self._watch, self._reason = None, why_not_current_model(self.model)
             if self._reason:
@@ -68,13 +73,14 @@ class Engine:
         return None if self._reason else self._algorithm
 
     def _algorithm_for_acting(self) -> Any:
-        """As `algorithm`, but it looks for changes in the acting network only, which is quicker."""
+        """As `refresh`, but it looks for changes in the acting network only, which is quicker."""
         if self._watch is None or self._acting_watch.has_changed():
-            return self.algorithm()
+            return self.refresh()
         return None if self._reason else self._algorithm
 
     def train(self, *args: Any) -> bool:
-        if algorithm := self.algorithm():
+        """Takes the arguments of the model's `train`. Returns False if torch has to make the updates."""
+        if algorithm := self.refresh():
             algorithm.train(*args)
         return algorithm is not None
 
@@ -87,12 +93,19 @@ class Engine:
     def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs SB3's own loop, so that callbacks get its hooks and locals."""
         attributes = vars(self.model.policy)
+
+        def skip_once(mode: bool) -> None:
+            del attributes["set_training_mode"]
+
+        # SB3's loop begins with set_training_mode(False), which takes as long as a small update. The
+        # engine's updates never leave that mode, so the call can be skipped.
         if not (self._reason or attributes["training"] or "set_training_mode" in attributes):
-            # Skips one call, the loop's first statement, which takes as long as a small update.
-            attributes["set_training_mode"] = lambda mode: attributes.pop("set_training_mode")
+            attributes["set_training_mode"] = skip_once
         try:
             return collect_rollouts(*args, **kwargs)
         finally:
+            if attributes.get("set_training_mode") is skip_once:
+                del attributes["set_training_mode"]
             if self._action_dist:
                 self._action_dist.distribution, self._action_dist = None, None
 
@@ -104,8 +117,10 @@ class _OffPolicyEngine(Engine):
     _has_just_trained = False
 
     def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._has_just_trained:  # so that a resumed run has noticed neither more nor less
-            self.algorithm()
+        # `train` has usually just looked for changes. Otherwise look now, as the new engine of a resumed run
+        # would, so that both runs fall back to torch at the same step.
+        if not self._has_just_trained:
+            self.refresh()
         self._has_just_trained = False
         return super().collect(collect_rollouts, *args, **kwargs)
 
@@ -152,7 +167,7 @@ class _OnPolicyEngine(Engine):
     def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """SB3's loop calls the policy and the buffer itself, so those get quicker methods meanwhile."""
         methods = []
-        if algorithm := self.algorithm():
+        if algorithm := self.refresh():
             methods = [
                 TemporaryMethod(owner, method.__name__, method)
                 for owner, method in algorithm.quicker_methods()

@@ -42,7 +42,10 @@ class Mlp:
         outputs: tuple[Matrix, Matrix] | None = None,
         with_latent: bool = False,
     ) -> None:
-        """`outputs` is where they and their gradient lie. `with_latent` opens up the last hidden layer."""
+        """`outputs` gives matrices for the outputs and for their gradient, in place of new ones.
+
+        With `with_latent`, the last hidden layer's values and gradient are in `latent` and `latent_gradient`.
+        """
         widths = [len(layer.weight) for layer in layers]
         self.layers, self.inputs, self.samples = layers, inputs, samples
         self.outputs, self.output_gradient = outputs or (
@@ -70,7 +73,10 @@ class Mlp:
         return [whole[:, panel] for panel in self._panels]
 
     def forward(self, inputs: Matrix | None = None, layers: list[Layer] | None = None) -> list[Job]:
-        """Other inputs, or a target network's layers, borrow this memory until the next pass."""
+        """The jobs of a forward pass, one for each panel of samples.
+
+        A pass with other `inputs`, or with a target network's `layers`, overwrites the same outputs.
+        """
         jobs = []
         for panel, below in enumerate(self._split(self.inputs if inputs is None else inputs)):
             job = []

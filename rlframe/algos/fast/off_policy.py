@@ -80,7 +80,7 @@ class Critics:
             [job for q in networks for job in q.weight_gradients()],
         )
         self.evaluate_for_actor = plan([job for q in of_actor for job in q.forward()]).run
-        # One job a panel, since the critics add to the same gradient.
+        # All critics add to the actions' gradient, so each panel of samples is one job, on one thread.
         panels = zip(
             *(q.backward(self.action_gradient, add=q is not of_actor[0]) for q in of_actor), strict=True
         )

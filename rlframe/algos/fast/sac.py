@@ -1,4 +1,7 @@
-"""Soft Actor-Critic (Haarnoja et al., 2018), and its actor, which TQC shares. `s` counts samples."""
+"""Soft Actor-Critic (Haarnoja et al., 2018), and its actor, which TQC shares.
+
+In the kernels, `s` is the index of a sample in the batch.
+"""
 
 import inspect
 import math

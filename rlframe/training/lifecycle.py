@@ -77,6 +77,8 @@ def _train(
     on_progress: OnProgress,
 ) -> Status:
     status = found or Status.of_new_run(job.settings, folder.path)
+    if status.state == "running":  # its process was killed, since this one holds the lock
+        status.mark_interrupted()
     with logging_to(folder.log_file), known_to_slurm(folder), _recording_failures(folder, status, job):
         python_objects.pickled_env(job.settings.env.id)
         folder.clean_up()

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 """A model's step and scores, as stored in JSON beside it."""
-_PROTOCOL = 2
+_PROTOCOL = 3
 """Increase this when evaluation starts to play different episodes, so that a resume rescores its best models.
 """
 

@@ -5,8 +5,8 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,11 +14,11 @@ from rlframe.config.schema import EnvSettings
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host, code_of, parts_of_code
 from rlframe.envs.seeding import global_states, preserving_globals
-from rlframe.envs.trials import Episode, RandomPlayer, build_and_play
+from rlframe.envs.trials import EnvGenerators, Episode, RandomPlayer, build_and_play
 from rlframe.envs.validation import EnvError
 from rlframe.envs.workers import IsolatedHosts
 from rlframe.errors import UsageError
-from rlframe.snapshot.contents import STATE, Kind, kind_of
+from rlframe.snapshot.contents import Kind, kind_of
 from rlframe.snapshot.tracking import ObjectWalk
 from rlframe.system.resources import usable_cpus
 
@@ -182,10 +182,13 @@ def _workers_for_speed(hosts: IsolatedHosts, n: int) -> int:
 
 
 def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: float = math.inf) -> Episode:
-    """Plays an env's first episode while a second copy in the same process acts as `neighbour` says."""
+    """Plays an env's first episode while a second copy in the same process acts as `neighbour` says.
+
+    The generators are put back after the second copy's calls, since sharing only those does no harm.
+    """
     with warnings.catch_warnings(action="ignore"), closing(Host(host.recipe)) as other_host:
         host.build(range(1), 0)
-        player, generators = RandomPlayer(host), _EnvGenerators(host)
+        player, generators = RandomPlayer(host), EnvGenerators(host)
         if neighbour == "absent":
             player.reset(0)
             return player.finish(steps, seconds)
@@ -198,7 +201,7 @@ def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: fl
         player.reset(0)
         if neighbour != "interleaved":
             return player.finish(steps)
-        generators = _EnvGenerators(host)  # the reset may have made more
+        generators = EnvGenerators(host)  # the reset may have made more
         with generators.preserved():
             other.reset(1)
         while not player.episode.end and player.episode.steps < steps:
@@ -207,26 +210,6 @@ def play_beside_a_copy(host: Host, neighbour: Neighbour, steps: int, seconds: fl
                     other.step()
             player.step()
         return player.episode
-
-
-class _EnvGenerators:
-    """Every random generator that an env can draw from.
-
-    They are put back after each of the second copy's calls, since copies that share only a generator do each
-    other no harm.
-    """
-
-    def __init__(self, host: Host) -> None:
-        tracked = ObjectWalk(host.layers(), {}, {}).tracked.values()
-        self._generators = [each for each in tracked if each and each.kind is Kind.GENERATOR]
-
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        states = [generator.read()[STATE] for generator in self._generators]
-        with preserving_globals():
-            yield
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.write(STATE, state)
 
 
 def _median_step_seconds(host: Host) -> float | None:

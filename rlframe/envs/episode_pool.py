@@ -50,6 +50,10 @@ class EpisodePool(VecEnv):
                 self._first_seeds[row] = None
         replies(self._playing.values())
 
+    def drop_seeds(self) -> None:
+        """Makes the next `reset` one without seeds."""
+        self._first_seeds = dict.fromkeys(self._first_seeds)
+
     def running_scores(self) -> dict[int, tuple[float, int]]:
         """The raw return and the length of each unfinished episode, by row."""
         return {row: host.ask("running_scores")[0] for row, host in self._playing.items()}
@@ -136,17 +140,20 @@ class VectorEpisodePool(EpisodePool):
     def assign_envs(self, seeds: Mapping[int, int]) -> None:
         self.end_episodes()
         self._seed = seeds[0]
+        self._first_seeds = {row: self._seed + row for row in range(self.num_envs)}
         self._playing = dict(enumerate(self._hosts.acquire([self._seed], self.num_envs)))
 
     def skip_episodes(self, first_row_count: int, reseed: bool) -> None:
         counts = range(first_row_count, first_row_count + self.num_envs)
         self._playing[0].ask("skip_episodes", counts, self._seed, reseed)
+        if not reseed:
+            self.drop_seeds()
 
     def running_scores(self) -> dict[int, tuple[float, int]]:
         return dict(enumerate(self._playing[0].ask("running_scores")))
 
     def reset(self) -> VecEnvObs:
-        seeds = [self._seed + row for row in range(self.num_envs)]
+        seeds = list(self._first_seeds.values())
         return self._playing[0].ask("reset", seeds, [None] * self.num_envs)[0]
 
     def step_async(self, actions: np.ndarray) -> None:

@@ -11,10 +11,10 @@ import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -22,13 +22,15 @@ from gymnasium import spaces
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
 from rlframe.envs.journal import digest
-from rlframe.envs.seeding import seed_globals
+from rlframe.envs.seeding import preserving_globals, seed_globals
 from rlframe.envs.spaces import join, row_of, select_rows, zero_based
 from rlframe.envs.validation import EnvError
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.envs.workers import IsolatedHosts, Worker
 from rlframe.envs.wrappers import SeedEveryReset
 from rlframe.errors import RunError
+from rlframe.snapshot.contents import STATE, Kind
+from rlframe.snapshot.tracking import ObjectWalk
 from rlframe.text import plural
 
 _COMPARED_STEPS = 1_000  # of each episode that `find_next_task` compares
@@ -106,6 +108,22 @@ class RandomPlayer:
                 signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+class EnvGenerators:
+    """Every random generator that an env can draw from, to tell their effect from that of other state."""
+
+    def __init__(self, host: Host) -> None:
+        tracked = ObjectWalk(host.layers(), {}, {}).tracked.values()
+        self._generators = [each for each in tracked if each and each.kind is Kind.GENERATOR]
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        states = [generator.read()[STATE] for generator in self._generators]
+        with preserving_globals():
+            yield
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.write(STATE, state)
+
+
 def random_actions(host: Host, seed: int = 0) -> Iterator[np.ndarray]:
     """Yields batches of random actions, which respect the env's action masks if it has any."""
     space, rows = copy.deepcopy(zero_based(host.env_description.action_space)), range(host.rows)
@@ -150,6 +168,27 @@ def play_episodes(
     return episodes
 
 
+def play_unseeded(host: Host, rows: int, resets: int, play_first: bool) -> Episode | None:
+    """Plays an episode from a reset without a seed, always with the same random numbers.
+
+    Before it come a seeded reset, an episode if `play_first`, and `resets` resets without a seed. Returns
+    None if a reset raised, or if a vector env hides its envs and so their generators.
+    """
+    with warnings.catch_warnings(action="ignore"), suppress(Exception):
+        host.build(range(rows), 0)
+        if host.gym_envs():
+            player = RandomPlayer(host)
+            player.reset(0)
+            with EnvGenerators(host).preserved():
+                if play_first:
+                    player.finish(_COMPARED_STEPS)
+                for _ in range(resets):
+                    player.reset(None)
+            player.reset(None)
+            return player.finish(_COMPARED_STEPS)
+    return None
+
+
 # What evaluation needs to know
 
 
@@ -166,6 +205,8 @@ class NextTask(Enum):
     """Only a reset without a seed does. A reset with a seed goes back to the first task."""
     EPISODE = auto()
     """Only playing an episode does, so evaluation plays its episodes one after another in one env."""
+    UNSEEDED_EPISODE = auto()
+    """As for EPISODE, but a reset with a seed goes back to the first task."""
 
 
 def find_next_task(hosts: IsolatedHosts, rows: int, episodes: int) -> NextTask:
@@ -174,6 +215,10 @@ def find_next_task(hosts: IsolatedHosts, rows: int, episodes: int) -> NextTask:
     def play(*plan: Sequence[int | None]) -> list[Episode | None]:
         with hosts.trial(play_episodes, rows, plan, _COMPARED_STEPS) as played:
             return list(played)
+
+    def unseeded_after(resets: int, play_first: bool = False) -> Episode | None:
+        with hosts.trial(play_unseeded, rows, resets, play_first) as episode:
+            return cast(Episode | None, episode)
 
     skips = sorted({1, min(2, episodes - 1), episodes - 1})
     # A later episode follows the env's own reset at the end of the one before, which also counts as a skip.
@@ -187,6 +232,12 @@ def find_next_task(hosts: IsolatedHosts, rows: int, episodes: int) -> NextTask:
             return NextTask.EPISODE
     if not _differ(first, other_seed) and _differ(first, unseeded) and not hosts.recipe.is_vector:
         return NextTask.UNSEEDED_RESET
+    # The seed may set only the noise, so compare episodes that draw the same random numbers.
+    if reference := unseeded_after(0):
+        if any(_differ(reference, unseeded_after(count)) for count in skips if count):
+            return NextTask.UNSEEDED_RESET
+        if not hosts.recipe.is_vector and _differ(reference, unseeded_after(0, play_first=True)):
+            return NextTask.UNSEEDED_EPISODE
     return NextTask.SEED
 
 

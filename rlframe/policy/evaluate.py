@@ -80,8 +80,8 @@ class Scores:
 class Evaluator:
     """Plays evaluation episodes. Create it before any env is built in this process.
 
-    Episode i starts from `seed + i` in a new env. If the env moves on to another task at each reset, episode
-    i plays task number `first_task + i`.
+    Episode i starts from `seed + i` in a new env. If the env moves on to another task by itself, episode i
+    plays task number `first_task + i`.
     """
 
     def __init__(
@@ -162,7 +162,9 @@ class Evaluator:
         episodes: list[dict[str, Any]] = []
         total, batch = self._settings.episodes, self.pool.num_envs
         self.metrics = EpisodeMetrics(self._env.metrics, batch)
-        self.pool.reuses_env = self._next_task is NextTask.EPISODE
+        self.pool.reuses_env = self._next_task in (NextTask.EPISODE, NextTask.UNSEEDED_EPISODE)
+        unscored = self._first_task if self.pool.reuses_env else 0  # only playing them gets past these tasks
+        total += unscored
         one_at_a_time = self.pool.reuses_env or (
             self._two_copies.conflict and not self._hosts.recipe.is_vector
         )
@@ -179,12 +181,16 @@ class Evaluator:
                 if self._next_task in (NextTask.RESET, NextTask.UNSEEDED_RESET):
                     reseed = self._next_task is NextTask.RESET
                     self.pool.skip_episodes(self._first_task + done - first_row, reseed)
+                elif done and self._next_task is NextTask.UNSEEDED_EPISODE:
+                    self.pool.drop_seeds()
                 seed_generators(model, seed)
                 try:
                     env = wrap_frozen(self.pool, self._env, statistics, model)
-                    episodes += self._play(model, env, rows, each_step, None if done else watch)
+                    step = each_step if done >= unscored else lambda: None
+                    episodes += self._play(model, env, rows, step, watch if done == unscored else None)
                 finally:
                     undo()
+        del episodes[:unscored]
         reports_success = any(episode[_SUCCESS] is not None for episode in episodes)
         has_wrapped_returns = any(differs(episode["r"], episode[WRAPPED_RETURN]) for episode in episodes)
         return Scores(

@@ -78,6 +78,16 @@ class SharesOnlyNoise(Ticks):
         return np.random.normal() + MODULE_NOISE.normal()
 
 
+class OwnGenerator(Ticks):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.generator = np.random.default_rng(seed)
+        return super().reset(seed=seed)
+
+    def reward(self):
+        return self.generator.normal()
+
+
 class SharesACounter(Ticks):
     steps_of_all = 0
 
@@ -158,8 +168,26 @@ class Rows(Ticks):
         return earned
 
 
+class NoisyRows(Rows):
+    """A seed rewinds its rows, and its observations are random."""
+
+    observe = Ticks.observe
+
+    def __init__(self, advance="unseeded_reset"):
+        super().__init__(advance)
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.row = 0
+        return super().reset(seed=seed)
+
+
 def vector_of_rows(num_envs):
     return gym.vector.SyncVectorEnv([Rows] * num_envs)
+
+
+def vector_of_noisy_rows(num_envs):
+    return gym.vector.SyncVectorEnv([NoisyRows] * num_envs)
 
 
 class PaysFive(gym.RewardWrapper):

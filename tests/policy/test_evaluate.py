@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,10 @@ from stable_baselines3.common.monitor import load_results
 import rlframe.policy.evaluate
 from rlframe.callbacks.best_model import Ranking
 from rlframe.cli import eval as eval_verb
-from rlframe.config.schema import BestModelSettings
+from rlframe.config.schema import BestModelSettings, EnvSettings
+from rlframe.envs.factory import make_recipe
+from rlframe.envs.trials import NextTask, find_next_task
+from rlframe.envs.workers import IsolatedHosts
 from rlframe.errors import UsageError
 from rlframe.runs.folder import RunFolder
 
@@ -42,12 +46,35 @@ def evaluate(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["Rows", "Rows env.kwargs.advance=unseeded_reset", "vector_of_rows"])
+@pytest.mark.parametrize(
+    "env",
+    [
+        "Rows",
+        "Rows env.kwargs.advance=unseeded_reset",
+        "Rows env.kwargs.advance=episode",
+        "NoisyRows",
+        "NoisyRows env.kwargs.advance=episode",
+        "vector_of_rows",
+    ],
+)
 def test_each_episode_plays_another_row_and_eval_plays_later_ones(env, train, evaluate):
     run = train(*PPO, *f"env.id=scored.{env}".split(), "total_timesteps=96", "callbacks.eval.every=48")
     assert evaluations(run) == [[0, 1], [0, 1]]
     assert evaluate(run, "--episodes", 3)["returns"] == [2, 3, 4]
     assert evaluate(run, "--episodes", 3, "--seed", 1)["returns"] == [5, 6, 7]
+
+
+@pytest.mark.slow
+def test_a_vector_env_that_a_seed_rewinds_plays_other_rows(train, evaluate):
+    run = train(*SHORT, "env.id=scored.vector_of_noisy_rows")
+    assert evaluations(run) == [[1, 2]]
+    assert evaluate(run, "--episodes", 3)["returns"] == [3, 4, 5]
+
+
+@pytest.mark.parametrize("env_id", ["scored.Ticks", "scored.OwnGenerator"])
+def test_noise_is_not_taken_for_another_task(env_id):
+    with closing(IsolatedHosts(make_recipe(EnvSettings(id=env_id)), "a trial")) as hosts:
+        assert find_next_task(hosts, 1, 5) is NextTask.SEED
 
 
 @pytest.mark.slow

@@ -33,9 +33,11 @@ class VectorHost(Host):
 
     def skip_episodes(self, counts: Sequence[int], seed: int, reseed: bool) -> None:
         if envs := self.gym_envs():
-            for env, count in zip(envs, counts, strict=True):
+            for row, (env, count) in enumerate(zip(envs, counts, strict=True)):
+                if not reseed:  # the next reset has no seed in any row, so the first task is skipped too
+                    env.reset(seed=seed + row)
                 for _ in range(count):
-                    env.reset(seed=seed)
+                    env.reset(seed=seed if reseed else None)
         else:  # the rows can only be reset together
             for _ in range(counts[0] // len(counts)):
                 self._vector.reset(seed, None)

@@ -5,8 +5,8 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _MOST_STEPS, _MOST_SECONDS = 2_000, 1.0  # limits of the episode in which two copies are compared
 _STEPS_TO_VALIDATE = 3
+_CONFIRMATIONS = 8  # how often a disturbance must repeat, since an unseeded env can show one by chance
+_DISTURBANCE = "A second one changed the first one's episode from another process, as through a shared file"
 # A second copy counts as hanging after _SLOWDOWN times the first copy's duration, plus a fixed allowance.
 _SLOWDOWN, _SECONDS_TO_SHARE, _SECONDS_TO_START = 10, 10.0, 30.0
 # Workers pay off only for slow envs: a round trip costs about 0.3 ms, plus a little for each env's reply.
@@ -45,7 +47,12 @@ class TwoCopies(NamedTuple):
     start_alike: bool = True
     """Whether both copies gave the same first observation for the same seed."""
     conflict: str | None = None
-    """The second copy's error, if it works only while the first copy is closed."""
+    """A sentence on why the second copy cannot be used while the first is open, if it cannot."""
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the conflict raises no error, and only falsifies the episodes."""
+        return self.conflict == _DISTURBANCE
 
 
 class Workers(NamedTuple):
@@ -59,9 +66,13 @@ def choose_workers(recipe: Recipe, env: EnvSettings, callbacks: Sequence[Any] = 
 
     With `env.n=1` no trial is run, since the simulator may allow no second instance.
     """
-    if env.n in (1, env.workers) or recipe.is_vector:
+    if env.n == 1 or recipe.is_vector:
         return Workers(0 if env.workers == "auto" else env.workers)
     with closing(IsolatedHosts(replace(recipe, no_recording=True), f"a trial of {recipe.spec.id}")) as hosts:
+        if env.workers == env.n:
+            if hosts.has_users_code and env.restore != "reset" and _disturbs_from_afar(hosts, hosts, 1):
+                raise one_instance_error(env, _DISTURBANCE)
+            return Workers(env.n)
         if not (hosts.has_users_code and _share_a_simulator(hosts)):
             if env.workers != "auto":
                 return Workers(env.workers)
@@ -92,11 +103,14 @@ def try_two_copies(first: IsolatedHosts, second: IsolatedHosts, rows: int, play:
             timeout = _SECONDS_TO_START + _SLOWDOWN * (time.monotonic() - began)
             try:
                 two = stack.enter_context(second.trial(build_and_play, *arguments, timeout=timeout))
-                return TwoCopies(start_alike=not play or one.start == two.start)
             except Exception as error:
-                conflict = f"{type(error).__name__}: {error}"
-        with second.trial(build_and_play, *arguments):
-            return TwoCopies(conflict=conflict)
+                conflict = f"A second one failed with {type(error).__name__}: {error}"
+        if conflict:
+            with second.trial(build_and_play, *arguments):
+                return TwoCopies(conflict=conflict)
+        if play and _disturbs_from_afar(first, second, rows):
+            conflict = _DISTURBANCE
+        return TwoCopies(not play or one.start == two.start, conflict)
     except EnvError:
         raise
     except Exception:
@@ -106,11 +120,11 @@ def try_two_copies(first: IsolatedHosts, second: IsolatedHosts, rows: int, play:
 
 def one_instance_error(env: EnvSettings, conflict: str) -> UsageError:
     return UsageError(
-        f"{env.id} allows only one instance at a time. A second one failed with {conflict.rstrip('.')}.\n"
+        f"{env.id} allows only one instance at a time. {conflict.rstrip('.')}.\n"
         "Each of env.n needs an instance, and so does evaluation. To train with one, add\n"
         "  env.n=1 'callbacks=[checkpoint,best_model]' callbacks.best_model.source=train\n"
-        "and score the run afterwards with `eval`. If an argument such as a port gives a second instance, "
-        "set it for evaluation in env.eval_kwargs."
+        "and score the run afterwards with `eval`. If an argument such as a port or a folder gives a "
+        "second instance, set it for evaluation in env.eval_kwargs."
     )
 
 
@@ -143,9 +157,72 @@ def _share_a_simulator(hosts: IsolatedHosts) -> bool:
     return any(idle == after != mixed == again for idle, after, mixed, again in parts)
 
 
+def _disturbs_from_afar(first: IsolatedHosts, second: IsolatedHosts, rows: int) -> bool:
+    """Whether a copy in another process drives the same simulator, through a file or a server.
+
+    The sign is the same as in `_share_a_simulator`.
+    """
+
+    def play(neighbour: Neighbour) -> tuple:
+        with _player(first, rows, 0, timeout) as one, _player(second, rows, 1, timeout) as other:
+            if neighbour == "first":
+                other("reset", 1)
+                other("finish", steps)
+            one("reset", 0)
+            if neighbour == "interleaved":
+                other("reset", 1)
+                for power in range(steps.bit_length()):  # ever longer turns, since each costs a round trip
+                    other("finish", min(2**power, steps))
+                    one("finish", min(2**power, steps))
+            return _outcome(one("finish", steps))
+
+    began = time.monotonic()
+    try:
+        with _player(first, rows, 0) as player:
+            player("reset", 0)
+            alone = player("finish", _MOST_STEPS, _MOST_SECONDS)
+        steps = alone.steps + (alone.end == "refused")
+        timeout = _SECONDS_TO_START + _SLOWDOWN * (time.monotonic() - began)
+        if (during := play("interleaved")) == _outcome(alone):
+            return False
+        parts = [index for index, part in enumerate(_outcome(alone)) if part != during[index]]
+        for _ in range(_CONFIRMATIONS):
+            after, again = play("first"), play("interleaved")
+            if not (parts := [i for i in parts if _outcome(alone)[i] == after[i] != again[i] == during[i]]):
+                return False
+    except Exception:  # training meets the same error, with a plainer traceback
+        log.debug("A trial of two copies failed.", exc_info=True)
+        return False
+    return True
+
+
 def _outcome(episode: Episode) -> tuple:
     """The parts of an episode that are compared. Infos are left out, since they may hold timings."""
     return episode.observations, episode.scores, (episode.steps, episode.end)
+
+
+@contextmanager
+def _player(
+    hosts: IsolatedHosts, rows: int, seed: int, timeout: float | None = None
+) -> Iterator[Callable[..., Any]]:
+    """Builds an env in a new host, and yields a function that calls a method of its `RandomPlayer`."""
+    with closing(hosts.new_host()) as host:
+
+        def call(method: str, *args: Any) -> Any:
+            with preserving_globals():
+                host.send("apply", _call_player, rows, seed, method, args)
+                return host.receive(timeout)
+
+        yield call
+
+
+def _call_player(host: Host, rows: int, seed: int, method: str, args: tuple) -> Any:
+    """Runs in the host's process. The first call builds the env, and leaves its player on the host."""
+    with warnings.catch_warnings(action="ignore"):
+        if "player" not in vars(host):
+            host.build(range(rows), seed)
+            vars(host)["player"] = RandomPlayer(host, action_seed=seed)
+        return getattr(vars(host)["player"], method)(*args)
 
 
 def _callbacks_access_envs(callbacks: Sequence[Any], recipe: Recipe) -> bool:

@@ -180,16 +180,16 @@ class IsolatedHosts:
         self._templates: list[Worker] = []
         cannot_fork = code.has_process_resources or code.packages & _NOT_FORK_SAFE
         if not (self.has_users_code or in_parallel):
-            self._new_host: Any = partial(InProcess, recipe)
+            self.new_host: Any = partial(InProcess, recipe)
         elif (cannot_fork or ("torch" in code.packages and _forks_lack_cuda())) and _can_be_pickled(recipe):
-            self._new_host = partial(Worker.spawn, recipe, description)
+            self.new_host = partial(Worker.spawn, recipe, description)
         else:
             self._templates = [Worker.fork_this_process(recipe, description)]
-            self._new_host = lambda: self._templates[-1].fork()
+            self.new_host = lambda: self._templates[-1].fork()
 
     def warm_up(self, rows: int = 1) -> Description:
         """Builds one env in the template, so that what its class or module caches is loaded only once."""
-        host = self._new_host()
+        host = self.new_host()
         try:
             with preserving_globals():
                 description, can_be_forked = host.ask("warm_up", rows)
@@ -210,7 +210,7 @@ class IsolatedHosts:
             for host in reused:
                 host.send("wrap_again")
             for seed in seeds[len(reused) :]:
-                hosts.append(self._new_host())
+                hosts.append(self.new_host())
                 hosts[-1].send("build", range(rows), seed)
             with preserving_globals():
                 replies(hosts)
@@ -223,7 +223,7 @@ class IsolatedHosts:
     @contextmanager
     def trial(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Iterator[Any]:
         """Yields `function(host, *args)` for a new host without envs, which stays open within the block."""
-        with closing(self._new_host()) as host:
+        with closing(self.new_host()) as host:
             with preserving_globals():
                 host.send("apply", function, *args)
                 result = host.receive(timeout)

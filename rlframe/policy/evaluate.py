@@ -116,19 +116,22 @@ class Evaluator:
                 return pool
         return VectorEpisodePool(self._hosts, self._env.n)
 
-    def check_fits_beside_training(self) -> None:
+    def check_fits_beside_training(self, *, is_resumed: bool) -> None:
         """Raises if an evaluation env cannot exist beside a training env. Call it while no env is open."""
         try:
             rows = self.pool.rows_per_host
         except Exception:  # `try_env` raises this again, after the training envs have shown their errors
             return
-        conflict = self._two_copies.conflict
-        if conflict and self._env.eval_kwargs:  # they may resolve the conflict, as with another port
+        copies = self._two_copies
+        if copies.conflict and self._env.eval_kwargs:  # they may resolve the conflict, as with another port
             recipe = replace(make_recipe(self._env), no_recording=True)
             with closing(IsolatedHosts(recipe, f"a trial of {recipe.spec.id}")) as training:
-                conflict = try_two_copies(training, self._hosts, rows, self._may_probe_env).conflict
-        if conflict:
-            raise one_instance_error(self._env, conflict)
+                copies = try_two_copies(training, self._hosts, rows, self._may_probe_env)
+        if copies.conflict:
+            error = one_instance_error(self._env, copies.conflict)
+            if not (is_resumed and copies.is_silent):  # a run that exists must go on resuming
+                raise error
+            log.warning(f"This run's scores are unreliable. {error}")
 
     def try_env(self) -> str | None:
         """Raises for mistakes that the env's first steps show. Returns a warning if it ignores its seed."""

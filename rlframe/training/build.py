@@ -65,7 +65,7 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
         if evaluation := settings.callbacks.eval:  # first, before training envs change any shared state
             evaluator = Evaluator(eval_env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
             stack.callback(evaluator.close)
-            evaluator.check_fits_beside_training()
+            evaluator.check_fits_beside_training(is_resumed=bool(resumed))
         pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
         if settings.env.metrics:
             pool.metrics = EpisodeMetrics(settings.env.metrics, settings.env.n)

@@ -1,5 +1,8 @@
 """Copies of an env that share a simulator, and simulators that allow only one instance."""
 
+import json
+from contextlib import closing
+
 import pytest
 import scored
 from cases import PPO
@@ -9,6 +12,7 @@ from rlframe.cli import eval as eval_verb
 from rlframe.config.schema import EnvSettings
 from rlframe.envs import copies
 from rlframe.envs.factory import make_recipe
+from rlframe.envs.workers import IsolatedHosts
 from rlframe.errors import UsageError
 
 SHORT = [*PPO, "total_timesteps=48"]
@@ -74,3 +78,30 @@ def test_a_second_seat_evaluates_one_episode_at_a_time(train, capsys):
     assert status(run)["eval_return"] == 6
     eval_verb.main([str(run), "--episodes", "3"])
     assert "6.000" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workers", ["auto", 3])
+def test_training_copies_that_share_a_file_are_refused(workers):
+    with pytest.raises(UsageError, match=r"(?s)shared file.*env.n=1"):
+        needs_a_process_each("scored.FileClock", workers=workers)
+
+
+@pytest.mark.slow
+def test_evaluation_that_would_disturb_training_is_refused(train):
+    with pytest.raises(UsageError, match=r"(?s)shared file.*env.n=1.*env.eval_kwargs"):
+        train(*SHORT, "env.id=scored.FileClock", "env.n=1")
+
+
+@pytest.mark.slow
+def test_copies_that_share_a_file_are_evaluated_one_at_a_time(train, capsys):
+    run = train(*SHORT, "env.id=scored.FileClock", "env.n=1", "env.eval_kwargs.file=other")
+    assert {float(each["r"]) for each in episodes(run)} == {6} and status(run)["eval_return"] == 6
+    capsys.readouterr()
+    eval_verb.main([str(run), "--episodes", "4", "--json"])
+    assert json.loads(capsys.readouterr().out)["returns"] == [6] * 4
+
+
+@pytest.mark.slow
+def test_chance_is_not_taken_for_a_shared_file():
+    with closing(IsolatedHosts(make_recipe(EnvSettings(id="scored.TossesACoin")), "a trial")) as hosts:
+        assert not any(copies.try_two_copies(hosts, hosts, 1).conflict for _ in range(8))

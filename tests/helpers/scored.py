@@ -68,6 +68,33 @@ class WaitsForItsTick(OneClock):
         return super().step(action)
 
 
+class FileClock(Ticks):
+    """All copies with one `file` advance one clock, whatever their process."""
+
+    def __init__(self, file="clock"):
+        super().__init__()
+        self.file = Path(file)
+
+    def reset(self, **kwargs):
+        self.file.write_text("")
+        return super().reset(**kwargs)
+
+    def is_over(self):
+        with self.file.open("a") as clock:
+            clock.write(".")
+        return self.file.stat().st_size >= self.length
+
+
+class TossesACoin(Ticks):
+    """Its one reward ignores the seed, so two episodes agree half of the time."""
+
+    def __init__(self):
+        super().__init__(length=1)
+
+    def reward(self):
+        return float(np.random.default_rng().integers(2))
+
+
 class SharesOnlyNoise(Ticks):
     def reset(self, *, seed=None, options=None):
         if seed is not None:

@@ -1,5 +1,6 @@
 """Building and calling the user's SB3 callbacks, and checking a user's override of `learn`."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,12 @@ from rlframe.checkpoint.run import Run
 from rlframe.config.schema import Settings
 from rlframe.config.targets import factory
 from rlframe.errors import RunError, UsageError
+from rlframe.policy.files import TOP
+from rlframe.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_PATH_ATTRIBUTES = ("best_model_save_path", "log_path", "save_path")  # as SB3's callbacks name them
 
 
 def build_user_callbacks(settings: Settings) -> dict[str, BaseCallback]:
@@ -26,18 +33,28 @@ def build_user_callbacks(settings: Settings) -> dict[str, BaseCallback]:
             raise UsageError(f"callbacks.{name} needs a run of W&B. Add wandb.project=NAME.") from None
         if not isinstance(callbacks[name], BaseCallback):
             raise UsageError(f"callbacks.{name}: {spec['_target_']} does not give an SB3 BaseCallback.")
-        for _, callback in nested_callbacks(name, callbacks[name]):
-            _keep_evaluations_apart(callback, settings)
     return callbacks
 
 
-def _keep_evaluations_apart(callback: BaseCallback, settings: Settings) -> None:
-    """Redirects an EvalCallback that would overwrite the run's evaluations.npz to eval_callback/."""
-    folder = settings.hydra_paths.get("output_dir")
-    if isinstance(callback, EvalCallback) and folder and callback.log_path and settings.callbacks.eval:
-        file = Path(callback.log_path)
-        if file.parent.resolve() == Path(folder).resolve():
-            callback.log_path = str(file.parent / "eval_callback" / file.name)
+def keep_files_apart(callbacks: Mapping[str, BaseCallback], folder: RunFolder, settings: Settings) -> None:
+    """Redirects the files that callbacks would write where the run replaces or deletes its own."""
+    root = folder.path.resolve()
+    places = (folder.best, folder.final, folder.displaced, folder.buffer, folder.blobs, folder.journal)
+    taken = {TOP, *(place.name for place in places)}
+    for name, outermost in callbacks.items():
+        for _, callback in nested_callbacks(name, outermost):
+            is_evaluation = isinstance(callback, EvalCallback)
+            for attribute in _PATH_ATTRIBUTES:
+                value = getattr(callback, attribute, None)
+                if not isinstance(value, str | Path) or root not in Path(value).resolve().parents:
+                    continue
+                inside = Path(value).resolve().relative_to(root)
+                # An EvalCallback's log_path is that of its evaluations.npz, without the suffix.
+                replaces_scores = is_evaluation and settings.callbacks.eval and inside == Path("evaluations")
+                if replaces_scores or inside.parts[0] in taken:
+                    moved = ("eval_callback" if is_evaluation else "callback_files") / inside
+                    setattr(callback, attribute, type(value)(root / moved))
+                    log.info(f"The run uses {inside} itself, so callbacks.{name} writes to {moved}.")
 
 
 class UserCallbacks(CallbackList):

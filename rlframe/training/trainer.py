@@ -12,7 +12,12 @@ from functools import partial
 from stable_baselines3.common.callbacks import BaseCallback
 
 from rlframe.callbacks.collected_data import PlayedActions, ResetSteps
-from rlframe.callbacks.user_callbacks import CustomLearnCheck, UserCallbacks, build_user_callbacks
+from rlframe.callbacks.user_callbacks import (
+    CustomLearnCheck,
+    UserCallbacks,
+    build_user_callbacks,
+    keep_files_apart,
+)
 from rlframe.checkpoint.exactness import Exactness
 from rlframe.checkpoint.files import newest_good_checkpoint
 from rlframe.checkpoint.model import refuse_if_diverged
@@ -121,6 +126,7 @@ class Trainer:
             history.write_settings(self._status.swept or job.overrides)
         if job.settings.wandb.project:  # the history has just opened the run that W&B's callback needs
             parts.callbacks.update(build_user_callbacks(job.settings))
+        keep_files_apart(parts.callbacks, folder, job.settings)
         return Run(
             **vars(parts),
             folder=folder,
@@ -195,6 +201,7 @@ class Trainer:
             log.warning(warning)
         self._start.announce(status)
         status.mark_running()
+        status.note_retention(job.settings)
         folder.write_settings(job.settings)
         status.write(folder.status_file)
         provenance.record_start(folder.provenance_file, **parts.conditions)

@@ -158,6 +158,18 @@ def test_a_users_eval_callback_has_a_series_of_its_own(train):
     assert evaluations(run / "eval_callback") == [[2], [2]]
 
 
+def test_models_that_callbacks_save_into_the_runs_own_folders_are_kept(train):
+    stock, folder = "stable_baselines3.common.callbacks", "${hydra:runtime.output_dir}"
+    theirs = "eval_env:{_target_:scored.Ticks},eval_freq:8,n_eval_episodes:1,verbose:0,warn:false"
+    run = train(
+        *TICKS,
+        f"+callbacks.a={{_target_:{stock}.EvalCallback,{theirs},best_model_save_path:'{folder}/best'}}",
+        f"+callbacks.b={{_target_:{stock}.CheckpointCallback,save_freq:8,save_path:'{folder}/final'}}",
+    )
+    assert (run / "eval_callback/best/best_model.zip").is_file() and (run / "best/model.zip").is_file()
+    assert (run / "callback_files/final/rl_model_24_steps.zip").is_file()
+
+
 def test_an_eval_callback_inside_another_callback_leaves_the_runs_evaluations_alone(train):
     stock = "stable_baselines3.common.callbacks"
     inner = "eval_env:{_target_:scored.Ticks,length:2},eval_freq:1,n_eval_episodes:1,verbose:0,warn:false"

@@ -14,14 +14,17 @@ import numpy as np
 
 from rlframe.config.schema import EnvSettings
 from rlframe.config.sources import statistics_of
-from rlframe.datasets.vec_normalize import Placeholder
+from rlframe.datasets.vec_normalize import Placeholder, unpickle_statistics
 from rlframe.envs.factory import make_recipe
 from rlframe.envs.spaces import Spaces, parts_of
 from rlframe.envs.trials import random_episodes
 from rlframe.errors import UsageError
+from rlframe.runs.store import MANIFEST
 
 log = logging.getLogger(__name__)
 _MARGIN = 2.0  # how many times further out than any sampled observation one must lie to count as normalised
+_DRIFT = 0.25  # in standard deviations: how far statistics may move between saving a model and saving them
+_ROUNDING = 1e-4  # in standard deviations: how closely float32 observations satisfy an equation
 
 
 def read_description(zip_file: Path | BinaryIO) -> dict[str, Any]:
@@ -78,19 +81,54 @@ def find_statistics(zip_file: Path, env: EnvSettings, how_to_give: str) -> Path 
     """
     description = read_description(zip_file)
     was_normalized = _was_normalized(zip_file, description)
+    file = statistics_of(zip_file)
     if was_normalized is False:
-        # An on-policy model that had no VecNormalize: any file beside it is another model's.
-        return statistics_of(zip_file) if description.get("_last_original_obs") else None
-    if file := statistics_of(zip_file):
+        # Statistics of observations are then another model's. Those of rewards alone may be its own.
+        if not (file and description.get("_last_original_obs")):
+            return None
+        is_its_own = not unpickle_statistics(file).norm_obs or _explains_last_observation(file, description)
+        return file if is_its_own else None
+    if file and (was_normalized or not _may_be_another_models(file, zip_file, description)):
         return file
-    is_declared_raw = env.normalize and not env.norm_obs
-    if not is_declared_raw and (was_normalized or _differs_from_the_env(description, env)):
+    if not file and env.normalize and not env.norm_obs:  # the user says that they were raw
+        return None
+    shows_signs = was_normalized or _differs_from_the_env(description, env)
+    if shows_signs and not file:
         raise UsageError(
             "it shows signs of having been trained under VecNormalize, and has no statistics beside it. "
             f"{how_to_give}\nIf its observations were not normalised, say so with env.normalize=true "
             "env.norm_obs=false, and add env.norm_reward=false if its rewards were not either."
         )
-    return None
+    if file and not shows_signs:
+        raise UsageError(
+            f"it shows no sign of having been trained under VecNormalize, and {file} does not give its last "
+            "observation, so that file may be another model's.\nIf it is, put the model in a folder without "
+            f"it. If it is this model's, move it to {zip_file.with_suffix('') / 'vecnormalize.pkl'}."
+        )
+    return file
+
+
+def _may_be_another_models(file: Path, zip_file: Path, description: dict[str, Any]) -> bool:
+    """Whether neither the file's place nor its numbers tie it to this off-policy model."""
+    has_any_models_name = file.parent == zip_file.parent and not file.stem.endswith("_steps")
+    if not has_any_models_name or zip_file.with_name(MANIFEST).is_file() or not description.get("_last_obs"):
+        return False
+    return unpickle_statistics(file).norm_obs and not _explains_last_observation(file, description)
+
+
+def _explains_last_observation(file: Path, description: dict[str, Any]) -> bool:
+    """Whether the statistics turn `_last_original_obs` into `_last_obs`, or the zip cannot show that."""
+    if (pair := _last_observations(description)) is None:
+        return True
+    (seen, raw), saved = pair, unpickle_statistics(file)
+    for key, moments in _by_key(saved.obs_rms).items():
+        if key not in seen or not seen[key].shape[1:] == raw[key].shape[1:] == moments.mean.shape:
+            return False
+        expected = (raw[key] - moments.mean) / np.sqrt(moments.var + vars(saved).get("epsilon", 1e-8))
+        error = np.abs(seen[key] - expected.clip(-saved.clip_obs, saved.clip_obs)).max()
+        if error > _DRIFT * min(1, np.abs(seen[key] - raw[key]).max()):
+            return False
+    return True
 
 
 def _was_normalized(zip_file: Path, description: dict[str, Any]) -> bool | None:
@@ -158,6 +196,7 @@ class _RawObservations:
             others = self._length(everything[owners != index] - episode[-1]).min()
             other_firsts = self._length(np.delete(self._firsts, index, axis=0) - episode[0]).min()
             self._gap, self._gap_of_firsts = max(self._gap, others), max(self._gap_of_firsts, other_firsts)
+        self._equations = self._find_equations()
 
     def rule_out(self, seen: np.ndarray, before: np.ndarray) -> bool:
         """Whether `seen` is unlikely to be the raw observation that followed `before`, which is raw."""
@@ -169,7 +208,28 @@ class _RawObservations:
         is_no_start = as_a_start > _MARGIN * self._gap_of_firsts
         as_normalized = self._length(seen - (before - self._mean) / self._std)
         is_better_explained = 1.5 * _MARGIN * as_normalized < min(as_a_step, as_a_start)
-        return bool(is_no_state or (is_no_step and is_no_start) or is_better_explained)
+        # An equation counts only if the trained policy, too, has kept to it.
+        error_before, error = (np.abs(self._equations @ self._terms(each)) for each in (before, seen))
+        breaks_an_equation = (error_before < 10 * _ROUNDING).all() and (error > 100 * _ROUNDING).any()
+        return bool(is_no_state or (is_no_step and is_no_start) or is_better_explained or breaks_an_equation)
+
+    def _find_equations(self) -> np.ndarray:
+        """The weights of the sums of `_terms` that are 0 in every observation, as cos² + sin² - 1 is.
+
+        Angles, quaternions and one-hot features have such equations, and normalising breaks them.
+        """
+        count = 1 + 2 * np.isfinite(self._std).sum()
+        distinct = np.unique(self._all, axis=0) if len(self._all) > 4 * count else self._all
+        if len(distinct) <= 4 * count:  # so few would satisfy some equation by chance
+            return np.empty((0, count))
+        terms = self._terms(distinct)
+        weights = np.linalg.svd(terms, full_matrices=False)[2]
+        return np.asarray(weights[np.abs(terms @ weights.T).max(axis=0) < _ROUNDING])
+
+    def _terms(self, observations: np.ndarray) -> np.ndarray:
+        """1, each feature that varies, and its square."""
+        features = ((observations - self._mean) / self._std)[..., np.isfinite(self._std)]
+        return np.concatenate([np.ones((*features.shape[:-1], 1)), features, features**2], axis=-1)
 
     def _length(self, differences: np.ndarray) -> Any:
         return np.linalg.norm(differences / self._std, axis=-1)
@@ -187,7 +247,7 @@ def _is_next_stack(stacks: np.ndarray, before: np.ndarray, depth: int) -> bool:
     return not axes or any(all(map(follows, stacks, before, [axis - 1] * len(stacks))) for axis in axes)
 
 
-def _by_key(observations: Any) -> dict[Any, np.ndarray]:
+def _by_key(observations: Any) -> dict[Any, Any]:
     return dict(observations) if isinstance(observations, dict) else {None: observations}
 
 

@@ -108,6 +108,40 @@ def test_a_zip_shows_whether_it_needs_statistics(algorithm, env_id, settings, st
     )
 
 
+def save_td3(name, env, steps, seed=0):
+    options = SMALL | {"seed": seed, "buffer_size": 9, "learning_starts": 999}
+    TD3("MlpPolicy", env, **options).learn(steps).save(name)
+    return Path(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_normalised_angle_is_noticed_even_within_its_bounds(seed):
+    env, steps = EnvSettings(id="Pendulum-v1"), 700 + 13 * seed
+    assert find_statistics(save_td3("raw.zip", make_vec_env(env.id), steps, seed), env, "") is None
+    with pytest.raises(UsageError, match="trained under VecNormalize"):
+        find_statistics(save_td3("other.zip", VecNormalize(make_vec_env(env.id)), steps, seed), env, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_off_policy_model_takes_only_its_own_statistics(dtype):
+    env = EnvSettings(id="space_toys.Far", kwargs={"dtype": dtype})
+    normalized = VecNormalize(make_vec_env(space_toys.Far, env_kwargs=env.kwargs))
+    own = save_td3("normalized.zip", normalized, 50)
+    normalized.save("vec_normalize.pkl")
+    assert find_statistics(own, env, "") == Path("vec_normalize.pkl")
+    raw = save_td3("raw.zip", make_vec_env(space_toys.Far, env_kwargs=env.kwargs), 23)
+    if dtype == "float64":  # which VecNormalize never gives
+        assert find_statistics(raw, env, "") is None
+    else:
+        with pytest.raises(UsageError, match=r"(?s)another model's.*raw/vecnormalize.pkl"):
+            find_statistics(raw, env, "")
+        Path("raw").mkdir()
+        moved = Path("vec_normalize.pkl").rename("raw/vecnormalize.pkl")
+        assert find_statistics(raw, env, "") == moved
+
+
 @pytest.mark.slow
 def test_init_from_gives_the_weights_the_observations_that_they_know(train):
     env = VecNormalize(make_vec_env(space_toys.Far), clip_obs=5)

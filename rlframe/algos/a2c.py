@@ -9,8 +9,6 @@ from rlframe.algos.on_policy import OnPolicy, standardized
 
 
 class A2C(OnPolicy, sb3.A2C):
-    update_methods = ("loss", "evaluate_batch")
-
     def train_on_rollout(self) -> None:
         for batch in self.rollout_buffer.get(batch_size=None):
             self.minimize(

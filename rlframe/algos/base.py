@@ -1,29 +1,25 @@
-"""The two mixins that rlframe puts in front of SB3's classes.
+"""The mixin that rlframe puts in front of all SB3's classes.
 
 `Algorithm` declares the traits that other packages ask about, and hands control to the run at each
 *boundary*: the moment between an update and the next collection, when a run evaluates, logs and saves.
-`GradientUpdates` turns losses into optimiser steps and `train/*` scalars.
 """
 
 import io
 import pickle
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import cloudpickle
-import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from torch.optim import Optimizer
 
-from rlframe.algos.patches import is_library_code, is_patched, replaced_on_instance
+from rlframe.algos.patches import replaced_on_instance
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
 from rlframe.errors import UsageError
@@ -209,86 +205,6 @@ class Algorithm(BaseAlgorithm):
         """Leaves out the links to the run, since a copy or a pickle of the model does not belong to it."""
         of_run = ("_boundary_callback", "_envs_of_run", "_is_collecting")
         return {name: value for name, value in vars(self).items() if name not in of_run}
-
-
-class GradientUpdates(Algorithm):
-    """A mixin for algorithms that learn by minimising losses."""
-
-    update_methods: ClassVar[tuple[str, ...]] = ()
-    """The names of the losses and of the other methods that an update calls.
-
-    If a user overrides any of them, the update runs in torch rather than in the fast engine.
-    """
-
-    _recorded: dict[str, list[float]] | None = None
-
-    def minimize(
-        self, loss: th.Tensor, optimizer: th.optim.Optimizer, max_grad_norm: float | None = None
-    ) -> None:
-        """Makes one optimiser step on `loss`. `max_grad_norm` clips the gradient of the whole policy."""
-        optimizer.zero_grad()
-        loss.backward()
-        if max_grad_norm is not None:
-            th.nn.utils.clip_grad_norm_(self.policy.parameters(), max_grad_norm)
-        optimizer.step()
-
-    def record_train(self, name: str, value: th.Tensor | float) -> None:
-        """Logs `train/<name>`, as the mean of all values that are recorded during this call of `train`."""
-        if self._recorded is not None:
-            self._recorded[name].append(value.item() if isinstance(value, th.Tensor) else value)
-
-    def _call_loss(self, name: str, batch: Any, *, record: bool = True) -> th.Tensor:
-        """Calls the loss method `name`, which may be a user's, and checks that it returns a scalar."""
-        loss = getattr(self, name)(batch)
-        if not isinstance(loss, th.Tensor) or loss.numel() != 1:
-            given = f"shape {tuple(loss.shape)}" if isinstance(loss, th.Tensor) else type(loss).__name__
-            raise UsageError(
-                f"{type(self).__name__}.{name} must return a scalar tensor, such as a mean over the batch. "
-                f"It returned {given}."
-            )
-        if record:
-            self.record_train(name, loss)
-        return loss
-
-    @contextmanager
-    def _training(self) -> Iterator[None]:
-        """Encloses the updates of one call of `train`: sets the learning rate first, and logs at the end."""
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self._scheduled_optimizers())
-        recorded: dict[str, list[float]] = defaultdict(list)
-        self._recorded = recorded
-        try:
-            yield
-        finally:
-            vars(self).pop("_recorded", None)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, values in recorded.items():
-            self.logger.record(f"train/{name}", np.mean(values))
-
-    def _scheduled_optimizers(self) -> Any:
-        """The optimiser, or the list of optimisers, whose rate follows the `learning_rate` schedule."""
-        return self.policy.optimizer
-
-    def overridden_update_methods(self) -> list[str]:
-        """The names of the update's methods that a user's subclass or patch has replaced."""
-        return [name for name in self._update_method_names() if not is_library_code(getattr(self, name))]
-
-    def _update_method_names(self) -> tuple[str, ...]:
-        return ("gradient_step" if self.off_policy else "train_on_rollout", "minimize", *self.update_methods)
-
-    def _must_use_sb3_train(self, sb3_train: Any) -> bool:
-        """Whether SB3's `train` has to run in place of rlframe's, usually because a user has patched it."""
-        if not all(callable(getattr(self, name)) for name in self._update_method_names()):
-            return True  # code written for SB3 has stored a value under a name such as `model.loss`
-        if not is_patched(sb3_train):
-            return False
-        if overridden := self.overridden_update_methods():
-            raise UsageError(
-                f"{type(self).__name__} overrides {overridden[0]}, and SB3's train is patched too. The "
-                "patched train would never call that override. Move the patch into an override of train "
-                "in the same class."
-            )
-        return True
 
 
 class _CallbacksWithStartHook(CallbackList):

@@ -25,7 +25,7 @@ from rlframe.algos.base import Algorithm
 from rlframe.algos.devices import check_device, choose_device, is_wide, prepare_device
 from rlframe.algos.fast import Engine, accelerate, why_not_fast
 from rlframe.algos.schedule import UpdateSchedule
-from rlframe.algos.subclasses import rlframe_class
+from rlframe.algos.subclasses import refuse_clashing_names, rlframe_class
 from rlframe.buffers.rows import (
     SMALLEST_FRAME,
     STOCK_CLASSES,
@@ -91,6 +91,7 @@ def build_model(
     """`earlier_device` is the device of the run's checkpoint, if any. `device=auto` keeps it."""
     starting_point = starting_point or StartingPoint()
     algorithm = algorithm_class(settings)
+    refuse_clashing_names(algorithm, {})
     check_schedule_keys(algorithm, settings.algo)
     schedule = algorithm.plan_schedule(settings.algo, settings.env.n)
     check_device(settings.device)
@@ -143,6 +144,7 @@ def build_model(
                 for key, value in arguments.items()
             }
             model = algorithm(env=env, seed=settings.seed, device=prepare_device(device), **copied)
+        refuse_clashing_names(algorithm, vars(model))
         if not hasattr(model, "policy"):
             raise UsageError(
                 f"algo._target_: {algorithm.__name__} has built no policy. End its __init__ with "

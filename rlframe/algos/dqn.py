@@ -24,8 +24,7 @@ class QLearning(OffPolicy):
     """
 
     required_action_space = spaces.Discrete
-    update_methods = ("loss", "td_target")
-    network_name: ClassVar[str]
+    _network_attribute: ClassVar[str]
     """The model's attribute that holds the Q-network. The target's name adds `_target`."""
 
     target_update_interval: int
@@ -55,7 +54,7 @@ class QLearning(OffPolicy):
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
         for _, count in self._target_updates_due:  # left over if nothing was trained, as in the warm-up
-            self._update_target(count)
+            _update_target(self, count)
         self._target_updates_due = ()
         # With a single env, this step of all envs would be several rounds of collecting and training.
         first, last = self.num_timesteps - self.n_envs, self.num_timesteps
@@ -65,7 +64,7 @@ class QLearning(OffPolicy):
                 if steps_before := updates_between(schedule.ratio, first, start):
                     self._target_updates_due += ((steps_before, count),)
                 else:
-                    self._update_target(count)
+                    _update_target(self, count)
         return None
 
     def _split_at_target_updates(self, gradient_steps: int) -> Iterator[int]:
@@ -75,22 +74,23 @@ class QLearning(OffPolicy):
             if (steps := min(steps_before, gradient_steps) - done) > 0:
                 yield steps
                 done += steps
-            self._update_target(count)
+            _update_target(self, count)
         if gradient_steps > done:
             yield gradient_steps - done
-
-    def _update_target(self, count: int) -> None:
-        """Has the effect of `count` Polyak updates in a row."""
-        online, target = getattr(self, self.network_name), getattr(self, f"{self.network_name}_target")
-        polyak_update(online.parameters(), target.parameters(), 1 - (1 - self.tau) ** count)
-        polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
     def run_attribute_names(self) -> list[str]:
         return [*super().run_attribute_names(), "_target_updates_due"]
 
 
+def _update_target(model: QLearning, count: int) -> None:
+    """Has the effect of `count` Polyak updates in a row."""
+    online, target = (getattr(model, model._network_attribute + suffix) for suffix in ("", "_target"))
+    polyak_update(online.parameters(), target.parameters(), 1 - (1 - model.tau) ** count)
+    polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
+
+
 class DQN(QLearning, sb3.DQN):
-    network_name = "q_net"
+    _network_attribute = "q_net"
 
     def loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         with th.no_grad():

@@ -10,8 +10,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn
 
-from rlframe.algos.base import GradientUpdates
 from rlframe.algos.schedule import UpdateSchedule, multiples_between, steps_per_env, updates_between
+from rlframe.algos.updates import GradientUpdates
 from rlframe.config.algo import AlgoSettings
 
 _EPISODES_BETWEEN_DUMPS = 4  # the default `log_interval` of SB3's off-policy algorithms

@@ -8,8 +8,8 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import explained_variance
 
-from rlframe.algos.base import GradientUpdates
 from rlframe.algos.schedule import UpdateSchedule, steps_per_env
+from rlframe.algos.updates import GradientUpdates
 from rlframe.config.algo import AlgoSettings
 
 

@@ -5,6 +5,7 @@ replacement asks here whether it would skip any of the user's code.
 """
 
 import types
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
 _STOCK_PACKAGES = {"rlframe", "stable_baselines3", "sb3_contrib", "torch"}
+_CONTEXT_MANAGER = contextmanager(iter).__code__  # the wrapper that this decorator puts around any function
 # fmt: off
 _COMPUTING_METHODS = (
     "forward", "forward_actor", "forward_critic", "q1_forward", "extract_features", "obs_to_tensor",
@@ -38,7 +40,8 @@ def is_library_code(function: Any) -> bool:
     function = getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
         return isinstance(function, types.BuiltinFunctionType)
-    if function.__globals__.get("__name__", "").partition(".")[0] not in _STOCK_PACKAGES:
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    if package not in _STOCK_PACKAGES and function.__code__ is not _CONTEXT_MANAGER:
         return False
     return not hasattr(function, "__wrapped__") or is_library_code(function.__wrapped__)
 

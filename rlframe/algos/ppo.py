@@ -14,8 +14,6 @@ from rlframe.algos.on_policy import Evaluated, OnPolicy, standardized
 class ClippedObjective(OnPolicy):
     """PPO's update, which MaskablePPO and RecurrentPPO share: epochs of minibatches on a clipped loss."""
 
-    update_methods = ("loss", "evaluate_batch", "_clip_ranges")
-
     batch_size: Any
     n_epochs: int
     clip_range: Any

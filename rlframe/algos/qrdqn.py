@@ -11,7 +11,7 @@ from rlframe.algos.dqn import QLearning
 class QRDQN(QLearning, sb3_contrib.QRDQN):
     """The network's outputs have the shape (batch, quantiles, actions)."""
 
-    network_name = "quantile_net"
+    _network_attribute = "quantile_net"
 
     def loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         with th.no_grad():

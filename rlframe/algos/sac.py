@@ -6,7 +6,7 @@ the entropy coefficient, for TQC and CrossQ too.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import stable_baselines3 as sb3
 import torch as th
@@ -22,14 +22,6 @@ class EntropyBonus(OffPolicy):
     """An entropy bonus whose coefficient is either fixed or learned."""
 
     required_action_space = spaces.Box
-    update_methods: ClassVar[tuple[str, ...]] = (
-        "critic_loss",
-        "actor_loss",
-        "ent_coef_loss",
-        "current_ent_coef",
-        "td_target",
-        "_actions_for",
-    )
 
     actor: Any
     critic: Any
@@ -84,8 +76,6 @@ class EntropyBonus(OffPolicy):
 
 class TargetCritics(EntropyBonus):
     """The update of SAC and TQC, whose critics learn from slowly moving target copies of themselves."""
-
-    update_methods = (*EntropyBonus.update_methods, "update_targets")
 
     critic_target: Any
     target_update_interval: int

@@ -2,9 +2,12 @@
 
 For `class Mine(stable_baselines3.SAC)`, a run uses a class with the bases `(Mine, rlframe.algos.SAC)`.
 Python then looks for a method in `Mine`, in rlframe's SAC and in SB3's, in that order. So the user's
-overrides run, and their calls of `super()` reach rlframe's methods.
+overrides run, and their calls of `super()` reach rlframe's methods. The names that rlframe adds to SB3's
+are not hooks in such a class: see `updates.py` and `refuse_clashing_names`.
 """
 
+import inspect
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -13,7 +16,18 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from rlframe import algos
 from rlframe.algos.base import Algorithm
 from rlframe.algos.dqn import QLearning
+from rlframe.algos.updates import added_names, stock_subclass, update_names
 from rlframe.errors import UsageError
+from rlframe.snapshot.tracking import names_used_by
+
+_DOCUMENTED_HOOKS = (
+    "loss",
+    "critic_loss",
+    "actor_loss",
+    "ent_coef_loss",
+    "gradient_step",
+    "train_on_rollout",
+)
 
 _OUR_CLASSES = [Algorithm, *(getattr(algos, name) for name in algos.__all__)]
 COUNTERPARTS: dict[type, type[Algorithm]] = {cls.__bases__[-1]: cls for cls in _OUR_CLASSES}
@@ -39,7 +53,49 @@ def rlframe_class(cls: type[BaseAlgorithm]) -> type[Algorithm]:
         return cls  # type: ignore[return-value]
     # Snapshots key a class's attributes by its qualified name, so this one must differ from the user's.
     names = {"__module__": cls.__module__, "__qualname__": f"<{cls.__qualname__} in rlframe>"}
-    return type(cls.__name__, (*above, _PickledByUsersClass, cls, *below), names | {"_users_class": cls})
+    # A mixin that the user lists after SB3's class comes after rlframe's too, which would hide its helpers.
+    helpers = {
+        name: inspect.getattr_static(cls, name) for name in update_names(ours) if below and hasattr(cls, name)
+    }
+    bases = (*above, _PickledByUsersClass, cls, *below)
+    return type(cls.__name__, bases, helpers | names | {"_users_class": cls})
+
+
+def refuse_clashing_names(algorithm: type[Algorithm], attributes: Mapping[str, Any]) -> None:
+    """Checks a subclass of a stock class, and the `attributes` of its instance, for rlframe's names.
+
+    It may use the update's names for its own ends. A loss that it never calls was meant as an override,
+    though, and the names that the run itself needs cannot be shared.
+    """
+    if not (stock := stock_subclass(algorithm)):
+        return
+    ours = algorithm.__bases__[-1]
+    for name in added_names(ours):
+        if name not in attributes and not hasattr(stock, name):
+            continue
+        value = attributes[name] if name in attributes else getattr(stock, name)
+        is_same_trait = isinstance(value, bool) and value is getattr(ours, name)
+        if name not in update_names(ours) and not is_same_trait:
+            raise UsageError(
+                f"algo._target_: {stock.__name__} has its own {name}, and a run needs that name for itself. "
+                "Rename yours."
+            )
+        if name in _DOCUMENTED_HOOKS and inspect.isfunction(value) and not _is_used_by(stock, name):
+            raise UsageError(
+                f"algo._target_: {stock.__name__} defines {name} and never calls it, and neither does SB3. "
+                f"To override rlframe's {name}, derive the class from rlframe.algos.{ours.__name__}. "
+                "If it is a helper for other code, rename it."
+            )
+
+
+def _is_used_by(cls: type, name: str) -> bool:
+    """Whether another method or property in the user's part of `cls` mentions `name`."""
+    bases = [
+        base for base in cls.__mro__ if not base.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+    ]
+    members = [member for base in bases for key, member in vars(base).items() if key != name]
+    functions = [inspect.unwrap(getattr(member, "fget", member)) for member in members]
+    return any(name in names_used_by(each.__code__) for each in functions if inspect.isfunction(each))
 
 
 def _overrides(cls: type, name: str) -> bool:

@@ -13,7 +13,6 @@ from rlframe.algos.off_policy import OffPolicy, min_over_critics
 class TD3(OffPolicy, sb3.TD3):
     required_action_space = spaces.Box
     samples_actions = False
-    update_methods = ("critic_loss", "actor_loss", "td_target", "update_targets")
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
         self.minimize(self._call_loss("critic_loss", batch), self.critic.optimizer)

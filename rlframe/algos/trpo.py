@@ -8,8 +8,6 @@ from rlframe.algos.on_policy import OnPolicy
 class TRPO(OnPolicy, sb3_contrib.TRPO):
     """TRPO steps by a line search rather than by minimising a loss, so its update stays sb3-contrib's."""
 
-    update_methods = ("_compute_actor_grad", "hessian_vector_product")
-
     def train(self) -> None:
         if not (self.fast_engine and self.fast_engine.train()):
             super(OnPolicy, self).train()  # sb3-contrib's train, past OnPolicy's

@@ -370,7 +370,7 @@ class ObjectWalk:
         for cls in value.__bases__ if tracked.kind is Kind.CLASS else [type(value)]:
             self._visit(cls, f"{name}.__class__", tracked)
         if tracked.kind is Kind.FUNCTION and self.code.includes(value):
-            self._follow_globals(value.__globals__, _names_used_by(value.__code__), set())
+            self._follow_globals(value.__globals__, names_used_by(value.__code__), set())
 
     def _follow_globals(self, module: dict[str, Any], names: Collection[str], followed: set[int]) -> None:
         """Visits the globals with these names, in `module` and in the user's modules that they lead to."""
@@ -439,10 +439,10 @@ class UserCode:
 
 
 @lru_cache(maxsize=4096)
-def _names_used_by(code: types.CodeType) -> tuple[str, ...]:
+def names_used_by(code: types.CodeType) -> tuple[str, ...]:
     """The names of the globals and attributes in `code`. Both count, since `module.name` may be either."""
     inner = (
-        name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_used_by(each)
+        name for each in code.co_consts if isinstance(each, types.CodeType) for name in names_used_by(each)
     )
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 

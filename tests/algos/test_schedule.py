@@ -16,8 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.algos import OffPolicy, OnPolicy
-from rlframe.algos.dqn import QLearning
+from rlframe.algos import OffPolicy, OnPolicy, dqn
 from rlframe.algos.sac import TargetCritics
 from rlframe.algos.schedule import updates_between
 from rlframe.config.algo import AlgoSettings
@@ -63,13 +62,13 @@ def test_a_run_makes_the_same_updates_and_log_rows_at_any_env_count(n, train):
     [(3, "stable_baselines3.DQN"), (60, "stable_baselines3.DQN"), (60, "own_algorithms.OwnTrain")],
 )
 def test_the_target_network_is_updated_where_one_env_would_update_it(n, target, train, monkeypatch):
-    updates_before, update_target = [], QLearning._update_target
+    updates_before, update_target = [], dqn._update_target
 
     def noting(model, count):
         updates_before.extend([model._n_updates] * count)
         update_target(model, count)
 
-    monkeypatch.setattr(QLearning, "_update_target", noting)
+    monkeypatch.setattr(dqn, "_update_target", noting)
     settings = ["algo.learning_starts=0", "algo.replay_ratio=0.5", "algo.train_every=3"]
     run = train(*DQN, *DISCRETE, *settings, f"env.n={n}", f"algo._target_={target}")
     assert updates_before == [(step - 1) // 3 * 3 // 2 for step in range(29, 420, 29)]

@@ -155,3 +155,19 @@ class Reinforce(rlframe.algos.OnPolicy):
                 -(batch.returns * self.evaluate_batch(batch).log_prob).mean(), self.policy.optimizer
             )
         self._n_updates += 1
+
+
+class MeantAsOverride(sb3.PPO):
+    def loss(self, batch):
+        return 2 * super().loss(batch)
+
+
+class OwnBoundary(sb3.PPO):
+    def at_boundary(self):
+        pass
+
+
+class OwnSchedule(sb3.PPO):
+    def _setup_model(self):
+        super()._setup_model()
+        self.update_schedule = [1, 2]

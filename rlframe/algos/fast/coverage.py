@@ -26,6 +26,7 @@ from rlframe.algos.patches import (
     method_names,
     replaced_on_instance,
 )
+from rlframe.algos.updates import taken_names, update_methods
 
 COVERED: dict[type, str] = {
     SAC: "sac.FastSAC",
@@ -47,6 +48,8 @@ BYPASSED_ON_POLICY = (
     "extract_features",
     "_get_action_dist_from_latent",
 )
+
+_CALLED_BY_ENGINE = ("_scheduled_optimizers", "is_target_update_due")
 
 _BYPASSED_IN_TORCH = [
     *(
@@ -147,7 +150,9 @@ def action_dist_of(model: Any) -> Any:
 
 
 def _why_not_update(model: Any) -> str | None:
-    overridden = model.overridden_update_methods()
+    if taken := taken_names(model):
+        return f"{type(model).__name__}.{taken[0]} is no override, so SB3's own train runs"
+    overridden = [name for name in bypassed_on_model(model) if not is_library_code(getattr(model, name))]
     if model.off_policy and not is_library_code(model.predict):  # which chooses the actions of training too
         overridden.append("predict")
     return f"an overridden {overridden[0]} runs in torch" if overridden else None
@@ -250,6 +255,13 @@ def _why_not_patched(model: Algorithm) -> str | None:
     bypassed = bypassed_in_acting(model, model.policy) + bypassed_in_updates(model)
     replaced += [name for owner, name in bypassed if not is_library_code(getattr(owner, name))]
     return f"a replaced {replaced[0]} method is not covered" if replaced else None
+
+
+def bypassed_on_model(model: Any) -> list[str]:
+    """The model's methods whose work the engine's update does."""
+    cls: Any = type(model)
+    names = [name for name in update_methods(cls) if name not in _CALLED_BY_ENGINE]
+    return [*names, "_compute_actor_grad", "hessian_vector_product"] if isinstance(model, TRPO) else names
 
 
 def bypassed_in_acting(model: Any, network: nn.Module) -> list[tuple[Any, str]]:

@@ -15,9 +15,11 @@ from rlframe.algos.fast.coverage import (
     action_dist_of,
     bypassed_in_acting,
     bypassed_in_updates,
+    bypassed_on_model,
     optimizers_of,
 )
 from rlframe.algos.patches import GLOBAL_MODULE_HOOKS, GLOBAL_OPTIMIZER_HOOKS, MODULE_HOOKS
+from rlframe.algos.updates import update_names
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -106,9 +108,9 @@ class ModelWatch(NetworkWatch):
         containers = [owner["q_networks"] for owner in owners if "q_networks" in owner]
         entries = [(owner, key) for owner in owners for key in {"optimizer", "q_networks"} & owner.keys()]
         entries += [(vars(model), "log_ent_coef"), (vars(model), "ent_coef_optimizer")]
-        updating = model._update_method_names()
-        entries += [(vars(model), name) for name in updating]
-        methods = [(type(model), name) for name in updating] + bypassed_in_updates(model)
+        cls: Any = type(model)
+        entries += [(vars(model), name) for name in {*bypassed_on_model(model), *update_names(cls)}]
+        methods = [(cls, name) for name in bypassed_on_model(model)] + bypassed_in_updates(model)
         containers += filter(None, GLOBAL_OPTIMIZER_HOOKS)
         self._parameters: list[th.Tensor] = []
         for optimizer in (each for each in optimizers_of(model) if type(each) in UNCOVERED_OPTIONS):

@@ -1,0 +1,157 @@
+"""`GradientUpdates`, which turns losses into optimiser steps and `train/*` scalars.
+
+The names that rlframe's updates add to SB3's classes, such as `loss`, are hooks for classes that derive from
+`rlframe.algos`. Code that was written for SB3 may use the same names for things of its own. SB3's `train`
+then makes the updates, since it knows none of those names.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from rlframe.algos.base import Algorithm
+from rlframe.algos.patches import is_library_code, is_patched
+from rlframe.errors import UsageError
+
+# Besides the names of `Algorithm`, a run needs these even while SB3's `train` makes the updates.
+_SCHEDULING_NAMES = {
+    "_updates_due",
+    "_needs_fractional_updates",
+    "_target_updates_due",
+    "_split_at_target_updates",
+    "_network_attribute",
+    "_must_use_sb3_train",
+}
+
+
+class GradientUpdates(Algorithm):
+    """A mixin for algorithms that learn by minimising losses."""
+
+    _recorded: dict[str, list[float]] | None = None
+
+    def minimize(
+        self, loss: th.Tensor, optimizer: th.optim.Optimizer, max_grad_norm: float | None = None
+    ) -> None:
+        """Makes one optimiser step on `loss`. `max_grad_norm` clips the gradient of the whole policy."""
+        optimizer.zero_grad()
+        loss.backward()
+        if max_grad_norm is not None:
+            th.nn.utils.clip_grad_norm_(self.policy.parameters(), max_grad_norm)
+        optimizer.step()
+
+    def record_train(self, name: str, value: th.Tensor | float) -> None:
+        """Logs `train/<name>`, as the mean of all values that are recorded during this call of `train`."""
+        if self._recorded is not None:
+            self._recorded[name].append(value.item() if isinstance(value, th.Tensor) else value)
+
+    def _call_loss(self, name: str, batch: Any, *, record: bool = True) -> th.Tensor:
+        """Calls the loss method `name`, which may be a user's, and checks that it returns a scalar."""
+        loss = getattr(self, name)(batch)
+        if not isinstance(loss, th.Tensor) or loss.numel() != 1:
+            given = f"shape {tuple(loss.shape)}" if isinstance(loss, th.Tensor) else type(loss).__name__
+            raise UsageError(
+                f"{type(self).__name__}.{name} must return a scalar tensor, such as a mean over the batch. "
+                f"It returned {given}."
+            )
+        if record:
+            self.record_train(name, loss)
+        return loss
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Encloses the updates of one call of `train`: sets the learning rate first, and logs at the end."""
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self._scheduled_optimizers())
+        recorded: dict[str, list[float]] = defaultdict(list)
+        self._recorded = recorded
+        try:
+            yield
+        finally:
+            vars(self).pop("_recorded", None)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in recorded.items():
+            self.logger.record(f"train/{name}", np.mean(values))
+
+    def _scheduled_optimizers(self) -> Any:
+        """The optimiser, or the list of optimisers, whose rate follows the `learning_rate` schedule."""
+        return self.policy.optimizer
+
+    def _must_use_sb3_train(self, sb3_train: Any) -> bool:
+        """Whether SB3's `train` has to run in place of rlframe's."""
+        taken = taken_names(self)
+        if not taken and not is_patched(sb3_train):
+            return False
+        if overridden := overridden_update_methods(self):
+            cause, fix = (
+                "SB3's train is patched too",
+                "Move the patch into an override of train in the same class",
+            )
+            if taken:
+                cause, fix = f"a value in model.{taken[0]} hides rlframe's method", "Rename that attribute"
+            raise UsageError(
+                f"{type(self).__name__} overrides {overridden[0]}, and {cause}. SB3's train would have to "
+                f"run, and would never call that override. {fix}."
+            )
+        return True
+
+    def run_attribute_names(self) -> list[str]:
+        taken = taken_names(self)  # ordinary attributes, although they look like patched methods
+        return [name for name in super().run_attribute_names() if name not in taken]
+
+
+@cache
+def added_names(cls: type) -> tuple[str, ...]:
+    """The names of the methods and attributes that rlframe's bases of `cls` have, and SB3's lack."""
+
+    def names_in(*packages: str) -> list[str]:
+        return [name for base in cls.__mro__ if base.__module__.startswith(packages) for name in vars(base)]
+
+    sb3s = {*names_in("stable_baselines3.", "sb3_contrib."), "gradient_steps"}
+    ours = dict.fromkeys(names_in("rlframe.algos."))
+    return tuple(name for name in ours if name not in sb3s and not name.startswith("__"))
+
+
+@cache
+def update_names(cls: type) -> tuple[str, ...]:
+    """The added names that only rlframe's update uses."""
+    needed_by_run = {*vars(Algorithm), *_SCHEDULING_NAMES}
+    is_ours = issubclass(cls, GradientUpdates)
+    return tuple(name for name in added_names(cls) if is_ours and name not in needed_by_run)
+
+
+@cache
+def update_methods(cls: type) -> tuple[str, ...]:
+    """Those of `update_names` that are methods."""
+    ours = [vars(base) for base in cls.__mro__ if base.__module__.startswith("rlframe.algos.")]
+    return tuple(name for name in update_names(cls) if any(callable(each.get(name)) for each in ours))
+
+
+def stock_subclass(cls: type) -> type | None:
+    """The user's class from which `cls` was made, unless that derives from `rlframe.algos`."""
+    users_class = getattr(cls, "_users_class", None)
+    return None if users_class is None or issubclass(users_class, Algorithm) else users_class
+
+
+def taken_names(model: Any) -> list[str]:
+    """The update's names under which the user's code keeps something that is no override."""
+    cls: Any = type(model)
+    if stock := stock_subclass(cls):
+        return [name for name in update_names(cls) if name in vars(model) or hasattr(stock, name)]
+    found = {name: getattr(model, name) for name in update_methods(cls)}
+    return [name for name, value in found.items() if not callable(value) or isinstance(value, th.nn.Module)]
+
+
+def overridden_update_methods(model: Any) -> list[str]:
+    """The names of the update's methods that a user's subclass or patch has replaced."""
+    cls: Any = type(model)
+    taken = taken_names(model)
+    return [
+        name
+        for name in update_methods(cls)
+        if name not in taken and not is_library_code(getattr(model, name))
+    ]

@@ -19,6 +19,7 @@ from rlframe.envs import validation
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe, creator_of
 from rlframe.envs.journal import EpisodeJournal
+from rlframe.envs.monitor_files import read_monitor_files, restore_monitor_files
 from rlframe.envs.seeding import (
     GeneratorWatch,
     global_states,
@@ -308,6 +309,7 @@ class Host:
             "episodes": {name: episode.state_dict() for name, episode in self._episode_journals().items()},
             "generators": None if generators == self._generators_at_start else generators,
             "unsaved": objects["unsaved"] + objects["outside"],
+            "monitor_files": read_monitor_files(self.layers().values()),
         }
 
     def load(self, snapshots: Sequence[dict[str, Any]], generators: Any, how: str) -> None:
@@ -316,6 +318,8 @@ class Host:
         `how` is "load", "after_replay" or "carry_over". The matching methods of `pool.Hosts` explain them.
         """
         assert self._baseline is not None
+        for snapshot in snapshots:
+            restore_monitor_files(self.layers().values(), snapshot.get("monitor_files", {}))
         episodes = self._episode_journals()
         if how == "after_replay" and (episodes or any(snapshot["unsaved"] for snapshot in snapshots)):
             return  # the saved attributes may be native handles, which are invalid in this process

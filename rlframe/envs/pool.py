@@ -15,6 +15,7 @@ from rlframe.envs.episodes import MONITOR_METHODS, EpisodeMetrics, EpisodeRecord
 from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Description, code_of
 from rlframe.envs.journal import Journal
+from rlframe.envs.monitor_files import read_monitor_files, restore_monitor_files
 from rlframe.envs.seeding import GeneratorWatch
 from rlframe.envs.spaces import join, zero_based
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
@@ -205,6 +206,8 @@ class Hosts:
         self._redo_callbacks: Callable[[], None] | None = None
         self._blobs: dict[str, bytes] = {}
         """The blobs of the last snapshot, which a worker need not send again."""
+        self.vec_wrappers: list[VecEnv] = []
+        """The wrappers around the pool. Snapshots hold the file of any VecMonitor among them."""
 
     def build(self) -> Description:
         for rows in self._slices:
@@ -325,6 +328,7 @@ class Hosts:
             "is_stock": not self._has_users_code,
             "shares_state": shares_state,
             "is_shared": shares_state or self._is_shared_with_callbacks,
+            "monitor_files": read_monitor_files(self.vec_wrappers),
         }
 
     def load(self, snapshot: dict[str, Any]) -> None:
@@ -376,6 +380,7 @@ class Hosts:
             (hosts, hosts[0]["generators"] if is_alike else None, how) for hosts in self._sources(snapshot)
         ]
         self._ask("load", requests)
+        restore_monitor_files(self.vec_wrappers, snapshot.get("monitor_files", {}))
 
     def _sources(self, snapshot: dict[str, Any]) -> list[list[dict[str, Any]]]:
         """For each host, the saved hosts' snapshots that may hold its envs."""

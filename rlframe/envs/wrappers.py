@@ -3,7 +3,7 @@
 Stored snapshots use the names of these classes and of their attributes as keys, so none can be renamed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, SupportsFloat
 
@@ -21,6 +21,22 @@ def layers_of(env: gym.Env) -> Iterator[gym.Env]:
         yield env
         env = env.env
     yield env
+
+
+def with_held_envs(layers: Iterable[Any]) -> list[Any]:
+    """The layers, and all envs that they hold in an attribute, alone or in a list, a tuple or a dict."""
+    found = list(layers)
+    seen = set(map(id, found))
+    for layer in found:  # which grows on the way
+        for value in getattr(layer, "__dict__", {}).values():
+            group = value.values() if isinstance(value, dict) else value
+            for held in group if isinstance(value, dict | list | tuple) else [value]:
+                if not isinstance(held, gym.Env):
+                    break  # so that a long list of data costs nothing
+                if id(held) not in seen:
+                    seen.add(id(held))
+                    found.append(held)
+    return found
 
 
 def is_gymnasiums_box2d(env: gym.Env) -> bool:

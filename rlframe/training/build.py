@@ -25,7 +25,7 @@ from rlframe.envs.rendering import check_renders, prepare_rendering
 from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
 from rlframe.envs.validation import refuse_unsaved_statistics
-from rlframe.envs.vec_wrappers import has_images, wrap_for_training
+from rlframe.envs.vec_wrappers import has_images, vec_wrappers, wrap_for_training
 from rlframe.errors import about
 from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.model_zip import spaces_if_readable
@@ -74,6 +74,7 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
         saved = _saved_spaces(settings, resumed)
         env = wrap_for_training(pool, settings, algorithm_class(settings), saved, is_resumed=bool(resumed))
         stack.callback(env.close)
+        pool.hosts.vec_wrappers = list(vec_wrappers(env))
         if evaluator:
             _check_evaluation_env(evaluator, pool, is_resumed=bool(resumed))
             if not earlier and (warning := evaluator.try_env()):

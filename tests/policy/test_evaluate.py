@@ -221,6 +221,18 @@ def test_no_spare_env_writes_to_the_file_of_a_monitor_inside_a_factory(train):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("restore", ["snapshot", "replay", "snapshot env.workers=1"])
+def test_a_resume_keeps_the_rows_in_the_files_of_the_users_monitors(restore, train, interrupt):
+    outer = "env.vec_wrappers=[{_target_:stable_baselines3.common.vec_env.VecMonitor,filename:outer/0}]"
+    case = [*PPO, "env.id=scored.monitored", "env.kwargs.path=inner/0", "env.n=1", outer, INTERRUPTIBLE]
+    case += f"env.restore={restore}".split()
+    interrupt(300, *case)
+    run = train(*case)
+    assert status(run)["exact"]
+    assert load_results("inner")["r"].tolist() == load_results("outer")["r"].tolist() == [6] * 72
+
+
+@pytest.mark.slow
 def test_check_leaves_the_files_of_a_real_run_alone(tmp_path):
     files = [Path(name) for name in ("a.monitor.csv", "b.monitor.csv", "c.monitor.csv", "best_model.zip")]
     for file in files:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -26,11 +27,12 @@ PLACEHOLDER = re.compile(r"\$\{secret:([^@}]+)@([0-9a-f]{12})\}")
 # Shorter text turns up in other words by chance, so it is replaced only where it is a word of its own.
 DISTINCTIVE_LENGTH = 8
 _SHORTEST_IN_MESSAGES = 4
+_OWN_WORDS = ("train", "eval", "best", "final")  # messages need these, even after SPLIT=train
 _CREDENTIAL_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _WORKER_VARIABLE = "RLFRAME_PLACEHOLDERS"
 
 _known: dict[str, str] = {}
-"""The text behind each placeholder that this process has marker or revealed."""
+"""The text behind each placeholder that this process has made or revealed."""
 _run_placeholders: set[str] = set()
 _public_paths: set[str] = set()
 
@@ -85,13 +87,25 @@ def reveal(values: Any) -> Any:
 
 def conceal(message: str) -> str:
     """Replaces each secret that this process knows with its placeholder."""
-    spellings = {
-        spelling: marker
-        for marker, text in _known.items()
-        if len(text) >= _SHORTEST_IN_MESSAGES and not any(text in path for path in _public_paths)
-        for spelling in (text, repr(text)[1:-1])
-    }
+    spellings = {spelling: marker for marker, text in _to_conceal() for spelling in (text, repr(text)[1:-1])}
     return replace_texts(message, spellings)
+
+
+def conceal_path(name: str, project: Path) -> str:
+    """Like `conceal`, for a path that may have been normalised or made relative to `project`."""
+    full = Path(os.path.normpath(project / name))
+    for marker, text in _to_conceal():
+        folder = Path(os.path.normpath(project / text))
+        if "/" in text and full.is_relative_to(folder) and not project.is_relative_to(folder):
+            return conceal(str(marker / full.relative_to(folder)))
+    return conceal(name)
+
+
+def _to_conceal() -> Iterator[tuple[str, str]]:
+    for marker, text in _known.items():
+        is_public = text in _OWN_WORDS or any(text in path for path in _public_paths)
+        if len(text) >= _SHORTEST_IN_MESSAGES and not is_public:
+            yield marker, text
 
 
 def conceal_override(override: str) -> str:

@@ -212,10 +212,18 @@ def make():
     assert rlframe.load(run).make_env().unwrapped.token == f"{TOKEN}!"
 
 
+@pytest.mark.parametrize("text", ["./hidden", "/project/hidden/", "../project/hidden"])
+def test_a_secret_folder_is_concealed_however_its_path_was_written(text):
+    marker = secrets.placeholder("DATA", text)
+    assert secrets.conceal_path("hidden/a.csv", Path("/project")) == f"{marker}/a.csv"
+    assert secrets.conceal_path("other/a.csv", Path("/project")) == "other/a.csv"
+
+
 def test_env_pkl_leaves_out_a_credential_that_a_global_holds(monkeypatch):
     monkeypatch.setenv("WALK_API_KEY", TOKEN)
     notebook = {"TokenWalk": TokenWalk, "__name__": "__main__"}
-    exec("import os\nKEY = os.environ['WALK_API_KEY']\ndef make(): return TokenWalk(KEY)", notebook)
+    exec("import os\nKEY = 'Bearer ' + os.environ['WALK_API_KEY']", notebook)
+    exec("def make(): return TokenWalk(KEY.split()[1])", notebook)
     monkeypatch.delenv("TOKEN")
     run = rlframe.train([*TINY, *PPO, "total_timesteps=48"], env=notebook["make"])
 

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import zipfile
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ def _reproduce(run: RunFolder, copy: RunFolder) -> None:
             id=status.id, state="interrupted", total_timesteps=status.total_timesteps, restarted=True
         )
         new.write(copy.status_file)
-    with showing_progress() as show:
+    with showing_progress() as show, _with_folders_of_modules(record, project):
         run_job(job, copy, show)
 
     same_weights = _have_equal_weights(run, copy)
@@ -81,6 +82,24 @@ def _reproduce(run: RunFolder, copy: RunFolder) -> None:
     if not same_weights:
         advice = " No recorded condition differs; `check` looks for unseeded randomness."
         raise RunError(f"The weights differ.{'' if differences else advice}")
+
+
+@contextmanager
+def _with_folders_of_modules(record: Record, project: Project) -> Iterator[None]:
+    """Makes absent folders of the project for a while, so that a path from `__file__` through .. works."""
+    files = (project.code.path_of(each.path) for each in record.of_kind("module"))
+    folders = {each for file in files for each in file.parents if each.is_relative_to(project.code.project)}
+    with ExitStack() as stack:
+        for folder in sorted(folders):
+            with suppress(OSError):
+                folder.mkdir()
+                stack.callback(_remove_if_empty, folder)
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _free_folder_beside(run: RunFolder) -> RunFolder:
@@ -164,13 +183,16 @@ def _diff(run: RunFolder) -> Iterator[str]:
     for now in changes:
         old = None
         if now.kind == "module":
-            old = stored.files.get(stored.project / str(record.inputs[now.key].path))
+            old = stored.files.get(stored.path_of(record.inputs[now.key].path))
         if old is None:
             yield f"{now.label} {'is missing' if now.digest is None else 'has changed'}."
             continue
-        new = today.code.read(stored.project / str(now.path)) or b""
+        new = today.code.read(stored.path_of(now.path)) or b""
         before, after = (source.decode(errors="replace").splitlines() for source in (old, new))
         name = Path(str(now.path)).as_posix().lstrip("/")
         yield from difflib.unified_diff(before, after, f"stored/{name}", f"today/{name}", lineterm="")
-    if not changes:
+    if run.env_file.exists() or record.of_kind("definition"):
+        yield "What the run took from a script or a notebook cannot be compared from here."
+        yield from [] if changes else ["Its modules and data are as they were."]
+    elif not changes:
         yield "The code and data are as they were, apart from any comments and formatting."

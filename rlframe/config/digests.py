@@ -1,5 +1,6 @@
 """Digests of values, files and folders. A large file is read again only if its size or timestamps change."""
 
+import fnmatch
 import hashlib
 import json
 import os
@@ -32,7 +33,7 @@ def folder_digest(folder: Path, without: Collection[str] = ()) -> str:
         folders[:] = sorted(name for name in folders if _is_visible(name))
         files += [Path(parent, name) for name in sorted(names) if _is_visible(name)]
     named = {str(file.relative_to(folder)): file for file in files if file.is_file()}
-    named = {name: file for name, file in named.items() if name not in without}
+    named = {name: file for name, file in named.items() if not _is_among(name, without)}
 
     def compute() -> bytes:
         return bytes.fromhex(short_digest({name: file_digest(file).hex() for name, file in named.items()}))
@@ -40,10 +41,24 @@ def folder_digest(folder: Path, without: Collection[str] = ()) -> str:
     return _cached([folder, *named.values()], compute).hex()
 
 
-def listing_digest(folder: Path, without: Collection[str] = ()) -> str:
-    """A digest of the names in a folder, except those in `without`."""
-    names = (path.name for path in folder.iterdir())
-    return short_digest(sorted(name for name in names if _is_visible(name) and name not in without))
+def listing_digest(folder: Path, without: Collection[str] = (), pattern: str = "*") -> str:
+    """A digest of the names in a folder that match `pattern`, except those in `without`."""
+    names = fnmatch.filter((path.name for path in folder.iterdir()), pattern)
+    return short_digest(sorted(name for name in names if _is_visible(name) and not _is_among(name, without)))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlframe")  # noqa: PTH111
+
+
+def _is_among(name: str, without: Collection[str]) -> bool:
+    """An entry of `without` is a file, a folder with a closing slash, or a suffix such as *.pt."""
+    return any(
+        name == each
+        or (each.endswith("/") and f"{name}/".startswith(each))
+        or (each.startswith("*") and name.endswith(each[1:]))
+        for each in without
+    )
 
 
 def _is_visible(name: str) -> bool:
@@ -61,8 +76,7 @@ def _cached(paths: list[Path], compute: Callable[[], bytes]) -> bytes:
         (str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns if path.is_file() else 0)
         for path, stat in zip(paths, stats, strict=True)
     ]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    entry = cache / "rlframe" / "digests" / short_digest(versions)
+    entry = cache_folder() / "digests" / short_digest(versions)
     with suppress(OSError, ValueError):
         return bytes.fromhex(json.loads(entry.read_text()))  # as JSON, a half-written entry fails to parse
     digest = compute()

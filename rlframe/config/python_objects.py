@@ -11,11 +11,13 @@ import itertools
 import os
 import pickle
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -108,12 +110,14 @@ def _pickle_env(creator: Callable[..., Any]) -> bytes:
         def persistent_id(self, thing: Any) -> tuple[str, bytes] | None:
             if thing is os.environ:  # as after `from os import environ`
                 return "environ", b""
-            if type(thing) is str and thing in credentials:  # as after `KEY = os.environ["API_KEY"]`
-                return "secret", os.fsencode(secrets.placeholder(credentials[thing], thing))
-            is_value = type(thing) is str and not thing.endswith(".py")  # not a code object's file name
-            if is_value and (concealed := secrets.conceal(thing)) != thing:
-                return "secret", os.fsencode(concealed)
-            return None
+            if type(thing) is not str or thing.endswith(".py"):  # a code object's file name must stay
+                return None
+            # As after `HEADER = f"Bearer {os.environ['API_KEY']}"`.
+            held = {
+                text: secrets.placeholder(name, text) for text, name in credentials.items() if text in thing
+            }
+            concealed = secrets.conceal(secrets.replace_texts(thing, held))
+            return None if concealed == thing else ("secret", os.fsencode(concealed))
 
         def reducer_override(self, thing: Any) -> Any:
             if OmegaConf.is_config(thing) and thing._get_parent() is not None:  # it would take its root along
@@ -232,7 +236,9 @@ def _parts(thing: Any) -> list[Any]:
             return thing
     if hasattr(thing, "__array__"):
         with suppress(Exception):
-            return [type(thing), str(thing.dtype), tuple(thing.shape), thing.__array__().tobytes()]
+            array = thing.__array__()
+            content = array.tolist() if array.dtype.hasobject else array.tobytes()  # and not addresses
+            return [type(thing), str(thing.dtype), tuple(thing.shape), content]
     with suppress(Exception):  # what pickle would save of it
         rebuild, *state = thing.__reduce_ex__(4)
         items = [list(part) if isinstance(part, Iterator) else part for part in state]
@@ -241,7 +247,10 @@ def _parts(thing: Any) -> list[Any]:
 
 
 def _values_read_by(function: FunctionType) -> list[tuple[str, Any]]:
-    """A function's global and closure values, except the counters and lists that it writes to itself."""
+    """A function's global and closure values, except the counters and lists that it writes to itself.
+
+    Of a script's parsed arguments, only those that it names count, and so not the seed.
+    """
     visible = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell
@@ -250,11 +259,21 @@ def _values_read_by(function: FunctionType) -> list[tuple[str, Any]]:
     written: set[str] = set()
     for this, following in itertools.pairwise(_instructions(function.__code__)):
         if this.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            options = _options_in(visible.get(this.argval))
+            if following.opname == "LOAD_ATTR" and following.argval in options:
+                read.add(name := f"{this.argval}.{following.argval}")
+                visible[name] = options[following.argval]
+                continue
             is_log = isinstance(visible.get(this.argval), list | set) and following.argval in _MUTATORS
             (written if is_log else read).add(this.argval)
         elif this.opname in ("STORE_GLOBAL", "STORE_DEREF"):
             written.add(this.argval)
     return [(name, visible[name]) for name in sorted(read - written) if name in visible]
+
+
+def _options_in(thing: Any) -> dict[str, Any]:
+    is_plain = isinstance(thing, Namespace | SimpleNamespace) or is_dataclass(type(thing))
+    return getattr(thing, "__dict__", {}) if is_plain else {}
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

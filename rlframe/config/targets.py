@@ -46,6 +46,11 @@ def locate(path: str, key: str) -> Any:
     if not module_name:
         raise UsageError(f"{key}: {path!r} is not an import path. Write it as module.Name.")
     module = import_module(module_name, key)
+    if not hasattr(module, name) and module_name == "__main__":
+        raise UsageError(
+            f"{key}: the running program defines no {name}. A script's class exists only in that "
+            "script, so run the script, or move the class into a module."
+        )
     if not hasattr(module, name):
         raise UsageError(f"{key}: {module_name} has no {name}.{did_you_mean(name, dir(module))}")
     return getattr(module, name)

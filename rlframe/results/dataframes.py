@@ -137,7 +137,7 @@ def _notes(group: Group, seeds: int, name_the_source: bool) -> list[str]:
     outdated = [run for run in group.runs if run.outdated_by]
     edited = describe(each for run in outdated for each in run.outdated_by)
     unfinished = [run.inputs for run in group.runs if run.state != "finished" and not run.folder.is_set_aside]
-    newer = [each for each in unfinished if all(each.created > run.inputs.created for run in counted)]
+    newer = [each for each in unfinished if all(each.recency > run.inputs.recency for run in counted)]
     notes = {
         f"includes {inexact} inexact": inexact,
         f"{left_out} left out": left_out,

@@ -297,7 +297,7 @@ def _add_code_to_settings(groups: list[Group]) -> None:
 def _choose_counted_runs(group: Group, scoring: Scoring) -> None:
     """Sets `left_out_because` on each run that must not count towards the group's mean."""
     ids, source = set(), None
-    newest_first = sorted(group.runs, key=lambda run: -run.inputs.created)
+    newest_first = sorted(group.runs, key=lambda run: -run.inputs.recency)
     results = [run for run in newest_first if run.state == "finished" and not run.folder.is_set_aside]
     if not scoring.any_code:
         for run, changes in zip(results, outdated_by([run.inputs] for run in results), strict=True):

@@ -157,7 +157,7 @@ def shared_on_one_env(records: Iterable[Record]) -> list[Record]:
 
 def shared_across_envs(records: Iterable[Record]) -> list[Record]:
     """The inputs that must agree between groups on different envs, which may need different variables."""
-    return _without(records, "source", "order", "variable")
+    return _without(records, "source", "order", "variable", "constant")
 
 
 def _without(records: Iterable[Record], *kinds: Kind) -> list[Record]:

@@ -22,8 +22,9 @@ from rlframe.errors import RlframeError, UsageError
 from rlframe.runs import migrations, store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import new_path, paths_of, version_of
-from rlframe.runs.inputs.code import refuse_stale_modules, stop_falling_back
-from rlframe.runs.inputs.declared import declared_inputs, named_modules
+from rlframe.runs.inputs.code import Code, stop_falling_back
+from rlframe.runs.inputs.declared import declared_inputs, named_modules, project_of
+from rlframe.runs.inputs.loaded import assigned_constants, refuse_stale_modules
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import DECLARED, Edit, Input, Record, by_key, describe
 from rlframe.runs.status import Status
@@ -73,7 +74,7 @@ class _Candidate:
 
         Users often add any_code=true after a new run has started by accident and been stopped.
         """
-        is_same_command = not any(each.kind in ("variable", "order") for each in self.changes)
+        is_same_command = not any(each.kind in ("variable", "constant", "order") for each in self.changes)
         progress = self.status.step if self.status and not self.is_finished else 0
         return is_same_command, self.is_finished, progress, not self.changes, self.created
 
@@ -123,7 +124,8 @@ def _may_be_live(folder: RunFolder, status: Status | None) -> bool:
 
 def inputs_of_command(job: Job) -> list[Input]:
     """The inputs that are known from the command alone, without running anything."""
-    return [*declared_inputs(job), *_source_inputs(job)]
+    code, loaded = Code(project_of(job)), named_modules(job.settings) & sys.modules.keys()
+    return [*declared_inputs(job), *assigned_constants(code, code.imported_by(loaded)), *_source_inputs(job)]
 
 
 def _source_inputs(job: Job) -> Iterator[Input]:
@@ -147,6 +149,16 @@ def store_inputs(folder: RunFolder, job: Job, project: Project | None) -> None:
     if project is None and migrations.lacks_record_of_inputs(folder):
         project = Project.at(Path.cwd())
     declared = inputs_of_command(job) if project else None
+    if declared is None and (constants := old.of_kind("constant")):
+        raise UsageError(
+            f"The program that started {folder} had changed {describe(constants)}, so only that program can "
+            "train it. For a value that is stored with the run, use env.kwargs."
+        )
+    for each in declared or ():
+        if each.kind == "constant":
+            log.info(
+                f"Note: {each.name} has another value in this process than in its file. The run uses it."
+            )
     project = project or Project.stored_in(folder)
     code, named = project.code, named_modules(job.settings)
     if declared is not None or not code.archived:
@@ -155,7 +167,7 @@ def store_inputs(folder: RunFolder, job: Job, project: Project | None) -> None:
         str(code.project), project.time, by_key(old.of_kind(*DECLARED) if declared is None else declared)
     )
     if steps or declared is None:
-        record.created = old.created
+        record.created, record.chosen = old.created, old.chosen if declared is None else project.time
     if steps:
         record.inputs = project.updated(old.inputs, declared)
         record.written, record.edits = old.written, old.edits
@@ -185,17 +197,22 @@ def refuse_changes(folder: RunFolder, job: Job, changes: list[Input]) -> None:
 def accept_changed_inputs(
     folder: RunFolder, job: Job, project: Project, *, keeping_declared: bool = False
 ) -> list[Input]:
-    """For any_code=true, records that a finished run stands for today's inputs too. Returns the changes."""
+    """Records that a finished run stands for today's inputs. Returns what any_code=true has allowed."""
     record, declared = folder.read_inputs(), None if keeping_declared else inputs_of_command(job)
     if changes := project.changes(record, declared):
         refuse_changes(folder, job, changes)
         code = project.code
         modules = (code.as_input(*each) for each in code.imported_by(named_modules(job.settings)).items())
         record.accepted.append(by_key(modules) | project.updated(record.inputs, declared))
+    others = (RunFolder(path) for path in paths_of(job.settings) if path != folder.path)
+    if changes or (
+        not keeping_declared and any(each.read_inputs().recency > record.recency for each in others)
+    ):
+        record.chosen = project.time
         try:
             record.write(folder.inputs_file)
         except OSError as error:
-            log.warning(f"{folder} cannot remember any_code=true: {error.strerror}.")
+            log.warning(f"{folder} cannot remember that it stands for today's code: {error.strerror}.")
     return changes
 
 
@@ -225,13 +242,17 @@ def with_stored_retention(job: Job, folder: RunFolder) -> Job:
         stored = None if job.settings.restart or job.is_stored else folder.read_settings().to_dict()
     if stored is None:
         return job
-    values, inherited = job.settings.to_dict(), {}
+    values, inherited, earlier = job.settings.to_dict(), {}, {}
+    with suppress(RlframeError):  # the last command may have left a callback out, and its `keep` with it
+        earlier = status.retention if (status := folder.read_status()) else {}
     for key, default in keys_with(Role.RETENTION).items():
-        if select(values, key) == default != select(stored, key, default) and not job.is_overridden(key):
+        kept = select(stored, key) or earlier.get(key, default)
+        if select(values, key) == default != kept and not job.is_overridden(key):
             section, _, name = key.rpartition(".")
-            select(values, section)[name] = inherited[key] = select(stored, key)
+            select(values, section)[name] = inherited[key] = kept
     notes = [
-        f"{key}={value} still applies, as in the run's last command." for key, value in inherited.items()
+        f"{key}={value} still applies, as in an earlier command for this run."
+        for key, value in inherited.items()
     ]
     return replace(job, settings=Settings.from_dict(values), notes=[*job.notes, *notes]) if notes else job
 

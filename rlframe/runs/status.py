@@ -11,7 +11,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from rlframe.config.schema import Settings
+from rlframe.config.nested import select
+from rlframe.config.roles import Role
+from rlframe.config.schema import Settings, keys_with
 from rlframe.config.secrets import conceal
 from rlframe.runs import migrations
 from rlframe.runs.identity import run_id, version_of, with_version
@@ -66,6 +68,8 @@ class Status(BaseModel):
     """The earlier totals from which extend=true went on, where that differs from training from step 0."""
     swept: list[str] = Field(default_factory=list)
     """The overrides that tell this run from the others in its sweep."""
+    retention: dict[str, int | str] = Field(default_factory=dict)
+    """Settings such as `checkpoint.keep` that are not at their default, even if their callback is off now."""
     n_updates: int = 0
     buffer_capacity: int | None = None
     buffer_rows: int | None = None
@@ -105,10 +109,18 @@ class Status(BaseModel):
 
     def forget_progress(self) -> None:
         """Resets the status for a run that starts again from its first step."""
-        kept = ("id", "state", "total_timesteps", "restarted", "restarted_in_job", "swept")
+        kept = ("id", "state", "total_timesteps", "restarted", "restarted_in_job", "swept", "retention")
         for name, field in type(self).model_fields.items():
             if name not in kept:
                 setattr(self, name, field.get_default(call_default_factory=True))
+
+    def note_retention(self, settings: Settings) -> None:
+        values = settings.to_dict()
+        for key, default in keys_with(Role.RETENTION).items():
+            if (value := select(values, key)) == default:
+                self.retention.pop(key, None)
+            elif value is not None:
+                self.retention[key] = value
 
     @property
     def has_no_outcome(self) -> bool:

@@ -1,7 +1,9 @@
 """The same command with other code or data is another run, and with the same it is the same."""
 
+import argparse
 import hashlib
 import importlib
+import io
 import json
 import os
 import shutil
@@ -9,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from cases import INTERRUPTIBLE
 from comparing import status, weights
@@ -21,6 +24,7 @@ from rlframe.cli import eval as eval_command
 from rlframe.cli import reproduce, resume
 from rlframe.cli import status as status_command
 from rlframe.config import digests
+from rlframe.config.python_objects import id_for_env
 from rlframe.runs.folder import find_runs
 from rlframe.runs.inputs import code
 from rlframe.runs.inputs.modules import code_digest
@@ -97,6 +101,14 @@ WAYS_TO_A_REWARD = {
         "env.kwargs.at=levels",
     ),
     "a model that MuJoCo would read": ("return 'arm.xml' and 1", "arm.xml", "<mass>{}</mass>"),
+    "a model whose path has parts": ("return ('assets', 'arm.xml') and 1", "assets/arm.xml", "<m>{}</m>"),
+    "a model that another includes": (
+        "return 1",
+        "parts/body.xml",
+        "<mass>{}</mass>",
+        "env.kwargs.at=model.xml",
+    ),
+    "data whose age is tested": ("import os\nreturn os.path.getmtime('raw.csv') and 1", "raw.csv", "{}"),
 }
 
 
@@ -106,6 +118,7 @@ def test_an_edit_makes_a_new_run_and_undoing_it_finds_the_old(way, capsys):
     reward, file, text, *overrides = WAYS_TO_A_REWARD[way]
     write_env(reward)
     write(file, text.format(1))
+    write("model.xml", '<include file="parts/body.xml"/>')
     old = run(*overrides)
     assert run(*overrides) == old
     capsys.readouterr()
@@ -162,6 +175,63 @@ def test_a_new_file_counts_in_a_folder_of_data_and_not_in_one_of_outputs():
     assert run("env.kwargs.logs=logs") == first
     write("levels/b.txt", 2)
     assert reward_of(run("env.kwargs.logs=logs")) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reward", "new_file"),
+    [
+        ("os.makedirs('data/cache', exist_ok=True)\nreturn len(glob.glob('data/*.txt'))", "data/b.txt"),
+        ("return len(glob.glob('level*.txt'))", "level2.txt"),
+        ("return len(list(pathlib.Path().glob('level*.txt')))", "level2.txt"),
+        ("return 1 + os.path.exists('bonus.json')", "bonus.json"),
+    ],
+)
+def test_a_new_file_that_the_code_looks_for_makes_a_new_run(reward, new_file):
+    write_env(f"import glob, os, pathlib\n{reward}")
+    write("data/a.txt", 1)
+    write("level1.txt", 1)
+    first = run()
+    write("notes.md", 1)
+    assert run() == first
+    write(new_file, 1)
+    assert (reward_of(first), reward_of(run())) == (1, 2)
+
+
+@pytest.mark.slow
+def test_what_torch_saves_is_no_input():
+    write_env("import torch\nfor at in ('pool/a.pt', 'rival.pt'): torch.save(self.np_random.random(), at)\n"
+              "return torch.load('rival.pt')")  # fmt: skip
+    Path("pool").mkdir()
+    runs = [run("env.kwargs.pool=pool", "env.workers=0", "callbacks.eval.episodes=1", f"seed={seed}") for seed in (0, 1, 0)]
+    assert runs[0] == runs[2] and status(runs[0])["exact"]
+
+
+@pytest.mark.slow
+def test_numbas_cache_never_mixes_two_versions():
+    def write_jitted(reward):
+        write_env("return f()", after=f"import numba\n@numba.njit(cache=True)\ndef f(): return {reward}")
+
+    write_jitted(1.5)
+    old = run()
+    write_jitted(2.5)
+    reproduce.main([str(old)])  # raises if the weights differ
+    assert reward_of(run()) == 2.5
+
+
+@pytest.mark.slow
+def test_a_copied_repository_is_compared_with_its_own_files(monkeypatch, tmp_path):
+    write("../repo/pyproject.toml", "")
+    write("../repo/data/r.txt", 1)
+    reward = "import pathlib\nreturn float((pathlib.Path(__file__).parents[1] / 'data/r.txt').read_text())"
+    write_env(reward, "../repo/experiments/mine.py")
+    monkeypatch.chdir("../repo/experiments")
+    name = run().name
+    sys.path.remove(str(Path.cwd()))
+    monkeypatch.chdir(shutil.copytree(tmp_path / "repo", tmp_path / "copy") / "experiments")
+    assert run().name == name
+    write("../data/r.txt", 2)
+    assert reward_of(run()) == 2
 
 
 @pytest.mark.slow
@@ -307,6 +377,69 @@ def test_a_module_that_the_caller_imported_before_an_edit_is_refused(monkeypatch
         run()
     importlib.reload(mine)
     assert reward_of(run()) == 22
+
+
+def imported(monkeypatch):
+    """The env's module, as a script has it that was just started."""
+    monkeypatch.syspath_prepend(".")
+    sys.modules.pop("mine", None)
+    return importlib.import_module("mine")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loading",
+    [
+        "R = float((Path(__file__).parent / 'data' / 'r.txt').read_text())\ndef load(): return R",
+        "def read(): return float(open('data/r.txt').read())\nR = read()\ndef load(): return R",
+        "@functools.cache\ndef load(name='r'): return float(open(f'data/{name}.txt').read())",
+    ],
+)
+def test_data_that_an_imported_module_holds_is_an_input_of_each_run(loading, monkeypatch):
+    write_env("return load()", after=f"import functools\nfrom pathlib import Path\n{loading}")
+    for reward in (1, 2):
+        write("data/r.txt", reward)
+        imported(monkeypatch)
+        assert [reward_of(run(f"seed={seed}")) for seed in (0, 1)] == [reward] * 2
+
+
+@pytest.mark.slow
+def test_data_that_was_edited_after_a_module_read_it_is_refused(monkeypatch):
+    write_env("return R", after=f"R = {FROM_FILE}")
+    write("r.txt", 1)
+    imported(monkeypatch)
+    run()
+    write("r.txt", 2)
+    with pytest.raises(rlframe.RlframeError, match=r"r\.txt was edited.*importlib.reload\(mine\)"):
+        run()
+
+
+@pytest.mark.slow
+def test_a_constant_that_the_caller_has_set_is_an_input(monkeypatch):
+    write_env("global STEPS\nSTEPS += 1\nreturn R", after="R = 1\nSTEPS = 0")
+    mine, runs = imported(monkeypatch), []
+    for mine.R in (1, 2, 1, 2):
+        runs.append(run())
+    assert list(map(reward_of, runs)) == [1, 2, 1, 2] and runs[:2] == runs[2:]
+    with pytest.raises(rlframe.RlframeError, match=r"had changed the value of mine\.R"):
+        reproduce.main([str(runs[1])])
+
+
+def test_an_env_from_a_script_is_named_by_the_values_that_it_reads():
+    def id_with(seed=0, scale=1, ticker="AB"):
+        table = pd.read_csv(io.StringIO(f"ticker,price\n{ticker},1"))
+        script = {"__name__": "__main__", "args": argparse.Namespace(seed=seed, scale=scale), "table": table}
+        return id_for_env(eval("lambda: (args.scale, table)", script))
+
+    assert id_with() == id_with(seed=1) and len({id_with(), id_with(scale=2), id_with(ticker="CD")}) == 3
+
+
+@pytest.mark.slow
+def test_after_an_undo_the_report_counts_the_runs_that_the_command_found():
+    for reward in (1, 5, 1):
+        write_env(f"return {reward}")
+        run()
+        assert rlframe.load_results("outputs").summary["mean"].tolist() == [reward * LENGTH]
 
 
 def test_a_moved_project_keeps_its_runs(monkeypatch, tmp_path):

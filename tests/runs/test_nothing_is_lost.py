@@ -27,6 +27,14 @@ def test_a_resume_keeps_what_the_last_command_asked_to_keep(interrupt, train):
     assert RunFolder(run).read_settings().env.restore == "replay"
 
 
+@pytest.mark.slow
+def test_a_command_without_a_callback_does_not_forget_its_keep(interrupt, train):
+    run = interrupt(100, *CASE, *KEEPING, "callbacks.eval.every=48")
+    interrupt(190, *CASE, "~callbacks.eval", "~callbacks.best_model")
+    train(*CASE, "callbacks.eval.every=48")
+    assert {"48", "96", "240", "288"} <= {path.name for path in (run / "top").iterdir()}
+
+
 def test_a_new_value_wins_even_if_it_is_the_default(interrupt, train):
     run = interrupt(190, *CASE, *KEEPING)
     train(*CASE, "callbacks.checkpoint.keep=2")

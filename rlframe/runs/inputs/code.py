@@ -16,14 +16,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, Self
 
-import psutil
-
+from rlframe.config.digests import cache_folder, short_digest
 from rlframe.errors import UsageError
 from rlframe.runs import store
 from rlframe.runs.inputs.modules import (
@@ -32,7 +32,6 @@ from rlframe.runs.inputs.modules import (
     find_module,
     find_spec,
     is_users,
-    loaded_file,
     references,
     with_parents,
 )
@@ -44,11 +43,8 @@ ARCHIVE = "source.zip"
 _INDEX = "modules.json"
 _MAX_ENTRIES_SEARCHED = 50_000
 _NOT_SOURCE = {"pyvenv.cfg", "conda-meta", "status.json", ".sweeps"}  # mark a virtual environment or outputs
+_ROOTS = (".git", "pyproject.toml", "setup.py")  # mark the top of a repository
 _SKIPPED_NAMES = {"__pycache__", "node_modules", "build"}
-
-
-_imported_by_the_caller: dict[str, tuple[ModuleSpec | None, str]] = {}
-"""The spec and code digest of each module that the calling script had imported. A reload changes the spec."""
 
 
 @dataclass
@@ -65,8 +61,28 @@ class Code:
     _archive: Path | None = None
 
     def name_of(self, path: Path) -> str:
-        """The path, relative to the project if it lies inside, since projects are moved and copied."""
-        return str(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
+        """The path, relative to the project if the two would be moved and copied together."""
+        is_near = path.is_relative_to(self._repository) or (
+            path.suffix == ".py" and path.is_relative_to(self.project.parent) and self.project.parent.name
+        )
+        return os.path.relpath(path, self.project) if is_near else str(path)
+
+    def path_of(self, name: str | None) -> Path:
+        """The inverse of `name_of`."""
+        return Path(os.path.normpath(self.project / str(name)))
+
+    @cached_property
+    def _repository(self) -> Path:
+        folders = (each for each in (self.project, *self.project.parents) if each != Path.home())
+        roots = (
+            each for each in folders if each.name and any(map(os.path.exists, map(each.joinpath, _ROOTS)))
+        )
+        return next(roots, self.project)
+
+    def folders_around(self, file: Path) -> list[Path]:
+        """The folders from which a module's paths may start: the project's, its own, and those above it."""
+        above = (each for each in file.parents if each.is_relative_to(self._repository))
+        return [self.project, *file.parents[:2], *above]
 
     def as_input(self, module: str, file: Path) -> Input:
         if (source := self.read(file)) is None:
@@ -157,15 +173,15 @@ class Code:
             try:
                 with zipfile.ZipFile(io.BytesIO(content)) as archive:
                     index = json.loads(archive.read(_INDEX))
-                    code.files = {project / name: archive.read(_member(name)) for name in index["files"]}
+                    code.files = {code.path_of(name): archive.read(_member(name)) for name in index["files"]}
             except (zipfile.BadZipFile, KeyError, ValueError):
                 raise store.DamagedError(
                     f"{folder / ARCHIVE} is damaged. Restore it from a copy, or repeat the run's command"
                 ) from None
-            code.modules = {name: project / path for name, path in index["modules"].items()}
+            code.modules = {name: code.path_of(path) for name, path in index["modules"].items()}
             code.archived = set(code.files)
         for module in modules:
-            file = project / str(module.path)
+            file = code.path_of(module.path)
             if file not in code.files and (late := store.read_if_there(folder / f"{module.sha256}.py")):
                 code.files[file] = late
             if file in code.files:
@@ -194,7 +210,9 @@ def save_late_module(folder: Path, source: bytes) -> None:
 
 def _member(name: str) -> str:
     """The name of a file inside source.zip."""
-    return f"elsewhere{name}" if name.startswith("/") else f"project/{name}"
+    if name.startswith("/"):
+        return f"elsewhere{name}"
+    return name.replace("../", "parent/") if name.startswith("../") else f"project/{name}"
 
 
 def _is_dotted_name(text: str) -> bool:
@@ -259,7 +277,24 @@ class StoredCodeFinder:
         if file.suffix != ".py" or (source := self._code.read(file)) is None:
             return spec
         self._served[name] = file
-        return spec_from_file_location(name, file, loader=_Loader(name, file, source))
+        uses_numba = any(each.startswith("numba") for each in self._code.references_of(name, file).imports)
+        compiled_as = self._copy_for_numba(file) if uses_numba else file
+        return spec_from_file_location(name, file, loader=_Loader(name, compiled_as, source))
+
+    def _copy_for_numba(self, file: Path) -> Path:
+        """A copy of a stored module, in a folder of its own for each version of the user's code.
+
+        numba keeps what it has compiled beside a function's source file, for as long as that file is
+        unchanged. Under the original's path, the stored code and today's would get each other's functions.
+        """
+        sources = sorted(hashlib.sha256(source).hexdigest() for source in self._code.files.values())
+        copy = cache_folder() / "numba" / short_digest([str(file), *sources]) / file.name
+        with suppress(OSError):
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                store.write_atomically(copy, self._code.files[file])
+            return copy
+        return file
 
     def remove(self) -> None:
         """Uninstalls the finder and unloads its modules, so that the next run imports its own."""
@@ -330,50 +365,6 @@ class _Fallback(StoredCodeFinder):
 
     def has(self, code: Code) -> bool:
         return code.files == self._code.files
-
-
-def refuse_stale_modules(code: Code, modules: dict[str, Path]) -> None:
-    """Refuses modules that the calling script or notebook imported before they were edited on disk."""
-    for name, file in modules.items():
-        if loaded_file(name) != file or file.suffix != ".py" or (source := code.read(file)) is None:
-            continue
-        module = sys.modules[name]
-        spec, digest = _imported_by_the_caller.get(name, (None, ""))
-        if spec and spec is module.__spec__:
-            is_stale = digest != code_digest(source)
-        else:
-            is_newer = file.stat().st_mtime > psutil.Process().create_time() - 1
-            is_stale = is_newer and _has_other_functions(module, file, source)
-        if is_stale:
-            raise UsageError(
-                f"{code.name_of(file)} was edited after this process imported it, so a run would use the "
-                f"old code and record the new. Call importlib.reload({name}), or start Python again."
-            )
-        _imported_by_the_caller[name] = module.__spec__, code_digest(source)
-
-
-def _has_other_functions(module: ModuleType, file: Path, source: bytes) -> bool:
-    """Whether the loaded module has a function whose bytecode `source` does not produce."""
-    try:
-        written = set(map(_bytecode, _nested(compile(source, file, "exec", dont_inherit=True))))
-    except SyntaxError:
-        return True
-    classes = [each for each in vars(module).values() if isinstance(each, type)]
-    members = [member for owner in (module, *classes) for member in vars(owner).values()]
-    loaded = (each.__code__ for each in members if isinstance(each, FunctionType))
-    return any(code.co_filename == str(file) and _bytecode(code) not in written for code in loaded)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _bytecode(code: CodeType) -> tuple[Any, ...]:
-    constants = tuple(_bytecode(each) if isinstance(each, CodeType) else each for each in code.co_consts)
-    return code.co_code, code.co_names, constants
 
 
 def _unload(name: str) -> ModuleType | None:

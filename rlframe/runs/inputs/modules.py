@@ -4,6 +4,7 @@ import ast
 import hashlib
 import sys
 import sysconfig
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -20,6 +21,7 @@ from rlframe.runs.inputs.record import Input
 _OWN = Path(rlframe.__file__).parent
 _NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{_OWN}/", f"{_OWN.parent}/hydra_plugins/rlframe_")
 _SUFFIXES = ("/__init__.py", *EXTENSION_SUFFIXES, ".py")
+_PATH_TESTS = {"exists", "isfile", "is_file", "getmtime", "stat", "resolve", "realpath"}
 _HAVE_DOCSTRINGS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -96,8 +98,11 @@ class References:
 
     imports: set[str] = field(default_factory=set)
     texts: set[str] = field(default_factory=set)
-    texts_at_import: set[str] = field(default_factory=set)
-    """The string literals outside any function."""
+    texts_read_once: set[str] = field(default_factory=set)
+    """The strings of code whose result is kept: the top level, the functions that it calls, and caches."""
+    texts_tested: set[str] = field(default_factory=set)
+    """The strings of paths whose existence, age or target the code asks for, without opening them."""
+    calls_torch_save: bool = False
     imports_by_computed_name: bool = False
 
 
@@ -106,14 +111,23 @@ def references(source: bytes, package: str) -> References:
     """Scans a module's source. Its relative imports start from `package`."""
     found = References()
     with suppress(SyntaxError, ValueError, RecursionError):  # the import will report the error
-        _collect(ast.parse(source), package, found, at_import=True)
+        tree = ast.parse(source)
+        tree.body = [each for statement in tree.body for each in _when_imported(statement)]
+        for node in ast.walk(tree):
+            _collect(node, package, found)
+        found.texts_read_once, found.texts_tested = _texts_read_once(tree), _texts_tested(tree)
     return found
 
 
-def _collect(node: ast.AST, package: str, found: References, at_import: bool) -> None:
-    match node:
+def _when_imported(statement: ast.stmt) -> list[ast.stmt]:
+    match statement:
         case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
-            node = ast.Module(node.orelse, [])
+            return statement.orelse
+    return [statement]
+
+
+def _collect(node: ast.AST, package: str, found: References) -> None:
+    match node:
         case ast.Import(aliases):
             found.imports.update(alias.name for alias in aliases)
         case ast.ImportFrom(module, aliases, level):
@@ -122,13 +136,52 @@ def _collect(node: ast.AST, package: str, found: References, at_import: bool) ->
                 found.imports.update([base, *(f"{base}.{alias.name}" for alias in aliases)])
         case ast.Constant(str(text)):
             found.texts.add(text)
-            found.texts_at_import.update([text] if at_import else [])
         case ast.Name("import_module" | "__import__") | ast.Attribute(_, "import_module"):
             found.imports_by_computed_name = True
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
-            at_import = False
-    for child in ast.iter_child_nodes(node):
-        _collect(child, package, found, at_import)
+        case ast.Attribute(ast.Name("torch" | "th" | "T"), "save"):
+            found.calls_torch_save = True
+
+
+def _texts_read_once(tree: ast.Module) -> set[str]:
+    at_import = list(_outside_functions(tree))
+    called = {getattr(node.func, "id", None) for node in at_import if isinstance(node, ast.Call)}
+    texts = _texts_among(at_import)
+    for function in (node for node in at_import if isinstance(node, ast.FunctionDef)):
+        is_cached = any("cache" in ast.unparse(each) for each in function.decorator_list)
+        if (
+            is_cached
+            or function.name in called
+            or any(isinstance(each, ast.Global) for each in function.body)
+        ):
+            texts |= _texts_among(ast.walk(function))
+    return texts
+
+
+def _texts_tested(tree: ast.Module) -> set[str]:
+    """The strings in each test of a path, and in the assignments to the names that the test uses."""
+    nodes = list(ast.walk(tree))
+    calls = (node for node in nodes if isinstance(node, ast.Call) and _name_of(node.func) in _PATH_TESTS)
+    tested = [part for call in calls for part in ast.walk(call)]
+    names = set(map(_name_of, tested)) - {None}
+    assignments = (
+        node for node in nodes if isinstance(node, ast.Assign) and _name_of(node.targets[0]) in names
+    )
+    return _texts_among([*tested, *(part for each in assignments for part in ast.walk(each.value))])
+
+
+def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        for child in ast.iter_child_nodes(node):
+            yield from _outside_functions(child)
+
+
+def _name_of(node: ast.AST) -> str | None:
+    return getattr(node, "id", None) or getattr(node, "attr", None)
+
+
+def _texts_among(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 
 
 def package_input(name: str, distribution: str | None = None) -> Input | None:

@@ -17,7 +17,7 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.code import Code
 from rlframe.runs.inputs.declared import named_modules
 from rlframe.runs.inputs.modules import code_digest, find_module, package_input
-from rlframe.runs.inputs.record import DATA, DECLARED, Input, Inputs, Record, by_key, conflicts
+from rlframe.runs.inputs.record import DATA, DECLARED, OPTIONAL, Input, Inputs, Record, by_key, conflicts
 
 
 class Project:
@@ -57,7 +57,7 @@ class Project:
         """The same inputs with their current digests, and with `declared` in place of the recorded ones."""
         if declared is None:
             return by_key(map(self.current, inputs.values()))
-        kept = (self.current(each) for each in inputs.values() if each.kind != "variable")
+        kept = (self.current(each) for each in inputs.values() if each.kind not in OPTIONAL)
         return by_key([*kept, *declared])
 
     def current(self, old: Input) -> Input:
@@ -74,6 +74,8 @@ class Project:
     def data_digest(self, data: Input) -> str | None:
         with suppress(OSError, ValueError, UsageError):
             path = self.path_of(data)
+            if data.kind == "pattern":
+                return listing_digest(path.parent, data.without, path.name)
             if data.kind != "file":
                 digest = folder_digest if data.kind == "folder" else listing_digest
                 return digest(path, data.without) if path.is_dir() else None
@@ -87,7 +89,7 @@ class Project:
         if old.kind in DATA:
             return replace(old, digest=self.data_digest(old))
         file = (self.code.find(old.name) or find_module(old.name)) if old.is_on_import_path else None
-        file = file if file and file.suffix else self.code.project / str(old.path)
+        file = file if file and file.suffix else self.code.path_of(old.path)
         source = self.code.read(file)
         has_same_bytes = source is not None and hashlib.sha256(source).hexdigest() == old.sha256
         if has_same_bytes and old.digest != old.sha256:  # the recorded digest holds, without parsing the file

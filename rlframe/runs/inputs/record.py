@@ -11,16 +11,23 @@ from typing import Any, Literal, Self
 from rlframe.config.digests import short_digest
 from rlframe.runs import store
 
-Kind = Literal["module", "package", "file", "folder", "listing", "definition", "variable", "order", "source"]
+Kind = Literal[
+    "module", "package", "file", "folder", "listing", "pattern",
+    "definition", "variable", "constant", "order", "source",
+]  # fmt: skip
 
-DECLARED: tuple[Kind, ...] = ("definition", "variable", "order", "source")
+DECLARED: tuple[Kind, ...] = ("definition", "variable", "constant", "order", "source")
 """The kinds of input that a command gives. The others are looked up on disk."""
-DATA: tuple[Kind, ...] = ("file", "folder", "listing")
+OPTIONAL: tuple[Kind, ...] = ("variable", "constant")
+"""The kinds of input whose absence is a value too."""
+DATA: tuple[Kind, ...] = ("file", "folder", "listing", "pattern")
 
 _LABELS = {
     "package": "the package {}",
     "listing": "the list of files in {}",
+    "pattern": "the list of files that match {}",
     "variable": "the variable {}",
+    "constant": "the value of {}",
     "order": "the order of {}",
     "source": "the code or data behind {}",
 }
@@ -41,7 +48,7 @@ class Input:
     is_on_import_path: bool = True
     """False for a module that is found only after the user's code has changed sys.path."""
     without: tuple[str, ...] = ()
-    """The entries of a folder that the run wrote itself."""
+    """The entries of a folder that the run writes itself."""
     is_writable: bool = False
     """A file opened for both reading and writing. Any change to it is attributed to the run."""
 
@@ -74,10 +81,10 @@ def by_key(inputs: Iterable[Input]) -> Inputs:
 
 
 def conflicts(old: Inputs, new: Inputs) -> list[Input]:
-    """The inputs that differ, as `new` has them. Of those on one side only, just variables count."""
+    """The inputs that differ, as `new` has them. Of those on one side only, just `OPTIONAL` ones count."""
     found = [new[key] for key in new if key in old and not new[key].is_same_as(old[key])]
-    found += [new[key] for key in new if key[0] == "variable" and key not in old]
-    return found + [replace(old[key], digest=None) for key in old if key[0] == "variable" and key not in new]
+    found += [new[key] for key in new if key[0] in OPTIONAL and key not in old]
+    return found + [replace(old[key], digest=None) for key in old if key[0] in OPTIONAL and key not in new]
 
 
 def describe(changes: Iterable[Input], most: int = 4) -> str:
@@ -116,6 +123,13 @@ class Record:
     edits: list[Edit] = field(default_factory=list)
     accepted: list[Inputs] = field(default_factory=list)
     """Other sets of inputs that any_code=true has accepted for the finished run."""
+    chosen: float = 0.0
+    """When a command last chose this run over a newer one, as after an edit was undone."""
+
+    @property
+    def recency(self) -> float:
+        """Of two runs with conflicting inputs, a report counts the one for which this is higher."""
+        return max(self.created, self.chosen)
 
     @property
     def versions(self) -> list[Inputs]:
@@ -153,11 +167,9 @@ class Record:
             case {"kind": _}:
                 each = Input.from_dict(line)
                 self.inputs[each.key] = each
-            case {"written": path, "no_inputs": keys}:
+            case {"written": path}:
                 self.written.add(path)
-                for kind, name in keys:
-                    self.inputs.pop((kind, name), None)
-                    self.mixed.pop((kind, name), None)
+                self.apply({"no_input": ["file", path]})
             case {"mixed": values}:
                 each = Input.from_dict(values)
                 self.mixed[each.key] = each
@@ -165,6 +177,11 @@ class Record:
                 self.edits.append(Edit(**values))
             case {"accepted": inputs}:
                 self.accepted.append(by_key(map(Input.from_dict, inputs)))
+            case {"chosen": when}:
+                self.chosen = when
+            case {"no_input": [kind, name]}:
+                self.inputs.pop((kind, name), None)
+                self.mixed.pop((kind, name), None)
             case {"project": project, "created": created, "expected": inputs}:
                 self.project, self.created = project, created
                 self.expected = by_key(map(Input.from_dict, inputs))
@@ -178,10 +195,11 @@ class Record:
         expected = [each.to_dict() for each in self.expected.values()]
         lines = [
             {"project": self.project, "created": self.created, "expected": expected},
-            *({"written": path, "no_inputs": []} for path in sorted(self.written)),
+            *({"written": path} for path in sorted(self.written)),
             *(each.to_dict() for each in self.inputs.values()),
             *({"mixed": each.to_dict()} for each in self.mixed.values()),
             *({"edit": asdict(edit)} for edit in self.edits),
             *({"accepted": [each.to_dict() for each in inputs.values()]} for inputs in self.accepted),
+            *([{"chosen": self.chosen}] if self.chosen else []),
         ]
         store.write_atomically(file, "".join(f"{json.dumps(line)}\n" for line in lines).encode())

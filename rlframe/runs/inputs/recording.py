@@ -7,14 +7,14 @@ import json
 import logging
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from functools import cache
+from fnmatch import fnmatch
 from pathlib import Path
-from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
 from rlframe.config import secrets
 from rlframe.config.python_objects import is_given, keeping_digests
@@ -23,33 +23,25 @@ from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs import declared
+from rlframe.runs.inputs.audit import Access, is_data, listen
 from rlframe.runs.inputs.code import Code, StoredCodeFinder, fall_back_on, importing_from, save_late_module
-from rlframe.runs.inputs.modules import is_installed, is_users, loaded_file, package_input
+from rlframe.runs.inputs.loaded import data_held_by, forget_outputs, ignoring_assignments, loaded_modules
+from rlframe.runs.inputs.modules import loaded_file, package_input
+from rlframe.runs.inputs.named_files import MODELS, READ_NATIVELY, files_named, files_of_model, is_file_name
 from rlframe.runs.inputs.project import Project
 from rlframe.runs.inputs.record import DATA, Edit, Input, Kind, Record
 
 log = logging.getLogger(__name__)
 
-# Native libraries read these formats without an audit event, so a file counts once source code names it.
-_READ_NATIVELY = (
-    *(".xml", ".mjcf", ".urdf", ".sdf", ".sumocfg"),
-    *(".h5", ".hdf5", ".nc", ".parquet", ".onnx", ".fmu"),
-)
 # A folder into which the run writes more files than this holds outputs, and is not an input.
 _MAX_FILES_WRITTEN = 8
+# torch.save writes without an audit event, so these files count as written by code that calls it.
+_SAVED_BY_TORCH = (".pt", ".pth", ".ckpt")
+_CONTAINERS: tuple[Kind, ...] = ("folder", "listing", "pattern")
 
-Access = Literal["read", "read and write", "write", "list", "make folder"]
-_EVENTS = frozenset(
-    {"open", "exec", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.remove"}
-    | {"sqlite3.connect", "ctypes.dlopen"}
-)
-_CREATING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_CREAT
-_SYSTEM_FOLDERS = (
-    *("/proc/", "/sys/", "/dev/", "/etc/"),
-    *("/run/", "/lib/", "/usr/lib", "/usr/share/", "/usr/bin/"),
-)
-_listener: Callable[[Access, str], None] | None = None
-_thread = threading.local()
+_read_in_earlier_runs: dict[tuple[Path, str], set[tuple[Kind, str]]] = defaultdict(set)
+"""By project and loaded module, the data that it may still hold from earlier runs of this process."""
+
 _recorder: "Recorder | None" = None
 _fallback: RunFolder | None = None
 
@@ -60,31 +52,43 @@ def recording(folder: RunFolder, settings: Settings) -> Iterator[None]:
     global _recorder
     recorder = Recorder(folder, Path(settings.output_dir))
     code, named = recorder.project.code, declared.named_modules(settings)
-    loaded = _loaded_modules(code, named)
+    loaded = loaded_modules(code, named)
     outdated = _outdated(code, loaded)
     definitions = declared.definitions(settings).values()
-    with importing_from(StoredCodeFinder(code, recorder.note_module), outdated), keeping_digests(definitions):
+    has_script_code = bool(definitions) or is_given(settings.env.id)
+    holders = [(code.project, name) for name in [*(named & loaded.keys()), *["__main__"] * has_script_code]]
+    recorder.expect_modules(code.imported_by(named))
+    variables = [each.name for each in recorder.refreshed().of_kind("variable")]
+    paths = declared.named_paths(settings, variables)
+    with (
+        importing_from(StoredCodeFinder(code, recorder.note_module), outdated),
+        keeping_digests(definitions),
+        ignoring_assignments(code, {} if outdated else loaded),
+    ):
         _recorder = recorder
         try:
             for name, file in () if outdated else loaded.items():
-                recorder.note_module(name, file, is_loaded=True)
+                recorder.note_loaded_module(name, file)
             recorder.note_packages(named)
-            variables = [each.name for each in recorder.refreshed().of_kind("variable")]
-            paths = declared.named_paths(settings, variables)
             for path in sorted(paths):
                 recorder.note_data("folder" if Path(path).is_dir() else "file", path)
-            if paths or definitions or is_given(settings.env.id):
-                _listen(recorder.note_access)
+            for kind, path in sorted({each for key in holders for each in _read_in_earlier_runs[key]}):
+                recorder.note_data(kind, path)
+            if paths or has_script_code:
+                listen(recorder.note_access)
             yield
         finally:
-            _listen(None)
+            listen(None)
             _recorder = None
+            forget_outputs(map(code.path_of, recorder.written))
+            for key in holders:  # a later run that needs a named path names it too
+                _read_in_earlier_runs[key] |= {each for each in recorder.read if each[1] not in paths}
 
 
 @contextmanager
 def using_stored_code(code: Code, settings: Settings) -> Iterator[None]:
     """Like `recording`, but records nothing. For a sweep's preflight; `code` gains any missing modules."""
-    outdated = _outdated(code, _loaded_modules(code, declared.named_modules(settings)))
+    outdated = _outdated(code, loaded_modules(code, declared.named_modules(settings)))
     with importing_from(StoredCodeFinder(code), outdated):
         yield
 
@@ -111,7 +115,7 @@ def set_up_worker(state: str) -> None:
         case [folder, outputs]:
             _recorder = Recorder(RunFolder(folder), Path(outputs))
             sys.meta_path.insert(0, StoredCodeFinder(_recorder.project.code, _recorder.note_module))
-            _listen(_recorder.note_access)
+            listen(_recorder.note_access)
         case [folder]:
             fall_back_on_stored_code(RunFolder(folder))
 
@@ -152,13 +156,24 @@ class Recorder:
         self._record, self._bytes_read = Record(), 0
         self._seen: dict[tuple[Kind, str], tuple[int, int] | None] = {}
         """Each path's size and modification time when this process last checked it."""
+        self._containers: set[tuple[Kind, str]] = set()
+        """The folders, listings and patterns that the run has used, whether or not they are inputs now."""
+        self._saved_natively: tuple[str, ...] = ()
+        self._started = time.time_ns()
+        self.read: set[tuple[Kind, str]] = set()
+        """What the user's code has opened or listed in this process."""
 
-    def note_module(self, name: str, file: Path, is_loaded: bool = False) -> None:
-        """Records a module with the packages and data files that its source names.
+    @property
+    def written(self) -> set[str]:
+        return self._record.written
 
-        A module that `is_loaded` has already opened its files unobserved, so any file that its top level
-        names counts.
-        """
+    def expect_modules(self, modules: dict[str, Path]) -> None:
+        """Learns from the modules' source which files they write unobserved."""
+        if any(self.project.code.references_of(*each).calls_torch_save for each in modules.items()):
+            self._saved_natively = _SAVED_BY_TORCH
+
+    def note_module(self, name: str, file: Path) -> None:
+        """Records a module with the packages that it imports, and the files that it uses unobserved."""
         code = self.project.code
         if ("module", name) not in self.refreshed().inputs:
             code.find(name)
@@ -168,11 +183,19 @@ class Recorder:
             self._append(module.to_dict())
         named = code.references_of(name, file)
         self.note_packages(named.imports)
-        texts = {text for text in named.texts if text.endswith(_READ_NATIVELY)}
-        for text in sorted(texts | (named.texts_at_import if is_loaded else set())):
-            for path in filter(os.path.isfile, (text, f"{file.parent}/{text}")):
-                self.note_data("file", path)
-        _listen(self.note_access)
+        self.expect_modules({name: file})
+        native = {text for text in named.texts if text.endswith(READ_NATIVELY)}
+        found = files_named(native | named.texts_tested, named.texts, code.folders_around(file))
+        # A file that the code looks for is an input while it is absent, too.
+        absent = (text for text in named.texts_tested if is_file_name(text) and text[0] != "/")
+        for path in (*found, *sorted(absent)):
+            self.note_data("file", path)
+        listen(self.note_access)
+
+    def note_loaded_module(self, name: str, file: Path) -> None:
+        self.note_module(name, file)
+        for path in data_held_by(self.project.code, name, file):
+            self.note_data("file", path)
 
     def note_packages(self, modules: Iterable[str]) -> None:
         for name in sorted({module.partition(".")[0] for module in modules}):
@@ -181,11 +204,16 @@ class Recorder:
 
     def note_access(self, access: Access, path: str) -> None:
         if access in ("write", "make folder"):
-            self._note_write(path, is_folder=access == "make folder")
-        elif access == "list":
-            self.note_data("listing", path)
-        elif not os.path.isdir(path):  # noqa: PTH112
-            self.note_data("file", path, is_writable=access == "read and write")
+            return self._note_write(path, is_folder=access == "make folder")
+        kind: Kind = "listing" if access == "list" else "pattern" if access == "match" else "file"
+        if kind == "pattern":  # only in the project's own folder, whose whole listing is never an input
+            pattern = Path(path).absolute()
+            if pattern.parent != self.project.code.project or "." not in pattern.name:
+                return None
+        elif kind == "file" and os.path.isdir(path):  # noqa: PTH112
+            return None
+        self.read.add((kind, path))
+        return self.note_data(kind, path, is_writable=access == "read and write")
 
     def note_data(self, kind: Kind, path: str, is_writable: bool = False) -> None:
         version = _version_of(path)
@@ -193,13 +221,23 @@ class Recorder:
             return
         self._seen[kind, path] = version
         record = self.refreshed()
-        if name in record.written or (kind == "folder" and f"{name}/" in record.written):
+        known = record.inputs.get((kind, name))
+        if kind in _CONTAINERS:
+            self._containers.add((kind, name))
+            self._compare(known) if known else self._settle(kind, name)
+        elif name in record.written:
             return
-        if known := record.inputs.get((kind, name)):
+        elif name.endswith(self._saved_natively) and version and version[1] > self._started:
+            self._note_write(path, is_folder=False)
+        elif known and known.digest:  # an absent file may be a cache, which another job has built since
             self._compare(known)
-        elif kind == "file" or not any(_is_inside(other.rstrip("/"), name) for other in record.written):
-            data = Input(kind, name, None, is_writable=is_writable)
+        else:
+            data = Input(kind, name, None, is_writable=is_writable or name.endswith(self._saved_natively))
             self._append(replace(data, digest=self.project.data_digest(data)).to_dict())
+            self._settle_around(name)
+        if name.endswith(MODELS):
+            for part in files_of_model(Path(path).absolute()):
+                self.note_data("file", part)
 
     def inherit(self, twin: Record, edit: Edit | None) -> None:
         own = self.refreshed()
@@ -211,7 +249,11 @@ class Recorder:
 
     def check_data(self) -> None:
         for data in self.refreshed().of_kind(*DATA):
-            if data.is_writable or data.kind == "folder" or data.name.endswith(_READ_NATIVELY):
+            if (
+                data.is_writable
+                or data.kind == "folder"
+                or (data.digest and data.name.endswith(READ_NATIVELY))
+            ):
                 self._compare(data)
 
     def refreshed(self) -> Record:
@@ -228,7 +270,7 @@ class Recorder:
         if now.is_same_as(self._record.mixed.get(known.key, known)):
             return
         if known.is_writable:
-            self._append({"written": known.name, "no_inputs": [known.key]})
+            self._append({"written": known.name})
             return
         if known.key not in self._record.mixed:
             log.warning(f"{known.label} has changed in mid-run. The same command will start a new run.")
@@ -237,21 +279,39 @@ class Recorder:
     def _note_write(self, path: str, is_folder: bool) -> None:
         """Records a path as an output, and takes it out of the inputs that contain it."""
         name = self._name_of(path)
-        if name is None or (written := f"{name}/" if is_folder else name) in self._record.written:
+        if name is not None and (written := f"{name}/" if is_folder else name) not in self._record.written:
+            self._append({"written": written})
+            self._settle_around(name)
+
+    def _settle_around(self, name: str) -> None:
+        for kind, container in sorted(
+            self._containers | {each.key for each in self._record.of_kind(*_CONTAINERS)}
+        ):
+            if name == container or _entry_in(kind, container, name):
+                self._settle(kind, container)
+
+    def _settle(self, kind: Kind, name: str) -> None:
+        """Decides from the run's reads and writes so far whether a folder is an input, and which part of it.
+
+        A folder that the run makes or writes files into holds outputs, unless the run also reads other files
+        in it. What it writes is then a cache beside the data.
+        """
+        record = self._record
+        entries = sorted(filter(None, (_entry_in(kind, name, each) for each in record.written)))
+        folders = [each for each in entries if each.endswith("/")]
+        written = [
+            each for each in entries if not any(each != top and each.startswith(top) for top in folders)
+        ]
+        is_written = f"{name}/" in record.written or len(entries) > len(folders)
+        is_read = any(file.digest and _entry_in(kind, name, file.name) for file in record.of_kind("file"))
+        known = record.inputs.get((kind, name))
+        if (is_written and not is_read) or len(written) > _MAX_FILES_WRITTEN:
+            self._append(*([{"no_input": known.key}] if known else []))
             return
-        record, lines, no_inputs = self.refreshed(), [], [("file", name)]
-        for folder in record.of_kind("folder", "listing"):
-            if name != folder.name and not _is_inside(name, folder.name):
-                continue
-            is_read = any(
-                _is_inside(file.name, folder.name) for file in record.of_kind("file") if file.name != name
-            )
-            if not is_read or len(folder.without) >= _MAX_FILES_WRITTEN:
-                no_inputs.append(folder.key)
-            elif name != folder.name:  # such as a cache beside the data
-                rest = replace(folder, without=(*folder.without, name.removeprefix(f"{folder.name}/")))
-                lines.append(replace(rest, digest=self.project.data_digest(rest)).to_dict())
-        self._append({"written": written, "no_inputs": no_inputs}, *lines)
+        unseen = [f"*{suffix}" for suffix in self._saved_natively if kind == "folder"]
+        data = Input(kind, name, None, without=(*written, *unseen))
+        if known is None or known.without != data.without:
+            self._append(replace(data, digest=self.project.data_digest(data)).to_dict())
 
     def _name_of(self, path: str) -> str | None:
         """The name for a path in the record. None for modules, the run's files and its parent folders."""
@@ -261,10 +321,12 @@ class Recorder:
         is_module = full in code.files and any(
             each.path == code.name_of(full) for each in self._record.of_kind("module")
         )
-        if is_own or is_ancestor or is_module or not _is_data(str(full)):
+        if is_own or is_ancestor or is_module or not is_data(str(full)):
             return None
         is_relative = not Path(path).is_absolute() and Path.cwd() == code.project
-        return secrets.conceal(os.path.normpath(path) if is_relative else code.name_of(full))
+        return secrets.conceal_path(
+            os.path.normpath(path) if is_relative else code.name_of(full), code.project
+        )
 
     def _append(self, *lines: dict[str, Any]) -> None:
         _append_to(self.folder.inputs_file, "".join(f"\n{json.dumps(line)}\n" for line in lines).encode())
@@ -291,17 +353,11 @@ def _version_of(path: str) -> tuple[int, int] | None:
     return None
 
 
-def _is_inside(name: str, folder: str) -> bool:
-    return name.startswith(f"{folder}/")
-
-
-def _loaded_modules(code: Code, named: Iterable[str]) -> dict[str, Path]:
-    """The run's modules that the calling program has already imported, which the import hook will not see."""
-    modules = code.imported_by(named)
-    if any(code.references_of(*each).imports_by_computed_name for each in modules.items()):
-        others = (name for name in list(sys.modules) if is_users(loaded_file(name)) and "main__" not in name)
-        modules = code.imported_by([*named, *others])
-    return {name: file for name, file in modules.items() if name in sys.modules}
+def _entry_in(kind: Kind, container: str, name: str) -> str | None:
+    """The part of `name` below a folder, or all of it if it matches a pattern. None if it lies elsewhere."""
+    if kind == "pattern":
+        return name if "/" not in name and fnmatch(name, container) else None
+    return name.removeprefix(f"{container}/") if name.startswith(f"{container}/") else None
 
 
 def _outdated(code: Code, loaded: dict[str, Path]) -> list[str]:
@@ -311,90 +367,3 @@ def _outdated(code: Code, loaded: dict[str, Path]) -> list[str]:
         if file in code.files and (not on_disk or store.read_if_there(on_disk) != code.files[file]):
             return list(loaded)
     return []
-
-
-# The audit hook. Reads by native libraries, such as MuJoCo or HDF5, raise no audit event.
-
-
-def _listen(listener: Callable[[Access, str], None] | None) -> None:
-    """Reports every write, and each read by the user's code, to `listener`. None stops the reports."""
-    global _listener
-    _listener = listener
-    if listener:
-        _add_hook()
-
-
-def _is_data(path: str) -> bool:
-    """Whether an absolute path may be the user's data, and not the system's or an installed package's."""
-    home = os.path.expanduser("~")  # noqa: PTH111
-    is_a_setting = path.startswith(f"{home}/.config/") or (
-        path.rpartition("/.")[0] == home and "/" not in path[len(home) + 1 :]
-    )
-    is_systems = f"{path}/".startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
-    return is_users(path) and not (is_a_setting or is_systems or "/__pycache__" in path or "/.git/" in path)
-
-
-@cache
-def _add_hook() -> None:
-    """Installs the audit hook once. It cannot be removed and runs very often, so its first test is cheap."""
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS and _listener and not getattr(_thread, "is_in_hook", False):
-            _thread.is_in_hook = True  # the listener opens files too
-            try:
-                _report(_listener, event, arguments, sys._getframe().f_back)
-            finally:
-                _thread.is_in_hook = False
-
-    sys.addaudithook(hook)
-
-
-def _report(
-    listener: Callable[[Access, str], None], event: str, arguments: Any, frame: FrameType | None
-) -> None:
-    access: Access = "read"
-    paths = arguments[:1]
-    match event:
-        case "open" if arguments[2] & _CREATING:
-            access = "write"
-        case "open" if arguments[1] is None and not os.path.isfile(arguments[0]):  # noqa: PTH113
-            return  # os.open of a folder, whose name may be relative to another open folder
-        case "open" if arguments[2] & os.O_RDWR:
-            access = "read and write"
-        case "sqlite3.connect":
-            access = "read and write"
-        case "exec":  # a file loaded by its path, perhaps from cached bytecode
-            paths = [getattr(arguments[0], "co_filename", None)]
-        case "os.listdir" | "os.scandir":
-            access = "list"
-        case "os.mkdir" | "os.rename" | "os.remove" if arguments[-1] != -1:
-            return  # the name is relative to an open folder, as in shutil.rmtree, and not to the project
-        case "os.mkdir":
-            access = "make folder"
-        case "os.rename" | "os.remove":
-            access, paths = "write", arguments[: 2 if event == "os.rename" else 1]
-    for path in (os.fsdecode(each) for each in paths if isinstance(each, str | bytes | os.PathLike)):
-        if event in ("exec", "ctypes.dlopen", "sqlite3.connect") and not Path(path[:4000]).is_file():
-            continue
-        if not _is_data(os.path.abspath(path)):  # noqa: PTH100
-            continue
-        if access in ("write", "make folder") or _is_called_by_user(
-            frame, through_libraries=access != "list"
-        ):
-            listener(access, path)
-
-
-def _is_called_by_user(frame: FrameType | None, *, through_libraries: bool) -> bool:
-    """Whether the user's code made this access, with neither rlframe nor an import in between."""
-    is_in_a_pool = False
-    while frame:
-        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] in ("rlframe", "linecache") or frame.f_code.co_name == "_find_and_load":
-            return False
-        if is_installed(file) and not through_libraries:
-            return False
-        if is_users(file) or (module == "__main__" and file.startswith("<")):
-            return True
-        is_in_a_pool |= module == "concurrent.futures.thread"  # as in pool.map(np.load, files)
-        frame = frame.f_back
-    return is_in_a_pool

@@ -4,6 +4,7 @@ A new worker does not import torch. It is started with `python -m` rather than t
 would import the user's main script again, and does not work inside joblib's workers.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -293,6 +294,7 @@ def _fork_server(recipe: Recipe, connection: Connection, parents: Connection) ->
         if pid := os.fork():
             return pid
         try:
+            gc.freeze()  # the parent's garbage may own threads or files, which a child must not release
             parents.close()
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork

@@ -3,6 +3,7 @@
 A run can be saved only between rollouts, so a signal just sets a flag, which the trainer checks there.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -153,6 +154,7 @@ def run_forked(
     parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
 
     def in_child() -> None:
+        gc.freeze()  # the parent's garbage may own threads or files, which a child must not release
         signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)  # the fork hook has reset the handler
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         die_with(parent)

@@ -2,7 +2,7 @@
 
 import pytest
 from cases import INTERRUPTIBLE, PPO, WALK
-from comparing import differences, only_run, status
+from comparing import differences, status
 from stable_baselines3 import PPO as StockPPO
 from stable_baselines3.common.callbacks import ConvertCallback
 
@@ -79,13 +79,12 @@ def test_a_learn_that_never_starts_its_callbacks_is_told_so(train):
         train(*case("NeverStarts"))
 
 
-def test_that_error_is_recorded_after_a_kill_too(train, tmp_path):
-    with pytest.raises(RlframeError):
-        train(*case("NeverStarts"))
-    run = only_run(tmp_path / "outputs")
+def test_that_error_is_recorded_after_a_kill_too(interrupt, train, monkeypatch):
+    run = interrupt(150, *case("PassesOn"))
     killed = Status.read(run / "status.json")
     killed.mark_running()
     killed.write(run / "status.json")
+    monkeypatch.setattr(PassesOn, "learn", NeverStarts.learn)
     with pytest.raises(RlframeError, match="never called"):
-        train(*case("NeverStarts"))
+        train(*case("PassesOn"))
     assert status(run)["state"] == "failed"

@@ -80,6 +80,8 @@ class Algorithm(BaseAlgorithm):
         """
 
         def start() -> None:
+            if self._boundary_callback:  # a user's `learn` is calling SB3's again
+                return
             self._boundary_callback = at_boundary
             if "collect_rollouts" in vars(self):
                 self._wrap_patched_collect_rollouts()

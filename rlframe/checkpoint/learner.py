@@ -18,8 +18,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlframe.buffers.frames import FrameArray
-from rlframe.buffers.rows import STOCK_CLASSES
+from rlframe.buffers.rows import STOCK_CLASSES, row_attributes
 from rlframe.buffers.storage import ATTRIBUTES_MARK, read_attributes
 from rlframe.envs.pool import EnvPool
 from rlframe.envs.vec_wrappers import vec_wrappers
@@ -43,8 +42,9 @@ _REBUILT = {"device", "observation_space", "action_space"}
 _SKIPPED_IN_MODEL = _REBUILT | {"policy_class", "policy_kwargs", "start_time", "_stats_window_size"}
 _SKIPPED_IN_MODEL |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_logger"}
 _SKIPPED_IN_WRAPPER = _REBUILT | {"class_attributes", "obs_spaces", "render_mode"}
-_ROW_TYPES = (np.ndarray, FrameArray, dict)
+_ROW_TYPES = (np.ndarray, dict)
 _BUFFER_POSITION = ("pos", "full", "generator_ready")
+_BESIDE_STOCK_ROWS = ("obs_shape", "infos", "ep_length", "_current_ep_start")  # of Dict and HER buffers
 _SKIPPED_IN_CALLBACK = ("locals", "globals")
 
 
@@ -86,9 +86,10 @@ class LearnerState:
                 skip[id(part)] = (CONTENT, "grad") if torch.is_tensor(part) else ("state",)
         context = {"pool": pool, "logger": model.logger, **pool.hosts.layers()}
         context |= {f"{name} space": getattr(model, f"{name}_space") for name in ("observation", "action")}
-        # BufferState saves a stock buffer's rows. Its settings are saved here, as a callback may edit them.
+        # BufferState saves a stock buffer's rows. What a callback may edit or add is saved here.
         if type(buffer := vars(model).get("replay_buffer")) in STOCK_CLASSES:
-            roots["model.replay_buffer"], skip[id(buffer)] = buffer, _REBUILT | _row_names(buffer)
+            roots["model.replay_buffer"] = buffer
+            skip[id(buffer)] = {*_REBUILT, *row_attributes(buffer), *_BUFFER_POSITION, *_BESIDE_STOCK_ROWS}
         else:
             context["model.replay_buffer"], roots["model.replay_buffer.__class__"] = buffer, type(buffer)
         if (buffer := vars(model).get("rollout_buffer")) is not None and not _has_users_class(buffer):
@@ -97,6 +98,9 @@ class LearnerState:
             # SB3 empties the buffer before each use, so only the user's code can need the last rollout.
             self._rollout_buffer = buffer if self.runs_users_code else None
         self._baseline = Baseline(roots, context, skip, model.device)
+        # A stock update clears the gradients first. The user's code may read them later, or add to them.
+        for part in self._in_zip.values() if self._baseline.has_users_code else ():
+            self._baseline.stop_skipping(part, "grad")
 
     def state_dict(self, *, with_statistics: bool) -> Snapshot:
         parts = [*(part for part in _PARTS if with_statistics or part != "statistics"), None]
@@ -195,7 +199,7 @@ def _has_users_class(*objects: Any) -> bool:
 
 
 def _row_names(buffer: Any) -> set[str]:
-    """The attributes that hold a buffer's rows and its position among them."""
+    """The attributes that hold a rollout buffer's rows and its position among them."""
     return {
         name
         for name, part in vars(buffer).items()

@@ -245,10 +245,10 @@ class Baseline:
             if name in self._by_name and self._by_name[name].first_state() != first[name]
         ]
 
-    def stop_skipping(self, value: Any) -> None:
-        """Includes the skipped parts of `value` in later snapshots."""
+    def stop_skipping(self, value: Any, key: str | None = None) -> None:
+        """Includes the skipped part `key` of `value` in later snapshots, or by default all its parts."""
         if tracked := self._walk.tracked.get(id(value)):
-            tracked.skip = ()
+            tracked.skip = () if key is None else set(tracked.skip) - {key}
 
     def holds(self, value: Any) -> bool:
         """Whether that very object is tracked, or was pickled into the last snapshot."""

@@ -238,6 +238,10 @@ class _Pickler(cloudpickle.Pickler):
             or is_trainer
         ):
             raise pickle.PicklingError
+        if kind is Kind.PLAIN and _is_vector_wrapper(cls):
+            # SB3's wrapper lists its class's members, which cannot be pickled. It uses only their names.
+            parts = read(value, kind) | {"class_attributes": dict.fromkeys(value.class_attributes)}
+            return object.__new__, (cls,), parts, None, None, fill
         if kind is Kind.PLAIN and _pickles_only_in_part(value):
             return object.__new__, (cls,), read(value, kind), None, None, fill
         return super().reducer_override(value)
@@ -342,6 +346,11 @@ def _address(tensor: Any) -> int:
 def _is_light_output(cls: type) -> bool:
     """Whether `cls` is an output that pickles safely: a logger by name, or an event with a new lock."""
     return cls.__module__ in ("logging", "threading")
+
+
+def _is_vector_wrapper(cls: type) -> bool:
+    module = sys.modules.get("stable_baselines3.common.vec_env")  # an env worker may not have imported SB3
+    return module is not None and issubclass(cls, module.VecEnvWrapper)
 
 
 def _pickles_only_in_part(value: Any) -> bool:

@@ -9,6 +9,7 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import polyak_update
+from stable_baselines3.common.vec_env import VecEnvWrapper
 from toys import Walk
 
 import rlframe
@@ -171,3 +172,49 @@ class OwnSchedule(sb3.PPO):
     def _setup_model(self):
         super()._setup_model()
         self.update_schedule = [1, 2]
+
+
+class Accumulates(rlframe.algos.DQN):
+    """Makes one optimiser step for every 7 batches."""
+
+    def gradient_step(self, batch, step):
+        self.loss(batch).backward()
+        if self._n_updates % 7 == 0:
+            self.policy.optimizer.step()
+            self.policy.optimizer.zero_grad()
+
+
+class ReadsGradients(Callback):
+    def _on_rollout_start(self):
+        gradients = [each.grad for each in self.model.policy.parameters() if each.grad is not None]
+        self.model.ent_coef = float(sum(each.norm() for each in gradients))
+
+
+class CountsOnBuffer(Callback):
+    def _on_training_start(self):
+        buffer = self.model.replay_buffer
+        buffer.ages = np.zeros(buffer.buffer_size)
+
+    def _on_step(self):
+        buffer = self.model.replay_buffer
+        buffer.ages[: buffer.size()] += 1
+        buffer.rewards[buffer.pos - 1] += 1e-3 * buffer.ages.sum()
+        return True
+
+
+class Bonus(VecEnvWrapper):
+    steps = 0
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        observations, rewards, dones, infos = self.venv.step_wait()
+        self.steps += 1
+        return observations, rewards + 10 / self.steps, dones, infos
+
+
+class WrapsLate(Callback):
+    def _on_rollout_start(self):
+        if self.num_timesteps == 96:
+            self.model.set_env(Bonus(self.model.get_env()), force_reset=False)

@@ -231,12 +231,14 @@ class Evaluator:
 
     @cached_property
     def _undeclared_limit(self) -> int | None:
-        """The length at which the env ends an episode by itself. Not needed if the user has set max_steps."""
+        """The length at which the env ends an episode by itself, if random play shows one."""
         steps = self._settings.max_steps
         can_probe = self._hosts.has_users_code and self._may_probe_env and not self._two_copies.conflict
-        if steps != _DEFAULT_MAX_STEPS or not can_probe:
+        if not can_probe:
             return None
-        return find_own_limit(self._hosts, self.pool.rows_per_host, steps, _HEADROOM * steps)
+        # Random play may terminate by chance after a max_steps that the user has lowered.
+        longer_than = max(steps, _DEFAULT_MAX_STEPS)
+        return find_own_limit(self._hosts, self.pool.rows_per_host, longer_than, _HEADROOM * steps)
 
     def _must_cut(self, steps: int) -> bool:
         """Whether to end the episodes. An env that has a limit of its own may go past max_steps."""
@@ -287,8 +289,9 @@ class Evaluator:
     def _warn_of_cut(self, steps: int) -> None:
         if not self._warned_of_cut:
             log.warning(
-                f"Evaluation cut an episode after {steps:,} steps, by callbacks.eval.max_steps, since "
-                f"{self._hosts.recipe.spec.id} has no limit of its own."
+                f"Evaluation cut an episode after {steps:,} steps, by callbacks.eval.max_steps, since no "
+                f"limit of {self._hosts.recipe.spec.id} was found that would end it. If it has one, declare "
+                "it in env.eval_kwargs.max_episode_steps, or raise callbacks.eval.max_steps above it."
             )
         self._warned_of_cut = True
 

@@ -100,6 +100,11 @@ def test_max_steps_cuts_only_an_env_without_a_limit(limit, expected, train):
 
 
 @pytest.mark.slow
+def test_a_given_max_steps_spares_an_env_that_truncates_itself(train):
+    assert status(train(*TICKS, "env.kwargs.length=10", "callbacks.eval.max_steps=5"))["eval_return"] == 10
+
+
+@pytest.mark.slow
 def test_the_default_max_steps_spares_a_limit_that_is_not_declared(train, monkeypatch):
     monkeypatch.setattr(rlframe.policy.evaluate, "_DEFAULT_MAX_STEPS", 40)  # which the train fixture sets
     assert status(train(*TICKS, "env.kwargs.length=90"))["eval_return"] == 90

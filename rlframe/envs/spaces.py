@@ -19,6 +19,7 @@ from rlframe.errors import RunError, UsageError
 # space, so a model.zip or a replay buffer that has left its run still tells what its actions mean.
 _ENV_SPACE = "env_space"
 _REACH_IN_STDS = 2.0  # standard deviations: about 2% of a Gaussian policy's first actions lie further out
+_FEW_CHANNELS = 4  # as in grey, RGB and RGBA
 _NO_LIMIT = 1e18  # a range this wide comes from a type's largest number, and stands for "unbounded"
 
 
@@ -90,6 +91,15 @@ def channels_order(frame: spaces.Space, depth: int, stacked: spaces.Space | None
     first, middle, last = shape
     ends_in_a_square = first != middle == last
     return "first" if ends_in_a_square or first < min(middle, last) else "last"
+
+
+def has_unclear_channels(frame: spaces.Space) -> bool:
+    """Whether `channels_order` can only guess, since the shape has neither a square nor few channels."""
+    shape = frame.shape or ()
+    if len(shape) != 3 or _is_image(frame):
+        return False
+    first, middle, last = shape
+    return (first == middle) == (middle == last) and min(first, last) > _FEW_CHANNELS
 
 
 def model_action_space(

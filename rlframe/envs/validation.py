@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlframe.envs.spaces import can_be_reshaped
-from rlframe.envs.wrappers import layers_of
+from rlframe.envs.wrappers import layers_of, with_held_envs
 from rlframe.errors import RunError, UsageError
 
 FIVE_VALUES = "five values, (observation, reward, terminated, truncated, info)"
@@ -241,7 +241,7 @@ def unsaved_statistics(env_id: str, layers: Iterable[Any], beneath_the_score: It
     return [
         describe_unsaved_statistics(env_id, name)
         for name, among in places.items()
-        if any(_is_updating(layer, name) for layer in among)
+        if any(_is_updating(layer, name) for layer in with_held_envs(among))
     ]
 
 

@@ -6,6 +6,7 @@ they sample.
 """
 
 import copy
+import logging
 import math
 import re
 import shlex
@@ -42,6 +43,7 @@ from rlframe.envs.spaces import (
     check_action_bounds,
     check_mask,
     check_model_suits,
+    has_unclear_channels,
     in_order_of,
     is_integer_box,
     model_action_space,
@@ -52,6 +54,8 @@ from rlframe.envs.spaces import (
 from rlframe.envs.validation import refuse_diverged_actions
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.errors import UsageError, about
+
+log = logging.getLogger(__name__)
 
 BEFORE_STACKING = "comes_before_stacking"
 """An attribute of a VecNormalize whose statistics are of single frames, as RL Zoo's are."""
@@ -284,6 +288,15 @@ def _stack(env: VecEnv, depth: int, saved: Spaces | None) -> VecFrameStack:
         key: channels_order(part, depth, stacked.get(key))
         for key, part in parts_of(env.observation_space).items()
     }
+    for key, part in parts_of(env.observation_space).items():
+        if not saved and has_unclear_channels(part):
+            other = "last" if orders[key] == "first" else "first"
+            log.warning(
+                f"The shape {part.shape} does not show which axis has the channels, and env.frame_stack "
+                f"takes the {orders[key]}. That matters only to a CNN. For the {other}, replace it with\n"
+                "  'env.vec_wrappers=[{_target_:stable_baselines3.common.vec_env.VecFrameStack,"
+                f"n_stack:{depth},channels_order:{other}}}]'"
+            )
     return VecFrameStack(env, depth, orders.get(None, orders))
 
 

@@ -24,6 +24,7 @@ from rlframe.envs.spaces import (
     channels_order,
     check_env_suits,
     check_mask,
+    has_unclear_channels,
     model_action_space,
     to_env_actions,
 )
@@ -201,6 +202,11 @@ def test_observations_of_another_meaning_are_refused(trained, other):
 )
 def test_float_frames_are_stacked_along_their_channels(shape, order):
     assert channels_order(spaces.Box(0, 1, shape), 4) == order
+
+
+def test_only_a_shape_without_a_square_or_few_channels_is_unclear():
+    shapes = [(12, 6, 7), (8, 8, 8), (17, 8, 8), (8, 8, 17), (3, 20, 30), (20, 30, 3), (6, 7)]
+    assert [shape for shape in shapes if has_unclear_channels(spaces.Box(0, 1, shape))] == shapes[:2]
 
 
 def test_a_saved_model_keeps_the_axis_of_its_stack():

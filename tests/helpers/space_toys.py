@@ -127,6 +127,13 @@ def normalized(kind="observation"):
     return wrappers[kind](Far())
 
 
+class HoldsANormalized(Far):
+    def __init__(self, in_a_list=False):
+        super().__init__()
+        inner = gym.wrappers.OrderEnforcing(normalized())
+        self.inner = [inner] if in_a_list else inner
+
+
 def normalized_in_workers(num_envs):
     return gym.vector.AsyncVectorEnv([normalized] * num_envs)
 

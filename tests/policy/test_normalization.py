@@ -60,6 +60,8 @@ def test_a_vecnormalize_among_the_wrappers_is_the_same_as_the_setting(case, trai
         [WRAPPED, "env.frame_stack=2"],
         ["env.wrappers=[gymnasium.wrappers.NormalizeObservation]"],
         ["env.id=space_toys.normalized"],
+        ["env.id=space_toys.HoldsANormalized"],
+        ["env.id=space_toys.HoldsANormalized", "env.kwargs.in_a_list=true"],
         ["env.id=space_toys.normalized", "env.kwargs.kind=reward"],
         [
             "env.id=CartPole-v1",

@@ -4,21 +4,20 @@
 *boundary*: the moment between an update and the next collection, when a run evaluates, logs and saves.
 """
 
-import io
-import pickle
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import cloudpickle
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from torch.optim import Optimizer
 
+from rlframe.algos import linked
 from rlframe.algos.patches import replaced_on_instance
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
@@ -173,7 +172,7 @@ class Algorithm(BaseAlgorithm):
 
     def get_parameters(self) -> dict[str, dict]:
         with _without_importing_dynamo():
-            return super().get_parameters()
+            return _without_numpy(super().get_parameters())
 
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
         with _without_importing_dynamo():
@@ -182,21 +181,30 @@ class Algorithm(BaseAlgorithm):
     def save(
         self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """As SB3's `save`, but leaves out attributes that would pull the whole run into model.zip.
+        """As SB3's `save`, but without pulling the whole run into model.zip. See `linked.py`."""
+        if self._envs_of_run is None:
+            return super().save(path, exclude, include)
+        excluded = {*(exclude or ())}
+        in_torch_files = (name.partition(".")[0] for names in self._get_torch_save_params() for name in names)
+        skipped = {*excluded, *self._excluded_save_params(), *in_torch_files}
+        names = linked.attributes_tied_to_run(self, self._envs_of_run, skipped)
+        patches = [name for name in replaced_on_instance(self) if name not in {*excluded, *names}]
+        if names or patches:
+            vars(self)[linked.ATTRIBUTE] = linked.pack(self, names, patches)
+        try:
+            return super().save(path, [*excluded, *names], include)
+        finally:
+            vars(self).pop(linked.ATTRIBUTE, None)
 
-        Checkpoints hold those attributes in their snapshot instead.
-        """
-        excluded = [*(exclude or ())]
-        if self._envs_of_run is not None:
-            in_torch_files = (
-                name.partition(".")[0] for names in self._get_torch_save_params() for name in names
-            )
-            skipped = {*excluded, *self._excluded_save_params(), *in_torch_files}
-            excluded += _attributes_tied_to_run(self, self._envs_of_run, skipped)
-        super().save(path, excluded, include)
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> Self:
+        model = super().load(*args, **kwargs)
+        if packed := vars(model).pop(linked.ATTRIBUTE, None):
+            linked.unpack(model, packed)
+        return model
 
     def run_attribute_names(self) -> list[str]:
-        """The attributes that `save` always leaves out, besides SB3's: rlframe's own, and patched methods."""
+        """The attributes that SB3's `save` must not see: rlframe's own, and patched methods."""
         own = ["update_schedule", "fast_engine", "_boundary_callback", "_envs_of_run", "_is_collecting"]
         return own + replaced_on_instance(self)
 
@@ -221,34 +229,13 @@ class _CallbacksWithStartHook(CallbackList):
         self._start()
 
 
-def _attributes_tied_to_run(model: Any, envs: Any, skipped: Collection[str]) -> list[str]:
-    """The names of the model's attributes that cannot be pickled, or that refer to the model or its envs.
-
-    An example is `model.lr_schedule = lambda _: self.rate` in a callback, which holds the whole callback.
-    """
-    return [
-        name
-        for name, value in vars(model).items()
-        if name not in skipped and not _pickles_without(value, model, envs)
-    ]
-
-
-def _pickles_without(value: Any, *others: Any) -> bool:
-    """Whether `value` can be pickled without reaching any of `others`."""
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, part: Any) -> Any:
-            if any(part is other for other in others):
-                raise pickle.PicklingError
-            return super().reducer_override(part)
-
-    if isinstance(value, int | float | str | None):
-        return True
-    try:
-        Pickler(io.BytesIO()).dump(value)
-    except Exception:  # a user's __reduce__ may raise anything
-        return False
-    return True
+def _without_numpy(value: Any) -> Any:
+    """A copy of an optimiser's `state_dict` with Python's numbers for NumPy's, which SB3 refuses to load."""
+    if type(value) is dict:
+        return {key: _without_numpy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
 
 
 _optimizer_lock = threading.RLock()

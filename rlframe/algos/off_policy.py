@@ -53,6 +53,14 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
         discounts = self.gamma if batch.discounts is None else batch.discounts
         return batch.rewards + (1 - batch.dones) * discounts * next_values
 
+    def _setup_model(self) -> None:
+        """SB3 insists on an env for HER's buffer, although a model that is loaded to predict has none."""
+        kind: Any = self.replay_buffer_class
+        if self.env is None and self.replay_buffer is None and kind and issubclass(kind, HerReplayBuffer):
+            options = {"env": None, "device": self.device, "n_envs": self.n_envs} | self.replay_buffer_kwargs
+            self.replay_buffer = kind(self.buffer_size, self.observation_space, self.action_space, **options)
+        super()._setup_model()
+
     def get_replay_buffer(self) -> ReplayBuffer | None:
         return self.replay_buffer
 

@@ -69,12 +69,18 @@ def load_parameters(model: BaseAlgorithm, zipped: bytes) -> None:
     model.set_parameters(parameters)
     for optimizer, own in groups.items():  # a callback may hold the old groups
         for group, loaded in zip(own, optimizer.param_groups, strict=True):
-            group.update(loaded, params=group["params"])
+            # The snapshot has restored any NumPy numbers, which model.zip holds as Python's.
+            kept = {key: each for key, each in group.items() if _is_numpy_form(each, loaded.get(key))}
+            group.update(loaded | kept, params=group["params"])
         optimizer.param_groups = own
     for name, saved in (variables or {}).items():
         if saved is not None:
             with torch.no_grad():
                 recursive_getattr(model, name).copy_(saved)
+
+
+def _is_numpy_form(value: Any, number: Any) -> bool:
+    return isinstance(value, np.generic | np.ndarray) and not value.ndim and value.item() == number
 
 
 def start_new_episodes(model: BaseAlgorithm, seed: int) -> None:

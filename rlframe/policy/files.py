@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rlframe.algos.base import Algorithm
 from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
+from rlframe.algos.subclasses import COUNTERPARTS
 from rlframe.config import secrets
 from rlframe.config.nested import map_text
 from rlframe.config.schema import Settings
@@ -24,13 +26,22 @@ from rlframe.runs.folder import MODEL, SPACES, STATISTICS, RunFolder
 RECORD = "best.json"  # the scores for which a policy was chosen
 TOP = "top"  # the run's folder of its k best policies, by step
 
-# `custom_objects` for SB3's `load`, which would otherwise allocate the buffer, need HER's env and reseed.
-FOR_PREDICTION: dict[str, Any] = {
-    "buffer_size": 1,
-    "replay_buffer_class": None,
-    "replay_buffer_kwargs": {},
-    "seed": None,
-}
+
+def load_for_prediction(
+    algorithm: type[Algorithm], zip_file: Path | io.BytesIO, device: str, replaced: dict[str, Any]
+) -> Algorithm:
+    """Loads a model without allocating its buffer or reseeding. `replaced` are more `custom_objects`."""
+    with ignoring_schedule_warnings():
+        warnings.filterwarnings("ignore", "`n_steps=.* is ignored")  # SB3 takes its saved class for a user's
+        return algorithm.load(zip_file, device=device, custom_objects=_not_needed(algorithm) | replaced)
+
+
+def _not_needed(algorithm: type[Algorithm]) -> dict[str, Any]:
+    """A user's algorithm keeps its buffer's class, since it may call that class's methods as it is set up."""
+    replaced: dict[str, Any] = {"buffer_size": 1, "seed": None}
+    if algorithm in COUNTERPARTS.values():
+        replaced |= {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
+    return replaced
 
 
 def write_policy(
@@ -91,15 +102,13 @@ class SavedPolicy:
                 f"{self.folder} has no {STATISTICS}, without which its policy cannot read observations. "
                 "It was saved with callbacks.checkpoint.save_vecnormalize=false; use best or final."
             )
-        replaced = FOR_PREDICTION
+        algorithm, revealed = algorithm_class(settings), {}
         if placeholders := _secrets_of_model(settings):
             saved, _, _ = load_from_zip_file(
-                io.BytesIO(self.files[MODEL]), custom_objects=replaced, device="cpu"
+                io.BytesIO(self.files[MODEL]), custom_objects=_not_needed(algorithm), device="cpu"
             )
-            replaced = replaced | secrets.reveal(_attributes_holding(saved or {}, placeholders))
-        with ignoring_schedule_warnings():
-            zipped = io.BytesIO(self.files[MODEL])
-            model = algorithm_class(settings).load(zipped, device=device, custom_objects=replaced)
+            revealed = secrets.reveal(_attributes_holding(saved or {}, placeholders))
+        model = load_for_prediction(algorithm, io.BytesIO(self.files[MODEL]), device, revealed)
         return model, pickle.loads(self.files[STATISTICS]) if STATISTICS in self.files else None
 
     def raw_spaces(self) -> tuple[spaces.Space, spaces.Space]:

@@ -8,14 +8,14 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.base import Algorithm
-from rlframe.algos.build import algorithm_class, ignoring_schedule_warnings
+from rlframe.algos.build import algorithm_class
 from rlframe.config.schema import EnvSettings, Settings
 from rlframe.datasets.vec_normalize import adopt_statistics, read_statistics, unpickle_statistics
 from rlframe.envs.spaces import Spaces, check_model_suits, model_action_space, parts_of, spaces_of
 from rlframe.envs.validation import refuse_unsaved_statistics
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING, BEFORE_STACKING, shape_observations
 from rlframe.errors import UsageError, about
-from rlframe.policy.files import FOR_PREDICTION
+from rlframe.policy.files import load_for_prediction
 from rlframe.policy.model_zip import find_statistics, read_description, spaces_if_readable
 
 # Replacements for attributes that only training uses. Their pickles may not load in another Python version.
@@ -81,10 +81,9 @@ class ForeignPolicy:
                 saved = Spaces(seen.observation_space, model_action_space(env.action_space))
             own = {"observation_space": saved.observations, "action_space": saved.actions}
             try:
-                with ignoring_schedule_warnings():
-                    model = algorithm_class(settings).load(
-                        self.zip_file, device=device, custom_objects=FOR_PREDICTION | _TRAINING_ONLY | own
-                    )
+                model = load_for_prediction(
+                    algorithm_class(settings), self.zip_file, device, _TRAINING_ONLY | own
+                )
             except _LOAD_ERRORS as error:
                 raise UsageError(
                     f"{settings.algo.name} cannot load it for {settings.env.id} ({type(error).__name__}: "

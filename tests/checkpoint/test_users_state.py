@@ -13,6 +13,7 @@ CASES = {
     "gradients that are read": [*PPO, *WALK, f"{MINE}.ReadsGradients", "engine=sb3"],
     "the fast engine's gradients": [*PPO, *WALK, f"{MINE}.ReadsGradients"],
     "an array on a stock buffer": [*SAC, *WALK, f"{MINE}.CountsOnBuffer"],
+    "a NumPy learning rate": [*SAC, *WALK, f"{TARGET}.NumpyRate", "engine=sb3"],
     "a late vector wrapper": [*PPO, *WALK, f"{MINE}.WrapsLate"],
 }
 

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import polyak_update
@@ -218,3 +219,53 @@ class WrapsLate(Callback):
     def _on_rollout_start(self):
         if self.num_timesteps == 96:
             self.model.set_env(Bonus(self.model.get_env()), force_reset=False)
+
+
+class Planner:
+    def __init__(self, model):
+        self.model, self.network, self.env, self.bias = model, model.q_net, model.env, np.zeros(3)
+
+    def act(self, observation):
+        with th.no_grad():
+            values = self.network(self.model.policy.obs_to_tensor(observation)[0]).numpy()
+        return (values[:, :3] + self.bias[: values.shape[1]]).argmax(1)
+
+
+class Plans(sb3.DQN):
+    def _setup_model(self):
+        super()._setup_model()
+        self.planner = Planner(self)
+
+    def _on_step(self):
+        super()._on_step()
+        self.planner.bias[1] += 1
+
+    def predict(self, observation, state=None, episode_start=None, deterministic=False):
+        return self.planner.act(observation), state
+
+
+class JoinsThePlanner(Callback):
+    def _on_training_start(self):
+        self.model.planner.callback = self
+
+
+class AttachableBuffer(ReplayBuffer):
+    def __init__(self, *args, alpha, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.alpha = alpha
+
+
+class UsesItsBuffer(sb3.SAC):
+    def _setup_model(self):
+        super()._setup_model()
+        buffer = self.replay_buffer
+        self.found = buffer.n_sampled_goal if isinstance(buffer, sb3.HerReplayBuffer) else buffer.alpha
+
+
+class NumpyRate(rlframe.algos.SAC):
+    """Decays a rate that nothing sets again, so the resume must bring back its type too."""
+
+    def _update_learning_rate(self, optimizers):
+        group = self.critic.optimizer.param_groups[0]
+        group["lr"] = group["lr"] * 0.99 if self._n_updates else np.float32(1e-3)
+        group["betas"] = (np.float64(0.8), 0.99)

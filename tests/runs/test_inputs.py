@@ -136,7 +136,8 @@ def test_an_edit_makes_a_new_run_and_undoing_it_finds_the_old(way, capsys):
 
 
 def test_what_does_not_reach_the_run_makes_no_new_one():
-    write_env("open('log.txt', 'a').write('step')\nopen('log.txt').close()\nreturn 1")
+    unused = "def log_result():\n  if not os.path.exists('all.csv'): open('all.csv', 'a')"
+    write_env("open('log.txt', 'a').write('step')\nopen('log.txt').close()\nreturn 1", after=unused)
     write("log.txt", "old")
     write("plots.py", "A = 1")
     overrides = ["env.kwargs.log=log.txt", "env.kwargs.a=1", "+hydra.job.env_set.MUJOCO_GL=egl"]
@@ -147,6 +148,7 @@ def test_what_does_not_reach_the_run_makes_no_new_one():
     )
     write("plots.py", "A = 2")
     write("log.txt", "newer")
+    write("all.csv", "1")
     assert run(overrides[1], overrides[0], "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=0") == first
 
 
@@ -203,7 +205,10 @@ def test_what_torch_saves_is_no_input():
     write_env("import torch\nfor at in ('pool/a.pt', 'rival.pt'): torch.save(self.np_random.random(), at)\n"
               "return torch.load('rival.pt')")  # fmt: skip
     Path("pool").mkdir()
-    runs = [run("env.kwargs.pool=pool", "env.workers=0", "callbacks.eval.episodes=1", f"seed={seed}") for seed in (0, 1, 0)]
+    runs = [
+        run("env.kwargs.pool=pool", "env.workers=0", "callbacks.eval.episodes=1", f"seed={seed}")
+        for seed in (0, 1, 0)
+    ]
     assert runs[0] == runs[2] and status(runs[0])["exact"]
 
 

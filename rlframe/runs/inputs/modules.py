@@ -22,6 +22,8 @@ _OWN = Path(rlframe.__file__).parent
 _NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{_OWN}/", f"{_OWN.parent}/hydra_plugins/rlframe_")
 _SUFFIXES = ("/__init__.py", *EXTENSION_SUFFIXES, ".py")
 _PATH_TESTS = {"exists", "isfile", "is_file", "getmtime", "stat", "resolve", "realpath"}
+_WRITERS = {"save", "savez", "savetxt", "savefig", "to_csv", "to_json", "write_text", "write_bytes"}
+_WRITING_MODES = {"w", "wb", "a", "ab", "w+", "a+"}
 _HAVE_DOCSTRINGS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -113,9 +115,14 @@ def references(source: bytes, package: str) -> References:
     with suppress(SyntaxError, ValueError, RecursionError):  # the import will report the error
         tree = ast.parse(source)
         tree.body = [each for statement in tree.body for each in _when_imported(statement)]
-        for node in ast.walk(tree):
+        nodes = list(ast.walk(tree))
+        for node in nodes:
             _collect(node, package, found)
-        found.texts_read_once, found.texts_tested = _texts_read_once(tree), _texts_tested(tree)
+        calls = [node for node in nodes if isinstance(node, ast.Call)]
+        tests = [call for call in calls if _name_of(call.func) in _PATH_TESTS]
+        outputs = _texts_behind((path for call in calls for path in _written_path(call)), nodes)
+        found.texts_read_once = _texts_read_once(tree) - outputs
+        found.texts_tested = _texts_behind(tests, nodes) - outputs
     return found
 
 
@@ -157,16 +164,24 @@ def _texts_read_once(tree: ast.Module) -> set[str]:
     return texts
 
 
-def _texts_tested(tree: ast.Module) -> set[str]:
-    """The strings in each test of a path, and in the assignments to the names that the test uses."""
-    nodes = list(ast.walk(tree))
-    calls = (node for node in nodes if isinstance(node, ast.Call) and _name_of(node.func) in _PATH_TESTS)
-    tested = [part for call in calls for part in ast.walk(call)]
-    names = set(map(_name_of, tested)) - {None}
-    assignments = (
-        node for node in nodes if isinstance(node, ast.Assign) and _name_of(node.targets[0]) in names
+def _written_path(call: ast.Call) -> list[ast.expr]:
+    """The expression for the path that a call writes to, if it looks like a write."""
+    name = _name_of(call.func)
+    modes = [*call.args[-2:], *(each.value for each in call.keywords if each.arg == "mode")]
+    if not (name in _WRITERS or (name == "open" and _texts_among(modes) & _WRITING_MODES)):
+        return []
+    is_on_a_path = name in ("open", "write_text", "write_bytes") and isinstance(call.func, ast.Attribute)
+    return [call.func] if is_on_a_path else call.args[:1]
+
+
+def _texts_behind(expressions: Iterable[ast.AST], nodes: list[ast.AST]) -> set[str]:
+    """The strings in these expressions, and in the assignments among `nodes` to the names that they use."""
+    parts = [part for each in expressions for part in ast.walk(each)]
+    names = set(map(_name_of, parts)) - {None}
+    values = (
+        each.value for each in nodes if isinstance(each, ast.Assign) and _name_of(each.targets[0]) in names
     )
-    return _texts_among([*tested, *(part for each in assignments for part in ast.walk(each.value))])
+    return _texts_among([*parts, *(part for each in values for part in ast.walk(each))])
 
 
 def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:

@@ -4,6 +4,7 @@ The checks at the end catch combinations that SB3 would reject deep inside, or a
 name the config key.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from rlframe.algos.base import Algorithm
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.buffers.sizing import BufferPlan
-from rlframe.config.algo import AlgoSettings
+from rlframe.config.algo import PER_TRANSITION_KEYS, AlgoSettings
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
 from rlframe.envs.spaces import parts_of
@@ -146,6 +147,13 @@ _GOAL_KEYS = {"observation", "achieved_goal", "desired_goal"}
 
 
 def check_schedule_keys(algorithm: type[Algorithm], algo: AlgoSettings) -> None:
+    taken = {name for cls in algorithm.__mro__ for name in inspect.signature(cls.__init__).parameters}  # type: ignore[misc]
+    for key in PER_TRANSITION_KEYS:
+        if getattr(algo, key) is not None and key in taken:  # passing it on too would apply it twice
+            raise UsageError(
+                f"algo.{key} is read by the run itself, and would not reach {algorithm.__name__}'s argument "
+                f"of that name. Rename the argument, or set algo.{key}=null to use its default."
+            )
     for key in ("replay_ratio", "train_every", "rollout_size"):
         if getattr(algo, key) is not None and key not in algorithm.schedule_keys:
             raise UsageError(f"algo.{key} does not apply to {algorithm.__name__}. Remove it.")

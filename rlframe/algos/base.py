@@ -4,6 +4,7 @@
 *boundary*: the moment between an update and the next collection, when a run evaluates, logs and saves.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 from torch.optim import Optimizer
 
 from rlframe.algos import linked
@@ -25,6 +27,8 @@ from rlframe.errors import UsageError
 
 if TYPE_CHECKING:
     from rlframe.algos.fast import Engine
+
+_LINKS_TO_RUN = ("_boundary_callback", "_callback_to_add", "_envs_of_run", "_is_collecting")
 
 
 class StopLearning(Exception):
@@ -50,11 +54,14 @@ class Algorithm(BaseAlgorithm):
     """Whether the model keeps the `is_success` of recent training episodes in `ep_success_buffer`."""
     schedule_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of `algo` that `plan_schedule` turns into SB3's arguments."""
+    _sb3_log_interval: int | None = None
+    """The `log_interval` of SB3's `learn` in a run: None, unless a user's class overrides `dump_logs`."""
 
     # A run sets these attributes. They stay out of model.zip, which must load without rlframe.
     update_schedule: UpdateSchedule | None = None
     fast_engine: "Engine | None" = None
     _boundary_callback: Callable[[], None] | None = None
+    _callback_to_add: BaseCallback | None = None
     _envs_of_run: Any = None
     _is_collecting = False
 
@@ -90,9 +97,50 @@ class Algorithm(BaseAlgorithm):
         self._envs_of_run = self.env.unwrapped
         callback = _CallbacksWithStartHook(list(callbacks), start)
         try:
-            self.learn(total_timesteps, callback, log_interval=None)  # type: ignore[arg-type]
+            self._call_learn(total_timesteps, callback)
         except StopLearning:
             callback.on_training_end()
+
+    def _call_learn(self, total_timesteps: int, callback: BaseCallback) -> None:
+        """Gives `learn` only the arguments that it names, since an override may have any signature."""
+        signature = inspect.signature(self.learn)
+        offered = {
+            "total_timesteps": total_timesteps,
+            "callback": callback,
+            "log_interval": self._sb3_log_interval,
+        }
+        named: dict[str, Any] = {key: value for key, value in offered.items() if key in signature.parameters}
+        if "callback" not in named:
+            self._callback_to_add = callback
+        first = next(iter(signature.parameters.values()), None)
+        positional = []
+        if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
+            named["total_timesteps"] = total_timesteps
+        else:
+            positional.append(named.pop("total_timesteps", total_timesteps))
+        try:
+            signature.bind(*positional, **named)
+        except TypeError as error:
+            raise UsageError(
+                f"A run cannot call {type(self).__name__}.learn ({error}). Let it take total_timesteps "
+                "first, and give its other arguments defaults."
+            ) from None
+        self.learn(*positional, **named)
+
+    def learn(self, total_timesteps: int, callback: MaybeCallback = None, *args: Any, **kwargs: Any) -> Self:
+        """A run logs by `log_every`, so it replaces SB3's third argument, `log_interval`."""
+        if self._envs_of_run is not None:
+            kwargs.pop("log_interval", None)
+            args = (self._sb3_log_interval, *args[1:])
+        return super().learn(total_timesteps, callback, *args, **kwargs)  # type: ignore[safe-super]
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        """Adds the run's callbacks, if a user's `learn` could not be given them."""
+        if self._callback_to_add:
+            given = callback if isinstance(callback, list) else [callback] if callback else []
+            own = [each if isinstance(each, BaseCallback) else ConvertCallback(each) for each in given]
+            callback = [self._callback_to_add, *own]
+        return super()._init_callback(callback, progress_bar)
 
     def _wrap_patched_collect_rollouts(self) -> None:
         """Keeps the boundary when a callback has replaced `collect_rollouts` with code that skips ours."""
@@ -137,9 +185,12 @@ class Algorithm(BaseAlgorithm):
     def get_replay_buffer(self) -> ReplayBuffer | None:
         return None
 
-    def write_log_row(self) -> None:
-        """Records SB3's `rollout/` and `time/` values, and dumps the logger."""
-        self.dump_logs()
+    def write_log_row(self, **options: Any) -> None:
+        """Records SB3's `rollout/` and `time/` values, and dumps the logger.
+
+        This skips an override of `dump_logs` that SB3's `learn` calls, which must not depend on `log_every`.
+        """
+        (super().dump_logs if self._sb3_log_interval else self.dump_logs)(**options)
 
     def _clear_logged_values(self) -> None:
         """Empties `logger.name_to_value` at the moments when SB3 would dump its logger by default.
@@ -147,7 +198,7 @@ class Algorithm(BaseAlgorithm):
         Callbacks then read the same values as in SB3, whatever `log_every` is. The run's logger keeps the
         values for its own next row.
         """
-        if clear := getattr(self.logger, "clear_visible_values", None):
+        if not self._sb3_log_interval and (clear := getattr(self.logger, "clear_visible_values", None)):
             clear()
 
     def after_loading_weights(self) -> None:
@@ -205,16 +256,14 @@ class Algorithm(BaseAlgorithm):
 
     def run_attribute_names(self) -> list[str]:
         """The attributes that SB3's `save` must not see: rlframe's own, and patched methods."""
-        own = ["update_schedule", "fast_engine", "_boundary_callback", "_envs_of_run", "_is_collecting"]
-        return own + replaced_on_instance(self)
+        return ["update_schedule", "fast_engine", *_LINKS_TO_RUN, *replaced_on_instance(self)]
 
     def _excluded_save_params(self) -> list[str]:
         return super()._excluded_save_params() + self.run_attribute_names()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the links to the run, since a copy or a pickle of the model does not belong to it."""
-        of_run = ("_boundary_callback", "_envs_of_run", "_is_collecting")
-        return {name: value for name, value in vars(self).items() if name not in of_run}
+        return {name: value for name, value in vars(self).items() if name not in _LINKS_TO_RUN}
 
 
 class _CallbacksWithStartHook(CallbackList):

@@ -14,7 +14,7 @@ from rlframe.algos.schedule import UpdateSchedule, multiples_between, steps_per_
 from rlframe.algos.updates import GradientUpdates
 from rlframe.config.algo import AlgoSettings
 
-_EPISODES_BETWEEN_DUMPS = 4  # the default `log_interval` of SB3's off-policy algorithms
+EPISODES_BETWEEN_DUMPS = 4  # the default `log_interval` of SB3's off-policy algorithms
 
 
 class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
@@ -129,7 +129,7 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
         """SB3 dumps its logger every few episodes, right after this method."""
         super()._update_info_buffer(infos, dones)
         ended = 0 if dones is None else int(np.count_nonzero(dones))
-        if ended and multiples_between(_EPISODES_BETWEEN_DUMPS, self._episode_num, self._episode_num + ended):
+        if ended and multiples_between(EPISODES_BETWEEN_DUMPS, self._episode_num, self._episode_num + ended):
             self._clear_logged_values()
 
     def run_attribute_names(self) -> list[str]:

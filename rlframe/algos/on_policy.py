@@ -89,8 +89,8 @@ class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
         if self.num_timesteps - first_step >= self.n_steps * self.n_envs:  # unless a callback cut it short
             self._clear_logged_values()
 
-    def write_log_row(self) -> None:
-        self.dump_logs(iteration=self.num_timesteps // (self.n_steps * self.n_envs))
+    def write_log_row(self, **options: Any) -> None:
+        super().write_log_row(iteration=self.num_timesteps // (self.n_steps * self.n_envs))
 
 
 def standardized(advantages: th.Tensor) -> th.Tensor:

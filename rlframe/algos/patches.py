@@ -18,9 +18,9 @@ _CONTEXT_MANAGER = contextmanager(iter).__code__  # the wrapper that this decora
 _COMPUTING_METHODS = (
     "forward", "forward_actor", "forward_critic", "q1_forward", "extract_features", "obs_to_tensor",
     "predict", "_predict", "predict_values", "evaluate_actions", "get_distribution", "action_log_prob",
-    "get_action_dist_params", "_get_action_dist_from_latent", "scale_action", "set_training_mode",
-    "reset_noise", "proba_distribution", "actions_from_params", "log_prob_from_params", "get_actions",
-    "sample", "log_prob", "entropy", "get_std", "sample_weights", "get_noise",
+    "get_action_dist_params", "_get_action_dist_from_latent", "scale_action", "unscale_action",
+    "set_training_mode", "reset_noise", "proba_distribution", "actions_from_params", "log_prob_from_params",
+    "get_actions", "sample", "log_prob", "entropy", "get_std", "sample_weights", "get_noise",
 )
 # fmt: on
 

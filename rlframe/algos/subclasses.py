@@ -16,7 +16,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from rlframe import algos
 from rlframe.algos.base import Algorithm
 from rlframe.algos.dqn import QLearning
-from rlframe.algos.updates import added_names, stock_subclass, update_names
+from rlframe.algos.off_policy import EPISODES_BETWEEN_DUMPS
+from rlframe.algos.updates import GradientUpdates, added_names, stock_subclass, update_names
 from rlframe.errors import UsageError
 from rlframe.snapshot.tracking import names_used_by
 
@@ -140,6 +141,29 @@ class _TargetUpdatesDuringTraining:
         return None
 
 
+class _DumpsWhenSb3Would:
+    """An override of `dump_logs` may change the model, so it runs at SB3's default `log_interval`.
+
+    What it records goes into the run's next row.
+    """
+
+    @property
+    def _sb3_log_interval(self: Any) -> int:
+        return EPISODES_BETWEEN_DUMPS if self.off_policy else 1
+
+    def dump_logs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        logger = self.logger
+        if not hasattr(logger, "clear_visible_values"):  # outside a run
+            return super().dump_logs(*args, **kwargs)  # type: ignore[misc]
+        if self.on_policy and args:  # SB3's count of iterations starts again after a resume
+            args = (self.num_timesteps // (self.n_steps * self.n_envs), *args[1:])
+        logger.dump = lambda step=0: logger.clear_visible_values()
+        try:
+            return super().dump_logs(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            del logger.dump
+
+
 class _RunLeftOutOfSaves:
     def _excluded_save_params(self: Any) -> list[str]:
         return [*super()._excluded_save_params(), *self.run_attribute_names()]  # type: ignore[misc]
@@ -149,5 +173,7 @@ _ABOVE_OVERRIDES: list[tuple[str, type, type]] = [
     ("collect_rollouts", Algorithm, _BoundaryBeforeCollecting),
     ("_do_one_update", algos.ARS, _BoundaryBeforeSearching),
     ("train", QLearning, _TargetUpdatesDuringTraining),
+    ("dump_logs", GradientUpdates, _DumpsWhenSb3Would),
+    ("dump_logs", algos.ARS, _DumpsWhenSb3Would),
     ("_excluded_save_params", Algorithm, _RunLeftOutOfSaves),
 ]

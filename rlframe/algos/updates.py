@@ -78,8 +78,27 @@ class GradientUpdates(Algorithm):
             self.logger.record(f"train/{name}", np.mean(values))
 
     def _scheduled_optimizers(self) -> Any:
-        """The optimiser, or the list of optimisers, whose rate follows the `learning_rate` schedule."""
-        return self.policy.optimizer
+        """The optimiser, or the list of optimisers, whose rate follows the `learning_rate` schedule.
+
+        Without a `policy.optimizer`, those are the ones that were built with the schedule's first rate.
+        """
+        if (optimizer := getattr(self.policy, "optimizer", None)) is not None:
+            return optimizer
+        if "_first_scheduled_rate" not in vars(self):  # kept, since a callback may replace the schedule
+            self._first_scheduled_rate = self.lr_schedule(1)
+        held = [value for owner in (self, *self.policy.modules()) for value in vars(owner).values()]
+        return [
+            each
+            for each in held
+            if isinstance(each, th.optim.Optimizer) and each.defaults.get("lr") == self._first_scheduled_rate
+        ]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        """SB3's on-policy classes assume a `policy.optimizer`. A checkpoint's snapshot holds any others."""
+        parts, variables = super()._get_torch_save_params()
+        if getattr(self.policy, "optimizer", None) is None:
+            parts = [name for name in parts if name != "policy.optimizer"]
+        return parts, variables
 
     def _must_use_sb3_train(self, sb3_train: Any) -> bool:
         """Whether SB3's `train` has to run in place of rlframe's."""

@@ -21,6 +21,9 @@ from rlframe.config.values import (
     expecting,
 )
 
+PER_TRANSITION_KEYS = ("replay_ratio", "train_every", "rollout_size", "min_horizon")
+"""The keys that a run reads itself, and turns into SB3's arguments."""
+
 
 class Linear(Section):
     """A schedule that moves from `start` to `end` over the first `end_fraction` of training."""
@@ -164,5 +167,6 @@ class AlgoSettings(Section):
     def class_arguments(self) -> dict[str, Any]:
         """The arguments for the algorithm's constructor. Schedules and import paths are not yet built."""
         not_arguments = {"target", "name", "on_policy", "policy"}
-        per_transition = {"replay_ratio", "train_every", "rollout_size", "min_horizon"}
-        return self.model_dump(exclude=not_arguments | per_transition, exclude_none=True)
+        arguments = self.model_dump(exclude=not_arguments | set(PER_TRANSITION_KEYS), exclude_none=True)
+        own_target = (self.model_extra or {}).get("target")  # a key of the class's, as opposed to `_target_`
+        return arguments if own_target is None else arguments | {"target": own_target}

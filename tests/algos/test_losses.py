@@ -1,6 +1,8 @@
 """The classes of rlframe.algos in a plain script: SB3's bits, and losses that a user can override."""
 
 import pickle
+from functools import reduce
+from unittest.mock import Mock
 
 import pytest
 import stable_baselines3 as sb3
@@ -161,6 +163,26 @@ def test_a_patch_or_a_global_hook_in_mid_run_takes_effect_as_in_sb3(name, monkey
     assert_same(outcomes[1], outcomes[0])
     assert len(set(reasons)) == 1
     assert model.fast_engine.refresh()  # which takes over again once the patch is gone
+
+
+@pytest.mark.parametrize(
+    ("algo", "path"),
+    [
+        *((SAC, f"policy.{name}") for name in ("obs_to_tensor", "scale_action", "unscale_action")),
+        *((SAC, name) for name in ("actor.optimizer.zero_grad", "_update_ent_coef", "record_train")),
+        *((PPO, name) for name in ("policy.optimizer.zero_grad", "_squared_error", "_train_epochs")),
+    ],
+)
+def test_a_method_that_is_patched_on_an_instance_is_called_as_often_as_in_torch(algo, path):
+    counts = []
+    for is_fast in (False, True):
+        model = learn(build_fast(algo) if is_fast else build(algo, cls=algo), 24)
+        *owners, name = path.split(".")
+        owner = reduce(getattr, owners, model)
+        setattr(owner, name, patch := Mock(wraps=getattr(owner, name)))
+        learn(model, 12)
+        counts.append(patch.call_count)
+    assert counts[0] == counts[1] > 0
 
 
 def test_a_patched_train_that_would_skip_an_overridden_loss_is_refused(monkeypatch):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import stable_baselines3 as sb3
-from cases import DISCRETE, DQN, INTERRUPTIBLE, OFF, PPO, SAC, TINY, WALK
-from comparing import differences, progress, status, weights
+from cases import DISCRETE, DQN, INTERRUPTIBLE, LINEAR, OFF, ON, PPO, SAC, TINY, WALK
+from comparing import differences, plain, progress, status, weights
 
 import rlframe
 
@@ -76,6 +76,63 @@ def test_other_envs_are_refused_by_name(how, named, train, monkeypatch):
     monkeypatch.setenv("SWAP", how)
     with pytest.raises(rlframe.RlframeError, match=f"{named} cannot give a run other envs"):
         train(*PPO, *WALK, f"{MINE}.SwapsEnvs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["LearnsWithOptions", "LearnsWithCallback", "LearnsWithSteps", "LearnsByKeywords"]
+)
+def test_any_signature_of_learn_gives_the_stock_runs_weights_and_rows(name, train, interrupt):
+    overrides = [*PPO, *WALK, INTERRUPTIBLE]
+    interrupt(200, *overrides, f"{TARGET}.{name}")
+    run, stock = train(*overrides, f"{TARGET}.{name}"), train(*overrides, out="stock")
+    assert status(run)["exact"] and weights(run / "final") == weights(stock / "final")
+    assert plain(progress(run)) == plain(progress(stock))
+
+
+def test_a_learn_that_needs_more_arguments_is_refused(train):
+    with pytest.raises(rlframe.RlframeError, match=r"cannot call NeedsData\.learn.*'data'.*defaults"):
+        train(*PPO, *WALK, f"{TARGET}.NeedsData")
+
+
+@pytest.mark.slow
+def test_of_two_optimisers_the_one_built_from_the_schedule_follows_it_and_both_resume(train, interrupt):
+    overrides = [
+        "algo=a2c",
+        *ON,
+        *WALK,
+        LINEAR,
+        f"{TARGET}.TwoOptimizers",
+        "total_timesteps=480",
+        INTERRUPTIBLE,
+    ]
+    interrupt(200, *overrides)
+    run = train(*overrides)
+    assert status(run)["exact"] and not differences(run, train(*overrides, out="calm"))
+    assert rlframe.load(run, "final").model.rates == [0, 0.25]
+
+
+@pytest.mark.slow
+def test_no_argument_of_a_constructor_is_ignored(train):
+    overrides = [*SAC, *WALK, f"{TARGET}.OwnRatio", "total_timesteps=60"]
+    with pytest.raises(rlframe.RlframeError, match=r"algo\.replay_ratio is read by the run.*Rename"):
+        train(*overrides)
+    run = train(*overrides, "algo.replay_ratio=null", "+algo.target=0.5")
+    assert rlframe.load(run, "final").model.given == [20, 0.5]
+
+
+@pytest.mark.slow
+def test_an_overridden_dump_logs_runs_when_sb3_would_call_it(train, interrupt):
+    overrides = [*PPO, *WALK, f"{TARGET}.LearnsFromDumps", INTERRUPTIBLE]
+    interrupt(200, *overrides)
+    often, seldom = train(*overrides), train(*overrides, "log_every=400", out="seldom")
+    assert status(often)["exact"] and weights(often / "final") == weights(seldom / "final")
+    assert rlframe.load(often, "final").model.iterations == list(range(1, 10))
+    assert [int(row["mine/iteration"]) for row in progress(often)] == list(range(1, 10))
+    assert len(progress(seldom)) < 5
+
+    model = rlframe.load(train(*SAC, *WALK, f"{TARGET}.CountsDumps", out="sac"), "final").model
+    assert model.episodes == list(range(4, model._episode_num + 1, 4)) != []
 
 
 @pytest.fixture

@@ -269,3 +269,66 @@ class NumpyRate(rlframe.algos.SAC):
         group = self.critic.optimizer.param_groups[0]
         group["lr"] = group["lr"] * 0.99 if self._n_updates else np.float32(1e-3)
         group["betas"] = (np.float64(0.8), 0.99)
+
+
+class LearnsWithOptions(sb3.PPO):
+    def learn(self, total_timesteps, **options):
+        return super().learn(total_timesteps, log_interval=3, **options)
+
+
+class LearnsWithCallback(sb3.PPO):
+    def learn(self, total_timesteps, callback=None):
+        return super().learn(total_timesteps, callback)
+
+
+class LearnsWithSteps(sb3.PPO):
+    def learn(self, steps, warm_up=5):
+        assert warm_up == 5
+        return super().learn(steps)
+
+
+class LearnsByKeywords(sb3.PPO):
+    def learn(self, **options):
+        return super().learn(**options)
+
+
+class NeedsData(sb3.PPO):
+    def learn(self, total_timesteps, data):
+        return super().learn(total_timesteps)
+
+
+class TwoOptimizers(rlframe.algos.A2C):
+    def _setup_model(self):
+        super()._setup_model()
+        policy = self.policy
+        del policy.optimizer
+        policy.for_actions = th.optim.Adam(policy.action_net.parameters(), self.lr_schedule(1))
+        policy.for_values = th.optim.Adam(policy.value_net.parameters(), 0.25)
+
+    def train_on_rollout(self):
+        (batch,) = self.rollout_buffer.get()
+        self.minimize(-(batch.returns * self.evaluate_batch(batch).log_prob).mean(), self.policy.for_actions)
+        self.minimize(self.evaluate_batch(batch).values.square().mean(), self.policy.for_values)
+        self.rates = [
+            each.param_groups[0]["lr"] for each in (self.policy.for_actions, self.policy.for_values)
+        ]
+
+
+class OwnRatio(sb3.SAC):
+    def __init__(self, *args, replay_ratio=20, target=0.0, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.given = [replay_ratio, target]
+
+
+class LearnsFromDumps(sb3.PPO):
+    def dump_logs(self, iteration=0):
+        self.iterations = [*getattr(self, "iterations", []), iteration]
+        self.vf_coef = 1 / iteration + abs(self.logger.name_to_value.get("train/loss", 0))
+        self.logger.record("mine/iteration", iteration)
+        super().dump_logs(iteration)
+
+
+class CountsDumps(sb3.SAC):
+    def dump_logs(self):
+        self.episodes = [*getattr(self, "episodes", []), self._episode_num]
+        super().dump_logs()

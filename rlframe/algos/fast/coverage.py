@@ -47,6 +47,9 @@ BYPASSED_ON_POLICY = (
     "get_distribution",
     "extract_features",
     "_get_action_dist_from_latent",
+    "obs_to_tensor",
+    "scale_action",
+    "unscale_action",
 )
 
 _CALLED_BY_ENGINE = ("_scheduled_optimizers", "is_target_update_due")
@@ -230,6 +233,8 @@ def _why_not_optimizers(model: Any) -> str | None:
             return "hooks on the optimiser are not covered"
         if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
             return "a replaced step method is not covered"
+        if "zero_grad" in vars(optimizer):
+            return "a replaced zero_grad method is not covered"
         for parameter in group["params"]:
             if not parameter.requires_grad:
                 return "frozen parameters are not covered"

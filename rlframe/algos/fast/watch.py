@@ -120,7 +120,8 @@ class ModelWatch(NetworkWatch):
             containers += filter(
                 None, [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
             )
-            entries += [(vars(optimizer), "param_groups"), (vars(optimizer), "step"), (group, "params")]
+            entries += [(vars(optimizer), name) for name in ("param_groups", "step", "zero_grad")]
+            entries.append((group, "params"))
             entries += [(group, option) for option in ("momentum", "centered") if option in group]
         for parameter in self._parameters:
             containers += filter(None, [parameter._backward_hooks, parameter._post_accumulate_grad_hooks])

@@ -50,6 +50,7 @@ BYPASSED_ON_POLICY = (
     "obs_to_tensor",
     "scale_action",
     "unscale_action",
+    "set_training_mode",
 )
 
 _CALLED_BY_ENGINE = ("_scheduled_optimizers", "is_target_update_due")

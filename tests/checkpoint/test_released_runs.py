@@ -80,7 +80,8 @@ def test_a_finished_run_is_found_loaded_and_scored(tmp_path, capsys):
     assert agent.predict(agent.make_env().reset(seed=0)[0])[0] in (0, 1)
     capsys.readouterr()
     eval_command.main([str(run), "--episodes", "1", "--json"])
-    assert json.loads(capsys.readouterr().out)["mean_return"] == sum(REWARDS[:7])
+    # The days go on from episode to episode, and the run's own evaluation has used the first two weeks.
+    assert json.loads(capsys.readouterr().out)["mean_return"] == sum(REWARDS[14:21])
 
 
 @pytest.mark.slow

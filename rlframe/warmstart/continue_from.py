@@ -124,7 +124,7 @@ class Continuation:
         run = state.run
         model, old, new = run.model, self._source.settings, run.settings
         same_callbacks = old.callbacks.own == new.callbacks.own
-        same_learning = (old.algo, old.env.n) == (new.algo, new.env.n) and same_callbacks
+        same_learning = same_callbacks and not new.changes_since(old, "algo", "env.n")
         same_noise = mid_episode and old.algo.action_noise == new.algo.action_noise
         carries = model_state.carried_attributes(
             model, hyperparameters=same_learning, episodes=mid_episode, noise=same_noise

@@ -11,6 +11,7 @@ from comparing import contents, differences, only_run, plain, status, weights
 from recording import as_set, buffer_of, record
 from stable_baselines3 import A2C
 from stable_baselines3 import SAC as StockSAC
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecNormalize
@@ -82,7 +83,7 @@ def test_a_run_continues_without_a_callback_whose_code_is_gone(train, tmp_path, 
     )
     short = train(*SOURCE, "+callbacks.mine._target_=gone.Mine")
     module.unlink()
-    del sys.modules["gone"]
+    assert "gone" not in sys.modules
     run = train(*SOURCE, "total_timesteps=108", f"continue_from={short}")
     assert (
         status(run)["n_updates"] == status(short)["n_updates"] + 2
@@ -211,3 +212,19 @@ def test_init_from_explains_a_mismatch(train, source, tmp_path):
         with pytest.raises(RlframeError, match=message):
             train(*overrides)
     assert not (tmp_path / "outputs").exists()
+
+
+class DecaysTau(BaseCallback):
+    def _on_step(self):
+        self.model.tau *= 0.9
+        return True
+
+
+@pytest.mark.slow
+def test_a_hyperparameter_that_a_callback_has_changed_carries_over_into_a_larger_buffer(train):
+    case = [*SAC, *WALK, f"+callbacks.decay._target_={__name__}.DecaysTau"]
+    short = train(*case, "total_timesteps=96", "buffer.size=120")
+    longer = [*case, "total_timesteps=192", "buffer.size=300"]
+    continued, whole = train(*longer, f"continue_from={short}"), train(*longer)
+    assert last_model(continued)[0]["tau"] == last_model(whole)[0]["tau"]
+    assert status(continued)["buffer_rows"] == 192

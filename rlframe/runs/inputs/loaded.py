@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -86,6 +86,8 @@ def _with_sources(code: Code, modules: dict[str, Path]) -> Iterator[tuple[str, P
 
 def _has_other_functions(module: ModuleType, file: Path, source: bytes) -> bool:
     """Whether the loaded module has a function whose bytecode `source` does not produce."""
+    if type(module.__loader__) is not SourceFileLoader:  # an import hook such as pytest's rewrites the code
+        return False
     try:
         written = set(map(_bytecode, _nested(compile(source, file, "exec", dont_inherit=True))))
     except SyntaxError:

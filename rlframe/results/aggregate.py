@@ -43,6 +43,7 @@ _COLUMNS = ("env", "low", "high")
 _SEPARATORS = ",;\t|"
 _MOST_BYTES = 1 << 20
 _TO_PYTHON_SYNTAX = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", ",": "."})
+_PLAIN_NUMBER = re.compile(r"\D?\d+(\.\d*)?")
 _AMBIGUOUS_NUMBER = re.compile(r"\D?[1-9]\d{0,2}([,.])\d{3}")
 
 
@@ -113,7 +114,7 @@ def _drop_outdated(by_method: Methods) -> list[str]:
     """Removes a method's groups whose code is older than its newest group's. Returns a note for each."""
     notes = []
     for method, by_task in by_method.items():
-        tasks = sorted(by_task, key=lambda task: -max(each.created for each in by_task[task].inputs))
+        tasks = sorted(by_task, key=lambda task: -max(each.recency for each in by_task[task].inputs))
         found = lineage.outdated_by(lineage.shared_across_envs(by_task[task].inputs) for task in tasks)
         for task, changes in zip(tasks, found, strict=True):
             if changes:
@@ -268,6 +269,8 @@ def _parse_references(lines: list[str], header_index: int, separator: str) -> Re
         with about(f"line {number}"):
             if any(row[max(names.index(name) for name in names if name) + 1 :]):
                 raise UsageError(f"{env} has more cells than the header. Write its numbers as in -1200.5.")
+            if separator == ",":
+                _refuse_split_thousands(row, [names.index("low"), names.index("high")])
             scale = _parse_number(low, separator), _parse_number(high, separator)
             if not all(map(math.isfinite, scale)) or scale[0] == scale[1]:
                 raise UsageError(
@@ -278,6 +281,18 @@ def _parse_references(lines: list[str], header_index: int, separator: str) -> Re
     if not references:
         raise UsageError("no line below the header has an env id and scores. Add one for each env.")
     return references
+
+
+def _refuse_split_thousands(row: list[str], columns: list[int]) -> None:
+    """A comma in 1,200 splits the cell, and pushes a score into the column after those of the scores."""
+    after = max(columns) + 1
+    if after < len(row) and _PLAIN_NUMBER.fullmatch(row[after]):
+        for first, second in (row[column : column + 2] for column in columns):
+            if _AMBIGUOUS_NUMBER.fullmatch(f"{first},{second.partition('.')[0]}"):
+                raise UsageError(
+                    f"{first},{second} can be read in two ways. Write {first}{second} if it is one number, "
+                    f"or {first}.0,{second} if it is two."
+                )
 
 
 def _parse_number(text: str, separator: str) -> float:

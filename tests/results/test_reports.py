@@ -298,6 +298,8 @@ def test_methods_are_compared_across_envs(copies, tmp_path):
         ('env,low,high\nA,0,"1,500"', "line 2: 1,500 can be read in two ways"),
         ("env;low;high\nA;0;1.500", "Write 1500 or 1.5000"),
         ("env,low,high,\nA,-1,200,5", "more cells than the header"),
+        ("env,low,high,source\nA,-1,200,140", "Write -1200 if it is one number, or -1.0,200"),
+        ("env,low,high,source\nA,-325.6,3,879.7", "Write 3879.7 if"),
         ("env,low,high,low\nA,0,1,2", "two columns are named low"),
         ("env,low,high\nA,0,1\nA,0,2", "twice"),
         ("", "no line names"),

@@ -26,7 +26,7 @@ from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
 from rlframe.envs.validation import refuse_unsaved_statistics
 from rlframe.envs.vec_wrappers import has_images, vec_wrappers, wrap_for_training
-from rlframe.errors import UsageError, about
+from rlframe.errors import about
 from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.model_zip import spaces_if_readable
 from rlframe.runs.folder import MODEL, RunFolder
@@ -44,8 +44,6 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
     stored, settings = settings, revealed(settings)  # `stored` has placeholders in place of secrets
     if settings.wandb.project:
         require_extra("wandb", ["wandb"], "wandb.project")
-    if not resumed:
-        _check_start_can_be_ranked(settings)
     eval_env = settings.env
     if records_video := bool(settings.callbacks.eval and settings.callbacks.eval.video):
         rendering = {"render_mode": prepare_rendering(to_file=True)}
@@ -102,18 +100,6 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
         callbacks = {} if settings.wandb.project else build_user_callbacks(settings)
         conditions = current_conditions(built, pool)
         yield Parts(stored, built, pool, evaluator, callbacks, conditions, start.starting_point)
-
-
-def _check_start_can_be_ranked(settings: Settings) -> None:
-    """Training returns give the starting model no score, so best/ could end up worse than that model."""
-    best, key = settings.callbacks.best_model, "init_from" if settings.init_from else "continue_from"
-    if best and best.source == "train" and (settings.init_from or settings.continue_from):
-        raise UsageError(
-            f"callbacks.best_model.source=train cannot score the model of {key}, so best/ could end up worse "
-            "than it.\nRank by evaluation, with callbacks.best_model.source=eval. If the env allows no "
-            "second instance, train with\n  'callbacks=[checkpoint]' callbacks.checkpoint.keep=all\n"
-            "and choose afterwards with `eval RUN --model all --promote`, which scores the start too."
-        )
 
 
 def _saved_spaces(settings: Settings, resumed: Path | None) -> Spaces | None:

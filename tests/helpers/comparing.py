@@ -24,7 +24,16 @@ from rlframe.snapshot import pickling
 from rlframe.snapshot.contents import Block
 
 CLOCK = {"time/fps", "time/time_elapsed", "seconds", "t"}
-OF_ITS_PAST = ("resumes", "restarted", "restarted_in_job", "retention", "seconds", "verified", "swept", "twin")
+OF_ITS_PAST = (
+    "resumes",
+    "restarted",
+    "restarted_in_job",
+    "retention",
+    "seconds",
+    "verified",
+    "swept",
+    "twin",
+)
 
 
 def differences(run, other):

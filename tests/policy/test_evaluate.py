@@ -152,18 +152,6 @@ def test_a_run_that_starts_from_a_model_scores_that_model_first(train):
     assert evaluations(train(*walk, f"continue_from={source}", "total_timesteps=96"), "timesteps") == [48, 96]
 
 
-@pytest.mark.slow
-def test_training_returns_may_not_rank_a_run_that_starts_from_a_model(train, evaluate):
-    walk = [*SHORT, "env.id=toys.Walk"]
-    source = train(*walk)
-    for start in (f"init_from={source}/final", f"continue_from={source}"):
-        with pytest.raises(UsageError, match=r"(?s)source=eval.*--model all --promote"):
-            train(*walk, start, "total_timesteps=96", "callbacks.best_model.source=train")
-    advice = ["callbacks=[checkpoint,eval]", "callbacks.checkpoint.keep=all"]
-    run = train(*walk, f"init_from={source}/final", "algo.learning_rate=1", *advice)
-    assert evaluate(run, "--model", "all", "--promote", "--episodes", 2)["step"] == 0
-
-
 def test_a_users_eval_callback_has_a_series_of_its_own(train):
     theirs = "eval_env:{_target_:scored.Ticks,length:2},eval_freq:8,n_eval_episodes:1,verbose:0,warn:false"
     theirs += ",log_path:'${hydra:runtime.output_dir}'"

@@ -359,6 +359,7 @@ def keys_with(role: Role) -> dict[str, Any]:
     return {key: field.default for key, field in fields_with(role, Settings)}
 
 
+@cache
 def has_role(key: str, role: Role) -> bool:
     """Whether the dotted `key`, or a section that holds it, declares `role`."""
     return is_under(key, *keys_with(role))

@@ -1,7 +1,8 @@
 """What it costs to record a run's code and data, and to check them when a finished sweep is repeated.
 
 The project has 200 modules, of which the env imports 20, and a data file of 100 MB. A run is timed with and
-without recording, in turn, in processes that have imported torch already.
+without recording, in turn, in processes that have imported torch already. The short run shows the cost at the
+start, which the noise of a long run would hide.
 """
 
 import contextlib
@@ -32,9 +33,9 @@ class Mine(PendulumEnv):
         self.first = float(np.load(table, mmap_mode="r")[0])
 """
 COMMON = ["env.id=mine.Mine", "env.kwargs={table:table.npy,max_episode_steps:200}", "preset=none"]
-RUN = [*COMMON, "algo=ppo", "env.n=8", "total_timesteps=200_000"]
+RUN = [*COMMON, "algo=ppo", "env.n=8"]
 TINY = [*COMMON, "algo=a2c", "total_timesteps=5", "callbacks=[checkpoint]"]
-TURNS = 7
+TURNS_BY_STEPS = {16_384: 21, 200_000: 9}
 
 
 def write_project() -> None:
@@ -48,25 +49,31 @@ def write_project() -> None:
     np.save("table.npy", np.zeros(100_000_000 // 8))
 
 
-def cpu_seconds_of_a_run(name: str, is_recorded: bool) -> float:
+def cpu_seconds_of_a_run(name: str, steps: int, is_recorded: bool) -> float:
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         if not is_recorded:
             stack.enter_context(patch("rlframe.training.lifecycle.store_inputs"))
             stack.enter_context(patch("rlframe.training.lifecycle.recording"))
         start = time.process_time()
-        rlframe.train([*RUN, f"name={name}"])
+        rlframe.train([*RUN, f"name={name}", f"total_timesteps={steps}"])
         return time.process_time() - start
 
 
-def time_runs() -> None:
+def time_runs(steps: int, turns: int) -> None:
     seconds: dict[bool, list[float]] = {True: [], False: []}
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for turn in range(TURNS + 1):
-            for is_recorded, times in seconds.items():
-                times.append(pool.apply(cpu_seconds_of_a_run, (f"{turn}{is_recorded}", is_recorded)))
-    recorded, plain = (statistics.median(seconds[each][1:]) for each in (True, False))  # the first compiles
-    print(f"a run: {recorded:.2f} s recorded, {plain:.2f} s not, {recorded / plain - 1:+.1%}", flush=True)
+        for turn in range(turns + 1):
+            for is_recorded in (True, False) if turn % 2 else (False, True):
+                arguments = f"{steps}-{turn}-{is_recorded}", steps, is_recorded
+                seconds[is_recorded].append(pool.apply(cpu_seconds_of_a_run, arguments))
+    recorded, plain = seconds[True][1:], seconds[False][1:]  # the first turn compiles
+    low, middle, high = statistics.quantiles([a - b for a, b in zip(recorded, plain, strict=True)])
+    print(
+        f"{steps:,} steps: {statistics.median(plain):.2f} s, and recording adds {middle:.2f} s "
+        f"(quartiles {low:.2f} to {high:.2f})",
+        flush=True,
+    )
 
 
 def time_a_repeated_sweep() -> None:
@@ -86,5 +93,6 @@ def time_a_repeated_sweep() -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
         write_project()
-        time_runs()
+        for steps, turns in TURNS_BY_STEPS.items():
+            time_runs(steps, turns)
         time_a_repeated_sweep()

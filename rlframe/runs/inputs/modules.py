@@ -87,11 +87,19 @@ def code_digest(source: bytes) -> str:
     """A digest of Python source that ignores comments, docstrings and formatting."""
     with suppress(SyntaxError, ValueError, RecursionError):  # such a file counts by its bytes
         tree = ast.parse(source)
-        for node in ast.walk(tree):
+        for node in _blocks_in(tree):
             if isinstance(node, _HAVE_DOCSTRINGS) and ast.get_docstring(node, clean=False) is not None:
                 node.body = node.body[1:]
         source = ast.unparse(tree).encode(errors="backslashreplace")
     return hashlib.sha256(source).hexdigest()[:16]
+
+
+def _blocks_in(node: ast.AST) -> Iterator[ast.AST]:
+    """Like `ast.walk`, but skips expressions, which are most of a tree and hold no docstring."""
+    yield node
+    for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, part, ()):
+            yield from _blocks_in(child)
 
 
 @dataclass

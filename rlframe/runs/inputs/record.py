@@ -70,7 +70,7 @@ class Input:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        return replace(cls(**values), without=tuple(values.get("without", ())))
+        return cls(**values | {"without": tuple(values.get("without", ()))})
 
 
 Inputs = dict[tuple[Kind, str], Input]
@@ -187,7 +187,7 @@ class Record:
                 self.expected = by_key(map(Input.from_dict, inputs))
 
     def apply_text(self, text: bytes) -> None:
-        for line in text.splitlines():
+        for line in filter(None, text.splitlines()):
             with suppress(ValueError):  # the half line that a kill left
                 self.apply(json.loads(line))
 

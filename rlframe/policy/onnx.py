@@ -86,7 +86,8 @@ class _Graph(torch.nn.Module):
         super().__init__()
         self.policy, self._model = agent.model.policy, agent.model
         self.observation_space, self._action_space = agent.raw_spaces
-        wrappers = {type(each): each for each in reversed(list(vec_wrappers(agent.wrappers_for(1))))}
+        layers = reversed(list(vec_wrappers(agent.wrappers_for(1))))
+        wrappers = {base: each for each in layers for base in type(each).__mro__}
         self.parts = {
             key: _ObservationPart(key, space, wrappers)
             for key, space in parts_of(self.observation_space).items()
@@ -94,8 +95,8 @@ class _Graph(torch.nn.Module):
         specs = [pair for part in self.parts.values() for pair in part.input_specs.items()]
         policy: Any = self.policy
         if agent.model.is_recurrent:
-            layers, _, width = policy.lstm_hidden_state_shape
-            memory = GraphInput((layers, width), np.dtype(np.float32), is_state=True)
+            depth, _, width = policy.lstm_hidden_state_shape
+            memory = GraphInput((depth, width), np.dtype(np.float32), is_state=True)
             specs += [(name, memory) for name in _LSTM]
         if agent.model.uses_action_masks:
             specs.append((MASKS, GraphInput((policy.action_net.out_features,), np.dtype(bool))))

@@ -15,6 +15,8 @@ from hydra.utils import instantiate
 from rlframe.config.secrets import reveal
 from rlframe.errors import UsageError, did_you_mean
 
+_added_directory: str | None = None
+
 
 def import_module(name: str, key: str) -> Any:
     """Imports a module that the setting `key` names. Errors inside the module keep their traceback."""
@@ -90,6 +92,13 @@ def factory(spec: dict[str, Any], key: str, positional: int = 0) -> Callable[...
 
 
 def import_from_working_directory() -> None:
-    """Adds the working directory to sys.path, as `python -m` does, for the console script and the API."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    """Adds the working directory to sys.path, as `python -m` does, for the console script and the API.
+
+    It replaces the directory of an earlier call, whose modules would otherwise hide those of the same name.
+    """
+    global _added_directory
+    if _added_directory != (directory := str(Path.cwd())) and _added_directory in sys.path:
+        sys.path.remove(_added_directory)
+        _added_directory = None
+    if directory not in sys.path:
+        sys.path.append(_added_directory := directory)

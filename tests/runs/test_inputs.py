@@ -35,7 +35,7 @@ from rlframe.runs.inputs.record import Edit, Input, Record, by_key
 def project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if "/pytest-of-" not in entry])
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     yield
     sys.modules.pop("mine", None)
@@ -232,7 +232,6 @@ def test_a_copied_repository_is_compared_with_its_own_files(monkeypatch, tmp_pat
     write_env(reward, "../repo/experiments/mine.py")
     monkeypatch.chdir("../repo/experiments")
     name = run().name
-    sys.path.remove(str(Path.cwd()))
     monkeypatch.chdir(shutil.copytree(tmp_path / "repo", tmp_path / "copy") / "experiments")
     assert run().name == name
     write("../data/r.txt", 2)
@@ -451,9 +450,16 @@ def test_a_moved_project_keeps_its_runs(monkeypatch, tmp_path):
     write_env("import os\nreturn float(open(os.path.dirname(__file__) + '/r.txt').read())")
     write("r.txt", 1)
     name = run().name
-    sys.path.remove(str(Path.cwd()))
     monkeypatch.chdir(Path.cwd().rename(tmp_path / "moved"))
     assert run().name == name
+
+
+def test_a_program_that_goes_through_several_projects_trains_the_code_of_each(monkeypatch, tmp_path):
+    for reward in (1, 2):
+        (folder := tmp_path / f"project{reward}").mkdir()
+        monkeypatch.chdir(folder)
+        write_env(f"return {reward}")
+        assert reward_of(run()) == reward
 
 
 @pytest.mark.slow

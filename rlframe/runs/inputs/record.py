@@ -70,7 +70,8 @@ class Input:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(**values | {"without": tuple(values.get("without", ()))})
+        values = values | {"without": tuple(values.get("without", ()))}
+        return cls(**values)
 
 
 Inputs = dict[tuple[Kind, str], Input]

@@ -264,15 +264,17 @@ def set_unresumable_progress_aside(folder: RunFolder, status: Status) -> None:
     """
     if folder.checkpoint_steps():
         return
-    models = [folder.best, folder.displaced, folder.path / "top"]
     has_logs = any(file.stat().st_size for file in store.entries(folder.path, "progress.csv"))
     if not (status.step > status.first_step or has_logs or folder.best.exists()):
         return
     aside = folder.free_old_name()
-    with store.writing_atomically(aside) as copy:
-        unwanted = shutil.ignore_patterns(f"{folder.lock_file.name}*", folder.queue_file.name)
-        shutil.copytree(folder.path, copy, symlinks=True, ignore=unwanted, copy_function=_copy_to_disk)
-    for path in models:
+    copy = folder.path / ".old.tmp"  # inside the run, where `clean_up` removes what a kill leaves of it
+    store.discard(copy)
+    unwanted = shutil.ignore_patterns(f"{folder.lock_file.name}*", folder.queue_file.name, ".*.tmp")
+    shutil.copytree(folder.path, copy, symlinks=True, ignore=unwanted, copy_function=_copy_to_disk)
+    store.fsync(copy)
+    copy.rename(aside)
+    for path in (folder.best, folder.displaced, folder.path / "top", folder.buffer):
         store.discard(path)
     for pattern in ("progress.csv", "held_out*.json", "wandb_id.txt"):  # W&B gets a new run too
         for file in store.entries(folder.path, pattern):

@@ -237,7 +237,7 @@ class RunFolder:
 
     def clean_up(self) -> None:
         """Removes the temporary files that a killed process left. Needs the run's lock."""
-        for parent in (self.path, self.checkpoints, self.hydra):
+        for parent in (self.path, self.checkpoints, self.hydra, self.code):
             store.clean_up(parent)
 
     def set_aside(self) -> Path:

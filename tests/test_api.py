@@ -1,6 +1,5 @@
 """`rlframe.train` from Python: dicts, composed configs, and envs that have no import path."""
 
-import json
 import runpy
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from rlframe.config.compose import compose_job
 from rlframe.config.overrides import overrides_from
 from rlframe.config.python_objects import id_for_env
 from rlframe.errors import UsageError
+from rlframe.runs.folder import RunFolder
 
 CELL = """
 import toys
@@ -160,7 +160,7 @@ def test_a_notebooks_env_resumes_elsewhere_and_a_new_definition_is_a_new_run(not
     finish(Command(["resume", run], tmp_path / "resume.txt"))
     assert (status(run)["state"], status(run)["resumes"]) == ("finished", 1)
 
-    assert "toys" in json.loads((run / "provenance.json").read_text())["code"]  # which Maze builds on
+    assert ("module", "toys") in RunFolder(run).read_inputs().inputs  # which Maze builds on
     assert rlframe.train([*QUICK, INTERRUPTIBLE], env=notebook(CELL).Maze) == run
     other = rlframe.train([*QUICK, INTERRUPTIBLE], env=notebook(CELL.replace("1.0", "50.0")).Maze)
     assert status(other)["eval_return"] > status(run)["eval_return"] + 100

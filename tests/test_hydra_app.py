@@ -70,8 +70,8 @@ def test_a_run_remembers_its_variables(interrupt, train, command, capsys):
     assert "1 finished" in command("resume", run)
     assert "return" in command("eval", run, "--episodes", "1")
     assert "env_set" not in capsys.readouterr().err
-    with pytest.raises(rlframe.RlframeError, match="the variable WALK_LENGTH changed"):
-        command("resume", interrupt(200, *PPO, *LICENSED, INTERRUPTIBLE, out="cut"), OTHER_LENGTH)
+    cut = interrupt(200, *PPO, *LICENSED, INTERRUPTIBLE, out="cut")
+    assert "the variable WALK_LENGTH changed" in command("resume", cut, OTHER_LENGTH, code=2)
     assert train(*PPO, LICENSED[0], OTHER_LENGTH, INTERRUPTIBLE) != run
 
 

@@ -30,7 +30,7 @@ BAD = {
     "env.id=Hopper-v3": "Use Hopper-v5",
     "env.kwargs.gravity=1": "env.kwargs.gravity",
     "env.eval_kwargs.gravity=1": "env.eval_kwargs.gravity",
-    "env.id=toys.Walk env.eval_kwargs.size=3": "env.eval_kwargs changes the observation_space",
+    "env.id=toys.Walk env.eval_kwargs.size=3": "env.eval_kwargs: the model's observations are",
     "env.wrappers=[gymnasium.wrappers.TimeLimit]": "env.wrappers.*max_episode_steps",
     "env.n=0": "env.n=0",
     "env.n=2.5": "env.n=2.5",

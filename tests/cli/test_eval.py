@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import imageio.v2 as imageio
 import numpy as np
@@ -143,7 +142,6 @@ def test_recording_a_video_leaves_json_clean_and_names_an_env_that_cannot_render
         "print('hello')\nfrom gymnasium.envs.classic_control import PendulumEnv"
     )
     run = train(*PPO, "env.id=chatty.PendulumEnv", "env.kwargs.max_episode_steps=3", "total_timesteps=48")
-    del sys.modules["chatty"]
     assert evaluate(run, "--video", "video.gif")["video"] == "video.gif"
     with pytest.raises(UsageError, match="needs a render_mode"):
         evaluate(train(*PPO, *WALK), "--video", "walk.gif")

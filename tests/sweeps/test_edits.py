@@ -43,7 +43,7 @@ def test_an_edit_reaches_the_next_command_and_not_the_jobs_that_wait(sweeper, tm
 
 def test_a_sweep_over_a_variable_or_an_order_has_a_run_and_a_group_for_each(start):
     write_env("import os\nreturn float(os.environ['R']) + next(iter(self.options['stages'].values()))")
-    axes = ["+hydra.job.env_set.R=1,2", "env.kwargs.stages={easy:10,hard:20},{hard:20,easy:10}"]
+    axes = ["+r=1,2", "+hydra.job.env_set.R=${r}", "env.kwargs.stages={easy:10,hard:20},{hard:20,easy:10}"]
     finish(start("-m", *QUICK, *axes))
     assert rewards() == [11, 12, 21, 22]
     assert "4 already finished" in finish(start("-m", *QUICK, *axes))

@@ -109,6 +109,7 @@ def test_a_kill_at_any_point_of_starting_from_a_twin_leaves_no_trace(train, star
     kills = 0
     while start(*case, kill_at=("fsync", 2 + 9 * kills)).wait():
         kills += 1
+        assert kills < 40
     longer = train(*case)
     train(*case, out="alone")
     assert kills > 3 and status(longer)["twin"] and not differences(longer, only_run(tmp_path / "alone"))

@@ -25,8 +25,8 @@ _OF_ONE_PROCESS = (Kind.OUTPUT, Kind.FILE, Kind.CONNECTION)
 def pack(model: Any, names: list[str], patches: list[str]) -> _Packed:
     """Returns the names of the attributes that were pickled, their pickles, and the names of the lost ones.
 
-    A log, a file or one of the patched methods in `patches` does not count as lost. The loaded model keeps
-    whatever its class has made in their place.
+    A log, a file or a patched method that only trains does not count as lost. The loaded model keeps
+    whatever its class has made in their place. A patched `predict` does count, since it is the policy.
     """
     known = pickling.Names(_parts(model, without=[*names, *patches]), model.device)
     saved, lost = [], []
@@ -35,7 +35,7 @@ def pack(model: Any, names: list[str], patches: list[str]) -> _Packed:
             pickling.dumps([vars(model)[name]], known)
             saved.append(name)
         except pickling.UnpicklableError:
-            if name in names and kind_of(vars(model)[name]) not in _OF_ONE_PROCESS:
+            if name == "predict" or (name in names and kind_of(vars(model)[name]) not in _OF_ONE_PROCESS):
                 lost.append(name)
     return saved, pickling.dumps([vars(model)[name] for name in saved], known).data, lost
 
@@ -46,6 +46,8 @@ def unpack(model: Any, packed: _Packed) -> None:
     parts = _parts(model, without=saved) | {pickling.DEVICE: model.device}
     values = pickling.loads(io.BytesIO(pickles), parts.__getitem__)
     vars(model).update({name: value for name, (value, _) in zip(saved, values, strict=False)})
+    if "predict" in vars(model):  # the class has patched it again
+        lost = [name for name in lost if name != "predict"]
     vars(model).update({name: NotSaved(name) for name in lost})
 
 
@@ -69,10 +71,14 @@ class NotSaved:
         self.__name = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        other_way = (
+            "override predict in a subclass"
+            if self.__name == "predict"
+            else "list the attribute in _excluded_save_params if it has no state"
+        )
         raise UsageError(
             f"model.{self.__name} could not be saved with the model, since it holds a callback or something "
-            "that cannot be pickled. Keep that elsewhere, or, if the attribute has no state, list it in "
-            "_excluded_save_params."
+            f"that cannot be pickled. Keep that elsewhere, or {other_way}."
         )
 
     __getitem__ = __call__

@@ -1,5 +1,6 @@
 """Subclasses and callbacks that lean on what SB3 does."""
 
+import itertools
 import os
 from functools import partial
 
@@ -94,6 +95,24 @@ class PatchesPredict(Callback):
             return actions * (calls[0] % 2), state
 
         self.model.predict = predict
+
+
+class Shields(Callback):
+    """Its patch holds the callback, and so cannot be saved."""
+
+    def _on_training_start(self):
+        self.stock, self.model.predict = self.model.predict, self.predict
+
+    def predict(self, *args, **kwargs):
+        actions, state = self.stock(*args, **kwargs)
+        return actions * 0, state
+
+
+class ShieldsItself(sb3.SAC):
+    def _setup_model(self):
+        super()._setup_model()
+        stock, zeros = self.predict, (0 for _ in itertools.count())  # a generator cannot be pickled
+        self.predict = lambda *args, **kwargs: (stock(*args, **kwargs)[0] * next(zeros), None)
 
 
 class ReadsTheLogger(Callback):

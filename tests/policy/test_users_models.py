@@ -35,6 +35,17 @@ def test_a_patched_predict_is_loaded(train):
     assert {model.predict(observation, deterministic=True)[0].any() for _ in range(2)} == {True, False}
 
 
+def test_a_patched_predict_that_could_not_be_saved_does_not_play_as_the_stock_one(train):
+    agent = rlframe.load(train(*SAC, *WALK, f"{MINE}.Shields"))
+    with pytest.raises(rlframe.RlframeError, match=r"model\.predict could not be saved.*in a subclass"):
+        agent.predict(agent.make_env().reset()[0])
+
+
+def test_a_predict_that_the_class_patches_is_patched_again(train):
+    agent = rlframe.load(train(*SAC, *WALK, f"{TARGET}.ShieldsItself"))
+    assert not agent.predict(agent.make_env().reset()[0])[0].any()
+
+
 @pytest.mark.parametrize(
     "buffer",
     [

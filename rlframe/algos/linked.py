@@ -25,8 +25,8 @@ _OF_ONE_PROCESS = (Kind.OUTPUT, Kind.FILE, Kind.CONNECTION)
 def pack(model: Any, names: list[str], patches: list[str]) -> _Packed:
     """Returns the names of the attributes that were pickled, their pickles, and the names of the lost ones.
 
-    A log, a file or a patched method that only trains does not count as lost. The loaded model keeps
-    whatever its class has made in their place. A patched `predict` does count, since it is the policy.
+    A log, a file or a patched method in `patches` does not count as lost: the loaded model keeps whatever
+    its class has made in their place. The exception is `predict`, since its patch chooses the actions.
     """
     known = pickling.Names(_parts(model, without=[*names, *patches]), model.device)
     saved, lost = [], []
@@ -46,7 +46,7 @@ def unpack(model: Any, packed: _Packed) -> None:
     parts = _parts(model, without=saved) | {pickling.DEVICE: model.device}
     values = pickling.loads(io.BytesIO(pickles), parts.__getitem__)
     vars(model).update({name: value for name, (value, _) in zip(saved, values, strict=False)})
-    if "predict" in vars(model):  # the class has patched it again
+    if "predict" in vars(model):  # the model's own set-up has patched `predict` anew
         lost = [name for name in lost if name != "predict"]
     vars(model).update({name: NotSaved(name) for name in lost})
 

@@ -53,8 +53,8 @@ def test_each_signal_to_the_process_group_stops_at_a_checkpoint(start, train, tm
         assert status(run)["state"] == "interrupted"
         assert f"The same command resumes from step {status(run)['step']}" in command.output
         assert "Traceback" not in command.output
-        # Two for training, and the one that evaluation's are forked from.
-        assert len(workers) == 3 and not any(map(is_alive, workers))
+        # Two for training, the one that evaluation's are forked from, and perhaps a passing `git describe`.
+        assert len(workers) >= 3 and not any(map(is_alive, workers))
     assert differences(train(*case), train(*case, out="undisturbed")) == []
 
 

@@ -240,8 +240,8 @@ class Algorithm(BaseAlgorithm):
         skipped = {*excluded, *self._excluded_save_params(), *in_torch_files}
         names = linked.attributes_tied_to_run(self, self._envs_of_run, skipped)
         patches = [name for name in replaced_on_instance(self) if name not in {*excluded, *names}]
-        if names or patches:
-            vars(self)[linked.ATTRIBUTE] = linked.pack(self, names, patches)
+        if packed := linked.pack(self, names, patches):
+            vars(self)[linked.ATTRIBUTE] = packed
         try:
             return super().save(path, [*excluded, *names], include)
         finally:

@@ -2,6 +2,7 @@
 
 SB3 would pickle the whole run along with each of them. Here the model, its parts and the envs are pickled as
 names, which `unpack` looks up in the loaded model. Stock SB3 loads the result as plain bytes.
+The patches and hooks on the policy go into the same pickle, since they may share objects with the attributes.
 """
 
 import io
@@ -11,6 +12,8 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from rlframe.algos.observers import observing_hooks
+from rlframe.algos.policy_patches import LOST, Patch, find_patches, patchable_parts, restore_patches
 from rlframe.errors import UsageError
 from rlframe.snapshot import pickling
 from rlframe.snapshot.contents import Kind, kind_of
@@ -18,37 +21,62 @@ from rlframe.snapshot.contents import Kind, kind_of
 ATTRIBUTE = "_linked_attributes"
 """The attribute under which model.zip holds what `pack` returns."""
 
-_Packed = tuple[list[str], bytes, list[str]]
+_Packed = tuple[list[str], bytes, list[str], list[tuple[tuple[Any, ...], bool]]]
+"""The saved attributes, the pickles, the lost attributes, and each `Patch` with whether it is pickled."""
 _OF_ONE_PROCESS = (Kind.OUTPUT, Kind.FILE, Kind.CONNECTION)
 
 
-def pack(model: Any, names: list[str], patches: list[str]) -> _Packed:
-    """Returns the names of the attributes that were pickled, their pickles, and the names of the lost ones.
+def pack(model: Any, names: list[str], patches: list[str]) -> _Packed | None:
+    """Pickles the attributes in `names` and `patches`, and the policy's patches. None if there are none.
 
     A log, a file or a patched method in `patches` does not count as lost: the loaded model keeps whatever
     its class has made in their place. The exception is `predict`, since its patch chooses the actions.
     """
+    on_policy = list(find_patches(model.policy))
+    if not (names or patches or on_policy):
+        return None
+    observers = observing_hooks(model)
     known = pickling.Names(_parts(model, without=[*names, *patches]), model.device)
     saved, lost = [], []
     for name in [*names, *patches]:
-        try:
-            pickling.dumps([vars(model)[name]], known)
+        if _can_pickle(vars(model)[name], known):
             saved.append(name)
-        except pickling.UnpicklableError:
-            if name == "predict" or (name in names and kind_of(vars(model)[name]) not in _OF_ONE_PROCESS):
-                lost.append(name)
-    return saved, pickling.dumps([vars(model)[name] for name in saved], known).data, lost
+        elif name == "predict" or (name in names and kind_of(vars(model)[name]) not in _OF_ONE_PROCESS):
+            lost.append(name)
+    values, records = [vars(model)[name] for name in saved], []
+    for patch, function in on_policy:
+        if is_pickled := _can_pickle(function, known):
+            values.append(function)
+        records.append((tuple(patch._replace(only_observes=id(function) in observers)), is_pickled))
+    return saved, pickling.dumps(values, known).data, lost, records
+
+
+def _can_pickle(value: Any, known: pickling.Names) -> bool:
+    try:
+        pickling.dumps([value], known)
+    except pickling.UnpicklableError:
+        return False
+    return True
 
 
 def unpack(model: Any, packed: _Packed) -> None:
-    """Sets the attributes. A reference to what the loaded model lacks, such as the envs, becomes None."""
-    saved, pickles, lost = packed
+    """Sets the attributes and patches the policy.
+
+    An attribute's reference to what the loaded model lacks, such as the envs, becomes None. A patch of the
+    policy that has such a reference counts as lost.
+    """
+    saved, pickles, lost, records = (*packed, [])[:4]  # older files have no records
     parts = _parts(model, without=saved) | {pickling.DEVICE: model.device}
     values = pickling.loads(io.BytesIO(pickles), parts.__getitem__)
     vars(model).update({name: value for name, (value, _) in zip(saved, values, strict=False)})
     if "predict" in vars(model):  # the model's own set-up has patched `predict` anew
         lost = [name for name in lost if name != "predict"]
     vars(model).update({name: NotSaved(name) for name in lost})
+    on_policy = []
+    for fields, is_pickled in records:
+        function, unknown = next(values) if is_pickled else (LOST, [])
+        on_policy.append((Patch(*fields), LOST if unknown else function))
+    restore_patches(model.policy, on_policy)
 
 
 def _parts(model: Any, without: Collection[str]) -> dict[str, Any]:
@@ -61,7 +89,7 @@ def _parts(model: Any, without: Collection[str]) -> dict[str, Any]:
         parts[f"policy.{name}"] = part
         if optimizer := vars(part).get("optimizer"):
             parts[f"policy.{name}.optimizer"] = optimizer
-    return parts
+    return parts | patchable_parts(model.policy)
 
 
 class NotSaved:

@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.common.vec_env import VecEnvWrapper
+from stable_baselines3.dqn.policies import DQNPolicy
 from toys import Walk
 
 import rlframe
@@ -113,6 +114,93 @@ class ShieldsItself(sb3.SAC):
         super()._setup_model()
         stock, zeros = self.predict, (0 for _ in itertools.count())  # a generator cannot be pickled
         self.predict = lambda *args, **kwargs: (stock(*args, **kwargs)[0] * next(zeros), None)
+
+
+class PatchesPolicy(Callback):
+    """Its patch and its hooks refer only to the policy and to plain values."""
+
+    def _on_training_start(self):
+        policy, shift = self.model.policy, th.tensor(0.5)
+        stock, mode = policy._predict, policy.action_dist.mode
+        policy._predict = lambda *args, **kwargs: stock(*args, **kwargs) / 2
+        policy.action_dist.mode = lambda: mode() - 0.25
+        layer = policy.action_net
+        layer.register_forward_hook(lambda module, args, output: output + shift)
+        layer.register_forward_hook(lambda _, args, kwargs, output: -output, with_kwargs=True, prepend=True)
+        layer.register_forward_pre_hook(lambda module, args: args[0] * 3)
+
+
+class Hooks(Callback):
+    """Registers one of its own methods, which hold the callback and so cannot be saved."""
+
+    def __init__(self, method):
+        super().__init__()
+        self.method, self.seen, self.latest = method, [], {}
+
+    def _on_training_start(self):
+        self.model.q_net.register_forward_hook(getattr(self, self.method))
+
+    def _on_step(self):
+        self.model.gamma = 0.9 + len(self.seen) % 7 / 100  # an extra call of `logs` would change the weights
+        return True
+
+    def logs(self, module, args, output):
+        if len(output):
+            self.seen.append(output.mean().item() + th.rand(1).item())
+            self.latest["values"] = output.detach()
+
+    def clamps(self, module, args, output):
+        return output.clamp(max=1e9)
+
+    def clamps_in_place(self, module, args, output):
+        th.clamp_(output, max=1e9)
+
+    def seldom_returns(self, module, args, output):
+        return -output if output.max() > 1e9 else None
+
+    def seldom_writes(self, module, args, output):
+        if output.max() > 1e9:
+            output[:, 0] = 0
+
+
+class HoldsThePolicy(Callback):
+    def _on_training_start(self):
+        self.stock, self.model.policy._predict = self.model.policy._predict, self.predict
+
+    def predict(self, *args, **kwargs):
+        return self.stock(*args, **kwargs) * 0
+
+
+class LogsToAService(Callback):
+    def _on_training_start(self):
+        self.model.q_net.register_forward_hook(lambda module, args, output: print(end=os.environ["SERVICE"]))
+
+
+class HooksItself(DQNPolicy):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        ones, stock = (1 for _ in itertools.count()), self._predict  # a generator cannot be pickled
+        self._predict = lambda *args, **kwargs: stock(*args, **kwargs) * next(ones)
+        self.q_net.register_forward_hook(lambda module, args, output: output + next(ones))
+        self.q_net.register_forward_hook(lambda module, args, output: output * 2)
+
+    def make_q_net(self):
+        network = super().make_q_net()
+        th.nn.utils.spectral_norm(network.q_net[0])
+        th.nn.utils.parametrizations.weight_norm(network.q_net[2])
+        return network
+
+
+class NegatesValues(Callback):
+    def _on_training_start(self):
+        self.model.q_net.register_forward_hook(lambda module, args, output: -output)
+
+
+class SavesWhileCollecting(Callback):
+    def _on_step(self):
+        if self.n_calls == 20:
+            self.model.save(os.environ["SAVE_TO"])
+        return True
 
 
 class ReadsTheLogger(Callback):

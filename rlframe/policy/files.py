@@ -40,7 +40,7 @@ def _not_needed(algorithm: type[Algorithm]) -> dict[str, Any]:
     """A user's algorithm keeps its buffer's class, since it may call that class's methods as it is set up."""
     replaced: dict[str, Any] = {"buffer_size": 1, "seed": None}
     if algorithm in COUNTERPARTS.values():
-        replaced |= {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
+        replaced |= {"replay_buffer_class": None, "replay_buffer_kwargs": {}, "optimize_memory_usage": False}
     return replaced
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
-from cases import DISCRETE, DQN, INTERRUPTIBLE, PPO, SAC, WALK
+from cases import ALGORITHMS, DISCRETE, DQN, INTERRUPTIBLE, PPO, SAC, WALK
 from comparing import differences, status
 
 import rlframe
@@ -146,3 +146,8 @@ def test_a_model_that_is_saved_during_a_collection_has_none_of_the_engines_metho
     monkeypatch.setenv("SAVE_TO", str(file := tmp_path / "model.zip"))
     train(*PPO, *WALK, f"{MINE}.SavesWhileCollecting")
     assert not hasattr(sb3.PPO.load(file), "_linked_attributes")
+
+
+@pytest.mark.slow
+def test_a_model_whose_buffer_optimised_its_memory_is_loaded(train):
+    assert rlframe.load(train(*ALGORITHMS["dqn-lean"]), "final").model.num_timesteps == 420

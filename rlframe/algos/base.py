@@ -20,6 +20,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from torch.optim import Optimizer
 
 from rlframe.algos import linked
+from rlframe.algos.collecting.choice import IdleCallback, is_idle
 from rlframe.algos.patches import replaced_on_instance
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
@@ -152,22 +153,8 @@ class Algorithm(BaseAlgorithm):
 
         vars(self)["collect_rollouts"] = collect_rollouts
 
-    @contextmanager
-    def _collecting(self) -> Iterator[None]:
-        """Encloses one collection: calls `at_boundary` before it and `after_collection` after it.
-
-        Nested uses do nothing, so that an override which calls `super()` passes only one boundary.
-        """
-        if self._is_collecting:
-            yield
-            return
-        self.at_boundary()
-        first_step, self._is_collecting = self.num_timesteps, True
-        try:
-            yield
-        finally:
-            del self._is_collecting
-        self.after_collection(first_step)
+    def _collecting(self) -> "_Collection":
+        return _Collection(self)
 
     def at_boundary(self) -> None:
         """Called between an update and the next collection, the only moment when a run can be saved.
@@ -266,12 +253,40 @@ class Algorithm(BaseAlgorithm):
         return {name: value for name, value in vars(self).items() if name not in _LINKS_TO_RUN}
 
 
-class _CallbacksWithStartHook(CallbackList):
+class _Collection:
+    """Encloses one collection: calls `at_boundary` before it and `after_collection` after it.
+
+    Nested uses do nothing, so that an override which calls `super()` passes only one boundary.
+    """
+
+    __slots__ = ("_first_step", "_is_nested", "_owner")
+
+    def __init__(self, model: Algorithm) -> None:
+        self._owner, self._is_nested = model, model._is_collecting
+
+    def __enter__(self) -> None:
+        if not self._is_nested:
+            model = self._owner
+            model.at_boundary()
+            self._first_step, model._is_collecting = model.num_timesteps, True
+
+    def __exit__(self, error_class: object, error: object, traceback: object) -> None:
+        if not self._is_nested:
+            del self._owner._is_collecting
+            if error_class is None:
+                self._owner.after_collection(self._first_step)
+
+
+class _CallbacksWithStartHook(CallbackList, IdleCallback):
     """A CallbackList that calls `start` once all its callbacks have had `on_training_start`."""
 
     def __init__(self, callbacks: list[BaseCallback], start: Callable[[], None]) -> None:
         super().__init__(callbacks)
         self._start = start
+
+    @property
+    def is_idle(self) -> bool:  # type: ignore[override]
+        return all(map(is_idle, self.callbacks))
 
     def _on_training_start(self) -> None:
         super()._on_training_start()

@@ -10,6 +10,10 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn
 
+from rlframe.algos.collecting.choice import has_stock_loop
+from rlframe.algos.collecting.off_policy import collect_transitions, is_plain_buffer, store_transition
+from rlframe.algos.collecting.stepping import ended_envs
+from rlframe.algos.patches import is_library_code
 from rlframe.algos.schedule import UpdateSchedule, multiples_between, steps_per_env, updates_between
 from rlframe.algos.updates import GradientUpdates
 from rlframe.config.algo import AlgoSettings
@@ -107,13 +111,15 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
             return False  # the user's code has set gradient_steps, which then has SB3's meaning
         return schedule.interval is None or bool(ratio.numerator * schedule.interval % ratio.denominator)
 
-    # Collecting: SB3's own loop, in which the fast engine may choose actions and store transitions
+    # Collecting: with the fast engine, in rlframe's own loop unless the user's code needs SB3's
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
         with self._collecting():
-            if self.fast_engine:
-                return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
-            return super().collect_rollouts(*args, **kwargs)
+            if not self.fast_engine:
+                return super().collect_rollouts(*args, **kwargs)
+            if has_stock_loop(self) and (rollout := collect_transitions(self, *args, **kwargs)):
+                return rollout
+            return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
 
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> Any:
         engine = self.fast_engine if self.num_timesteps >= learning_starts else None
@@ -121,9 +127,14 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
             return actions
         return super()._sample_action(learning_starts, action_noise, n_envs)
 
-    def _store_transition(self, *args: Any, **kwargs: Any) -> None:
-        if not (self.fast_engine and self.fast_engine.store_transition(*args, **kwargs)):
-            super()._store_transition(*args, **kwargs)
+    def _store_transition(
+        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> None:
+        transition = replay_buffer, buffer_action, new_obs, reward, dones, infos
+        if self.fast_engine and is_plain_buffer(replay_buffer) and is_library_code(super()._store_transition):
+            store_transition(self, *transition, ended_envs(dones))
+        else:
+            super()._store_transition(*transition)
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         """SB3 dumps its logger every few episodes, right after this method."""

@@ -8,6 +8,8 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import explained_variance
 
+from rlframe.algos.collecting.choice import has_stock_loop
+from rlframe.algos.collecting.on_policy import collect_rollout
 from rlframe.algos.schedule import UpdateSchedule, steps_per_env
 from rlframe.algos.updates import GradientUpdates
 from rlframe.config.algo import AlgoSettings
@@ -81,9 +83,11 @@ class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
         with self._collecting():
-            if self.fast_engine:
-                return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
-            return super().collect_rollouts(*args, **kwargs)
+            if not self.fast_engine:
+                return super().collect_rollouts(*args, **kwargs)
+            if has_stock_loop(self) and collect_rollout(self, *args, **kwargs):
+                return True
+            return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
 
     def after_collection(self, first_step: int) -> None:
         if self.num_timesteps - first_step >= self.n_steps * self.n_envs:  # unless a callback cut it short

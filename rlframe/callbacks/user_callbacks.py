@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback, ProgressBarCallback
 
+from rlframe.algos.collecting.choice import IdleCallback
 from rlframe.checkpoint.learner import nested_callbacks
 from rlframe.checkpoint.run import Run
 from rlframe.config.schema import Settings
@@ -84,7 +85,7 @@ _MODULES_WITH_STOCK_LEARN = ("stable_baselines3.", "sb3_contrib.", "rlframe.")
 _FIX_FOR_A_LOOP = "Keep such state on self, and override train or collect_rollouts in place of learn"
 
 
-class CustomLearnCheck(BaseCallback):
+class CustomLearnCheck(IdleCallback):
     """Notices when a user's override of `learn` keeps state that no checkpoint can hold.
 
     Such state is a loop of its own, repeated calls of SB3's `learn`, or a callback that the override adds. An
@@ -111,9 +112,6 @@ class CustomLearnCheck(BaseCallback):
 
     def on_step(self) -> bool:
         return True  # skips SB3's bookkeeping, which would cost time at every step
-
-    def _on_step(self) -> bool:
-        return True
 
 
 def _single_callbacks(callbacks: Iterable[BaseCallback]) -> Iterator[BaseCallback]:

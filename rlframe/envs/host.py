@@ -130,7 +130,7 @@ class HostedEnv:
         try:
             reply = self.env.step(action)
             observation, reward, terminated, truncated, info = reply
-            info = {key: value if type(value) in _NUMBERS else _copied(value) for key, value in info.items()}
+            info = {} if type(info) is dict and not info else _copy_of_info(info)
             info["TimeLimit.truncated"] = truncated and not terminated
             is_done = terminated or truncated
         except Exception as error:
@@ -148,7 +148,7 @@ class HostedEnv:
             self.score.added_by_wrappers += float(reward) - (self.score.score - score_before)
         if not is_done:
             return observation, reward, False, info, None
-        info["terminal_observation"] = copy.deepcopy(observation)
+        info["terminal_observation"] = _deep_copy(observation)
         theirs = info.pop("episode", None)  # from the user's own Monitor, which may add info_keywords
         episode = episode_info(self.score.score, self.score.length, self.score.added_by_wrappers)
         resets = self.score.resets
@@ -366,16 +366,17 @@ class Host:
         return self._batch(observations), infos
 
     def _step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
-        results = [env.step(action) for env, action in zip(self._recorded_envs, actions, strict=True)]
-        observations, rewards, dones, infos, resets = zip(*results, strict=True)
-        reset_infos = {row: resets[row] for row, done in enumerate(dones) if done} if True in dones else {}
-        return (
-            self._batch(observations),
-            np.array(rewards, np.float32),
-            np.array(dones),
-            list(infos),
-            reset_infos,
-        )
+        if len(actions) != self.rows:
+            raise ValueError(f"{self.rows} envs of {self.recipe.spec.id} were given {len(actions)} actions.")
+        observations, infos, reset_infos = [], [], {}
+        rewards, dones = np.empty(self.rows, np.float32), np.zeros(self.rows, bool)
+        for row, env in enumerate(self._recorded_envs):
+            observation, rewards[row], done, info, reset_info = env.step(actions[row])
+            observations.append(observation)
+            infos.append(info)
+            if done:
+                dones[row], reset_infos[row] = True, reset_info
+        return self._batch(observations), rewards, dones, infos, reset_infos
 
     def _batch(self, observations: Sequence[Any]) -> Any:
         try:
@@ -408,9 +409,20 @@ def _count_threads_and_open_files() -> tuple[int, int]:
     return process.num_threads(), process.num_fds()
 
 
+def _copy_of_info(info: Any) -> dict[str, Any]:
+    return {key: value if type(value) in _NUMBERS else _copied(value) for key, value in info.items()}
+
+
 def _copied(value: Any) -> Any:
     """Copies a value from an info, since the env may write its next step's values into the same array."""
     try:
-        return copy.deepcopy(value)
+        return _deep_copy(value)
     except (TypeError, pickle.PicklingError):  # a handle to the simulator, say
         return value
+
+
+def _deep_copy(value: Any) -> Any:
+    """`copy.deepcopy`, with a shortcut for an array of numbers."""
+    return (
+        value.copy("K") if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)
+    )

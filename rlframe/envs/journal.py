@@ -41,6 +41,7 @@ _SNAPSHOTS_SHARE_OF_TIME = 0.004
 _LONG_STRETCH_SECONDS, _SHARE_FOR_LONG_STRETCHES = 2.0, 0.03
 _KEPT_SECONDS, _KEPT_BYTES = 3.0, 4 << 20  # how much `_stretches_to_keep` keeps without a gap
 _MOST_EPISODE_CALLS = 110_000
+_SEQUENCES = (list, tuple, np.ndarray)
 _THIS_PROCESS = secrets.token_hex(8)
 
 Call = tuple[str, Any, int, dict[int, Any] | None]
@@ -401,9 +402,9 @@ def _digest_of(method: str, reply: Any) -> int:
         return digest(reply)
     observations, rewards, dones, infos, _ = reply
     outcome = rewards.tobytes() + dones.tobytes()
-    if type(observations) is np.ndarray and not dones.any():
+    if type(observations) is np.ndarray and 1 not in dones.tobytes():
         return xxh3_64_intdigest(observations.tobytes() + outcome)
-    last_observations = [infos[index].get("terminal_observation") for index in dones.nonzero()[0]]
+    last_observations = [infos[index].get("terminal_observation") for index in dones.nonzero()[0].tolist()]
     return digest([observations, last_observations], xxh3_64_intdigest(outcome))
 
 
@@ -413,7 +414,7 @@ def digest(value: Any, seed: int = 0) -> int:
         return xxh3_64_intdigest(value.tobytes(), seed)
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value, key=str)]
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, _SEQUENCES):
         for item in value:
             seed = digest(item, seed)
         return seed

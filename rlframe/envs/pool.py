@@ -236,8 +236,10 @@ class Hosts:
         return join(observations), _chain(infos)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, list[dict], dict[int, dict]]:
+        if type(first := self._hosts[0]) is InProcess:
+            return first.host.step(actions)
         if len(self._hosts) == 1:
-            return self._hosts[0].ask("step", actions)
+            return first.ask("step", actions)
         results = self._ask("step", [(actions[rows],) for rows in self._slices])
         observations, rewards, dones, infos, resets = zip(*results, strict=True)
         reset_infos = {

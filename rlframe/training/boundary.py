@@ -3,9 +3,8 @@
 import time
 from typing import Self
 
-from stable_baselines3.common.callbacks import BaseCallback
-
 from rlframe.algos.base import StopLearning
+from rlframe.algos.collecting.choice import IdleCallback
 from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.buffer_memory import BufferMemory, OutOfMemoryError
 from rlframe.callbacks.checkpoint import Checkpointer
@@ -123,7 +122,7 @@ class Boundary:
             raise
 
 
-class StepsAfterInterruption(BaseCallback):
+class StepsAfterInterruption(IdleCallback):
     """Trains an interrupted run for a moment after its checkpoint, unlogged, to record weight digests.
 
     The resume passes the same steps, and shows that it is exact by matching those digests. As a context
@@ -158,7 +157,7 @@ class StepsAfterInterruption(BaseCallback):
         """Holds back the interruption, and turns off the logs."""
         model = self._run.model
         self.interruption, self._deadline = interruption, time.monotonic() + _SECONDS_AFTER_INTERRUPTION
-        self._updates_before = update_count(model)
+        self._updates_before, self.is_idle = update_count(model), False
         self._log_writers, model.logger.output_formats = model.logger.output_formats, []
         self._run.pool.on_episode = self._note_episode
 

@@ -12,6 +12,9 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
+
+import psutil
 
 _ENDLESS = 10**7
 _connection: Connection
@@ -54,23 +57,22 @@ class Contender:
         self._connection.recv()
 
 
-def turn_taker(window: int) -> Any:
-    import psutil
-    from stable_baselines3.common.callbacks import BaseCallback
+class _Turns:
+    """Called before each collection. Once a window is complete, it reports and waits for the next turn."""
 
-    class TurnTaker(BaseCallback):
-        def _on_training_start(self) -> None:
-            self.start, self.until = time.perf_counter(), getattr(self.model, "learning_starts", 0) + window
+    def __init__(self, window: int) -> None:
+        self._window, self._start = window, time.perf_counter()
+        self._until: int | None = None
 
-        def _on_step(self) -> bool:
-            if self.num_timesteps <= self.until:
-                return True
-            _connection.send((time.perf_counter() - self.start, psutil.Process().memory_info().rss))
-            go_on = _connection.recv()
-            self.start, self.until = time.perf_counter(), self.until + window
-            return go_on
-
-    return TurnTaker()
+    def may_go_on(self, model: Any) -> bool:
+        if self._until is None:
+            self._until = getattr(model, "learning_starts", 0) + self._window
+        if model.num_timesteps < self._until:
+            return True
+        _connection.send((time.perf_counter() - self._start, psutil.Process().memory_info().rss))
+        go_on = _connection.recv()
+        self._start, self._until = time.perf_counter(), self._until + self._window
+        return go_on
 
 
 def _serve(name: str, cpus: set[int], connection: Connection) -> None:
@@ -92,14 +94,26 @@ def _serve(name: str, cpus: set[int], connection: Connection) -> None:
 
 
 def _train_rlframe(task: Task, engine: str, threads: int) -> None:
+    """Takes turns at the run's boundary, since a callback would make the run collect in SB3's loop."""
     import rlframe
+    from rlframe.algos.base import Algorithm, StopLearning
+
+    turns, at_boundary = _Turns(task.window), Algorithm.at_boundary
+
+    def take_turns(model: Algorithm) -> None:
+        if not turns.may_go_on(model):
+            raise StopLearning
+        at_boundary(model)
 
     overrides = [f"algo={task.algo}", f"env.id={task.env_id}", f"env.n={task.n_envs}", "preset=none"]
     overrides += [f"algo.{key}={value}" for key, value in task.arguments.items()]
     overrides += [f"algo.policy_kwargs.net_arch={task.net_arch or 'null'}", f"total_timesteps={_ENDLESS}"]
     overrides += [f"engine={engine}", f"threads={threads}", "device=cpu", "callbacks=[checkpoint]"]
-    overrides += [f"+callbacks.turns={{_target_:lockstep.turn_taker,window:{task.window}}}"]
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        redirect_stdout(io.StringIO()),
+        mock.patch.object(Algorithm, "at_boundary", take_turns),
+    ):
         rlframe.train([*overrides, f"output_dir={folder}"])
 
 
@@ -107,7 +121,19 @@ def _train_bare(task: Task, name: str, threads: int) -> None:
     import importlib
 
     import torch
+    from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_vec_env
+
+    turns = _Turns(task.window)
+
+    class TurnTaker(BaseCallback):
+        """Costs SB3 nothing, since it takes the place of the empty callback that SB3 calls otherwise."""
+
+        def _on_rollout_start(self) -> None:
+            self.go_on = turns.may_go_on(self.model)
+
+        def _on_step(self) -> bool:
+            return self.go_on
 
     torch.set_num_threads(threads)
     algorithm = getattr(
@@ -116,7 +142,7 @@ def _train_bare(task: Task, name: str, threads: int) -> None:
     policy_kwargs = {"net_arch": task.net_arch} if task.net_arch else {}
     env = make_vec_env(task.env_id, task.n_envs)
     model = algorithm("MlpPolicy", env, seed=0, device="cpu", policy_kwargs=policy_kwargs, **task.arguments)
-    model.learn(_ENDLESS, turn_taker(task.window))
+    model.learn(_ENDLESS, TurnTaker())
 
 
 def _train_rltools(task: Task) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.utils import obs_as_tensor
 
 from rlframe.algos import TRPO
 from rlframe.algos.base import Algorithm
@@ -15,7 +16,6 @@ from rlframe.algos.fast.coverage import (
     COVERED,
     action_dist_of,
     covered_class,
-    is_plain,
     why_not_current_model,
     why_not_fast,
 )
@@ -87,9 +87,6 @@ class Engine:
     def sample_action(self, action_noise: ActionNoise | None) -> tuple[np.ndarray, np.ndarray] | None:
         raise NotImplementedError
 
-    def store_transition(self, *args: Any, **kwargs: Any) -> bool:
-        raise NotImplementedError
-
     def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs SB3's own loop, so that callbacks get its hooks and locals."""
         attributes = vars(self.model.policy)
@@ -114,15 +111,18 @@ class Engine:
 
 
 class _OffPolicyEngine(Engine):
-    _has_just_trained = False
+    _has_just_trained = _is_in_sb3s_loop = False
 
     def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # `train` has usually just looked for changes. Otherwise look now, as the new engine of a resumed run
         # would, so that both runs fall back to torch at the same step.
         if not self._has_just_trained:
             self.refresh()
-        self._has_just_trained = False
-        return super().collect(collect_rollouts, *args, **kwargs)
+        self._has_just_trained, self._is_in_sb3s_loop = False, True
+        try:
+            return super().collect(collect_rollouts, *args, **kwargs)
+        finally:
+            self._is_in_sb3s_loop = False
 
     def train(self, *args: Any) -> bool:
         self._has_just_trained = True
@@ -133,28 +133,9 @@ class _OffPolicyEngine(Engine):
         model = self.model
         if not (algorithm := self._algorithm_for_acting()):
             return None
-        if action_dist := action_dist_of(model):
+        if self._is_in_sb3s_loop and (action_dist := action_dist_of(model)):
             self._offer_distribution(action_dist, partial(model.predict, model._last_obs, deterministic=True))
         return algorithm.sample_action(action_noise)
-
-    def store_transition(
-        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
-    ) -> bool:
-        """Most steps end no episode and need no normalising, and are then six assignments."""
-        model, buffer = self.model, replay_buffer
-        if self._reason or model._vec_normalize_env or np.count_nonzero(dones) or not is_plain(buffer, "add"):
-            return False
-        model._last_original_obs, model._last_obs, row = model._last_obs, new_obs, buffer.pos
-        shape = buffer.observations.shape[1:]
-        buffer.observations[row] = model._last_original_obs.reshape(shape)
-        buffer.next_observations[row] = new_obs.reshape(shape)
-        buffer.actions[row] = buffer_action.reshape(buffer.n_envs, -1)
-        buffer.rewards[row], buffer.dones[row] = reward, 0
-        if buffer.handle_timeout_termination:
-            buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
-        buffer.pos = (row + 1) % buffer.buffer_size
-        buffer.full = buffer.full or not buffer.pos
-        return True
 
 
 class _OnPolicyEngine(Engine):
@@ -165,17 +146,9 @@ class _OnPolicyEngine(Engine):
         return super().train(*args)
 
     def collect(self, collect_rollouts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """SB3's loop calls the policy and the buffer itself, so those get quicker methods meanwhile."""
-        methods = []
-        if algorithm := self.refresh():
-            methods = [
-                TemporaryMethod(owner, method.__name__, method)
-                for owner, method in algorithm.quicker_methods()
-            ]
-            methods += [
-                TemporaryMethod(self.model.policy, name, partial(self._act, name))
-                for name in ("forward", "predict_values")
-            ]
+        """SB3's loop calls the policy itself, so that gets quicker methods meanwhile."""
+        names = ("forward", "predict_values") if self.refresh() else ()
+        methods = [TemporaryMethod(self.model.policy, name, partial(self._act, name)) for name in names]
         for method in methods:
             method.put()
         try:
@@ -189,12 +162,29 @@ class _OnPolicyEngine(Engine):
         is_special = (
             args or kwargs or th.is_grad_enabled() or th.jit.is_tracing() or policy is not self.model.policy
         )
+        from rlframe.algos.fast.batches import as_arrays  # only now, since it loads numba
+
         algorithm = None if is_special else self._algorithm_for_acting()
-        if not algorithm or (arrays := algorithm.as_step(obs)) is None:
+        if not (algorithm and algorithm.has_a_row_for_each_env(arrays := as_arrays(obs))):
             return getattr(type(policy), name)(policy, obs, *args, **kwargs)
-        if name == "forward":
-            self._offer_distribution(policy.action_dist, partial(policy.get_distribution, obs))
-        return getattr(algorithm, name)(arrays)
+        if name == "predict_values":
+            return th.from_numpy(algorithm.predict_values(arrays))
+        self._offer_distribution(policy.action_dist, partial(policy.get_distribution, obs))
+        return tuple(map(th.from_numpy, algorithm.forward(arrays)))
+
+    def forward(self, obs: Any) -> tuple[np.ndarray, ...]:
+        """The actions, values and log-probabilities for the env's observations."""
+        if (algorithm := self._algorithm_for_acting()) and algorithm.has_a_row_for_each_env(obs):
+            return algorithm.forward(obs)
+        with th.no_grad():
+            outputs = self.model.policy(obs_as_tensor(obs, self.model.device))
+        return tuple(each.numpy(force=True) for each in outputs)
+
+    def predict_values(self, obs: Any) -> np.ndarray:
+        if (algorithm := self._algorithm_for_acting()) and algorithm.has_a_row_for_each_env(obs):
+            return algorithm.predict_values(obs)
+        with th.no_grad():
+            return self.model.policy.predict_values(obs_as_tensor(obs, self.model.device)).numpy(force=True)
 
 
 class TemporaryMethod:

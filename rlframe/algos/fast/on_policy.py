@@ -1,26 +1,21 @@
 """What PPO, A2C and TRPO share: the policy's passes, during rollouts and over minibatches."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.preprocessing import get_action_dim
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.utils import explained_variance
 
-from rlframe.algos.fast import collecting
 from rlframe.algos.fast.algorithm import FastAlgorithm
 from rlframe.algos.fast.batches import Features, as_arrays
 from rlframe.algos.fast.coverage import is_stock
 from rlframe.algos.fast.distributions import Categorical, Distribution, Gaussian, StateDependentGaussian
 from rlframe.algos.fast.mlp import Mlp
 from rlframe.algos.fast.weights import parameters_of, stacks_of
-from rlframe.algos.patches import is_library_code
 from rlframe.engine.compiler import Matrix, Vector, kernel
 
 
@@ -77,31 +72,19 @@ class FastOnPolicy(FastAlgorithm):
             return StateDependentGaussian(actor, *log_std, policy.action_dist, self.plan)
         return Gaussian(actor, *log_std)
 
-    def quicker_methods(self) -> list[tuple[Any, Callable[..., None]]]:
-        """Pairs of an object and a function that replaces its method of the same name during a rollout."""
-        buffer, normalizer = self.model.rollout_buffer, self.model._vec_normalize_env
-        found: list[Any] = []
-        if type(buffer) is RolloutBuffer and is_stock(buffer, "add", "compute_returns_and_advantage"):
-            found += [(buffer, collecting.add), (buffer, collecting.compute_returns_and_advantage)]
-        held = vars(normalizer).values() if normalizer and is_library_code(RunningMeanStd.update) else ()
-        parts = (part for each in held for part in (each.values() if type(each) is dict else [each]))
-        return [*found, *((part, collecting.update) for part in parts if type(part) is RunningMeanStd)]
+    def has_a_row_for_each_env(self, observations: Any) -> bool:
+        first = next(iter(observations.values())) if isinstance(observations, dict) else observations
+        return len(first) == self.model.n_envs
 
-    def as_step(self, observations: Any) -> Any:
-        """The observations as arrays, or None unless there is exactly one for each env."""
-        arrays = as_arrays(observations)
-        first = next(iter(arrays.values())) if isinstance(arrays, dict) else arrays
-        return arrays if len(first) == self.model.n_envs else None
-
-    def forward(self, observations: Any) -> tuple[th.Tensor, ...]:
+    def forward(self, observations: Any) -> tuple[np.ndarray, ...]:
         """Replaces the policy's `forward` during a rollout."""
         values, distribution = self.predict_values(observations), self._collector.distribution
         actions = distribution.sample().reshape(-1, *self.model.action_space.shape)
-        return th.from_numpy(actions), values, th.from_numpy(distribution.log_probs.copy())
+        return actions, values, distribution.log_probs.copy()
 
-    def predict_values(self, observations: Any) -> th.Tensor:
+    def predict_values(self, observations: Any) -> np.ndarray:
         self._collector.forward(observations)
-        return th.from_numpy(self._collector.values[:, None].copy())
+        return self._collector.values[:, None].copy()
 
     def minibatches(self, size: int | None) -> Iterator[Minibatch]:
         buffer = self.model.rollout_buffer

@@ -5,12 +5,14 @@ import sys
 
 from rlframe.cli.terminal import reporting_errors
 from rlframe.errors import UsageError, did_you_mean
+from rlframe.system.garbage import note_own_process
 
 # Each command is a module of rlframe.cli with a main(arguments).
 VERBS = ("check", "status", "resume", "reproduce", "prune", "export", "eval", "report", "import-zoo")
 
 
 def main() -> None:
+    note_own_process()
     arguments = sys.argv[1:]
     verb = "train"
     with reporting_errors():

@@ -1,8 +1,8 @@
 """Evaluating a policy: episodes in separate envs, with the same start states at every evaluation."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.base import Algorithm
@@ -172,7 +173,7 @@ class Evaluator:
             self._two_copies.conflict and not self._hosts.recipe.is_vector
         )
         max_envs = 1 if one_at_a_time else self._max_envs
-        with preserving_generators(model), closing(self.pool):
+        with preserving_generators(model), _preserving_distributions(model), closing(self.pool):
             wrappers = [locate(wrapper["_target_"], "env.vec_wrappers") for wrapper in self._env.vec_wrappers]
             undo = _remember_model(model, wrappers)
             while (done := len(episodes)) < total:
@@ -298,6 +299,19 @@ class Evaluator:
 
 def _outcome(last_info: dict[str, Any], wrapped_return: float) -> dict[str, Any]:
     return {_SUCCESS: last_info.get("is_success"), WRAPPED_RETURN: round(float(wrapped_return), 6)}
+
+
+@contextmanager
+def _preserving_distributions(model: BaseAlgorithm) -> Iterator[None]:
+    """SB3 keeps the distribution of the latest actions, which an evaluation must not leave in checkpoints."""
+    found = (vars(module).get("action_dist") for module in model.policy.modules())
+    holders = [vars(each) for each in found if isinstance(each, Distribution)]
+    kept = [(attributes, attributes.get("distribution")) for attributes in holders]
+    try:
+        yield
+    finally:
+        for attributes, distribution in kept:
+            attributes["distribution"] = distribution
 
 
 def _remember_model(model: BaseAlgorithm, vec_wrappers: Sequence[Any]) -> Callable[[], None]:

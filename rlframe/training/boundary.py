@@ -110,9 +110,10 @@ class Boundary:
             lock.check_still_held(run.folder.lock_file)
             self._lock_checked_at = time.monotonic()
         run.exactness.check_digests()
+        step = run.model.num_timesteps
         try:
             for at_boundary in self._callbacks:
-                at_boundary(run.model.num_timesteps, is_last)
+                at_boundary(step, is_last)
             if not is_last:
                 self._stop.check()
         except (Interrupted, MetricError, OutOfMemoryError):

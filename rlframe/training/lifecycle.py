@@ -3,11 +3,9 @@
 torch is imported only once there is training to do, so a finished run answers at once.
 """
 
-import gc
 import logging
 import os
 import shlex
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -38,6 +36,7 @@ from rlframe.runs.lock import RunHeldError
 from rlframe.runs.queue import known_to_slurm
 from rlframe.runs.status import OnProgress, Status
 from rlframe.runs.store import DamagedError
+from rlframe.system.garbage import importing_torch
 from rlframe.system.output import ignoring_output_errors, logging_to
 from rlframe.system.signals import StopRequest, TrialPruned
 
@@ -85,7 +84,7 @@ def _train(
         set_unresumable_progress_aside(folder, status)
         store_inputs(folder, job, project)
         folder.write_hydra_files(job)
-        with _without_garbage_collection():
+        with importing_torch():
             from rlframe.training.trainer import train
 
         with recording(folder, job.settings):
@@ -93,21 +92,6 @@ def _train(
         store.retrying(folder.queue_file.unlink)(missing_ok=True)
         log.info(_closing_summary(folder, status, "Finished"))
     return status
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Saves a second on importing torch, whose new objects the collector would scan again and again."""
-    is_worth_it = gc.isenabled() and not gc.get_freeze_count() and "torch" not in sys.modules
-    if is_worth_it:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if is_worth_it:
-            gc.freeze()
-            gc.unfreeze()  # this moves the new objects to the oldest generation
-            gc.enable()
 
 
 @contextmanager

@@ -164,7 +164,7 @@ def test_the_options_of_vecnormalize_and_a_monitors_episodes(algo, off):
         "ppo",
         *(
             pytest.param(case, marks=pytest.mark.slow)
-            for case in ("sac", "sac-sde", "sac-n-step", "sac-her", "td3", "ddpg", "dqn", "a2c")
+            for case in ("ppo-sde", "a2c", "sac", "sac-sde", "sac-n-step", "sac-her", "td3", "ddpg", "dqn")
         ),
     ],
 )
@@ -245,16 +245,16 @@ def test_an_override_that_sees_the_callback_gets_sb3s_loop(base, name):
     assert learn(build_in_torch(A2C, rlframe_class(cls))).fast_engine.sb3_loops == 3
 
 
-def test_an_override_that_the_own_loop_calls_does_not_need_sb3s():
+def test_an_override_of_something_else_keeps_the_own_loop():
     class Counting(sb3.DQN):
         calls = 0
 
-        def _on_step(self):
+        def train(self, **kwargs):
             self.calls += 1
-            super()._on_step()
+            super().train(**kwargs)
 
     model = learn(build_in_torch(DQN, rlframe_class(Counting)))
-    assert (model.calls, model.fast_engine.sb3_loops) == (18, 0)
+    assert (model.calls, model.fast_engine.sb3_loops) == (3, 0)
 
 
 @pytest.mark.parametrize(("algo", "stock"), [(DQN, ReplayBuffer), (A2C, RolloutBuffer)])

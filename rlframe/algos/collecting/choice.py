@@ -14,7 +14,9 @@ from rlframe.algos.patches import is_library_code
 
 # An override of one of these gets hold of the callback, and may read its `locals`.
 _SEE_THE_CALLBACK = ("learn", "_setup_learn", "_init_callback", "collect_rollouts")
-_OF_MODEL = (*_SEE_THE_CALLBACK, "_update_info_buffer", "_store_transition")
+# One of these may read `action_dist.distribution`, which the engine provides in SB3's loop only.
+_SEE_EACH_STEP = ("_sample_action", "_on_step")
+_OF_MODEL = (*_SEE_THE_CALLBACK, *_SEE_EACH_STEP, "_update_info_buffer", "_store_transition")
 _CALLED_BY_SB3S_LOOPS = [
     (off_policy_algorithm, "should_collect_more_steps"),
     (on_policy_algorithm, "obs_as_tensor"),
@@ -55,7 +57,7 @@ class _Methods:
         """`others` are more classes or modules to look at, each with the name of a function."""
         places = list(others)
         for name in names:
-            owners = [cls, *(super(base, cls) for base in cls.__mro__ if name in vars(base))]  # type: ignore[arg-type]
+            owners = [cls, *(super(base, cls) for base in cls.__mro__ if name in vars(base))]
             places += [(owner, name) for owner in owners if hasattr(owner, name)]
         self._own_names = names
         self._owners, self._names = zip(*places, strict=True)

@@ -3,9 +3,8 @@
 import time
 from typing import Self
 
-from stable_baselines3.common.callbacks import BaseCallback
-
 from rlframe.algos.base import StopLearning
+from rlframe.algos.collecting.choice import IdleCallback
 from rlframe.callbacks.best_model import BestModel
 from rlframe.callbacks.buffer_memory import BufferMemory, OutOfMemoryError
 from rlframe.callbacks.checkpoint import Checkpointer
@@ -111,9 +110,10 @@ class Boundary:
             lock.check_still_held(run.folder.lock_file)
             self._lock_checked_at = time.monotonic()
         run.exactness.check_digests()
+        step = run.model.num_timesteps
         try:
             for at_boundary in self._callbacks:
-                at_boundary(run.model.num_timesteps, is_last)
+                at_boundary(step, is_last)
             if not is_last:
                 self._stop.check()
         except (Interrupted, MetricError, OutOfMemoryError):
@@ -123,7 +123,7 @@ class Boundary:
             raise
 
 
-class StepsAfterInterruption(BaseCallback):
+class StepsAfterInterruption(IdleCallback):
     """Trains an interrupted run for a moment after its checkpoint, unlogged, to record weight digests.
 
     The resume passes the same steps, and shows that it is exact by matching those digests. As a context
@@ -158,7 +158,7 @@ class StepsAfterInterruption(BaseCallback):
         """Holds back the interruption, and turns off the logs."""
         model = self._run.model
         self.interruption, self._deadline = interruption, time.monotonic() + _SECONDS_AFTER_INTERRUPTION
-        self._updates_before = update_count(model)
+        self._updates_before, self.is_idle = update_count(model), False
         self._log_writers, model.logger.output_formats = model.logger.output_formats, []
         self._run.pool.on_episode = self._note_episode
 

@@ -1,6 +1,5 @@
 import gc
 import itertools
-import pkgutil
 from collections import Counter
 
 import pytest
@@ -11,7 +10,6 @@ from hypothesis import settings
 from processes import Command
 
 import rlframe
-from rlframe.algos.fast.coverage import COVERED
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,8 +18,6 @@ torch.set_num_threads(1)  # as in a run, whose bits a stock model must match; an
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow_after(n): all but the test's first n cases are slow")
-    for name in COVERED.values():  # compiled before any test waits for a process that would have to
-        pkgutil.resolve_name(f"rlframe.algos.fast.{name}")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,7 @@
 """Advantage Actor-Critic (Mnih et al., 2016): one step on each whole rollout."""
 
+from typing import Any
+
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
@@ -11,10 +13,14 @@ from rlframe.algos.on_policy import OnPolicy, standardized
 class A2C(OnPolicy, sb3.A2C):
     def train_on_rollout(self) -> None:
         for batch in self.rollout_buffer.get(batch_size=None):
-            self.minimize(
-                self._call_loss("loss", batch, record=False), self.policy.optimizer, self.max_grad_norm
-            )
+            self.call_compiled("_rollout_step", batch)
         self._n_updates += 1
+
+    def _rollout_step(self, batch: RolloutBufferSamples) -> None:
+        self.minimize(self._call_loss("loss", batch, record=False), self.policy.optimizer, self.max_grad_norm)
+
+    def _example_update(self) -> tuple[Any, ...]:
+        return "_rollout_step", self._example_batch(self.n_steps * self.n_envs)
 
     def loss(self, batch: RolloutBufferSamples) -> th.Tensor:
         values, log_prob, entropy = self.evaluate_batch(batch)

@@ -23,7 +23,7 @@ from rlframe.algos.arguments import (
 )
 from rlframe.algos.base import Algorithm
 from rlframe.algos.devices import check_device, choose_device, is_wide, prepare_device
-from rlframe.algos.fast import Engine, accelerate, why_not_fast
+from rlframe.algos.fast import Engine, why_not_fast
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.algos.subclasses import refuse_clashing_names, rlframe_class
 from rlframe.buffers.rows import (
@@ -159,7 +159,9 @@ def build_model(
         if device != "cpu":
             model, reason_for_torch = construct(device)
     model.update_schedule = schedule
-    engine = None if reason_for_torch else accelerate(model, _engine_threads(settings, model))
+    engine = None
+    if not reason_for_torch:
+        engine = model.fast_engine = Engine(model, _engine_threads(settings, model))
     if plan:
         buffer = vars(model)["replay_buffer"]
         check_row_attributes(buffer)

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutReturn
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples, RolloutReturn
 
+from rlframe.algos.batches import example_batch, is_basic, sample_arrays
 from rlframe.algos.collecting.choice import has_stock_loop
 from rlframe.algos.collecting.off_policy import collect_transitions, is_plain_buffer, store_transition
 from rlframe.algos.collecting.stepping import ended_envs
-from rlframe.algos.patches import is_library_code
+from rlframe.algos.patches import is_library_code, never_calls
 from rlframe.algos.schedule import UpdateSchedule, multiples_between, steps_per_env, updates_between
 from rlframe.algos.updates import GradientUpdates
 from rlframe.config.algo import AlgoSettings
@@ -37,16 +39,33 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Makes exactly `gradient_steps` updates."""
-        if self.fast_engine and self.fast_engine.train(gradient_steps, batch_size):
-            return None
-        if self._must_use_sb3_train(super().train):  # the next in the MRO, such as sb3.SAC.train
+        if self._leaves_training_to_sb3():
             return super().train(gradient_steps=gradient_steps, batch_size=batch_size)
-        assert self.replay_buffer is not None
-        with self._training():
-            for step in range(gradient_steps):
-                self._n_updates += 1
-                self.gradient_step(self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), step)
-        return None
+        buffer, normalizer = self.replay_buffer, self._vec_normalize_env
+        assert buffer is not None
+        is_direct = self.fast_engine is not None and is_basic(buffer)
+        self._begin_training()
+        for step in range(gradient_steps):
+            self._n_updates += 1
+            batch = (
+                sample_arrays(buffer, batch_size, normalizer)
+                if is_direct
+                else buffer.sample(batch_size, env=normalizer)
+            )
+            self._run_update("gradient_step", (batch, step), is_repeat=is_direct and step > 0)
+        return self._end_training()
+
+    def example_update(self) -> tuple[Any, ...] | str:
+        if getattr(self.gradient_step, "__func__", None) is OffPolicy.gradient_step or never_calls(
+            self, "train"
+        ):
+            return f"{type(self).__name__}.train makes them itself. Write them as gradient_step instead"
+        samples = (
+            DictReplayBufferSamples
+            if isinstance(self.observation_space, spaces.Dict)
+            else ReplayBufferSamples
+        )
+        return "gradient_step", example_batch(samples, self, self.batch_size, (self.batch_size, 1)), 0
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
         """Makes one update on `batch`. `step` counts from 0 in each call of `train`."""
@@ -122,9 +141,10 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
             return self.fast_engine.collect(super().collect_rollouts, *args, **kwargs)
 
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> Any:
-        engine = self.fast_engine if self.num_timesteps >= learning_starts else None
-        if engine and (actions := engine.sample_action(action_noise)):
-            return actions
+        if self.fast_engine and self.num_timesteps >= learning_starts:
+            return self.fast_engine.sample_action(
+                super()._sample_action, learning_starts, action_noise, n_envs
+            )
         return super()._sample_action(learning_starts, action_noise, n_envs)
 
     def _store_transition(

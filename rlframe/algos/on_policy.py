@@ -1,5 +1,6 @@
 """Algorithms that learn from rollouts, which have the same size for any number of envs."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch as th
@@ -8,8 +9,10 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import explained_variance
 
+from rlframe.algos.batches import example_batch, is_basic_rollout, minibatch_arrays
 from rlframe.algos.collecting.choice import has_stock_loop
 from rlframe.algos.collecting.on_policy import collect_rollout
+from rlframe.algos.patches import never_calls
 from rlframe.algos.schedule import UpdateSchedule, steps_per_env
 from rlframe.algos.updates import GradientUpdates
 from rlframe.config.algo import AlgoSettings
@@ -38,24 +41,41 @@ class OnPolicy(GradientUpdates, OnPolicyAlgorithm):
     schedule_keys = ("rollout_size",)
 
     def train(self) -> None:
-        if self.fast_engine and self.fast_engine.train():
-            return None
-        if self._must_use_sb3_train(super().train):
+        if self._leaves_training_to_sb3():
             return super().train()
-        return self._train_in_torch()
-
-    def _train_in_torch(self) -> None:
-        with self._training():
-            self.train_on_rollout()
+        self._begin_training()
+        self.train_on_rollout()
+        self._end_training()
         buffer = self.rollout_buffer
         variance = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
         self.logger.record("train/explained_variance", variance)
         if hasattr(self.policy, "log_std"):
             self.logger.record("train/std", th.exp(self.policy.log_std).mean().item())
+        return None
 
     def train_on_rollout(self) -> None:
         """Makes the updates on `rollout_buffer`, and counts them in `_n_updates`."""
         raise NotImplementedError(f"{type(self).__name__} needs a train_on_rollout or a train method.")
+
+    def _minibatches(self, size: int) -> Iterator[tuple[Any, bool]]:
+        """One epoch's batches, each with whether only rlframe's code has run since the one before."""
+        if self.fast_engine and is_basic_rollout(self.rollout_buffer):
+            return ((batch, at > 0) for at, batch in enumerate(minibatch_arrays(self.rollout_buffer, size)))
+        return ((batch, False) for batch in self.rollout_buffer.get(size))
+
+    def example_update(self) -> tuple[Any, ...] | str:
+        if never_calls(self, "train", "call_compiled") or never_calls(
+            self, "train_on_rollout", "call_compiled"
+        ):
+            return f"{type(self).__name__} makes them itself. Make each step through call_compiled instead"
+        return self._example_update()
+
+    def _example_update(self) -> tuple[Any, ...]:
+        """Empty where the steps are a user's own, whose arguments are unknown."""
+        return ()
+
+    def _example_batch(self, size: int) -> Any:
+        return example_batch(RolloutBufferSamples, self, size, (size,))
 
     def evaluate_batch(self, batch: RolloutBufferSamples) -> Evaluated:
         return Evaluated.of(*self.policy.evaluate_actions(batch.observations, self._actions_of(batch)))

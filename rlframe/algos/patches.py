@@ -1,7 +1,6 @@
 """Telling the libraries' own methods from those that a user has overridden or patched.
 
-rlframe replaces some of SB3's methods, and the fast engine replaces some of rlframe's. Before it runs, each
-replacement asks here whether it would skip any of the user's code.
+rlframe replaces some of SB3's methods. Each replacement first asks whether it would skip any user's code.
 """
 
 import types
@@ -10,7 +9,6 @@ from functools import cache
 from typing import Any
 
 from torch.nn.modules import module as torch_module
-from torch.optim import optimizer as torch_optimizer
 
 _STOCK_PACKAGES = {"rlframe", "stable_baselines3", "sb3_contrib", "torch"}
 _CONTEXT_MANAGER = contextmanager(iter).__code__  # the wrapper that this decorator puts around any function
@@ -26,10 +24,6 @@ _COMPUTING_METHODS = (
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in MODULE_HOOKS]
-GLOBAL_OPTIMIZER_HOOKS = [
-    torch_optimizer._global_optimizer_pre_hooks,
-    torch_optimizer._global_optimizer_post_hooks,
-]
 
 
 def is_library_code(function: Any) -> bool:
@@ -69,3 +63,10 @@ def replaced_on_instance(instance: Any) -> list[str]:
 def method_names(cls: type) -> list[str]:
     """The methods through which a network or a distribution of this class computes its outputs."""
     return [name for name in _COMPUTING_METHODS if callable(getattr(cls, name, None))]
+
+
+def never_calls(model: Any, name: str, *alternatives: str) -> bool:
+    """Whether a user's override of the method `name` mentions neither that name nor one of `alternatives`."""
+    methods = [vars(base)[name] for base in type(model).__mro__ if name in vars(base)]
+    codes = [getattr(each, "__code__", None) for each in methods if not is_library_code(each)]
+    return any(code and {name, *alternatives}.isdisjoint(code.co_names) for code in codes)

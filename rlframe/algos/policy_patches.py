@@ -106,7 +106,7 @@ def _restore_hooks(module: nn.Module, slot: str, saved: list[tuple[Patch, Any]])
 def _usable(patch: Patch, function: Any) -> Callable[..., Any]:
     if function is LOST:
         return partial(_refuse, patch, "it holds a callback or something that cannot be pickled")
-    return _Observer(patch, function) if patch.only_observes else function  # type: ignore[no-any-return]
+    return _Observer(patch, function) if patch.only_observes else function
 
 
 def _refuse(patch: Patch, cause: str, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,5 +1,6 @@
 """Proximal Policy Optimization (Schulman et al., 2017)."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from torch.nn import functional as F
 
 from rlframe.algos.on_policy import Evaluated, OnPolicy, standardized
+from rlframe.engine.context import unless
 
 
 class ClippedObjective(OnPolicy):
@@ -21,8 +23,8 @@ class ClippedObjective(OnPolicy):
     normalize_advantage: bool
     target_kl: float | None
     _fixed_clip_ranges: tuple[float, float | None] | None = None
-    _log_ratio: th.Tensor | None = None
-    """The log of new over old action probabilities in this minibatch, if `loss` has computed it."""
+    _log_ratios: list[th.Tensor] | None = None
+    """During a minibatch's step, `loss` appends the log of new over old action probabilities."""
 
     def train_on_rollout(self) -> None:
         self._fixed_clip_ranges = clip_range, clip_range_vf = self._clip_ranges()
@@ -37,19 +39,32 @@ class ClippedObjective(OnPolicy):
     def _train_epochs(self) -> None:
         for epoch in range(self.n_epochs):
             divergences = []
-            for batch in self.rollout_buffer.get(self.batch_size):
-                loss, divergence = self._loss_and_divergence(batch)
-                divergences.append(divergence)
-                if has_moved_too_far := self.target_kl is not None and divergence > 1.5 * self.target_kl:
+            for batch, is_repeat in self._minibatches(self.batch_size):
+                step = self._run_update("_minibatch_step", (batch,), is_repeat)
+                divergences.append(step["divergence"])
+                if step["has_moved_too_far"]:
                     break
-                self.minimize(loss, self.policy.optimizer, self.max_grad_norm)
             self._n_updates += 1
-            if has_moved_too_far:
+            if step["has_moved_too_far"]:
                 if self.verbose >= 1:
-                    print(f"Stopped at epoch {epoch}: KL {divergence:.2f} passed target_kl")
+                    print(f"Stopped at epoch {epoch}: KL {divergences[-1]:.2f} passed target_kl")
                 break
-        self.logger.record("train/approx_kl", np.mean(divergences))  # as in SB3, of the last epoch
-        self.logger.record("train/loss", loss.item())
+        # As in SB3, these are of the last epoch and of the last minibatch.
+        self.logger.record("train/approx_kl", np.mean(divergences, dtype=np.float32))
+        self.logger.record("train/loss", step["loss"])
+
+    def _minibatch_step(self, batch: RolloutBufferSamples) -> dict[str, Any]:
+        loss, divergence = self._loss_and_divergence(batch)
+        minimize = partial(self.minimize, loss, self.policy.optimizer, self.max_grad_norm)
+        has_moved_too_far: Any = False
+        if self.target_kl is None:
+            minimize()
+        else:
+            unless(has_moved_too_far := divergence > 1.5 * self.target_kl, minimize)
+        return {"loss": loss.reshape(()), "divergence": divergence, "has_moved_too_far": has_moved_too_far}
+
+    def _example_update(self) -> tuple[Any, ...]:
+        return "_minibatch_step", self._example_batch(self.batch_size)
 
     def loss(self, batch: RolloutBufferSamples) -> th.Tensor:
         batch, (values, log_prob, entropy) = self._without_padding(batch, self.evaluate_batch(batch))
@@ -68,23 +83,26 @@ class ClippedObjective(OnPolicy):
         value_loss = self._squared_error(batch.returns, values)
         entropy_loss = -entropy.mean()
 
-        if self._recorded is not None:
-            self._log_ratio = log_ratio.detach()
+        if self._log_ratios is not None:
+            self._log_ratios.append(log_ratio.detach())
         self.record_train("clip_fraction", ((ratio - 1).abs() > clip_range).float().mean())
         self.record_train("policy_gradient_loss", policy_loss)
         self.record_train("value_loss", value_loss)
         self.record_train("entropy_loss", entropy_loss)
         return policy_loss + self.ent_coef * entropy_loss + self.vf_coef * value_loss
 
-    def _loss_and_divergence(self, batch: RolloutBufferSamples) -> tuple[th.Tensor, np.ndarray]:
+    def _loss_and_divergence(self, batch: RolloutBufferSamples) -> tuple[th.Tensor, th.Tensor]:
         """Returns the loss, and the approximate KL divergence from the policy of the rollout."""
-        loss = self._call_loss("loss", batch, record=False)
-        log_ratio = vars(self).pop("_log_ratio", None)
-        if log_ratio is None:  # a user's override of `loss` has not called super()
+        log_ratios = self._log_ratios = []
+        try:
+            loss = self._call_loss("loss", batch, record=False)
+        finally:
+            del self._log_ratios
+        if not log_ratios:  # a user's override of `loss` has not called super()
             with th.no_grad():
                 batch, evaluated = self._without_padding(batch, self.evaluate_batch(batch))
-                log_ratio = evaluated.log_prob - batch.old_log_prob
-        return loss, (th.exp(log_ratio) - 1 - log_ratio).mean().cpu().numpy()
+                log_ratios.append(evaluated.log_prob - batch.old_log_prob)
+        return loss, (th.exp(log_ratios[-1]) - 1 - log_ratios[-1]).mean()
 
     def _clip_ranges(self) -> tuple[float, float | None]:
         """The clip ranges of the policy and of the values. Their schedules are read once for each rollout."""

@@ -6,8 +6,6 @@ then makes the updates, since it knows none of those names.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -15,7 +13,9 @@ import numpy as np
 import torch as th
 
 from rlframe.algos.base import Algorithm
+from rlframe.algos.collecting.choice import is_stock
 from rlframe.algos.patches import is_library_code, is_patched
+from rlframe.engine.context import current_trace, emit, for_python
 from rlframe.errors import UsageError
 
 # Besides the names of `Algorithm`, a run needs these even while SB3's `train` makes the updates.
@@ -25,7 +25,8 @@ _SCHEDULING_NAMES = {
     "_target_updates_due",
     "_split_at_target_updates",
     "_network_attribute",
-    "_must_use_sb3_train",
+    "why_sb3_trains",
+    "_leaves_training_to_sb3",
 }
 
 
@@ -46,8 +47,35 @@ class GradientUpdates(Algorithm):
 
     def record_train(self, name: str, value: th.Tensor | float) -> None:
         """Logs `train/<name>`, as the mean of all values that are recorded during this call of `train`."""
+        if not emit(name, value.reshape(()) if isinstance(value, th.Tensor) else value):
+            self._keep_for_log(name, value)
+
+    def _keep_for_log(self, name: str, value: th.Tensor | float) -> None:
         if self._recorded is not None:
             self._recorded[name].append(value.item() if isinstance(value, th.Tensor) else value)
+
+    def call_compiled(self, name: str, *args: Any) -> dict[str, Any]:
+        """Calls the method `name`, as compiled code if the model has the fast engine.
+
+        The method returns None or a dict, whose tensors come back as arrays, or as numbers if they have no
+        axes. It is traced with the policy in training mode.
+        """
+        return self._run_update(name, args, is_repeat=False)
+
+    def _run_update(self, name: str, args: tuple[Any, ...], is_repeat: bool) -> dict[str, Any]:
+        """`is_repeat` says that no code of a user's has run since the last call, which spares the guard."""
+        if not self.fast_engine or current_trace.get():
+            return {key: for_python(each) for key, each in (getattr(self, name)(*args) or {}).items()}
+        results = self.fast_engine.function(name)(*args, is_repeat=is_repeat)
+        if (recorded := self._recorded) is not None:
+            for key, value in results.items():
+                if type(key) is tuple:
+                    recorded[key[0]].append(value)
+        return results
+
+    def example_update(self) -> tuple[Any, ...] | str:
+        """The name of a method that `train` compiles and made-up arguments for it, or why there is none."""
+        raise NotImplementedError
 
     def _call_loss(self, name: str, batch: Any, *, record: bool = True) -> th.Tensor:
         """Calls the loss method `name`, which may be a user's, and checks that it returns a scalar."""
@@ -62,20 +90,18 @@ class GradientUpdates(Algorithm):
             self.record_train(name, loss)
         return loss
 
-    @contextmanager
-    def _training(self) -> Iterator[None]:
-        """Encloses the updates of one call of `train`: sets the learning rate first, and logs at the end."""
-        self.policy.set_training_mode(True)
+    def _begin_training(self) -> None:
+        """Compiled updates set the policy's mode in their traces. An override of `train` may rely on it."""
+        if not (self.fast_engine and is_stock(self, "train", "train_on_rollout")):
+            self.policy.set_training_mode(True)
         self._update_learning_rate(self._scheduled_optimizers())
-        recorded: dict[str, list[float]] = defaultdict(list)
-        self._recorded = recorded
-        try:
-            yield
-        finally:
-            vars(self).pop("_recorded", None)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, values in recorded.items():
-            self.logger.record(f"train/{name}", np.mean(values))
+        self._recorded = defaultdict(list)
+
+    def _end_training(self) -> None:
+        record = self.logger.record
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in vars(self).pop("_recorded", {}).items():
+            record(f"train/{name}", np.mean(values) if len(values) > 1 else np.float64(values[0]))
 
     def _scheduled_optimizers(self) -> Any:
         """The optimiser, or the list of optimisers, whose rate follows the `learning_rate` schedule.
@@ -100,11 +126,12 @@ class GradientUpdates(Algorithm):
             parts = [name for name in parts if name != "policy.optimizer"]
         return parts, variables
 
-    def _must_use_sb3_train(self, sb3_train: Any) -> bool:
-        """Whether SB3's `train` has to run in place of rlframe's."""
+    def why_sb3_trains(self) -> str | None:
+        """Why SB3's `train` has to run in place of rlframe's, if it has to."""
+        cls: Any = type(self)
         taken = taken_names(self)
-        if not taken and not is_patched(sb3_train):
-            return False
+        if not taken and not is_patched(_sb3_class(cls).train):
+            return None
         if overridden := overridden_update_methods(self):
             cause, fix = (
                 "SB3's train is patched too",
@@ -116,11 +143,28 @@ class GradientUpdates(Algorithm):
                 f"{type(self).__name__} overrides {overridden[0]}, and {cause}. SB3's train would have to "
                 f"run, and would never call that override. {fix}."
             )
-        return True
+        return (
+            f"{cls.__name__}.{taken[0]} is no override, so SB3's own train runs"
+            if taken
+            else "SB3's train is patched"
+        )
+
+    def _leaves_training_to_sb3(self) -> bool:
+        if (reason := self.why_sb3_trains()) and self.fast_engine:
+            self.fast_engine.on_fallback(f"updates run in torch, since {reason}")
+        return reason is not None
 
     def run_attribute_names(self) -> list[str]:
         taken = taken_names(self)  # ordinary attributes, although they look like patched methods
         return [name for name in super().run_attribute_names() if name not in taken]
+
+
+@cache
+def _sb3_class(cls: type) -> Any:
+    """The base whose `train` rlframe's stands in for."""
+    return next(
+        base for base in cls.__mro__ if base.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+    )
 
 
 @cache

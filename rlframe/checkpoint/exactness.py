@@ -33,7 +33,7 @@ def current_conditions(built: BuiltModel, pool: EnvPool) -> dict[str, Any]:
     """What the run's arithmetic depends on besides its settings."""
     device = built.model.device
     return {
-        "versions": provenance.versions("numba" if built.engine else None),
+        "versions": provenance.versions("llvmlite" if built.engine else None),
         "processor": provenance.processor(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),

@@ -79,4 +79,4 @@ class Run(Parts):
     def _note_fallback(self, reason: str) -> None:
         if reason not in self.engine_fallbacks:
             step = self.engine_fallbacks[reason] = self.model.num_timesteps
-            log.warning(f"From step {step:,}, slower torch code stands in for the fast engine: {reason}.")
+            log.warning(f"From step {step:,}, {reason}.")

@@ -54,7 +54,8 @@ class RunState:
                 state["learner"] = self.learner.state_dict(with_statistics=with_statistics)
                 state["learner"]["unsaved"] += self._save_buffer(staging) if with_buffer else []
                 state |= self._save_envs()
-                state |= self._save_weights(staging, with_statistics)  # late, while the disk syncs the rest
+                # The weights come late, while the disk syncs the rest.
+                write_policy(staging, run.model, run.settings, with_statistics=with_statistics)
             state["generators"] = generator_states(run.model)
             self._writer.write(staging, state)
         self._writer.mark_committed()
@@ -92,7 +93,7 @@ class RunState:
         problems += self.learner.load_state_dict(
             checkpoint.state["learner"], lambda part, attribute, has_changed: has_changed or restore_unchanged
         )
-        self._load_weights(checkpoint)
+        model_state.load_parameters(run.model, store.read_bytes(checkpoint.path / MODEL))
         self._load_history(checkpoint.state)
         problems = self._load_buffer(load_buffer) + envs.problems + problems
         lacks_statistics = run.settings.env.normalize and STATISTICS not in checkpoint.manifest["files"]
@@ -124,6 +125,7 @@ class RunState:
             "stopped_early": run.stopped_early,
             "stopped_by_callback": run.stopped_by_callback,
             "engine_fallbacks": run.engine_fallbacks,
+            "engine": run.built.engine.state_dict() if run.built.engine else {},
             "unsaved": run.unsaved,
         }
 
@@ -134,6 +136,8 @@ class RunState:
         run.twin, run.extended_from = facts["twin"] and Origin(**facts["twin"]), facts["extended_from"]
         run.stopped_early, run.stopped_by_callback = state["stopped_early"], state["stopped_by_callback"]
         run.engine_fallbacks = state["engine_fallbacks"]
+        if run.built.engine:
+            run.built.engine.load_state_dict(state["engine"])
         return [f"{what} could not be saved" for what in state["unsaved"]]
 
     # The logs, whose files were already cut back to the checkpoint when the history was opened
@@ -146,19 +150,6 @@ class RunState:
         model_state.set_elapsed(run.model, run.history.seconds)
         run.history.restore_pending_scalars()
         run.pool.episodes.restore(state["env_of_episodes"], run.history.episodes())
-
-    # The weights and the optimisers
-
-    def _save_weights(self, staging: Path, with_statistics: bool) -> dict[str, Any]:
-        write_policy(staging, self.run.model, self.run.settings, with_statistics=with_statistics)
-        parameters = self.run.model.policy.named_parameters()
-        return {"shared_weights": [name for name, parameter in parameters if parameter.is_shared()]}
-
-    def _load_weights(self, checkpoint: Checkpoint) -> None:
-        model_state.load_parameters(self.run.model, store.read_bytes(checkpoint.path / MODEL))
-        for name, parameter in self.run.model.policy.named_parameters():
-            if name in checkpoint.state["shared_weights"]:
-                parameter.share_memory_()  # so that the fast engine falls back, as before the resume
 
     # The envs
 

@@ -88,6 +88,7 @@ def _verdicts(job: Job, scratch: Path) -> Iterator[tuple[str, "Verdict"]]:
     yield "repeatable training", rehearsal.train()
     if not rehearsal.has_trained:
         return
+    yield "engine", rehearsal.engine()
     yield "steady evaluation", rehearsal.evaluate()
     yield from (("true scores", verdict) for verdict in rehearsal.doubts_about_scores())
     if settings.callbacks.checkpoint is None:

@@ -72,7 +72,7 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     """Upgrades a checkpoint's state.pkl. Format 1's learner becomes an `OldLearner`, its envs `OldEnvs`."""
     added: dict[str, Any] = {
         "engine_fallbacks": {},
-        "shared_weights": [],
+        "engine": {},
         "env_of_episodes": [],
         "metrics": None,
         "unsaved": [],

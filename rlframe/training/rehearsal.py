@@ -87,6 +87,16 @@ class Rehearsal:
     def has_trained(self) -> bool:
         return self._folder("whole").final.is_dir() and self._folder("killed").path.is_dir()
 
+    def engine(self) -> Verdict:
+        """What the whole run's summary said about compiling, and what fell back to torch as it trained."""
+        folder = self._folder("whole")
+        fallbacks = json.loads(folder.status_file.read_bytes())["engine_fallbacks"]
+        summary = re.search(r"^  engine +(.*(?:\n {11}.*)*)", folder.log_file.read_text(), re.MULTILINE)
+        lines = [line.strip() for line in summary[1].splitlines()] if summary else []
+        if fallbacks:
+            return Verdict("note", "\n".join(each.replace(". ", ".\nFix: ", 1) + "." for each in fallbacks))
+        return Verdict("ok" if len(lines) == 1 else "note", "\n".join(lines))
+
     def evaluate(self) -> Verdict:
         """Scores the final policy three times, with one env and with several, and expects equal returns."""
         settings = self._job.settings

@@ -1,5 +1,6 @@
 """The opening summary: what this run is about to do."""
 
+from textwrap import indent
 from typing import Any
 
 from rlframe.algos.build import BuiltModel
@@ -33,7 +34,7 @@ def opening_summary(parts: Parts, folder: RunFolder) -> str:
         "envs": f"{env.n} {'in one vector env, ' * parts.pool.recipe.is_vector}{hosts}"
         + (", normalised" if env.normalize else ""),
         "device": f"{device}, {threads}",
-        "engine": f"sb3 ({built.why_not_fast})" if built.why_not_fast else "fast",
+        "engine": describe_engine(built),
         "preset": _preset(settings),
         "updates": _updates(built, starting_point),
         "buffer": built.buffer and _buffer(built.buffer, settings.total_timesteps, starting_point),
@@ -42,7 +43,17 @@ def opening_summary(parts: Parts, folder: RunFolder) -> str:
     title = (
         f"{type(built.model).__name__} on {env.id}, seed {settings.seed}, {settings.total_timesteps:,} steps"
     )
-    return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows.items() if text)])
+    lines = (f"  {name:<8} {indent(text, ' ' * 11).lstrip()}" for name, text in rows.items() if text)
+    return "\n".join([title, *lines])
+
+
+def describe_engine(built: BuiltModel) -> str:
+    """What runs as compiled code, and a line with the cause and the fix for each thing that does not."""
+    if not built.engine:
+        return f"sb3 ({built.why_not_fast})"
+    compiled, in_torch = built.engine.describe()
+    first = f"fast ({' and '.join(compiled)} are compiled)" if compiled else "fast, but nothing is compiled"
+    return "\n".join([first, *(f"{each[0].upper()}{each[1:]}." for each in in_torch)])
 
 
 def notes_on_envs(parts: Parts) -> list[str]:

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import stable_baselines3 as sb3
 import torch as th
-from small_models import CHOICES, OPTIONS, assert_same, build, build_fast, cases, learn, outcome
+from small_models import CHOICES, OPTIONS, accelerate, assert_same, build, build_fast, cases, learn, outcome
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -16,7 +16,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rlframe import RlframeError
 from rlframe.algos import A2C, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
-from rlframe.algos.fast import accelerate, why_not_fast
 from rlframe.algos.subclasses import rlframe_class
 
 OTHERS = [
@@ -39,17 +38,17 @@ def test_weights_optimisers_logs_and_generators_end_as_sb3s_do_bit_for_bit(algo,
 
 
 @pytest.mark.parametrize(("algo", "name"), LOSSES)
-def test_a_loss_is_a_scalar_of_a_batch_and_its_override_is_what_is_minimised(algo, name):
+@pytest.mark.parametrize("make", [build, pytest.param(build_fast, marks=pytest.mark.slow)])
+def test_a_loss_is_a_scalar_of_a_batch_and_its_override_is_what_is_minimised(algo, name, make):
     def zero(self, batch):
         return 0 * getattr(algo, name)(self, batch)
 
-    model = build(algo, cls=type("Mine", (algo,), {name: zero}))
+    model = make(algo, cls=type("Mine", (algo,), {name: zero}))
     network = getattr(model, name.removesuffix("_loss"), None) if name != "loss" else model.policy
     trained = network.optimizer.param_groups[0]["params"]
     before = [each.clone() for each in trained]
     learn(model)
     assert model._n_updates and all(map(th.equal, trained, before))
-    assert why_not_fast(model) == f"an overridden {name} runs in torch"
 
     batch = model.replay_buffer.sample(8) if algo.off_policy else next(model.rollout_buffer.get(8))
     loss = getattr(algo, name)(model, batch)
@@ -142,6 +141,7 @@ PATCHES = {
     ),
     "function": (TD3, wrap(sb3.td3.td3, "polyak_update", lambda *_: th.rand(1))),
 }
+SB3_TRAINS = ("train", "on-policy train", "function")
 
 
 @pytest.mark.parametrize("name", PATCHES)
@@ -161,8 +161,9 @@ def test_a_patch_or_a_global_hook_in_mid_run_takes_effect_as_in_sb3(name, monkey
                     hook.remove()
         outcomes.append(outcome(model))
     assert_same(outcomes[1], outcomes[0])
-    assert len(set(reasons)) == 1
-    assert model.fast_engine.refresh()  # which takes over again once the patch is gone
+    assert set(reasons) == (
+        {"updates run in torch, since SB3's train is patched"} if name in SB3_TRAINS else set()
+    )
 
 
 @pytest.mark.parametrize(
@@ -178,6 +179,8 @@ def test_a_method_that_is_patched_on_an_instance_is_called_as_often_as_in_torch(
     counts = []
     for is_fast in (False, True):
         model = learn(build_fast(algo) if is_fast else build(algo, cls=algo), 24)
+        if is_fast:
+            model.fast_engine.on_fallback = lambda reason: None
         *owners, name = path.split(".")
         owner = reduce(getattr, owners, model)
         setattr(owner, name, patch := Mock(wraps=getattr(owner, name)))

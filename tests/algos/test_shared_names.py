@@ -7,12 +7,12 @@ import stable_baselines3 as sb3
 import torch as th
 from cases import PPO as PPO_RUN
 from cases import WALK
-from small_models import assert_same, build, learn, outcome
+from small_models import accelerate, assert_same, build, learn, outcome
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from rlframe import RlframeError
 from rlframe.algos import A2C, DQN, PPO, SAC, TD3
-from rlframe.algos.fast import accelerate, why_not_fast
+from rlframe.algos.fast import why_not_fast
 from rlframe.algos.subclasses import refuse_clashing_names, rlframe_class
 from rlframe.algos.updates import update_names
 
@@ -56,7 +56,7 @@ def test_a_helper_from_a_mixin_is_the_one_that_the_class_calls():
 
 def test_a_criterion_that_is_stored_in_mid_run_is_no_override_and_is_saved(tmp_path):
     model = build(DQN, cls=DQN)
-    accelerate(model)
+    accelerate(model).on_fallback = lambda reason: None
     learn(model, 24).loss = th.nn.MSELoss()
     assert_same(outcome(learn(model, 12)), outcome(learn(learn(build(DQN), 24), 12)))
     model.save(tmp_path / "model")

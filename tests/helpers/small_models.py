@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 from rlframe.algos import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
-from rlframe.algos.fast import accelerate
+from rlframe.algos.fast import Engine
 
 VECTOR = spaces.Box(-5, 5, (5,), np.float32)
 TORQUES = spaces.Box(np.float32([-2, 0, -1]), np.float32([2, 1, 3]))
@@ -98,8 +98,15 @@ def build(
     return model
 
 
-def build_fast(algo, **options):
-    model = build(algo, cls=algo, **options)
+def accelerate(model, threads=1):
+    """Gives the model the fast engine. Falling back to torch fails the test, unless it sets `on_fallback`."""
+    model.fast_engine = Engine(model, threads)
+    model.fast_engine.on_fallback = pytest.fail
+    return model.fast_engine
+
+
+def build_fast(algo, cls=None, **options):
+    model = build(algo, cls=cls or algo, **options)
     accelerate(model)
     return model
 

@@ -8,11 +8,6 @@ from contextlib import redirect_stdout
 from cases import PPO, SAC, TINY
 
 import rlframe
-import rlframe.algos.fast.a2c
-import rlframe.algos.fast.qrdqn
-import rlframe.algos.fast.td3
-import rlframe.algos.fast.tqc
-import rlframe.algos.fast.trpo
 import rlframe.cli.train
 
 # On one thread, since OpenMP's threads do not survive a fork.

@@ -1,0 +1,303 @@
+"""A trace: one dry run of a function, which leaves a graph, and a guard for all that the graph assumes.
+
+Whatever the dry run changes is put back, in tensors, in Python's objects and in the random generators. So
+it makes no difference to a run when, or how often, a function is traced.
+"""
+
+import logging
+import math
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from types import BuiltinFunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rlframe.engine import graph, optimizers
+from rlframe.engine.context import current_trace
+from rlframe.engine.gradients import Gradients
+from rlframe.engine.graph import Value
+from rlframe.engine.guard import Guard
+from rlframe.engine.reads import ABSENT, Reads, Slot, has_content, is_same_field
+from rlframe.engine.recorder import Recorder
+from rlframe.engine.refusals import Refusal
+from rlframe.engine.steps import storage_of
+from rlframe.engine.symbols import CONVERTERS, NUMBERS, Symbol, lifted
+
+log = logging.getLogger(__name__)
+
+
+class _Result(NamedTuple):
+    value: Value
+    in_torch: Tensor
+
+
+@dataclass
+class Knowledge:
+    """What the traces of one model share."""
+
+    is_scratch: Callable[[Any, Any], bool] = lambda holder, name: False
+    """Whether an attribute that the traced code assigns to is one that nobody reads after the call."""
+    changing: dict[tuple[int, Any], Any] = field(default_factory=dict)
+    """The owners of the slots whose numbers or tensors are inputs, by the owner's id and the key."""
+    gradients: MutableMapping[Tensor, Tensor] = field(default_factory=WeakIdKeyDictionary)
+
+    def expect_changes(self, owner: Any, *keys: Any) -> None:
+        self.changing |= {(id(owner), key): owner for key in keys}
+
+
+class Trace:
+    def __init__(self, knowledge: Knowledge, *, gives_users_symbols: bool = True) -> None:
+        self._knowledge, self._gives_users_symbols = knowledge, gives_users_symbols
+        self._reads = Reads(self._put_stand_in, self._note_object)
+        self.recorder = Recorder(self._reads.refuse)
+        self.tape, self.gradients = self.recorder.tape, Gradients(self.recorder, knowledge.gradients)
+        self.reason: str | None = None
+        """Why the function cannot be compiled."""
+        self.has_raised = False
+        self.results: dict[Any, Any] = {}
+        """What the function returns, with a tensor of the compiled code's own for each tensor."""
+        self.emitted: dict[Any, Any] = {}
+        self.slots: list[Slot] = []
+        """Those that the guard watches."""
+        self.contents: list[tuple[Any, Any, Any]] = []
+        """The user's containers and arrays that the guard watches, each with its copy and its slot."""
+        self.expected: list[tuple[Tensor, Tensor]] = []
+        """Each tensor that the compiled code writes, and what torch computed for it."""
+        self.homes: list[Tensor] = []
+        self.passed = torch.ones(0, dtype=torch.bool)
+        """The outcome of each of the recorder's checks."""
+        self.copies: list[tuple[Tensor, Slot]] = []
+        self._states: dict[Tensor, tuple[Tensor, bool]] = {}
+        self._optimizers: set[int] = set()
+        self._is_running = False
+
+    def run(self, function: Callable[..., dict], args: tuple) -> None:
+        reads, recorder = self._reads, self.recorder
+        token, self._is_running = current_trace.set(self), True
+        try:
+            with reads.watching(), recorder:
+                reads.follow(function)
+                results = function(*args)
+            if not reads.refusal:
+                self._finish({key: self.snapshot(each) for key, each in results.items()} | self.emitted)
+        except Refusal:
+            pass
+        except Exception as error:  # it comes again in torch, with its traceback, unless tracing caused it
+            log.debug("Tracing failed.", exc_info=True)
+            self.has_raised, self.reason = True, f"tracing it fails with {error!r}"
+        finally:
+            current_trace.reset(token)
+            self._is_running = False
+            side_effect = self._undo()
+        self.reason = str(reads.refusal) if reads.refusal else side_effect or self.reason
+
+    def snapshot(self, result: Any) -> Any:
+        """A tensor's value at this point of the trace, since the traced code may go on to change it."""
+        with self.recorder.paused():
+            return (
+                _Result(self.recorder.read(result), result.detach().clone())
+                if isinstance(result, Tensor)
+                else result
+            )
+
+    def left_to_torch(self) -> list[str]:
+        """The operations and optimisers that run in torch, between the compiled parts."""
+        values = graph.needed_by(self.recorder.effects)
+        names = [
+            self.recorder.names_in_torch[each] for each in values if each in self.recorder.names_in_torch
+        ]
+        return sorted({*names, *(f"{type(each).__name__}.step" for each in self.gradients.in_torch)})
+
+    # Stand-ins
+
+    def _put_stand_in(self, slot: Slot) -> None:
+        value = slot.value
+        if not self._is_running:
+            slot.is_input = (id(slot.owner), slot.key) in self._knowledge.changing and type(value) in NUMBERS
+        elif (id(slot.owner), slot.key) in self._knowledge.changing:
+            if self._gives_users_symbols or not slot.reader.is_users:
+                self._make_input(slot)
+        elif value is ABSENT:
+            if slot.holder is None and slot.key in CONVERTERS and self._may_meet_symbols(slot):
+                slot.replace(CONVERTERS[slot.key])
+        elif value is F.one_hot:
+            slot.replace(_one_hot)
+        elif slot.reader.package != "torch" and self._gives_users_symbols:
+            if isinstance(value, BuiltinFunctionType) and value.__self__ is math:
+                slot.replace(lifted(value))
+            elif value is torch.tensor or value is torch.as_tensor:
+                slot.replace(partial(_as_tensor, value))
+
+    def _may_meet_symbols(self, slot: Slot) -> bool:
+        is_schedule = slot.reader.code.co_name == "__call__" and slot.reader.package != "torch"
+        return self._gives_users_symbols and (slot.reader.is_users or is_schedule)
+
+    def _make_input(self, slot: Slot) -> None:
+        value, tape = slot.value, self.tape
+        if type(value) in NUMBERS:
+            slot.replace(tape.symbol(slot.get, value))
+        elif is_tuple_of_numbers(value):
+            parts = [partial(lambda at: slot.get()[at], at) for at in range(len(value))]
+            kinds = [each is None for each in value]
+            tape.conditions.append((lambda: [each is None for each in slot.get()], kinds, ""))
+            slot.replace(
+                tuple(v if v is None else tape.symbol(p, v) for p, v in zip(parts, value, strict=True))
+            )
+        elif type(value) is Tensor and not (value.requires_grad and torch.is_grad_enabled()):
+            with self.recorder.paused():
+                slot.replace(value.detach().clone())
+            self.copies.append((slot.stand_in, slot))
+        slot.is_input = slot.stand_in is not ABSENT
+
+    def _note_object(self, target: Any) -> None:
+        if isinstance(target, Tensor):
+            self.gradients.note(target)
+            if target.is_leaf and target not in self._states:
+                with self.recorder.paused():
+                    self._states[target] = (target.detach(), target.requires_grad)
+        elif isinstance(target, Optimizer) and self._is_running and id(target) not in self._optimizers:
+            self._optimizers.add(id(target))
+            for group in target.param_groups:
+                self._knowledge.expect_changes(group, "lr")
+            self._reads.follow(target, "param_groups", "step", "zero_grad", *optimizers.HOOKS)
+            for name in ("step", "zero_grad"):
+                stand_in = partial(getattr(self.gradients, name), target, getattr(target, name))
+                self._reads.slots[id(vars(target)), name].replace(stand_in)
+
+    # The end of the dry run
+
+    def _finish(self, results: dict[Any, Any]) -> None:
+        recorder, old = self.recorder, self._reads.tensors
+        writes = self.gradients.finish(lambda tensor: id(tensor) in old)
+        for key, result in results.items():
+            if type(result) is _Result:
+                self.results[key] = torch.zeros(result.value.shape, dtype=result.value.dtype)
+                writes.append((self.results[key], *result))
+            else:
+                self.results[key] = result
+        self.passed = torch.ones(len(recorder.checks), dtype=torch.bool)
+        writes += [
+            (self.passed[at], check, torch.tensor(True)) for at, (check, _) in enumerate(recorder.checks)
+        ]
+        self.expected = [(home, computed) for home, _, computed in writes]
+        buffers = {storage_of(each) for each in self._knowledge.gradients.values()}
+        self.expected += [
+            (each.tensor, each.tensor.clone())
+            for each in recorder.lasting
+            if each.backup is not None and storage_of(each.tensor) not in buffers and each.is_written
+        ]
+        recorder.flush([(home, value) for home, value, _ in writes])
+        self.homes = [home for each in recorder.effects if each.op == "flush" for home in each.detail[0]]
+        used = {storage_of(each.tensor) for each in recorder.lasting}
+        self.copies = [(copy, slot) for copy, slot in self.copies if storage_of(copy) in used]
+        self._refuse_hidden_sharing()
+
+    def _refuse_hidden_sharing(self) -> None:
+        written = {each.data_ptr() for each in self.homes}
+        for copy, slot in self.copies:
+            if copy.data_ptr() in written:
+                self._reads.refuse(
+                    "{} writes to {}, which is replaced between calls".format(*slot.describe())
+                )
+        spans = sorted(_span(each.tensor) for each in self.recorder.lasting if each.tensor.numel())
+        for (first, end), (second, _) in pairwise(spans):
+            if second < end and (first in written or second in written):
+                self._reads.refuse("two tensors overlap in memory, and one of them is written to")
+
+    def _undo(self) -> str | None:
+        """Returns a description of the first side effect, if there was any."""
+        self.recorder.undo()
+        self.gradients.undo()
+        found = None
+        for tensor, (data, requires_grad) in self._states.items():
+            if id(tensor) in self._reads.tensors and not (tensor.is_set_to(data) or data.numel() == 0):
+                tensor.data, found = data, "a tensor's .data is assigned to. Use .data.copy_() instead"
+            if id(tensor) in self._reads.tensors and tensor.requires_grad != requires_grad:
+                tensor.requires_grad, found = requires_grad, "requires_grad is changed. Do that in a callback"
+        if slot := self._reads.undo(self._knowledge.is_scratch):
+            fix = "Change a stored tensor in place, log with record_train, or move it to a callback"
+            return "{} changes {}. {}".format(*slot.describe(), fix)
+        return found
+
+    def guard(self) -> Guard:
+        """Call it once, if the trace is to be used."""
+        reads = self._reads
+        if not self.reason:
+            for optimizer, parameter, state in self.gradients.new_states:
+                optimizer.state[parameter] = state
+            for optimizer in self.gradients.compiled:
+                vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it has not stepped
+                self._follow_state(optimizer)
+            reads.follow(optimizers.GLOBAL_HOOKS)
+        slots = [each for each in reads.slots.values() if each.matters and not each.is_input]
+        containers = [each for each, _, _ in reads.copies.values() if isinstance(each, dict | list)]
+        tests: list[Callable[[], bool]] = [partial(is_same_field, *each) for each in reads.fields]
+        tests += [
+            partial(has_content, container, copy)
+            for container, copy, via in reads.copies.values()
+            if not isinstance(container, dict | list) and via and via.reader.is_users
+        ]
+        tests += [
+            partial(_is_unchanged, each) for each in slots if not isinstance(each.owner, dict | list | type)
+        ]
+        tests += [partial(_still_fits, *each) for each in self.copies]
+        used = {storage_of(each.tensor) for each in self.recorder.lasting}
+        tensors = [
+            each
+            for each in reads.tensors.values()
+            if each.layout == torch.strided and storage_of(each) in used
+        ]
+        with_gradients = [each for each in self.gradients.carried_over() if id(each) in reads.tensors]
+        entries = [(each.owner, each.key) for each in slots if isinstance(each.owner, dict | list | type)]
+        self.slots = slots
+        self.contents = [each for each in reads.copies.values() if each[2] and each[2].reader.is_users]
+        return Guard(containers, entries, tensors, with_gradients if torch.is_grad_enabled() else [], tests)
+
+    def release(self) -> None:
+        """Frees the tensors of the dry run, and with them autograd's graph."""
+        for slot in self._reads.slots.values():
+            slot.stand_in = ABSENT
+        for each in (self._reads, self.recorder, self.gradients, self):
+            vars(each).clear()
+
+    def _follow_state(self, optimizer: Optimizer) -> None:
+        for state in optimizer.state.values():
+            self._knowledge.expect_changes(state, *(key for key in state if type(state[key]) is int))
+        self._reads.follow(optimizer, "state")
+
+
+def is_tuple_of_numbers(value: Any) -> bool:
+    return type(value) is tuple and all(each is None or type(each) in NUMBERS for each in value)
+
+
+def _is_unchanged(slot: Slot) -> bool:
+    return slot.get() is slot.value
+
+
+def _still_fits(copy: Tensor, slot: Slot) -> bool:
+    now = slot.get()
+    return type(now) is Tensor and now.shape == copy.shape and now.dtype == copy.dtype
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's version reads the smallest and the largest index into Python."""
+    count = num_classes if num_classes >= 0 else int(indices.max()) + 1
+    return indices.new_zeros((*indices.shape, count)).scatter_(-1, indices.unsqueeze(-1), 1)
+
+
+def _as_tensor(function: Callable[..., Tensor], data: Any, *args: Any, **options: Any) -> Tensor:
+    if type(data) is not Symbol:
+        return function(data, *args, **options)
+    return torch._C._VariableFunctions.as_tensor(data.tensor(), *args, **options).clone()

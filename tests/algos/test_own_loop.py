@@ -212,6 +212,7 @@ PATCHES = [
     (A2C, "rollout_buffer", "add"),
     *((A2C, "policy", name) for name in ("forward", "predict_values", "obs_to_tensor")),
     (A2C, ActorCriticPolicy, "forward"),
+    (DQN, "policy", "set_training_mode"),
     (A2C, on_policy_algorithm, "obs_as_tensor"),
     *((A2C, VecNormalize, name) for name in (*OF_NORMALIZER, "_update_reward")),
     (A2C, "env", "step_wait"),

@@ -30,7 +30,7 @@ def collect_transitions(
     (count, unit), n_envs = train_freq, env.num_envs
     if not (count > 0 and (unit is _STEP or (unit is _EPISODE and n_envs == 1))):
         return None  # SB3 has the error messages
-    if model.policy.training:
+    if model.policy.training or not is_stock(model.policy, "set_training_mode"):
         model.policy.set_training_mode(False)
     if model.use_sde:
         model.actor.reset_noise(n_envs)

@@ -26,7 +26,7 @@ def collect_rollout(
         and model._last_obs is not None
     ):
         return False
-    if policy.training:
+    if policy.training or not is_stock(policy, "set_training_mode"):
         policy.set_training_mode(False)
     buffer.reset()
     if model.use_sde:

@@ -23,7 +23,21 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
-from rlframe.algos import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, MaskablePPO, RecurrentPPO
+from rlframe.algos import (
+    A2C,
+    DDPG,
+    DQN,
+    PPO,
+    QRDQN,
+    SAC,
+    TD3,
+    TQC,
+    TRPO,
+    MaskablePPO,
+    RecurrentPPO,
+    off_policy,
+    on_policy,
+)
 from rlframe.algos.collecting.choice import has_stock_loop
 from rlframe.algos.fast import accelerate
 from rlframe.algos.subclasses import rlframe_class
@@ -169,12 +183,23 @@ def test_the_options_of_vecnormalize_and_a_monitors_episodes(algo, off):
     ],
 )
 def test_a_run_leaves_the_same_files_in_both_loops(case, train, monkeypatch):
-    with monkeypatch.context() as patching:
-        patching.setattr(CallbackList, "update_child_locals", lambda *args: pytest.fail("SB3's loop ran"))
-        own = train(*ALGORITHMS[case], out="own")
-    for module in ("off_policy", "on_policy"):
-        monkeypatch.setattr(f"rlframe.algos.{module}.has_stock_loop", lambda model: False)
+    def always(collect):
+        return lambda *args, **kwargs: collect(*args, **kwargs) or pytest.fail("SB3's loop would run")
+
+    monkeypatch.setattr(off_policy, "collect_transitions", always(off_policy.collect_transitions))
+    monkeypatch.setattr(on_policy, "collect_rollout", always(on_policy.collect_rollout))
+    for module in (off_policy, on_policy):
+        monkeypatch.setattr(module, "has_stock_loop", always(has_stock_loop))
+    own = train(*ALGORITHMS[case], out="own")
+    for module in (off_policy, on_policy):
+        monkeypatch.setattr(module, "has_stock_loop", lambda model: False)
     assert not differences(own, train(*ALGORITHMS[case], out="sb3"))
+
+
+def test_a_patch_of_sb3s_callback_list_is_called_in_a_run(train, monkeypatch):
+    calls = spy_on(monkeypatch, CallbackList, "_on_step")
+    train(*ALGORITHMS["dqn"], "total_timesteps=30", "callbacks=[]")
+    assert len(calls) == 10
 
 
 def spy_on(monkeypatch, owner, name):
@@ -206,6 +231,7 @@ PATCHES = [
         (DQN, BaseCallback, name)
         for name in ("on_rollout_start", "update_locals", "on_step", "on_rollout_end")
     ),
+    *((DQN, BaseCallback, name) for name in ("_on_rollout_start", "update_child_locals", "_on_rollout_end")),
     (DQN, off_policy_algorithm, "should_collect_more_steps"),
     *((A2C, owner, name) for owner in (OnPolicyAlgorithm, "") for name in OF_MODEL),
     *((A2C, RolloutBuffer, name) for name in ("reset", "add", "compute_returns_and_advantage")),

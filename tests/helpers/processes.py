@@ -79,14 +79,34 @@ def _main(arguments, variables, output, kill_at):
 
 
 def _arm(kind, number):
-    from stable_baselines3.common.callbacks import CallbackList
+    """Kills this process at its nth fsync, or just after the step of the envs that reaches a timestep.
 
-    owner, name = (CallbackList, "_on_step") if kind == "step" else (os, "fsync")
-    original, calls = getattr(owner, name), itertools.count(1)
+    No callback is involved, since the run would then collect in SB3's loop.
+    """
+    from rlframe.algos.base import Algorithm
+    from rlframe.envs.pool import EnvPool
 
-    def perhaps_die(first):
-        if (first.num_timesteps if kind == "step" else next(calls)) >= number:
+    fsync, learn_in_run, step_wait = os.fsync, Algorithm.learn_in_run, EnvPool.step_wait
+    calls, models = itertools.count(1), []
+
+    def die_at(count):
+        if count >= number:
             os.kill(os.getpid(), signal.SIGKILL)
-        return original(first)
 
-    setattr(owner, name, perhaps_die)
+    def counting_fsync(descriptor):
+        die_at(next(calls))
+        return fsync(descriptor)
+
+    def noting_the_model(model, *args, **kwargs):
+        models.append(model)
+        return learn_in_run(model, *args, **kwargs)
+
+    def counting_step_wait(pool):
+        reply = step_wait(pool)
+        die_at(models[-1].num_timesteps + pool.num_envs if models else 0)
+        return reply
+
+    if kind == "step":
+        Algorithm.learn_in_run, EnvPool.step_wait = noting_the_model, counting_step_wait
+    else:
+        os.fsync = counting_fsync

@@ -17,10 +17,13 @@ _SEE_THE_CALLBACK = ("learn", "_setup_learn", "_init_callback", "collect_rollout
 # One of these may read `action_dist.distribution`, which the engine provides in SB3's loop only.
 _SEE_EACH_STEP = ("_sample_action", "_on_step")
 _OF_MODEL = (*_SEE_THE_CALLBACK, *_SEE_EACH_STEP, "_update_info_buffer", "_store_transition")
+_HOOKS = ("on_rollout_start", "update_locals", "on_step", "on_rollout_end")
+_INNER_HOOKS = ("_on_rollout_start", "update_child_locals", "_on_step", "_on_rollout_end")
 _CALLED_BY_SB3S_LOOPS = [
     (off_policy_algorithm, "should_collect_more_steps"),
     (on_policy_algorithm, "obs_as_tensor"),
-    *((CallbackList, name) for name in ("on_rollout_start", "update_locals", "on_step", "on_rollout_end")),
+    *((CallbackList, name) for name in (*_HOOKS, *_INNER_HOOKS)),
+    *((BaseCallback, name) for name in _INNER_HOOKS),
 ]
 
 

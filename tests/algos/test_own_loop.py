@@ -198,7 +198,7 @@ def test_a_run_leaves_the_same_files_in_both_loops(case, train, monkeypatch):
 
 def test_a_patch_of_sb3s_callback_list_is_called_in_a_run(train, monkeypatch):
     calls = spy_on(monkeypatch, CallbackList, "_on_step")
-    train(*ALGORITHMS["dqn"], "total_timesteps=30", "callbacks=[]")
+    train(*ALGORITHMS["dqn"], "total_timesteps=30")
     assert len(calls) == 10
 
 

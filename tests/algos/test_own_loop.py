@@ -12,7 +12,19 @@ import torch as th
 from cases import ALGORITHMS
 from comparing import differences
 from gymnasium import spaces
-from small_models import CHOICES, GOALS, MIXED, assert_same, build, build_fast, cases, learn, leaves, outcome
+from small_models import (
+    CHOICES,
+    GOALS,
+    MIXED,
+    accelerate,
+    assert_same,
+    build,
+    build_fast,
+    cases,
+    learn,
+    leaves,
+    outcome,
+)
 from stable_baselines3.common import off_policy_algorithm, on_policy_algorithm, utils
 from stable_baselines3.common.buffers import DictRolloutBuffer, NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
@@ -22,6 +34,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
+from torch.utils._pytree import tree_map_only
 
 from rlframe.algos import (
     A2C,
@@ -39,8 +52,8 @@ from rlframe.algos import (
     on_policy,
 )
 from rlframe.algos.collecting.choice import has_stock_loop
-from rlframe.algos.fast import accelerate
 from rlframe.algos.subclasses import rlframe_class
+from rlframe.engine.context import for_python
 
 
 @pytest.fixture(autouse=True)
@@ -57,11 +70,16 @@ class InTorch:
     def __init__(self, model):
         self.model, self.sb3_loops = model, 0
 
-    def train(self, *args):
-        return False
+    def function(self, name):
+        def call(*args, is_repeat):
+            self.model.policy.set_training_mode(True)
+            results = getattr(self.model, name)(*tree_map_only(np.ndarray, th.from_numpy, args)) or {}
+            return {key: for_python(each) for key, each in results.items()}
 
-    def sample_action(self, action_noise):
-        return None
+        return call
+
+    def sample_action(self, sample_action, *args):
+        return sample_action(*args)
 
     def collect(self, collect_rollouts, *args, **kwargs):
         self.sb3_loops += 1

@@ -26,6 +26,7 @@ _OF_LATEST_PASS = (
     "exploration_matrices",
 )
 _COUNTERS = ("_n_updates", "num_timesteps", "_current_progress_remaining", "_fixed_clip_ranges")
+_STOCK_PACKAGES = ("rlframe.", "stable_baselines3.", "sb3_contrib.")
 _ACTING = ("_predict", "forward", "predict_values")
 
 
@@ -49,6 +50,7 @@ class Engine:
         self._compiler = Compiler(Team(threads), on_fallback=self._report)
         self._compiler.knowledge.is_scratch = self._is_scratch
         self._functions: dict[str, Compiled] = {}
+        self._temporaries: list[TemporaryMethod] = []
         self._offers_distribution = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,6 +87,13 @@ class Engine:
 
     def _report(self, name: str, reason: str) -> None:
         self.on_fallback(f"{'actions' if name in _ACTING else 'updates'} run in torch, since {reason}")
+
+    def has_only_stock_parts(self) -> bool:
+        """Whether the model is built from parts that are known to compile whole."""
+        model = self.model
+        given = [each for each in model.policy_kwargs.values() if callable(each)]
+        is_ours = all(type(each).__module__.startswith(_STOCK_PACKAGES) for each in (model, model.policy))
+        return is_ours and all(each in (th.nn.ReLU, th.nn.Tanh, th.optim.RMSprop) for each in given)
 
     def describe(self) -> tuple[list[str], list[str]]:
         """Traces an update and an action on made-up data. Returns what compiles, and why the rest cannot."""
@@ -140,6 +149,7 @@ class Engine:
         policy = self.model.policy
         if observation is not self.model._last_obs or deterministic:  # a user's own call
             return type(policy).predict(policy, observation, state, episode_start, deterministic)
+        vars(policy).pop("predict", None)
         actions, space = self._explore(), policy.action_space
         if isinstance(space, spaces.Box):
             is_squashed = policy.squash_output
@@ -181,13 +191,15 @@ class Engine:
             methods = {name: partial(self._act, name) for name in ("forward", "predict_values")}
         elif not policy.training and is_stock(self.model, "train"):
             methods = {"set_training_mode": _skip_once}  # that call takes as long as a small update
-        temporaries = [TemporaryMethod(policy, name, method) for name, method in methods.items()]
+        self._temporaries = [TemporaryMethod(policy, name, method) for name, method in methods.items()]
+        for each in self._temporaries:
+            each.put()
         self._offers_distribution = True
         try:
             return collect_rollouts(*args, **kwargs)
         finally:
             self._offers_distribution = False
-            for each in temporaries:
+            for each in self._temporaries:
                 each.remove()
             for owner in (policy, policy._modules.get("actor")):
                 action_dist: Any = getattr(owner, "__dict__", {}).get("action_dist")
@@ -201,7 +213,12 @@ class Engine:
         )
         if is_special or (name == "forward" and self._has_hooks()):
             return getattr(type(policy), name)(policy, obs, *args, **kwargs)
-        results = [th.from_numpy(each) for each in self.function(name)(obs).values()]
+        hidden = [each for each in self._temporaries if each.remove()]  # the trace must see the policy's own
+        try:
+            results = [th.from_numpy(each) for each in self.function(name)(obs).values()]
+        finally:
+            for each in hidden:
+                each.put()
         if name == "predict_values":
             return results[0]
         self._offer_distribution(policy, obs, "get_distribution")
@@ -223,7 +240,6 @@ class TemporaryMethod:
 
     def __init__(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         self._owner, self._name, self._method = owner, name, method
-        vars(owner).setdefault(name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._method(self._owner, *args, **kwargs)
@@ -231,9 +247,13 @@ class TemporaryMethod:
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner, self._name)
 
-    def remove(self) -> None:
-        if vars(self._owner).get(self._name) is self:
+    def put(self) -> None:
+        vars(self._owner).setdefault(self._name, self)
+
+    def remove(self) -> bool:
+        if is_there := vars(self._owner).get(self._name) is self:
             del vars(self._owner)[self._name]
+        return is_there
 
 
 class DistributionOnDemand:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from rlframe.engine import graph, optimizers
 from rlframe.engine.graph import Value
 from rlframe.engine.recorder import Recorder
-from rlframe.engine.refusals import is_users
+from rlframe.engine.refusals import is_library_function
 from rlframe.engine.symbols import Symbol
 
 
@@ -42,12 +42,12 @@ class Gradients:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             for parameter in parameters:
                 self.note(parameter)
-            if set_to_none and not is_users(getattr(method, "__globals__", {})):
+            if set_to_none and is_library_function(method):
                 self._cleared.update(each for each in parameters if each not in self._at_step)
                 for parameter in parameters:
                     parameter.grad = None
                 return
-        method(set_to_none)
+        method() if set_to_none else method(set_to_none=False)
 
     def step(self, optimizer: Optimizer, method: Any, closure: Any = None) -> None:
         """No parameter moves in the trace itself."""

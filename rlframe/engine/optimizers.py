@@ -13,7 +13,7 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 from torch.optim import optimizer as torch_optimizer
 
 from rlframe.engine.graph import Value, apply
-from rlframe.engine.refusals import is_users
+from rlframe.engine.refusals import is_library_function
 
 Number = Callable[..., Value]
 """Makes a graph's value of a number or a symbol, as float32 unless it is given another dtype."""
@@ -24,14 +24,10 @@ HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 def is_compiled(optimizer: Optimizer, step: Any) -> bool:
     """Whether `stepped` does all that `step`, the optimiser's method, would do."""
-    if type(optimizer) not in (Adam, AdamW, RMSprop, RMSpropTFLike):
+    if type(optimizer) not in (Adam, AdamW, RMSprop, RMSpropTFLike) or not is_library_function(step):
         return False
     if any(GLOBAL_HOOKS) or any(getattr(optimizer, name) for name in HOOKS):
         return False
-    while step is not None:  # a scheduler, for one, wraps the method
-        if is_users(getattr(step, "__globals__", {"__spec__": None})):
-            return False
-        step = getattr(step, "__wrapped__", None)
     return all(
         not any(group.get(option) for option in ("momentum", "centered", "differentiable", "capturable"))
         and not any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ())))

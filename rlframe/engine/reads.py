@@ -16,11 +16,12 @@ import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
+from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from rlframe.engine.refusals import Refusal, current_line, is_users, line_naming
@@ -38,6 +39,8 @@ _PURE_PACKAGES = {
 }
 # fmt: on
 _MACHINERY = ("rlframe.engine.", "torch.jit", "torch._library", "torch._ops", "torch.utils._python_dispatch")
+_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_SETS_ATTRIBUTE = Module.__setattr__.__code__
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
@@ -126,12 +129,14 @@ class Reads:
         self.copies: dict[int, tuple[Any, Any, Slot | None]] = {}
         """Each container or array that is read whole, with a copy of it and the slot that holds it."""
         self.tensors: dict[int, Tensor] = {}
+        self.users_tensors: set[int] = set()
         self.fields: list[tuple[Any, str, Any]] = []
         """Attributes that are in no dict, with their values."""
         self.refusal: Refusal | None = None
         self._readers: dict[Any, Reader] = {}
         self._seen: dict[tuple[int, int], Any] = {}
         self._in_classes: dict[tuple[type, str], list[Slot]] = {}
+        self._by_reader: dict[tuple[type, Reader], dict[str, list[Slot]]] = {}
         self._parts: dict[int, list[Any]] = defaultdict(list)
         self._old: set[int] = set()
         self._skipped: types.FrameType | None = None
@@ -172,6 +177,8 @@ class Reads:
         elif event == "call":
             if frame.f_code in self._handlers or frame.f_code.co_filename.startswith("<frozen importlib"):
                 self._skipped = frame
+            elif frame.f_code is _SETS_ATTRIBUTE:
+                self._walk_by_name(frame.f_locals["self"], frame.f_locals["name"], frame.f_back)
             elif reader := self._reader_of(frame):
                 for value in list(frame.f_locals.values()):
                     self._walk(value, reader, None, False)
@@ -186,7 +193,7 @@ class Reads:
         key = (id(code), id(namespace))
         if key not in self._readers:
             module, reader = namespace.get("__name__", ""), None
-            if not module.startswith(_MACHINERY):
+            if not module.startswith(_MACHINERY) and code is not _SETS_ATTRIBUTE:
                 by_name = {"getattr", "hasattr", "vars", "__dict__"}.intersection(code.co_names)
                 strings = frozenset(
                     each for each in code.co_consts if by_name and type(each) is str and each.isidentifier()
@@ -204,28 +211,27 @@ class Reads:
             if name in namespace or reader.is_users or reader.package == "rlframe" or name in CONVERTERS:
                 slot = self._slot(namespace, name, None, reader, not reader.is_users)
                 if name in ("getattr", "hasattr", "setattr") and slot.get() is ABSENT:
-                    slot.replace(self._by_name(getattr(builtins, name), reader))
+                    slot.replace(self._by_name(getattr(builtins, name)))
                 self._walk_slot(slot, reader, not reader.is_users)
 
-    def _by_name(self, function: Callable[..., Any], reader: Reader) -> Callable[..., Any]:
+    def _by_name(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Stands for `getattr` and its kin in a module, where the name may be computed."""
 
         def call(target: Any, name: str, *rest: Any) -> Any:
             profiler = sys.getprofile()
             sys.setprofile(None)
-            caller = self._reader_of(sys._getframe(1)) or reader
-            self._walk(
-                target,
-                Reader(
-                    caller.code, caller.names | {name}, frozenset({name}), caller.package, caller.is_users
-                ),
-                None,
-                False,
-            )
+            self._walk_by_name(target, name, sys._getframe(1))
             sys.setprofile(profiler)
             return function(target, name, *rest)
 
         return call
+
+    def _walk_by_name(self, target: Any, name: str, frame: Any) -> None:
+        if caller := self._reader_of(frame):
+            key = (id(caller), name)
+            if key not in self._readers:
+                self._readers[key] = replace(caller, names=caller.names | {name}, strings=frozenset({name}))
+            self._walk(target, self._readers[key], None, False)
 
     def _check_builtin(self, function: Any, frame: types.FrameType) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
@@ -281,6 +287,8 @@ class Reads:
     def _walk_tensor(self, tensor: Tensor, reader: Reader, via: Slot | None) -> None:
         if via:
             self.tensors[id(tensor)] = tensor
+            if reader.is_users:
+                self.users_tensors.add(id(tensor))
             hooks = filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks))
             self._walk_parts(tensor, list(hooks), reader, via, False)
         if reader.is_users and vars(tensor):
@@ -328,29 +336,31 @@ class Reads:
 
     def _walk_attributes(self, target: Any, reader: Reader, is_cache: bool) -> None:
         is_class = isinstance(target, type)
-        own = (
-            None
-            if is_class or not type(target).__dictoffset__
-            else object.__getattribute__(target, "__dict__")
-        )
+        has_dict = not is_class and type(target).__dictoffset__
+        own: Any = object.__getattribute__(target, "__dict__") if has_dict else None
         if own is not None:
             self._parts[id(target)].append(own)
-        for name in reader.names:
-            inherited = self._in_class(target if is_class else type(target), name, reader, is_cache)
+        # torch's own code adds no attributes, so a name that an object lacks matters only as an override.
+        may_add = reader.is_users or (reader.package != "torch" and type(target) is not types.ModuleType)
+        in_classes = self._in_classes_of(target if is_class else type(target), reader, is_cache)
+        for name, inherited in in_classes.items():
             for slot in inherited:
                 self._walk_slot(slot, reader, is_cache or slot.is_cache)
-                if (
-                    type(slot.value) in (types.MemberDescriptorType, types.GetSetDescriptorType)
-                    and not is_class
-                ):
+                if type(slot.value) in _FIELDS and not is_class:
                     self._walk_field(target, name, reader, slot)
-            is_module = type(target) is types.ModuleType
-            if own is not None and (name in own or reader.is_users or not is_module):
+        for name in reader.names if own is not None else ():
+            if may_add or name in own or name in in_classes or name in reader.strings:
                 slot = self._slot(
                     own, name, target, reader, is_cache or name == "_flags_cache"
                 )  # OmegaConf's
-                slot.matters = slot.matters or bool(inherited) or reader.is_users or name in reader.strings
+                slot.matters = slot.matters or name in in_classes or reader.is_users or name in reader.strings
                 self._walk_slot(slot, reader, is_cache or slot.is_cache)
+
+    def _in_classes_of(self, cls: type, reader: Reader, is_cache: bool) -> dict[str, list[Slot]]:
+        if (cls, reader) not in self._by_reader:
+            found = {name: self._in_class(cls, name, reader, is_cache) for name in reader.names}
+            self._by_reader[cls, reader] = {name: slots for name, slots in found.items() if slots}
+        return self._by_reader[cls, reader]
 
     def _in_class(self, cls: type, name: str, reader: Reader, is_cache: bool) -> list[Slot]:
         """The slots of each base that has the name, which `super()` may reach, and of the class itself."""

@@ -6,6 +6,7 @@ import os
 import sys
 from functools import cache
 from types import CodeType, FrameType
+from typing import Any
 
 _LIBRARIES = {
     "rlframe",
@@ -26,13 +27,21 @@ class Refusal(BaseException):
 @cache
 def _is_library(module: str) -> bool:
     package = module.partition(".")[0]
-    return package in _LIBRARIES or (package in sys.stdlib_module_names and package != "__main__")
+    return package in _LIBRARIES or (package in sys.stdlib_module_names and package != "unittest")
 
 
 def is_users(namespace: dict) -> bool:
     """Whether these are the globals of a user's code. Generated code, such as a namedtuple's, has no file."""
     name = namespace.get("__name__", "")
     return not _is_library(name) and ("__spec__" in namespace or "__file__" in namespace)
+
+
+def is_library_function(function: Any) -> bool:
+    """Whether a library defines the function, and all that it wraps."""
+    namespace = getattr(function, "__globals__", None)
+    if namespace is None or is_users(namespace):
+        return False
+    return not hasattr(function, "__wrapped__") or is_library_function(function.__wrapped__)
 
 
 def current_line(frame: FrameType | None = None) -> str:

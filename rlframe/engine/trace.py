@@ -251,8 +251,8 @@ class Trace:
         used = {storage_of(each.tensor) for each in self.recorder.lasting}
         tensors = [
             each
-            for each in reads.tensors.values()
-            if each.layout == torch.strided and storage_of(each) in used
+            for key, each in reads.tensors.items()
+            if each.layout == torch.strided and (storage_of(each) in used or key in reads.users_tensors)
         ]
         with_gradients = [each for each in self.gradients.carried_over() if id(each) in reads.tensors]
         entries = [(each.owner, each.key) for each in slots if isinstance(each.owner, dict | list | type)]

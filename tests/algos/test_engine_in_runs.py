@@ -1,10 +1,13 @@
 """The fast engine as a run sees it: its threads, its falling back, and the presets that it covers."""
 
+import re
+
 import pytest
 from cases import CASES, INTERRUPTIBLE, SAC, TINY, WALK
-from comparing import differences, status
+from comparing import differences, only_run, status
 from processes import cli
 
+import rlframe
 from rlframe.config.compose import compose_job
 from rlframe.config.presets import options, presets_of
 from rlframe.envs.vec_wrappers import has_images
@@ -16,17 +19,17 @@ def test_falling_back_is_logged_and_recorded_and_survives_a_resume(train, interr
     overrides = [*CASES["leaves-the-engine"], INTERRUPTIBLE]
     calm = train(*overrides, out="calm")
     said = (
-        "From step 120, slower torch code stands in for the fast engine: frozen parameters are not covered."
+        r"From step 120, (updates run in torch, since toy_learners.py:\d+ branches on a tensor's value.*)\."
     )
-    assert "".join(capsys.readouterr()).count(said) == 1
+    ((step, reason),) = re.findall(said, "".join(capsys.readouterr()))
     interrupt(200, *overrides)
     resumed = train(*overrides)
-    assert status(resumed)["engine_fallbacks"] == {"frozen parameters are not covered": 120}
+    assert status(resumed)["engine_fallbacks"] == {reason: int(step)}
     assert status(resumed)["exact"] and not differences(resumed, calm)
 
 
 @pytest.mark.slow
-def test_weights_that_were_shared_keep_the_engine_out_after_a_resume(train, interrupt):
+def test_weights_that_move_into_shared_memory_resume_exactly(train, interrupt):
     overrides = [*CASES["ppo"], "+callbacks.mine._target_=toy_learners.SharesWeights", INTERRUPTIBLE]
     interrupt(200, *overrides)
     resumed = train(*overrides)
@@ -45,18 +48,54 @@ def test_wide_networks_take_the_cores_of_the_run_and_end_with_the_same_bits(trai
 
 
 @pytest.mark.slow
-def test_three_in_four_presets_without_images_run_fast():
-    is_fast = []
-    for algo in options("presets"):
+def test_the_presets_without_images_or_lstms_are_compiled():
+    for algo in set(options("presets")) - {"ars", "recurrent_ppo"}:
         for env_id in presets_of(algo).keys() - {"atari"}:
             small = ["env.n=1", "env.workers=0", "callbacks=[]", "total_timesteps=1000", "device=cpu"]
             with build(compose_job([f"algo={algo}", f"env.id={env_id}", *small]).settings) as run:
                 if not has_images(run.model.observation_space):
-                    is_fast.append(run.built.engine is not None)
-    assert sum(is_fast) / len(is_fast) >= 0.75
+                    assert run.built.engine.describe() == (["updates", "actions"], []), (algo, env_id)
 
 
 @pytest.mark.slow
-def test_with_numbas_jit_disabled_a_run_trains_on_sb3(tmp_path):
-    result = cli(*TINY, *SAC, *WALK, cwd=tmp_path, env={"NUMBA_DISABLE_JIT": "1"})
-    assert result.returncode == 0 and "sb3 (NUMBA_DISABLE_JIT is set)" in result.stdout, result.stderr
+def test_giving_up_on_a_function_survives_a_resume(train, interrupt):
+    overrides = [
+        *SAC,
+        *WALK,
+        "algo._target_=own_algorithms.ReadsAnArray",
+        "algo.replay_ratio=1",
+        INTERRUPTIBLE,
+    ]
+    interrupt(200, *overrides)
+    resumed = train(*overrides)
+    assert "ReadsAnArray.weights, which changes all the time" in next(
+        iter(status(resumed)["engine_fallbacks"])
+    )
+    assert status(resumed)["exact"] and not differences(resumed, train(*overrides, out="calm"))
+
+
+def test_the_summary_names_the_line_that_keeps_the_updates_in_torch_and_the_fix(train, capsys):
+    train(*SAC, *WALK, "algo._target_=own_algorithms.LogsAnItem", "total_timesteps=60")
+    assert re.search(
+        r"fast \(actions are compiled\)\n +Updates run in torch, since own_algorithms.py:\d+ turns a "
+        r"tensor into a Python number\. Keep the tensor",
+        capsys.readouterr().out,
+    )
+
+
+@pytest.mark.slow
+def test_a_damaged_cache_and_one_that_cannot_be_written_cost_only_time(tmp_path):
+    def weights(name, cache):
+        result = cli(
+            *TINY, *SAC, *WALK, f"output_dir={name}", cwd=tmp_path, env={"XDG_CACHE_HOME": str(cache)}
+        )
+        assert result.returncode == 0 and "in torch" not in result.stdout + result.stderr, result.stderr
+        return rlframe.load(only_run(tmp_path / name), "final").model.policy.parameters_to_vector().tolist()
+
+    expected = weights("first", tmp_path / "cache")
+    kernels = list((tmp_path / "cache").rglob("k*"))
+    assert len(kernels) > 20
+    for file in kernels:
+        file.write_bytes(file.read_bytes()[:-9])
+    (tmp_path / "file").touch()
+    assert weights("damaged", tmp_path / "cache") == weights("unwritable", tmp_path / "file") == expected

@@ -50,6 +50,7 @@ def one_thread():
     th.set_num_threads(threads)
 
 
+@pytest.mark.slow_after(9)
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 @pytest.mark.parametrize(("algo", "options"), OPTIONS)
 def test_learning_matches_sb3(algo, options):

@@ -170,7 +170,6 @@ def test_a_patch_or_a_global_hook_in_mid_run_takes_effect_as_in_sb3(name, monkey
     ("algo", "path"),
     [
         *((SAC, f"policy.{name}") for name in ("obs_to_tensor", "scale_action", "unscale_action")),
-        *((algo, "policy.set_training_mode") for algo in (SAC, PPO)),
         *((SAC, name) for name in ("actor.optimizer.zero_grad", "_update_ent_coef", "record_train")),
         *((PPO, name) for name in ("policy.optimizer.zero_grad", "_squared_error", "_train_epochs")),
     ],

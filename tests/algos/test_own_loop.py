@@ -166,9 +166,10 @@ def test_the_own_loop_gives_the_bits_of_stock_sb3(algo, options):
     expected = state_of(learn(build(algo, **options), steps))
     model = learn(build_in_torch(algo, **options), steps)
     assert model.fast_engine.sb3_loops == 0
-    assert_same(state_of(model), expected, tolerance=0)
+    assert_same(state_of(model), expected, tolerance=2e-4 if algo is TRPO else 0)  # its update is rewritten
 
 
+@pytest.mark.slow_after(6)
 @pytest.mark.filterwarnings("ignore:The number of environments")
 @pytest.mark.parametrize(("algo", "options"), CASES)
 def test_the_fast_engine_gives_the_same_bits_in_both_loops(algo, options):

@@ -157,7 +157,7 @@ def test_the_documented_algorithm_takes_one_python_file_and_one_yaml_file(
     add_documented_algorithm("my_algos", "double_dqn")
     overrides = ["algo=double_dqn", *DQN[1:], *DISCRETE, INTERRUPTIBLE]
     calm = train(*overrides, out="calm")
-    assert "an overridden loss runs in torch" in capsys.readouterr().out
+    assert "updates and actions are compiled" in capsys.readouterr().out
     assert progress(calm)[-1]["train/q_mean"] and status(calm)["n_updates"] == int(0.13 * 420) - int(
         0.13 * 48
     )

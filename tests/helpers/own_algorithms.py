@@ -439,3 +439,18 @@ class CountsDumps(sb3.SAC):
     def dump_logs(self):
         self.episodes = [*getattr(self, "episodes", []), self._episode_num]
         super().dump_logs()
+
+
+class ReadsAnArray(rlframe.algos.SAC):
+    def _on_step(self):
+        self.weights = np.full(1, 1 + self.num_timesteps / 1000)
+
+    def actor_loss(self, batch):
+        return super().actor_loss(batch) * float(getattr(self, "weights", [1])[0])
+
+
+class LogsAnItem(rlframe.algos.SAC):
+    def actor_loss(self, batch):
+        loss = super().actor_loss(batch)
+        self.record_train("mine", loss.item())
+        return loss

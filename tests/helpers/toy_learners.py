@@ -20,8 +20,15 @@ class TorchWalk(Walk):
         return torch.randn(self.size).double().numpy()
 
 
+def caps_while_frozen(layer):
+    return lambda _, inputs, out: out / 2 if not layer.weight.requires_grad and out.mean() > 0 else None
+
+
 class FreezeForAWhile(BaseCallback):
-    """Takes a run off the fast engine, and back onto it."""
+    """Also takes a run off the fast engine and back onto it, with a hook that branches on data."""
+
+    def _on_training_start(self):
+        self.model.critic.qf1.register_forward_hook(caps_while_frozen(self.model.critic.qf0[0]))
 
     def _on_step(self):
         if self.num_timesteps in (120, 300):

@@ -2,7 +2,7 @@
 
 .venv/bin/python scripts/benchmarks/empty_cache.py [JOBS]
 
-The jobs are forks of one process that has imported torch and numba, so that a hundred fit in memory.
+The jobs are forks of one process that has imported torch, so that a hundred fit in memory.
 """
 
 import hashlib
@@ -11,22 +11,22 @@ import os
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import torch
-from numba.core import event
 
 from rlframe.algos import SAC
+from rlframe.algos.fast import Engine
+from rlframe.engine import cache
 
 
 def job(_: int) -> tuple[str, bool]:
     """A digest of the trained weights, and whether anything had to be compiled."""
-    with event.install_recorder("numba:compile") as compilations:
-        from rlframe.algos.fast import accelerate
-
+    with mock.patch.object(cache, "_compile", wraps=cache._compile) as compile_kernel:
         model = new_model()
-        accelerate(model)
+        model.fast_engine = Engine(model)
         model.learn(150)
-    return hashlib.sha256(model.policy.parameters_to_vector()).hexdigest(), bool(compilations.buffer)
+    return hashlib.sha256(model.policy.parameters_to_vector()).hexdigest(), compile_kernel.called
 
 
 def new_model() -> SAC:
@@ -44,6 +44,6 @@ def at_once(jobs: int) -> set[str]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     new_model()  # torch imports much as it builds its first optimiser
-    with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         digests = at_once(int(sys.argv[1]) if sys.argv[1:] else 100) | at_once(1)
     print("All weights are identical." if len(digests) == 1 else "The weights DIFFER.")

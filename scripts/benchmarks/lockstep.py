@@ -17,6 +17,11 @@ from unittest import mock
 import psutil
 
 _ENDLESS = 10**7
+_KEYS = {
+    "DropoutCritics": "algo.policy",
+    "Encoder": "algo.policy_kwargs.features_extractor_class",
+    "SmoothActor": "algo._target_",
+}
 _connection: Connection
 
 
@@ -30,6 +35,8 @@ class Task:
     arguments: dict[str, Any] = field(default_factory=dict)
     """SB3's own, which every contender takes."""
     net_arch: list[int] | None = None
+    own: str | None = None
+    """A class in own_methods.py. SBX has its own DroQ, and stock SB3 trains without the extra loss."""
 
 
 class Contender:
@@ -109,6 +116,8 @@ def _train_rlframe(task: Task, engine: str, threads: int) -> None:
     overrides += [f"algo.{key}={value}" for key, value in task.arguments.items()]
     overrides += [f"algo.policy_kwargs.net_arch={task.net_arch or 'null'}", f"total_timesteps={_ENDLESS}"]
     overrides += [f"engine={engine}", f"threads={threads}", "device=cpu", "callbacks=[checkpoint]"]
+    if task.own:
+        overrides.append(f"{_KEYS[task.own]}=own_methods.{task.own}")
     with (
         tempfile.TemporaryDirectory() as folder,
         redirect_stdout(io.StringIO()),
@@ -139,9 +148,15 @@ def _train_bare(task: Task, name: str, threads: int) -> None:
     algorithm = getattr(
         importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[name]), task.algo.upper()
     )
-    policy_kwargs = {"net_arch": task.net_arch} if task.net_arch else {}
+    policy, policy_kwargs = "MlpPolicy", {"net_arch": task.net_arch} if task.net_arch else {}
+    if task.own == "DropoutCritics" and name == "sbx":
+        policy_kwargs |= {"layer_norm": True, "dropout_rate": 0.01}
+    elif task.own == "DropoutCritics":
+        policy = importlib.import_module("own_methods").DropoutCritics
+    elif task.own == "Encoder":
+        policy_kwargs["features_extractor_class"] = importlib.import_module("own_methods").Encoder
     env = make_vec_env(task.env_id, task.n_envs)
-    model = algorithm("MlpPolicy", env, seed=0, device="cpu", policy_kwargs=policy_kwargs, **task.arguments)
+    model = algorithm(policy, env, seed=0, device="cpu", policy_kwargs=policy_kwargs, **task.arguments)
     model.learn(_ENDLESS, TurnTaker())
 
 

@@ -30,6 +30,12 @@ TASKS = {
     "PPO, HalfCheetah, 8 envs": Task("ppo", "HalfCheetah-v5", 8, 2048, {"n_steps": 256}, [64, 64]),
     SMALL: Task("sac", "Pendulum-v1", 1, 200, {"batch_size": 100}, [64, 64]),
 }
+OWN = {"LayerNorm and dropout": "DropoutCritics", "an extractor": "Encoder", "an extra loss": "SmoothActor"}
+TASKS |= {
+    f"SAC, [{width},{width}], {what}": Task("sac", "Pendulum-v1", 1, window, {}, [width, width], own)
+    for width, window in ((64, 200), (256, 60))
+    for what, own in OWN.items()
+}
 # The passes through a network in an update. Gradients of inputs and of weights count as one each.
 PASSES = {"sac": {"actor": 4, "critic": 12}, "td3": {"actor": 2.5, "critic": 9}}
 
@@ -52,11 +58,12 @@ def flops_per_transition(task: Task) -> float:
 def compare(cpus: set[int], turns: int, only: str) -> None:
     names = ["rlframe-fast", "sb3", *filter(find_spec, ["sbx", "rltools"])]
     everyone = [Contender(name, cpus) for name in names]
-    print(f"\n{f'{len(cpus)} of the cores':<36}", *(f"{name:>13}" for name in names), "  ratios")
+    print(f"\n{f'{len(cpus)} of the cores':<40}", *(f"{name:>13}" for name in names), "  ratios")
     for title, task in TASKS.items():
         if only not in title:
             continue
-        contenders = everyone[:-1] if names[-1] == "rltools" and title != SMALL else everyone
+        can_run = {"sbx": task.own in (None, "DropoutCritics"), "rltools": title == SMALL}
+        contenders = [each for name, each in zip(names, everyone, strict=True) if can_run.get(name, True)]
         for contender in contenders:
             contender.begin(task)
         rounds = [[task.window / contender.turn()[0] for contender in contenders] for _ in range(turns)]
@@ -64,9 +71,9 @@ def compare(cpus: set[int], turns: int, only: str) -> None:
             contender.end()
         ours, *others = medians = [statistics.median(rates) for rates in zip(*rounds, strict=True)]
         ratios = [f"{ours / other:5.2f}x" for other in others]
-        if max(task.net_arch) >= 256:
+        if max(task.net_arch) >= 256 and not task.own:
             ratios.append(f"  {ours * flops_per_transition(task) / 1e9:.0f} GFLOP/s")
-        print(f"{title:<36}", *(f"{rate:13,.0f}" for rate in medians), " ", *ratios, flush=True)
+        print(f"{title:<40}", *(f"{rate:13,.0f}" for rate in medians), " ", *ratios, flush=True)
 
 
 if __name__ == "__main__":

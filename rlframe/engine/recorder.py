@@ -8,7 +8,7 @@ its value from that of its memory.
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from functools import reduce as fold
@@ -63,6 +63,7 @@ class Recorder(TorchDispatchMode):
         self._aliases: dict[tuple, Alias] = {}
         self._own_storages: set[int] = set()
         self._held: list[Any] = []  # so that no later tensor gets the same storage
+        self._computed: dict[Any, list[Any]] = {}
         self._validations: set[Value] = set()
         self._is_paused = False
 
@@ -227,25 +228,28 @@ class Recorder(TorchDispatchMode):
 
     def _compute(self, func: Any, name: str, real: Any, traced: Any, fresh: list, written: list) -> list[Any]:
         """The values of the new tensors, and then of those that the operation has written to."""
-        (operands, options), tensors = traced, fresh + written
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._draw(func, name, real, fresh, written)
-        has_empty = name not in ("cat", "native_batch_norm_backward") and any(
-            0 in t.shape for t in _tensors(real)
-        )
-        if name in OPERATIONS and not has_empty:
-            try:
-                values = OPERATIONS[name](*operands, **options)
-            except NotImplementedError:
-                return self._in_torch(func, real, fresh, written)
-            if is_valid := index_is_valid(name, operands):
-                self.checks.append((is_valid, f"An index at {current_line()} is out of range."))
-            if name == "_is_all_true":  # only torch.distributions calls it, to validate its arguments
-                self._validations.add(values)
-            return list(values[: len(tensors)]) if isinstance(values, tuple | list) else [values]
+        takes_empty = name in ("cat", "native_batch_norm_backward")
+        if name in OPERATIONS and (takes_empty or all(each.numel() for each in _tensors(real))):
+            with suppress(NotImplementedError):
+                # A network that is called twice on one input runs once.
+                key = (func, _hashable(traced), *(getattr(each, "dtype", None) for each in fresh + written))
+                if key not in self._computed:
+                    self._computed[key] = self._in_primitives(name, *traced, fresh + written)
+                return self._computed[key]
         if len(fresh) == 1 and not _tensors(real):  # such as arange, which gives the same each time
             return [graph.from_tensor(fresh[0].clone())]
         return self._in_torch(func, real, fresh, written)
+
+    def _in_primitives(self, name: str, operands: list, options: dict, results: list) -> list[Any]:
+        values = OPERATIONS[name](*operands, **options)
+        if is_valid := index_is_valid(name, operands):
+            self.checks.append((is_valid, f"An index at {current_line()} is out of range."))
+        if name == "_is_all_true":  # only torch.distributions calls it, to validate its arguments
+            self._validations.add(values)
+        pairs = zip(values if isinstance(values, tuple | list) else [values], results, strict=False)
+        return [None if tensor is None else _fitted(value, tensor) for value, tensor in pairs]
 
     def _in_torch(
         self, func: Any, real: Any, fresh: list, written: list, *, is_random: bool = False
@@ -430,6 +434,13 @@ def _mapped(function: Callable[[Tensor], Any], nested: Any) -> Any:
     if isinstance(nested, dict):
         return {key: _mapped(function, each) for key, each in nested.items()}
     return [_mapped(function, each) for each in nested] if isinstance(nested, list | tuple) else nested
+
+
+def _hashable(nested: Any) -> Any:
+    """With the types of numbers, since 1 equals 1.0 and gives another result."""
+    if isinstance(nested, list | tuple | dict):
+        return tuple(map(_hashable, nested.items() if isinstance(nested, dict) else nested))
+    return type(nested), nested
 
 
 def _tensors(nested: Any) -> list[Tensor]:

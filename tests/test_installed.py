@@ -91,6 +91,19 @@ def test_the_tutorial_runs_as_written(wheel_python, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_page_on_a_method_of_ones_own_runs_with_a_smaller_budget(wheel_python, tmp_path):
+    text = re.sub(r"```console.*?```", "", (ROOT / "docs/your-method.md").read_text(), flags=re.DOTALL)
+    write(
+        tmp_path / "page.md",
+        text.replace("env=cartpole", "env=cartpole total_timesteps=1500").replace("0,1,2", "0"),
+    )
+    output = follow(tmp_path / "page.md", wheel_python, tmp_path)
+    assert output.count("fast (updates and actions are compiled)") >= 2 and "a resume was exact" in output
+    assert "1 to run, 1 already finished" in output and len(list(tmp_path.glob("outputs/*/*/*/final"))) == 3
+    assert "alpha=0" in output and (tmp_path / "report/curves.png").exists()
+
+
+@pytest.mark.slow
 def test_the_example_project_runs_as_its_readme_says(wheel_python, tmp_path):
     project = shutil.copytree(EXAMPLE, tmp_path / "project", ignore=shutil.ignore_patterns("outputs"))
     output = follow(project / "README.md", wheel_python, project)

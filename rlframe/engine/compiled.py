@@ -34,7 +34,7 @@ class Compiler:
     team: Team
     knowledge: Knowledge = field(default_factory=Knowledge)
     on_fallback: Callable[[str, str], None] = lambda name, reason: None
-    """Told why a function runs in torch, at the first call for which it does."""
+    """Told why, when a function runs in torch."""
     given_up: dict[str, str] = field(default_factory=dict)
     """The functions that stay in torch for good, with the reasons. An exact resume has to restore this."""
 
@@ -76,7 +76,10 @@ class Compiled:
         else:
             variant = None if self._name in self._compiler.given_up else self._new_variant(args, variants)
         if variant is None or variant.program is None:
-            return self._in_torch(_rebuilt(args, map(_for_torch, leaves)))
+            results = self._in_torch(_rebuilt(args, map(_for_torch, leaves)))
+            if variant and variant.reason:  # only now, since an error of the user's would have come first
+                self._compiler.on_fallback(self._name, variant.reason)
+            return results
         if variant.calls_outside:
             guarded.clear()
         return variant.run(leaves)
@@ -115,8 +118,6 @@ class Compiled:
             variant.guard = variant.trace.guard()
         variant.reason = variant.trace.reason or variant.compile(self._compiler.team, self._leaves)
         variant.forget_trace()
-        if variant.reason and not variant.has_raised:
-            self._compiler.on_fallback(self._name, variant.reason)
         variants[:] = [variant, *(each for each in variants if not each.is_superseded)][:_MOST_VARIANTS]
         return variant
 
@@ -168,7 +169,7 @@ class _Variant:
         self.guard: Any = None
         self.program: Program | None = None
         self.reason: str | None = None
-        self.has_raised, self.is_superseded = trace.has_raised, False
+        self.is_superseded = False
         self.calls_outside = bool(trace.gradients.in_torch)
         self.written = {each.data_ptr() for each in trace.homes}
         self._after_call = trace.gradients.after_call

@@ -1,6 +1,7 @@
 """The fast engine as a model uses it: its updates and its choice of actions, compiled by `rlframe.engine`."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,8 @@ from rlframe.algos.batches import example_observations
 from rlframe.algos.collecting.choice import is_stock
 from rlframe.algos.patches import GLOBAL_MODULE_HOOKS, is_library_code
 from rlframe.algos.updates import GradientUpdates
-from rlframe.engine.compiled import Compiled, Compiler
+from rlframe.engine.compiled import Compiled, Compiler, Record
+from rlframe.engine.context import current_trace
 from rlframe.engine.threads import Team
 
 # SB3's distributions keep the tensors of their latest pass in these attributes, and set them before each use.
@@ -47,7 +49,9 @@ class Engine:
     def __init__(self, model: Any, threads: int = 1) -> None:
         self.model, self.threads = model, threads
         self.on_fallback: Callable[[str], None] = lambda reason: None
-        self._compiler = Compiler(Team(threads), on_fallback=self._report)
+        self.on_doubt: Callable[[str], None] = lambda reason: None
+        """Told why a resumed run may no longer be exact."""
+        self._compiler = Compiler(Team(threads), on_fallback=self._report, on_doubt=self._doubt)
         self._compiler.knowledge.is_scratch = self._is_scratch
         self._functions: dict[str, Compiled] = {}
         self._temporaries: list[TemporaryMethod] = []
@@ -57,11 +61,12 @@ class Engine:
         """A copy of the model must not get addresses in the memory of the original."""
         return type(self), (None, self.threads), {"model": self.model}
 
-    def state_dict(self) -> dict[str, str]:
-        return dict(self._compiler.given_up)
+    def state_dict(self) -> dict[str, Any]:
+        return {name: asdict(record) for name, record in self._compiler.records.items()}
 
-    def load_state_dict(self, state: dict[str, str]) -> None:
-        self._compiler.given_up = dict(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._compiler.records = {name: Record(**values) for name, values in state.items()}
+        self._functions.clear()
 
     def function(self, name: str) -> Compiled:
         """The compiled form of a method of the model, or of one of the policy's in `_ACTING`."""
@@ -76,14 +81,28 @@ class Engine:
         return self._functions[name]
 
     def _update(self, name: str, *args: Any) -> dict[str, Any]:
-        self.model.policy.set_training_mode(True)
-        return getattr(self.model, name)(*args) or {}
+        """Setting a policy's mode takes as long as a small update, so `train` may have left it to this."""
+        model, trace = self.model, current_trace.get()
+        if model._owes_training_mode:
+            model.policy.set_training_mode(True)
+            model._owes_training_mode = trace is not None
+        if not (trace and model._owes_training_mode):
+            return getattr(model, name)(*args) or {}
+        modes = [each.training for each in model.policy.modules()]
+        results = getattr(model, name)(*args) or {}
+        line = trace.reads.users_line_naming("eval", "train", "set_training_mode")
+        if line and modes != [each.training for each in model.policy.modules()]:
+            trace.reads.refuse(f"{line} leaves a network in another mode. Set the mode back")
+        return results
 
     def _is_scratch(self, holder: Any, name: Any) -> bool:
-        """Compiled calls leave the policy's mode as it is, since each traced call begins by setting it."""
-        if name == "training":
-            return any(holder is each for each in self.model.policy.modules())
+        if name == "training":  # compiled code leaves the mode as it is, if its trace began by setting it
+            sets_mode = self.model._owes_training_mode if th.is_grad_enabled() else self.model.off_policy
+            return sets_mode and any(holder is each for each in self.model.policy.modules())
         return isinstance(holder, Distribution) and name in _OF_LATEST_PASS
+
+    def _doubt(self, name: str, reason: str) -> None:
+        self.on_doubt(f"the fast engine gave way to torch soon after the resume, since {reason}")
 
     def _report(self, name: str, reason: str) -> None:
         self.on_fallback(f"{'actions' if name in _ACTING else 'updates'} run in torch, since {reason}")
@@ -110,7 +129,11 @@ class Engine:
             if not call:
                 compiled.append("the calls of call_compiled")
                 continue
-            reason, apart = self.function(call[0]).preview(*call[1:])
+            model._owes_training_mode = True
+            try:
+                reason, apart = self.function(call[0]).preview(*call[1:])
+            finally:
+                del model._owes_training_mode
             if reason:
                 in_torch.append(f"{what} run in torch, since {reason}")
             else:

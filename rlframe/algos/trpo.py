@@ -41,7 +41,7 @@ class TRPO(OnPolicy, sb3_contrib.TRPO):
         actor, objective, step = start["actor"], start["objective"], th.from_numpy(start["step"])
         divergence, has_improved = 0.0, False
         for _ in range(self.line_search_max_iter):
-            trial = self.call_compiled("_try_step", batch, actor, step)
+            trial = self.call_compiled("_try_step", batch, actor, step, start["old"])
             if has_improved := trial["divergence"] < self.target_kl and trial["objective"] > objective:
                 self._move_actor(actor, step)
                 objective, divergence = trial["objective"], trial["divergence"]
@@ -60,7 +60,9 @@ class TRPO(OnPolicy, sb3_contrib.TRPO):
 
     def _natural_gradient(self, batch: Any) -> dict[str, Any]:
         """The step that would give a divergence of `target_kl`, if the divergence were quadratic."""
-        old, new = self._frozen_distribution(batch), self.policy.get_distribution(batch.observations)
+        with th.no_grad():
+            old = copy.copy(self.policy.get_distribution(batch.observations))
+        new, tensors_of_old = self.policy.get_distribution(batch.observations), _tensors_of(old)
         objective, divergence = self._objective(batch, new), kl_divergence(new, old).mean()
         named = {name: each for name, each in self.policy.named_parameters() if "value" not in name}
         slopes = th.autograd.grad(divergence, list(named.values()), create_graph=True, allow_unused=True)
@@ -77,21 +79,24 @@ class TRPO(OnPolicy, sb3_contrib.TRPO):
 
         direction = _conjugate_gradient(curvature, gradient(objective), self.cg_max_steps)
         length = th.sqrt(2 * self.target_kl / direction.dot(curvature(direction)))
-        return {"objective": objective, "step": length * direction, "actor": tuple(actor)}
+        return {
+            "objective": objective,
+            "step": length * direction,
+            "actor": tuple(actor),
+            "old": tensors_of_old,
+        }
 
     @th.no_grad()
-    def _try_step(self, batch: Any, actor: tuple[str, ...], step: th.Tensor) -> dict[str, Any]:
-        old = self._frozen_distribution(batch)
+    def _try_step(
+        self, batch: Any, actor: tuple[str, ...], step: th.Tensor, tensors_of_old: list
+    ) -> dict[str, Any]:
         originals = self._move_actor(actor, step)
         new = self.policy.get_distribution(batch.observations)
+        old = _with_tensors(new, tensors_of_old)
         results = {"objective": self._objective(batch, new), "divergence": kl_divergence(new, old).mean()}
         for name, original in zip(actor, originals, strict=True):
             self.policy.get_parameter(name).copy_(original)
         return results
-
-    @th.no_grad()
-    def _frozen_distribution(self, batch: Any) -> Any:
-        return copy.copy(self.policy.get_distribution(batch.observations))
 
     @th.no_grad()
     def _move_actor(self, actor: tuple[str, ...], step: th.Tensor) -> list[th.Tensor]:
@@ -127,6 +132,25 @@ def _conjugate_gradient(times: Callable[[th.Tensor], th.Tensor], wanted: th.Tens
         earlier_error, error = error, residual.dot(residual)
         direction = residual + th.where(is_solved, 0, error / earlier_error) * direction
     return x
+
+
+def _tensors_of(distribution: Any) -> list[dict[str, th.Tensor]]:
+    """One of SB3's distributions holds one of torch's, or a list of them for MultiDiscrete actions."""
+    parts = (
+        distribution.distribution
+        if isinstance(distribution.distribution, list)
+        else [distribution.distribution]
+    )
+    return [{name: value for name, value in vars(each).items() if th.is_tensor(value)} for each in parts]
+
+
+def _with_tensors(distribution: Any, tensors: list[dict[str, th.Tensor]]) -> Any:
+    twin, is_list = copy.copy(distribution), isinstance(distribution.distribution, list)
+    parts = [copy.copy(each) for each in (twin.distribution if is_list else [twin.distribution])]
+    for part, own in zip(parts, tensors, strict=True):
+        vars(part).update(own)
+    twin.distribution = parts if is_list else parts[0]
+    return twin
 
 
 def _flat(tensors: Any) -> th.Tensor:

@@ -34,6 +34,7 @@ class GradientUpdates(Algorithm):
     """A mixin for algorithms that learn by minimising losses."""
 
     _recorded: dict[str, list[float]] | None = None
+    _owes_training_mode = False
 
     def minimize(
         self, loss: th.Tensor, optimizer: th.optim.Optimizer, max_grad_norm: float | None = None
@@ -58,7 +59,7 @@ class GradientUpdates(Algorithm):
         """Calls the method `name`, as compiled code if the model has the fast engine.
 
         The method returns None or a dict, whose tensors come back as arrays, or as numbers if they have no
-        axes. It is traced with the policy in training mode.
+        axes.
         """
         return self._run_update(name, args, is_repeat=False)
 
@@ -92,13 +93,16 @@ class GradientUpdates(Algorithm):
 
     def _begin_training(self) -> None:
         """Compiled updates set the policy's mode in their traces. An override of `train` may rely on it."""
-        if not (self.fast_engine and is_stock(self, "train", "train_on_rollout")):
+        if self.fast_engine and is_stock(self, "train", "train_on_rollout"):
+            self._owes_training_mode = True
+        else:
             self.policy.set_training_mode(True)
         self._update_learning_rate(self._scheduled_optimizers())
         self._recorded = defaultdict(list)
 
     def _end_training(self) -> None:
         record = self.logger.record
+        vars(self).pop("_owes_training_mode", None)
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in vars(self).pop("_recorded", {}).items():
             record(f"train/{name}", np.mean(values) if len(values) > 1 else np.float64(values[0]))

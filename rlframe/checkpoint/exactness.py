@@ -74,7 +74,7 @@ class Exactness:
         """`problems` are known losses. `unproven` are doubts that matching digests would settle."""
         self.verified = verified
         if problems:
-            self._mark_inexact(problems + unproven)
+            self.mark_inexact(problems + unproven)
         else:
             self.digests.expect(verified)
             self._unproven = [*unproven, UNPROVEN_ON_A_GPU] if is_on_gpu else unproven
@@ -82,17 +82,17 @@ class Exactness:
     def check_digests(self) -> None:
         """Call it at every boundary. It settles the doubts about a resume, one way or the other."""
         if problem := self.digests.check_or_record():
-            self._mark_inexact([*self._unproven, problem])
+            self.mark_inexact([*self._unproven, problem])
             self._unproven = []
         elif self._unproven and not self.digests.has_more_to_match:
             if not self.digests.has_matched_an_update:
-                self._mark_inexact(self._unproven)
+                self.mark_inexact(self._unproven)
             self._unproven = []
 
     def add_reasons(self, reasons: list[str]) -> None:
         self.inexact_reasons += [reason for reason in reasons if reason not in self.inexact_reasons]
 
-    def _mark_inexact(self, reasons: list[str]) -> None:
+    def mark_inexact(self, reasons: list[str]) -> None:
         log.warning(f"This resume is not exact: {'; '.join(reasons)}.")
         self.add_reasons(reasons)
 

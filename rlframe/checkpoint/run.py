@@ -68,6 +68,7 @@ class Run(Parts):
         self.pool.on_episode = self.history.add_episode
         if self.built.engine:
             self.built.engine.on_fallback = self._note_fallback
+            self.built.engine.on_doubt = lambda reason: self.exactness.mark_inexact([reason])
 
     def note_unsaved(self, what: str, fix: str) -> None:
         """Records state that no checkpoint can hold, and warns of it once."""

@@ -3,7 +3,7 @@
 | File | Job |
 |---|---|
 | `compiled` | chooses between a function's traces and torch, and checks new code against autograd |
-| `trace` | one dry run: `recorder` and `gradients` follow tensors, `reads` and `symbols` Python's values |
+| `trace` | one dry run: `recorder` and `gradients` follow tensors, `reads`, `slots` and `symbols` the rest |
 | `graph`, `operations`, `optimizers` | the primitives, and torch's operations and steps written in them |
 | `lower`, `steps` | fusing the graph into steps, each with a kernel |
 | `kernels`, `elementwise`, `ir` | the kernels' code |

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,20 +12,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlframe.engine import graph
-from rlframe.engine.context import for_python
+from rlframe.engine.context import for_python, mapped
 from rlframe.engine.lower import lower
 from rlframe.engine.program import Program
-from rlframe.engine.reads import has_content
 from rlframe.engine.symbols import NUMBERS, Symbol
 from rlframe.engine.threads import Team
 from rlframe.engine.trace import Knowledge, Trace, is_tuple_of_numbers
 
 log = logging.getLogger(__name__)
 
-_MOST_VARIANTS = 16
+_MOST_VARIANTS, _MOST_RETRACES = 16, 8
 _CALLS_PER_TRACE = 100  # a trace takes about as long as this many calls in torch
 _TOLERANCE = 0.05  # a wrong kernel is off by more; a ReLU or a maximum that rounding has flipped, by less
+
+
+@dataclass
+class Record:
+    """How often a function has had to be traced again. An exact resume has to restore this."""
+
+    debt: int = 0
+    """Grows with each such trace, and shrinks with each call."""
+    is_changing: bool = False
+    """Whether the last call needed one."""
+    given_up: str | None = None
+    """Why the function stays in torch for good."""
 
 
 @dataclass
@@ -35,8 +46,9 @@ class Compiler:
     knowledge: Knowledge = field(default_factory=Knowledge)
     on_fallback: Callable[[str, str], None] = lambda name, reason: None
     """Told why, when a function runs in torch."""
-    given_up: dict[str, str] = field(default_factory=dict)
-    """The functions that stay in torch for good, with the reasons. An exact resume has to restore this."""
+    on_doubt: Callable[[str, str], None] = lambda name, reason: None
+    """Told if a function goes to torch for good so soon after a resume that the resume may have timed it."""
+    records: dict[str, Record] = field(default_factory=dict)
 
 
 class Compiled:
@@ -54,35 +66,44 @@ class Compiled:
         self._variants: dict[Any, list[_Variant]] = {}
         self._leaves: list[Any] = []
         self._guarded: set[_Variant] = set()
-        self._debt = 0
+        self._record: Record | None = None
+        self._is_debt_in_doubt = False
 
     def __call__(self, *args: Any, is_repeat: bool = False) -> dict[Any, Any]:
         """`is_repeat` promises that no code of a user's has run since the last call."""
-        leaves, guarded = self._leaves, self._guarded
+        leaves, guarded, record = self._leaves, self._guarded, self._record or self._take_record()
         leaves.clear()
         try:
-            variants = self._variants.setdefault(_flatten(args, leaves), [])
+            signature = _flatten(args, leaves)
         except _NotData as error:
             self._compiler.on_fallback(self._name, str(error))
             return self._in_torch(args)
         if not is_repeat:
             guarded.clear()
-        self._debt -= self._debt > 0
         variant: _Variant | None
-        for variant in variants:
+        for variant in self._variants.get(signature, ()):
             if variant.tape.holds() and (variant in guarded or variant.guard.holds()):
                 guarded.add(variant)
+                record.debt, record.is_changing = record.debt and record.debt - 1, False
+                self._is_debt_in_doubt &= record.debt > 0
                 break
         else:
-            variant = None if self._name in self._compiler.given_up else self._new_variant(args, variants)
+            variant = None if record.given_up else self._new_variant(args, signature, record)
         if variant is None or variant.program is None:
-            results = self._in_torch(_rebuilt(args, map(_for_torch, leaves)))
+            results = self._in_torch(mapped(_for_torch, args))
             if variant and variant.reason:  # only now, since an error of the user's would have come first
                 self._compiler.on_fallback(self._name, variant.reason)
             return results
         if variant.calls_outside:
             guarded.clear()
         return variant.run(leaves)
+
+    def _take_record(self) -> Record:
+        """After a resume, the first call cannot tell whether it would have needed a new trace."""
+        earlier = self._compiler.records.get(self._name)
+        self._is_debt_in_doubt = earlier is not None and not earlier.is_changing
+        self._record = self._compiler.records.setdefault(self._name, Record())
+        return self._record
 
     def _in_torch(self, args: tuple) -> dict[Any, Any]:
         self._guarded.clear()
@@ -101,16 +122,25 @@ class Compiled:
         trace.release()
         return verdict
 
-    def _new_variant(self, args: tuple, variants: "list[_Variant]") -> "_Variant | None":
-        changes = [change for each in variants[:2] for change in self._learn_from(each)]
-        self._debt += _CALLS_PER_TRACE
-        if self._debt > _MOST_VARIANTS * _CALLS_PER_TRACE:
-            cause = changes[0] if changes else "something that it reads changes all the time"
-            reason = "its batches keep changing their shape. Pad them to one size"
-            if variants:
-                reason = variants[0].reason or f"{cause}. Keep it in a tensor that you change in place"
-            self._compiler.given_up[self._name] = reason
-            self._compiler.on_fallback(self._name, reason)
+    def _new_variant(self, args: tuple, signature: Any, record: Record) -> "_Variant | None":
+        """The first trace for a shape or a branch is no sign that something keeps changing."""
+        variants = self._variants.setdefault(signature, [])
+        alike = [each for each in variants if each.takes_same_branches()][:2]
+        changes = [change for each in alike for change in self._learn_from(each)]
+        has_many_shapes = len(self._variants) > _MOST_VARIANTS and not variants
+        is_replaced = any(not each.is_superseded for each in alike) or len(variants) == _MOST_VARIANTS
+        record.is_changing = is_replaced or has_many_shapes or (record.is_changing and not alike)
+        record.debt += _CALLS_PER_TRACE * record.is_changing
+        if record.debt > _MOST_RETRACES * _CALLS_PER_TRACE:
+            reason = changes[0] if changes else "a tensor that it reads keeps moving. Change it with copy_"
+            if has_many_shapes:
+                reason = "its batches keep changing their shape. Pad them to one size"
+            record.given_up = (variants and variants[0].reason) or reason
+            self._compiler.on_fallback(self._name, record.given_up)
+            if self._is_debt_in_doubt and any(
+                each.program for own in self._variants.values() for each in own
+            ):
+                self._compiler.on_doubt(self._name, record.given_up)
             self._variants.clear()
             return None
         variant = _Variant(*self._trace(args))
@@ -123,41 +153,48 @@ class Compiled:
 
     def _learn_from(self, variant: "_Variant") -> list[str]:
         """Makes inputs of the numbers and tensors that have changed, and describes the other changes."""
-        changed = [slot for container, copy, slot in variant.contents if not has_content(container, copy)]
+        changed = [each.slot for each in variant.contents if each.slot and not each.holds()]
         for slot in variant.slots:
-            if (now := slot.get()) is slot.value:
+            if slot.holds():
                 continue
+            now = slot.get()
             is_tensor = type(now) is type(slot.value) is Tensor and now.shape == slot.value.shape
             is_number = type(now) in NUMBERS and type(slot.value) in NUMBERS
-            # A tensor that is written to must stay itself, and torch's count of hooks is only for the guard.
             is_read_only = is_tensor and slot.value.data_ptr() not in variant.written
-            if (is_number and slot.key != "next_id") or is_read_only or is_tuple_of_numbers(now):
+            if is_number or is_read_only or is_tuple_of_numbers(now):
                 self._compiler.knowledge.expect_changes(slot.owner, slot.key)
                 variant.is_superseded = True
             else:
                 changed.append(slot)
-        others = ["{} reads {}, which changes all the time".format(*slot.describe()) for slot in changed]
+        fix = "Keep it as a number, or as a tensor that you change in place"
+        others = [
+            "{} reads {}, which changes all the time. {}".format(*each.describe(), fix) for each in changed
+        ]
         for compute, expected, line in variant.tape.conditions:
             if line and not isinstance(expected, bool | np.bool_) and _differs(compute, expected):
-                others.insert(0, f"{line} needs the exact value of a number that changes all the time")
+                others.insert(
+                    0, f"{line} cannot take a number that changes all the time. Change it less often"
+                )
         return others
 
     def _trace(self, args: tuple) -> tuple[Trace, list[tuple[int, np.ndarray]]]:
         """Code that fails with symbols in place of its numbers gets a second try with plain ones."""
         for gives_users_symbols in (True, False):
             trace = Trace(self._compiler.knowledge, gives_users_symbols=gives_users_symbols)
+            arguments, staged = [], []
+
             examples: list[Any] = []
-            staged = []
             for at, leaf in enumerate(self._leaves):
                 if type(leaf) in NUMBERS:
                     symbol = trace.tape.symbol(partial(self._leaves.__getitem__, at), leaf)
                     examples.append(symbol if gives_users_symbols else symbol.fixed())
-                    continue
-                examples.append(_for_torch(leaf).detach().clone(memory_format=torch.contiguous_format))
-                staged.append((at, (stage := examples[-1].clone()).numpy()))
-                trace.recorder.define(examples[-1], _by_sample(graph.from_tensor(stage)))
+                else:
+                    tensor = _for_torch(leaf).detach().clone(memory_format=torch.contiguous_format)
+                    examples.append(tensor)
+                    arguments.append((tensor, stage := tensor.clone()))
+                    staged.append((at, stage.numpy()))
             with torch.set_grad_enabled(self._with_gradients):
-                trace.run(self._function, _rebuilt(args, iter(examples)))
+                trace.run(self._function, _rebuilt(args, iter(examples)), arguments)
             if not trace.has_raised:
                 break
         return trace, staged
@@ -172,9 +209,14 @@ class _Variant:
         self.is_superseded = False
         self.calls_outside = bool(trace.gradients.in_torch)
         self.written = {each.data_ptr() for each in trace.homes}
+        self._written_arguments = [(at, stage) for at, stage in staged if stage.ctypes.data in self.written]
         self._after_call = trace.gradients.after_call
         self._passed, self._errors = trace.passed.numpy(), [error for _, error in trace.recorder.checks]
         self._readers = {key: _reader(each) for key, each in trace.results.items()}
+
+    def takes_same_branches(self) -> bool:
+        branches = (each for each in self.tape.conditions if isinstance(each[1], bool | np.bool_))
+        return not any(_differs(compute, expected) for compute, expected, _ in branches)
 
     def forget_trace(self) -> None:
         self.slots, self.contents = self.trace.slots, self.trace.contents
@@ -223,6 +265,9 @@ class _Variant:
         self.program.run()
         for call in self._after_call:
             call()
+        for at, stage in self._written_arguments:
+            if type(leaves[at]) is Tensor:
+                leaves[at].copy_(torch.from_numpy(stage))
         if b"\0" in self._passed.tobytes():
             raise ValueError(self._errors[self._passed.argmin()])
         return {key: read() for key, read in self._readers.items()}
@@ -244,11 +289,6 @@ def _are_close(pairs: list[tuple[Tensor, Tensor]]) -> bool:
     )
 
 
-def _by_sample(value: graph.Value) -> graph.Value:
-    is_batch = len(value.shape) > 1 and value.shape[0] >= 4 and value.count() > value.shape[0]
-    return graph.Value("batch", [value], value.shape, value.dtype) if is_batch else value
-
-
 def _differs(compute: Callable[[], Any], expected: Any) -> bool:
     try:
         return bool(compute() != expected)
@@ -266,7 +306,7 @@ def _flatten(nested: Any, leaves: list[Any]) -> Any:
     if kind is np.ndarray or (kind is Tensor and not nested.requires_grad):
         leaves.append(nested)
         return nested.shape, nested.dtype
-    if isinstance(nested, tuple):
+    if isinstance(nested, tuple | list):
         return kind, *[_flatten(each, leaves) for each in nested]
     if isinstance(nested, dict):
         return dict, *[(key, _flatten(each, leaves)) for key, each in nested.items()]
@@ -278,12 +318,8 @@ def _flatten(nested: Any, leaves: list[Any]) -> Any:
     raise _NotData(f"its argument holds a {kind.__name__}. Give it tensors, in named tuples or dicts")
 
 
-def _rebuilt(nested: Any, leaves: Any) -> Any:
-    if isinstance(nested, tuple):
-        return getattr(type(nested), "_make", tuple)([_rebuilt(each, leaves) for each in nested])
-    if isinstance(nested, dict):
-        return {key: _rebuilt(each, leaves) for key, each in nested.items()}
-    return next(leaves) if type(nested) in (np.ndarray, Tensor, *NUMBERS) else nested
+def _rebuilt(nested: Any, leaves: Iterator[Any]) -> Any:
+    return mapped(lambda each: next(leaves) if type(each) in (np.ndarray, Tensor, *NUMBERS) else each, nested)
 
 
 def _for_torch(leaf: Any) -> Any:
@@ -295,4 +331,6 @@ def _reader(result: Any) -> Callable[[], Any]:
         return result.compute
     if isinstance(result, Tensor):
         return result.numpy().copy if result.dim() else result.numpy().item
+    if isinstance(result, tuple | list | dict):
+        return partial(mapped, operator.call, mapped(_reader, result))
     return lambda: result

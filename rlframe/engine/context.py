@@ -28,12 +28,18 @@ def unless(condition: Tensor, action: Callable[[], Any]) -> None:
         action()
 
 
-def for_python(result: Any) -> Any:
+def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    """Applies the function to all that is not a tuple, a list or a dict."""
+    if isinstance(nested, dict):
+        return {key: mapped(function, each) for key, each in nested.items()}
+    if isinstance(nested, tuple | list):
+        kind = list if isinstance(nested, list) else getattr(type(nested), "_make", tuple)
+        return kind([mapped(function, each) for each in nested])
+    return function(nested)
+
+
+def for_python(results: Any) -> Any:
     """As a compiled function returns it, a tensor is an array, or a number if it has no axes."""
-    return (
-        result
-        if not isinstance(result, Tensor)
-        else result.numpy(force=True)
-        if result.dim()
-        else result.item()
-    )
+    if isinstance(results, Tensor):
+        return results.numpy(force=True).copy() if results.dim() else results.item()
+    return mapped(for_python, results) if isinstance(results, tuple | list | dict) else results

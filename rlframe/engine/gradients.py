@@ -1,7 +1,8 @@
 """What a trace does with `zero_grad`, `step` and the parameters' `grad`.
 
-After a compiled call, `grad` holds what it would in torch. The exception is a parameter whose optimiser
-clears it before each step: it keeps the gradient of that step, and not what later backward passes add.
+After a compiled call, `grad` holds what it would in torch, with one exception. If the traced code never
+names `grad`, a parameter keeps the gradient of its optimiser's step, without what later backward passes
+add. That spares SAC the gradients of the actor's loss for the critics' weights.
 """
 
 from collections.abc import Callable, MutableMapping
@@ -14,17 +15,19 @@ from torch.optim import Optimizer
 
 from rlframe.engine import graph, optimizers
 from rlframe.engine.graph import Value
+from rlframe.engine.reads import Reads
 from rlframe.engine.recorder import Recorder
 from rlframe.engine.refusals import is_library_function
 from rlframe.engine.symbols import Symbol
 
 
 class Gradients:
-    def __init__(self, recorder: Recorder, buffers: MutableMapping[Tensor, Tensor]) -> None:
+    def __init__(self, recorder: Recorder, reads: Reads, buffers: MutableMapping[Tensor, Tensor]) -> None:
         """`buffers` has the tensor that each parameter gets as its `grad`, the same for all traces."""
-        self._recorder, self._buffers = recorder, buffers
+        self._recorder, self._reads, self._buffers = recorder, reads, buffers
         self._before: dict[Tensor, Tensor | None] = {}
         self._cleared: set[Tensor] = set()
+        """The parameters whose earlier `grad` was cleared before anything could read it."""
         self._at_step: dict[Tensor, tuple[Value, Tensor]] = {}
         self.rates: list[np.ndarray] = []
         self.new_states: list[tuple[Optimizer, Tensor, dict[str, Any]]] = []
@@ -43,7 +46,8 @@ class Gradients:
             for parameter in parameters:
                 self.note(parameter)
             if set_to_none and is_library_function(method):
-                self._cleared.update(each for each in parameters if each not in self._at_step)
+                if not self._reads.has_named_grad:
+                    self._cleared.update(each for each in parameters if each not in self._at_step)
                 for parameter in parameters:
                     parameter.grad = None
                 return
@@ -124,12 +128,12 @@ class Gradients:
             buffer = self._buffers[parameter] = torch.zeros(parameter.shape, dtype=parameter.dtype)
         return buffer
 
-    def finish(self, is_old: Callable[[Tensor], bool]) -> list[tuple[Tensor, Value, Tensor]]:
+    def finish(self) -> list[tuple[Tensor, Value, Tensor]]:
         """Returns each gradient's buffer, its value, and what autograd computed for it."""
         found = []
         assigned: list[tuple[Tensor, Tensor | None]] = []
         for parameter, before in self._before.items():
-            if not is_old(parameter):
+            if id(parameter) not in self._reads.tensors:
                 continue
             if parameter in self._cleared and before is not None:
                 self._recorder.alias_of(before).memory.is_written = False
@@ -137,6 +141,7 @@ class Gradients:
                 assigned += [(parameter, None)] if before is not None or parameter in self._cleared else []
             elif gradient is not before:
                 is_stepped = parameter in self._cleared and parameter in self._at_step
+                is_stepped &= not self._reads.has_named_grad
                 value = (
                     self._at_step[parameter]
                     if is_stepped

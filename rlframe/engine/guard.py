@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from rlframe.engine.cache import address_of
 
@@ -59,6 +60,7 @@ _SIZE, _IN_DICT, _IN_LIST = (
 _VERSION_OFFSET = object.__basicsize__ + 8 if sys.version_info < (3, 13) else None
 _IMMUTABLE_TYPE = 1 << 8
 _NOTHING = object()
+_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _REQUIRES_GRAD, _GRAD = attrgetter("requires_grad"), attrgetter("grad")
 
 
@@ -103,6 +105,7 @@ class Guard:
         self._parameters = [each for each in tensors if each.requires_grad or type(each) is not Tensor]
         self._held += [list(map(_GRAD, with_gradients)), [each.detach() for each in tensors]]
         self._of_tensors = self._describe_tensors()
+        self._hooks, self._hook_count = self._count_hooks(), RemovableHandle.next_id
 
     def _describe_tensors(self) -> list[Any]:
         return [
@@ -112,6 +115,9 @@ class Guard:
             *map(id, map(_GRAD, self._with_gradients)),
         ]
 
+    def _count_hooks(self) -> list[int]:
+        return [len(hooks or ()) for each in self._parameters for hooks in _HOOKS(each)]
+
     def holds(self) -> bool:
         count_matches, table, rows = self._call
         if count_matches(table, rows) != rows:
@@ -119,6 +125,10 @@ class Guard:
             return False
         if self._describe_tensors() != self._of_tensors:
             return False
+        if RemovableHandle.next_id != self._hook_count:  # torch numbers every hook that anyone registers
+            if self._count_hooks() != self._hooks:
+                return False
+            self._hook_count = RemovableHandle.next_id
         return not self._tests or all(test() for test in self._tests)
 
 

@@ -212,7 +212,7 @@ class _Lowering:
     def _for_broadcasting(self, value: Value) -> Lazy:
         """A formula would be computed again for each copy of an element."""
         lazy = self._lazy[value]
-        is_free = isinstance(lazy, Tensor) or (not lazy.products and lazy.cost <= 2)
+        is_free = isinstance(lazy, Tensor) or (not lazy.products and lazy.cost <= 2 * (value.count() > 1))
         return lazy if is_free else self._in_memory(value)
 
     def _without_product(self, lazy: Lazy, shape: Shape) -> Lazy:

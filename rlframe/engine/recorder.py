@@ -12,15 +12,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from functools import reduce as fold
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlframe.engine import graph
+from rlframe.engine.context import mapped
 from rlframe.engine.graph import KINDS, Shape, Value, View
 from rlframe.engine.operations import OPERATIONS, index_is_valid
+from rlframe.engine.reads import Reads
 from rlframe.engine.refusals import current_line
 from rlframe.engine.steps import storage_of
 from rlframe.engine.symbols import Tape
@@ -49,9 +51,9 @@ class Alias:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+    def __init__(self, reads: Reads) -> None:
         super().__init__()
-        self.refuse, self.tape = refuse, Tape(self.paused)
+        self._reads, self.refuse, self.tape = reads, reads.refuse, Tape(self.paused)
         self.lasting: list[Memory] = []
         self.names_in_torch: dict[Value, str] = {}
         self.effects: list[Value] = []
@@ -93,7 +95,9 @@ class Recorder(TorchDispatchMode):
         profiler = sys.getprofile()
         sys.setprofile(None)
         try:
-            if self._is_paused or func.namespace == "profiler":
+            if self._reads.skipped and torch.Tag.nondeterministic_seeded in func.tags:
+                self.refuse(f"{current_line()} draws inside a cached function. Draw once, and keep a buffer")
+            if self._is_paused or self._reads.skipped or func.namespace == "profiler":
                 return func(*args, **(kwargs or {}))
             return self._record(func, args, kwargs or {})
         finally:
@@ -166,11 +170,7 @@ class Recorder(TorchDispatchMode):
         name, written_at = _describe(func)
         if name.startswith("_foreach_"):
             return self._record_each(func, args, kwargs)
-        if (
-            name in _REWRITES
-            and not written_at
-            and (result := _REWRITES[name](self._call, *args, **kwargs)) is not None
-        ):
+        if func in _REWRITES and (result := _REWRITES[func](self._call, *args, **kwargs)) is not None:
             return result
         if name == "_local_scalar_dense":
             return self._record_item(args[0])
@@ -181,6 +181,8 @@ class Recorder(TorchDispatchMode):
         if func.is_view or name in ("_unsafe_view", "unsafe_split") or torch.Tag.inplace_view in func.tags:
             return self._record_view(func, name, args, kwargs)
         if (generator := kwargs.get("generator")) is not None and generator not in self.generators:
+            if generator not in self._reads.generators:
+                self.refuse(f"{current_line()} draws from a new generator. Keep it as an attribute")
             self.generators[generator] = generator.get_state()
         written = [args[at] if at < len(args) else kwargs[key] for at, key in written_at]
         if name == "native_batch_norm" and args[5] and args[3] is not None:  # its schema does not say so
@@ -236,13 +238,14 @@ class Recorder(TorchDispatchMode):
                 # A network that is called twice on one input runs once.
                 key = (func, _hashable(traced), *(getattr(each, "dtype", None) for each in fresh + written))
                 if key not in self._computed:
-                    self._computed[key] = self._in_primitives(name, *traced, fresh + written)
+                    self._computed[key] = self._in_primitives(name, traced, fresh + written)
                 return self._computed[key]
         if len(fresh) == 1 and not _tensors(real):  # such as arange, which gives the same each time
             return [graph.from_tensor(fresh[0].clone())]
         return self._in_torch(func, real, fresh, written)
 
-    def _in_primitives(self, name: str, operands: list, options: dict, results: list) -> list[Any]:
+    def _in_primitives(self, name: str, traced: Any, results: list) -> list[Any]:
+        operands, options = traced
         values = OPERATIONS[name](*operands, **options)
         if is_valid := index_is_valid(name, operands):
             self.checks.append((is_valid, f"An index at {current_line()} is out of range."))
@@ -256,10 +259,15 @@ class Recorder(TorchDispatchMode):
     ) -> list[Any]:
         given = _tensors(real)
         clones = [next(at for at, each in enumerate(given) if each is other) for other in written]
+        layouts = [torch.empty_like(each) for each in given] if is_random or clones else []
         template = _mapped(lambda tensor: _PLACEHOLDER, real)
 
         def call(outs: list[Tensor], reads: list[Tensor]) -> None:
-            tensors = [each.clone() if at in clones else each.contiguous() for at, each in enumerate(reads)]
+            # Some of torch's kernels need its usual layout, and the order of draws depends on the layout.
+            tensors = [
+                torch.empty_like(layouts[at]).copy_(each) if is_random or at in clones else each.contiguous()
+                for at, each in enumerate(reads)
+            ]
             remaining = iter(tensors)
             args, kwargs = _mapped(lambda _: next(remaining), template)
             results = _tensors(func(*args, **kwargs))[: len(outs) - len(clones)]
@@ -285,7 +293,7 @@ class Recorder(TorchDispatchMode):
 
     def _draw(self, func: Any, name: str, real: Any, fresh: list, written: list) -> list[Any]:
         """Random numbers come from torch's generator, in the same order as without the engine."""
-        if fresh or len(_tensors(real)) > 1:
+        if fresh or len(_tensors(real)) > 1 or not written[0].is_contiguous():
             return self._in_torch(func, real, fresh, written, is_random=True)
         (tensor, *rest), kwargs = real
         if name == "bernoulli" and tensor.numel() >= _LARGE_MASK and not kwargs:
@@ -386,13 +394,20 @@ class Recorder(TorchDispatchMode):
         return not value.dtype.is_floating_point and (value.op == "constant" or is_stored)
 
 
-def _normal(
-    call: Callable[..., Tensor], mean: Any, std: Any = 1.0, *size: Any, **options: Any
-) -> Tensor | None:
-    if options or size or not isinstance(mean, Tensor) or getattr(std, "shape", None) != mean.shape:
+def _normal(call: Callable[..., Tensor], mean: Tensor, std: Tensor, **options: Any) -> Tensor | None:
+    if options or std.shape != mean.shape:
         return None
     noise = call(aten.normal_.default, call(aten.new_empty.default, mean, mean.shape))
     return call(aten.add.Tensor, call(aten.mul.Tensor, noise, std), mean)
+
+
+def _normal_in_place(
+    call: Callable[..., Tensor], x: Tensor, mean: float = 0, std: float = 1, **options: Any
+) -> Any:
+    """The same bits as where the mean or the deviation is a symbol."""
+    if (mean, std) == (0, 1):
+        return None
+    return call(aten.add_.Tensor, call(aten.mul_.Tensor, call(aten.normal_.default, x, **options), std), mean)
 
 
 def _multinomial(call: Callable[..., Tensor], weights: Tensor, count: int, *_: Any, **options: Any) -> Any:
@@ -402,7 +417,11 @@ def _multinomial(call: Callable[..., Tensor], weights: Tensor, count: int, *_: A
     return call(aten.argmax.default, call(aten.div.Tensor, weights, noise), -1, True)
 
 
-_REWRITES: dict[str, Callable[..., Any]] = {"multinomial": _multinomial, "normal": _normal}
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    aten.multinomial.default: _multinomial,
+    aten.normal.Tensor_Tensor: _normal,
+    aten.normal_.default: _normal_in_place,
+}
 """Draws that depend on tensors, written as torch computes them: with a draw that depends on none."""
 _PLACEHOLDER = torch.empty(0)
 
@@ -429,11 +448,7 @@ def _fitted(value: Value, tensor: Tensor) -> Value:
 
 
 def _mapped(function: Callable[[Tensor], Any], nested: Any) -> Any:
-    if isinstance(nested, Tensor):
-        return function(nested)
-    if isinstance(nested, dict):
-        return {key: _mapped(function, each) for key, each in nested.items()}
-    return [_mapped(function, each) for each in nested] if isinstance(nested, list | tuple) else nested
+    return mapped(lambda each: function(each) if isinstance(each, Tensor) else each, nested)
 
 
 def _hashable(nested: Any) -> Any:

@@ -4,6 +4,7 @@ import dis
 import inspect
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any
@@ -44,19 +45,30 @@ def is_library_function(function: Any) -> bool:
     return not hasattr(function, "__wrapped__") or is_library_function(function.__wrapped__)
 
 
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards, as far as the traced code goes."""
+    while frame and frame.f_globals.get("__name__") != "rlframe.engine.compiled":
+        yield frame
+        frame = frame.f_back
+
+
+def users_line(frame: FrameType | None) -> str | None:
+    return next(
+        (_place(each.f_code, each.f_lineno) for each in _frames(frame) if is_users(each.f_globals)), None
+    )
+
+
 def current_line(frame: FrameType | None = None) -> str:
     """The innermost line of the user's in the traced code, or else the innermost outside torch."""
-    frame, other = frame or inspect.currentframe(), "the traced code"
-    while frame and frame.f_globals.get("__name__") != "rlframe.engine.compiled":
-        place = _place(frame.f_code, frame.f_lineno)
-        if is_users(frame.f_globals):
-            return place
-        if ":" not in other and not frame.f_globals.get("__name__", "").startswith(
-            ("torch", "rlframe.engine")
-        ):
-            other = place
-        frame = frame.f_back
-    return other
+    frame = frame or inspect.currentframe()
+    others = (
+        f
+        for f in _frames(frame)
+        if not f.f_globals.get("__name__", "").startswith(("torch", "rlframe.engine"))
+    )
+    return users_line(frame) or next(
+        (_place(each.f_code, each.f_lineno) for each in others), "the traced code"
+    )
 
 
 def line_naming(code: CodeType, name: object) -> str:

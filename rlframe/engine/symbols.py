@@ -101,16 +101,27 @@ class Symbol:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         args, options = list(args), dict(options or {})
-        if type(options.get("alpha")) is cls and function.__name__.rstrip("_") in ("add", "sub"):
+        name = function.__name__.rstrip("_")
+        if name in ("add", "sub") and type(options.get("alpha")) is cls:
             args[1] = args[1] * options.pop("alpha")
-        is_double = any(
-            getattr(each, "dtype", None) is torch.float64 for each in args if type(each) is not cls
-        )
+        if function is torch.Tensor.normal_ and len(args) == 3:
+            return args[0].normal_(**options).mul_(args[2]).add_(args[1])
+        if name in ("full", "full_like") and len(args) == 2 and type(args[1]) is cls:
+            return function(args[0], args[1].value, **options).copy_(args[1].tensor())
+        if (
+            function is torch.Tensor.__rpow__ and args[0].requires_grad
+        ):  # a tensor's gradient rounds otherwise
+            return args[1].fixed() ** args[0]
+        # Beside floats with axes, a float64 without axes is promoted and differentiated just as a number is.
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        dtype = np.float64 if any(each.dim() and each.is_floating_point() for each in tensors) else None
 
         def converted(each: Any) -> Any:
             if type(each) in (list, tuple):
                 return type(each)(part.fixed() if type(part) is cls else part for part in each)
-            return each.tensor(np.float64 if is_double else None) if type(each) is cls else each
+            if name in ("clamp", "clip") and type(each) in NUMBERS:  # which take two numbers or two tensors
+                return torch.tensor(each, dtype=torch.float64 if dtype else None)
+            return each.tensor(dtype) if type(each) is cls else each
 
         return function(*map(converted, args), **{key: converted(each) for key, each in options.items()})
 
@@ -119,6 +130,11 @@ class Symbol:
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return lifted(function)(*args, **options)
+
+    def __deepcopy__(self, memo: Any = None) -> "Symbol":
+        return self
+
+    __copy__ = __deepcopy__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

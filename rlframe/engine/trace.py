@@ -10,9 +10,10 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from types import BuiltinFunctionType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, MemberDescriptorType, NoneType
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -20,20 +21,22 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rlframe.engine import graph, optimizers
-from rlframe.engine.context import current_trace
+from rlframe.engine.context import current_trace, mapped
 from rlframe.engine.gradients import Gradients
 from rlframe.engine.graph import Value
 from rlframe.engine.guard import Guard
-from rlframe.engine.reads import ABSENT, Reads, Slot, has_content, is_same_field
+from rlframe.engine.reads import Reads
 from rlframe.engine.recorder import Recorder
 from rlframe.engine.refusals import Refusal
+from rlframe.engine.slots import ABSENT, PLAIN, Content, Slot
 from rlframe.engine.steps import storage_of
 from rlframe.engine.symbols import CONVERTERS, NUMBERS, Symbol, lifted
 
 log = logging.getLogger(__name__)
 
 
-class _Result(NamedTuple):
+@dataclass
+class _Result:
     value: Value
     in_torch: Tensor
 
@@ -55,9 +58,12 @@ class Knowledge:
 class Trace:
     def __init__(self, knowledge: Knowledge, *, gives_users_symbols: bool = True) -> None:
         self._knowledge, self._gives_users_symbols = knowledge, gives_users_symbols
-        self._reads = Reads(self._put_stand_in, self._note_object)
-        self.recorder = Recorder(self._reads.refuse)
-        self.tape, self.gradients = self.recorder.tape, Gradients(self.recorder, knowledge.gradients)
+        self.reads = Reads(self._put_stand_in, self._note_object)
+        self.recorder = Recorder(self.reads)
+        self.tape, self.gradients = (
+            self.recorder.tape,
+            Gradients(self.recorder, self.reads, knowledge.gradients),
+        )
         self.reason: str | None = None
         """Why the function cannot be compiled."""
         self.has_raised = False
@@ -66,8 +72,8 @@ class Trace:
         self.emitted: dict[Any, Any] = {}
         self.slots: list[Slot] = []
         """Those that the guard watches."""
-        self.contents: list[tuple[Any, Any, Any]] = []
-        """The user's containers and arrays that the guard watches, each with its copy and its slot."""
+        self.contents: list[Content] = []
+        """The user's containers and arrays that the guard watches."""
         self.expected: list[tuple[Tensor, Tensor]] = []
         """Each tensor that the compiled code writes, and what torch computed for it."""
         self.homes: list[Tensor] = []
@@ -78,15 +84,18 @@ class Trace:
         self._optimizers: set[int] = set()
         self._is_running = False
 
-    def run(self, function: Callable[..., dict], args: tuple) -> None:
-        reads, recorder = self._reads, self.recorder
+    def run(self, function: Callable[..., dict], args: tuple, arguments: list[tuple[Tensor, Tensor]]) -> None:
+        """`arguments` pairs each tensor in `args` with the one from which the compiled code reads it."""
+        reads, recorder = self.reads, self.recorder
+        for tensor, stage in arguments:
+            recorder.define(tensor, _by_sample(graph.from_tensor(stage)))
         token, self._is_running = current_trace.set(self), True
         try:
             with reads.watching(), recorder:
                 reads.follow(function)
                 results = function(*args)
             if not reads.refusal:
-                self._finish({key: self.snapshot(each) for key, each in results.items()} | self.emitted)
+                self._finish(self.snapshot(results) | self.emitted, arguments)
         except Refusal:
             pass
         except Exception as error:  # it comes again in torch, with its traceback, unless tracing caused it
@@ -98,14 +107,22 @@ class Trace:
             side_effect = self._undo()
         self.reason = str(reads.refusal) if reads.refusal else side_effect or self.reason
 
-    def snapshot(self, result: Any) -> Any:
-        """A tensor's value at this point of the trace, since the traced code may go on to change it."""
+    def snapshot(self, results: Any) -> Any:
+        """The values at this point of the trace, since the traced code may go on to change its tensors."""
+
+        def of(result: Any) -> Any:
+            if isinstance(result, Tensor):
+                return _Result(self.recorder.read(result), result.detach().clone())
+            if (
+                type(result) is not Symbol
+                and type(result) not in PLAIN
+                and not isinstance(result, np.generic)
+            ):
+                self.reads.refuse(f"it returns a {type(result).__name__}. Return tensors and numbers")
+            return result
+
         with self.recorder.paused():
-            return (
-                _Result(self.recorder.read(result), result.detach().clone())
-                if isinstance(result, Tensor)
-                else result
-            )
+            return mapped(of, results)
 
     def left_to_torch(self) -> list[str]:
         """The operations and optimisers that run in torch, between the compiled parts."""
@@ -136,11 +153,17 @@ class Trace:
                 slot.replace(partial(_as_tensor, value))
 
     def _may_meet_symbols(self, slot: Slot) -> bool:
-        is_schedule = slot.reader.code.co_name == "__call__" and slot.reader.package != "torch"
+        is_schedule = (
+            getattr(slot.reader.code, "co_name", "") == "__call__" and slot.reader.package != "torch"
+        )
         return self._gives_users_symbols and (slot.reader.is_users or is_schedule)
 
     def _make_input(self, slot: Slot) -> None:
         value, tape = slot.value, self.tape
+        if slot.is_field and not isinstance(
+            getattr(type(slot.owner), slot.key, None), MemberDescriptorType | NoneType
+        ):
+            return  # compiled code keeps it, and would take no symbol
         if type(value) in NUMBERS:
             slot.replace(tape.symbol(slot.get, value))
         elif is_tuple_of_numbers(value):
@@ -166,22 +189,28 @@ class Trace:
             self._optimizers.add(id(target))
             for group in target.param_groups:
                 self._knowledge.expect_changes(group, "lr")
-            self._reads.follow(target, "param_groups", "step", "zero_grad", *optimizers.HOOKS)
+            self.reads.follow(target, "param_groups", "step", "zero_grad", *optimizers.HOOKS)
             for name in ("step", "zero_grad"):
                 stand_in = partial(getattr(self.gradients, name), target, getattr(target, name))
-                self._reads.slots[id(vars(target)), name].replace(stand_in)
+                self.reads.slots[id(vars(target)), name].replace(stand_in)
 
     # The end of the dry run
 
-    def _finish(self, results: dict[Any, Any]) -> None:
-        recorder, old = self.recorder, self._reads.tensors
-        writes = self.gradients.finish(lambda tensor: id(tensor) in old)
-        for key, result in results.items():
-            if type(result) is _Result:
-                self.results[key] = torch.zeros(result.value.shape, dtype=result.value.dtype)
-                writes.append((self.results[key], *result))
-            else:
-                self.results[key] = result
+    def _finish(self, results: dict[Any, Any], arguments: list[tuple[Tensor, Tensor]]) -> None:
+        recorder, writes = self.recorder, self.gradients.finish()
+
+        def given_a_home(result: Any) -> Any:
+            if type(result) is not _Result:
+                return result
+            writes.append(
+                (torch.zeros(result.value.shape, dtype=result.value.dtype), result.value, result.in_torch)
+            )
+            return writes[-1][0]
+
+        self.results = mapped(given_a_home, results)
+        for tensor, stage in arguments:
+            if recorder.alias_of(tensor).memory.is_written:
+                writes.append((stage, recorder.read(tensor), tensor.detach()))
         self.passed = torch.ones(len(recorder.checks), dtype=torch.bool)
         writes += [
             (self.passed[at], check, torch.tensor(True)) for at, (check, _) in enumerate(recorder.checks)
@@ -203,32 +232,35 @@ class Trace:
         written = {each.data_ptr() for each in self.homes}
         for copy, slot in self.copies:
             if copy.data_ptr() in written:
-                self._reads.refuse(
-                    "{} writes to {}, which is replaced between calls".format(*slot.describe())
-                )
+                self.reads.refuse("{} writes to {}, which is replaced between calls".format(*slot.describe()))
         spans = sorted(_span(each.tensor) for each in self.recorder.lasting if each.tensor.numel())
         for (first, end), (second, _) in pairwise(spans):
             if second < end and (first in written or second in written):
-                self._reads.refuse("two tensors overlap in memory, and one of them is written to")
+                self.reads.refuse("two tensors overlap in memory, and one of them is written to")
 
     def _undo(self) -> str | None:
         """Returns a description of the first side effect, if there was any."""
         self.recorder.undo()
         self.gradients.undo()
-        found = None
+        reads, found = self.reads, None
         for tensor, (data, requires_grad) in self._states.items():
-            if id(tensor) in self._reads.tensors and not (tensor.is_set_to(data) or data.numel() == 0):
-                tensor.data, found = data, "a tensor's .data is assigned to. Use .data.copy_() instead"
-            if id(tensor) in self._reads.tensors and tensor.requires_grad != requires_grad:
-                tensor.requires_grad, found = requires_grad, "requires_grad is changed. Do that in a callback"
-        if slot := self._reads.undo(self._knowledge.is_scratch):
+            if id(tensor) in reads.tensors and not (tensor.is_set_to(data) or data.numel() == 0):
+                line = reads.users_line_naming("data", "vector_to_parameters") or "the traced code"
+                tensor.data, found = data, f"{line} assigns to a tensor's .data. Use .data.copy_() instead"
+            if id(tensor) in reads.tensors and tensor.requires_grad != requires_grad:
+                line = reads.users_line_naming("requires_grad", "requires_grad_") or "the traced code"
+                tensor.requires_grad_(requires_grad) if tensor.is_leaf else tensor.detach_()
+                found = f"{line} makes a stored tensor require gradients, or cease to. Undo that, or detach"
+        if slot := reads.undo(self._knowledge.is_scratch):
             fix = "Change a stored tensor in place, log with record_train, or move it to a callback"
+            if any(each and "_norm.py" in each.code.co_filename for each in reads.readers.values()):
+                fix = "Take weight_norm and spectral_norm from torch.nn.utils.parametrizations"
             return "{} changes {}. {}".format(*slot.describe(), fix)
         return found
 
     def guard(self) -> Guard:
         """Call it once, if the trace is to be used."""
-        reads = self._reads
+        reads = self.reads
         if not self.reason:
             for optimizer, parameter, state in self.gradients.new_states:
                 optimizer.state[parameter] = state
@@ -237,16 +269,10 @@ class Trace:
                 self._follow_state(optimizer)
             reads.follow(optimizers.GLOBAL_HOOKS)
         slots = [each for each in reads.slots.values() if each.matters and not each.is_input]
-        containers = [each for each, _, _ in reads.copies.values() if isinstance(each, dict | list)]
-        tests: list[Callable[[], bool]] = [partial(is_same_field, *each) for each in reads.fields]
-        tests += [
-            partial(has_content, container, copy)
-            for container, copy, via in reads.copies.values()
-            if not isinstance(container, dict | list) and via and via.reader.is_users
-        ]
-        tests += [
-            partial(_is_unchanged, each) for each in slots if not isinstance(each.owner, dict | list | type)
-        ]
+        containers = [each.container for each in reads.contents.values() if each.has_slots]
+        self.contents = [each for each in reads.contents.values() if each.slot and each.slot.reader.is_users]
+        tests: list[Callable[[], bool]] = [each.holds for each in self.contents if not each.has_slots]
+        tests += [each.holds for each in slots if each.is_field]
         tests += [partial(_still_fits, *each) for each in self.copies]
         used = {storage_of(each.tensor) for each in self.recorder.lasting}
         tensors = [
@@ -255,30 +281,30 @@ class Trace:
             if each.layout == torch.strided and (storage_of(each) in used or key in reads.users_tensors)
         ]
         with_gradients = [each for each in self.gradients.carried_over() if id(each) in reads.tensors]
-        entries = [(each.owner, each.key) for each in slots if isinstance(each.owner, dict | list | type)]
+        entries = [(each.owner, each.key) for each in slots if not each.is_field]
         self.slots = slots
-        self.contents = [each for each in reads.copies.values() if each[2] and each[2].reader.is_users]
         return Guard(containers, entries, tensors, with_gradients if torch.is_grad_enabled() else [], tests)
 
     def release(self) -> None:
         """Frees the tensors of the dry run, and with them autograd's graph."""
-        for slot in self._reads.slots.values():
+        for slot in self.reads.slots.values():
             slot.stand_in = ABSENT
-        for each in (self._reads, self.recorder, self.gradients, self):
+        for each in (self.reads, self.recorder, self.gradients, self):
             vars(each).clear()
 
     def _follow_state(self, optimizer: Optimizer) -> None:
         for state in optimizer.state.values():
             self._knowledge.expect_changes(state, *(key for key in state if type(state[key]) is int))
-        self._reads.follow(optimizer, "state")
+        self.reads.follow(optimizer, "state")
 
 
 def is_tuple_of_numbers(value: Any) -> bool:
     return type(value) is tuple and all(each is None or type(each) in NUMBERS for each in value)
 
 
-def _is_unchanged(slot: Slot) -> bool:
-    return slot.get() is slot.value
+def _by_sample(value: Value) -> Value:
+    is_batch = len(value.shape) > 1 and value.shape[0] >= 4 and value.count() > value.shape[0]
+    return Value("batch", [value], value.shape, value.dtype) if is_batch else value
 
 
 def _still_fits(copy: Tensor, slot: Slot) -> bool:
@@ -298,6 +324,8 @@ def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _as_tensor(function: Callable[..., Tensor], data: Any, *args: Any, **options: Any) -> Tensor:
+    if type(data) in (list, tuple) and Symbol in map(type, data):
+        return torch.stack([_as_tensor(function, each, *args, **options) for each in data])
     if type(data) is not Symbol:
         return function(data, *args, **options)
     return torch._C._VariableFunctions.as_tensor(data.tensor(), *args, **options).clone()

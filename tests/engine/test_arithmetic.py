@@ -81,6 +81,7 @@ OPERATIONS = {
     "draws": lambda x, y: (
         x * torch.rand_like(x) + torch.randn(6) + F.dropout(y, 0.3) + torch.randint(5, (6,))
     ),
+    "draws across": lambda x, y: F.dropout(x.T, 0.3) + torch.randn_like(y.T) + F.rrelu(x, training=True).T,
     "in torch": lambda x, y: (
         x.cumsum(1) + x[torch.arange(len(x)), index(y)[:, 0]][:, None] + y.flip(0).atan()
     ),

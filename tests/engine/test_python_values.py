@@ -42,9 +42,10 @@ class State:
         self.array, self.tensor, self.recent = np.ones(3, np.float32), torch.ones(3), deque([1.0], maxlen=2)
         self.schedule, self.config = (
             FloatSchedule(LinearSchedule(1, 0.1, 0.5)),
-            OmegaConf.create({"scale": 1.0}),
+            OmegaConf.create({"scale": 1.0, "same": "${scale}"}),
         )
         self.layer, self.log, self.counter = nn.Linear(3, 3), [], itertools.count()
+        self.settings = SimpleNamespace(scale=1.0)
         self.generator = np.random.default_rng(0)
 
     @property
@@ -64,6 +65,7 @@ def change_numbers(state, n):
     SCALE = SETTINGS["scale"] = State.shared = state.scale = state.items[1] = state.nested.inner["scale"] = (
         value
     )
+    state.slotted.scale = state.settings.scale = value
     state.pair, state.tensor = (value, 2.0), torch.full((3,), value)
 
 
@@ -85,6 +87,11 @@ INPUTS = {
     "branch": lambda s, x: x * 2 if s.n % 3 == 0 and isinstance(s.n, int) else x + 1,
     "bounds": lambda s, x: x.clamp(-s.scale / 9, s.scale) + torch.where(x > s.scale - 1, x, s.scale),
     "made a tensor": lambda s, x: x * torch.tensor(s.scale) + torch.add(x, x, alpha=s.scale),
+    "whole config": lambda s, x: x * dataclasses.asdict(s.slotted)["scale"] * sum(vars(s.settings).values()),
+    "mixed bounds and draws": lambda s, x: (
+        x.clamp(0, s.scale) + torch.full_like(x, s.scale).normal_(0, s.scale)
+    ),
+    "powers": lambda s, x: x.abs() ** s.scale + s.scale ** x.detach() + torch.lerp(x, x * x, s.scale),
     "tensor": lambda s, x: x * s.tensor,
 }
 
@@ -105,7 +112,7 @@ GUARDED = {
     "deque": (lambda s, x: x * sum(s.recent), lambda s, _: s.recent.append(4.0)),
     "list": (lambda s, x: x * sum(s.items), lambda s, _: s.items.append(4.0)),
     "slots": (lambda s, x: x * s.slotted.scale, lambda s, _: setattr(s.slotted, "scale", 3.0)),
-    "config": (lambda s, x: x * s.config.scale, lambda s, _: setattr(s.config, "scale", 3.0)),
+    "config": (lambda s, x: x * s.config.same, lambda s, _: setattr(s.config, "scale", 3.0)),
     "new attribute": (lambda s, x: x * getattr(s, "late", 1), lambda s, _: setattr(s, "late", 3)),
     "size": (lambda s, x: x[: s.n + 1], lambda s, _: setattr(s, "n", 2)),
     "layer": (lambda s, x: s.layer(x), lambda s, _: setattr(s, "layer", nn.Tanh())),
@@ -163,6 +170,8 @@ IN_TORCH = {
     "draws from State.generator": lambda s, x: x * s.generator.normal(),
     "draws from (numpy.)?random": lambda s, x: x * np.random.rand(),
     "draws from random": lambda s, x: x * random.random(),
+    "saves or sets the state of a random generator": lambda s, x: x + torch.get_rng_state()[0],
+    "draws from a new generator": lambda s, x: torch.randn(3, generator=torch.Generator()),
     "calls time": lambda s, x: x * (time.time() > 0),
     "calls print": lambda s, x: print(end="") or x,
     r"calls \.tolist": lambda s, x: x * x.tolist()[0][0],
@@ -180,6 +189,59 @@ def test_side_effects_and_branches_on_data_run_in_torch_once_for_each_call(reaso
         lambda s, x: {0: step(s, x)}, State(), X, calls=5, on_fallback=lambda _, r: heard.append(r)
     )
     assert re.match(rf"test_python_values.py:\d+ {reason}.*\. \w+", heard[0])
+
+
+def test_a_number_gives_the_same_bits_as_a_constant_and_as_an_input():
+    """A resumed run meets as a constant what the uninterrupted one has seen change."""
+
+    def step(x):
+        x = x.clone().requires_grad_()
+        c = state.scale
+        out = (
+            x.abs() ** c
+            + c**x
+            + torch.lerp(x, x * x, c)
+            + x.clamp(0, c) / c
+            + torch.empty(4, 3).normal_(0, c)
+        )
+        return {"out": out, "gradient": torch.autograd.grad(out.square().sum(), x)[0]}
+
+    state, outcomes = State(), []
+    for values in ([0.1, 0.2, 0.37], [0.37]):
+        function = compiled(step)
+        for state.scale in values:
+            torch.manual_seed(0)
+            results = function(X)
+        outcomes.append(results)
+    assert all(np.array_equal(outcomes[0][key], outcomes[1][key]) for key in results)
+
+
+def test_nested_results_and_writes_to_an_argument_follow_each_call():
+    function = compiled(lambda x: {"parts": [(x.mul_(2).sum(), {"first": x[0]})]})
+    x = X.clone()
+    for scale in (2, 4):
+        ((total, rest),) = function(x)["parts"]
+        assert total == pytest.approx(6 * scale) and torch.equal(x, scale * X) and rest["first"][0] == -scale
+
+
+def test_a_cached_helper_gives_a_constant():
+    support = functools.cache(lambda size: torch.linspace(0, 1, size).exp())
+    assert_like_torch(
+        lambda s, x: {0: x * support(3)}, None, X, calls=2, between=lambda *_: support.cache_clear()
+    )
+
+
+def test_a_gradient_from_the_call_before_can_be_read():
+    def step(layer, x):
+        last = 0 if layer.weight.grad is None else layer.weight.grad.norm()
+        layer.optimizer.zero_grad()
+        layer(x).square().sum().backward()
+        layer.optimizer.step()
+        return {"last": last}
+
+    layer = nn.Linear(3, 3)
+    layer.optimizer = torch.optim.Adam(layer.parameters())
+    assert_like_torch(step, layer, X, calls=3)
 
 
 def test_logging_is_a_side_effect(caplog):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -231,6 +232,7 @@ OPTIONS = [
         long_search={"target_kl": 3.0, "line_search_shrinking_factor": 0.5},
         failed_search={"target_kl": 30.0, "line_search_max_iter": 1, "log_std_init": 1.0},
     ),
+    *cases([TRPO], dropout={"activation_fn": partial(nn.Dropout, 0.1)}),
     *cases([QRDQN], clipped={"max_grad_norm": 0.05}),
     *cases(
         [SAC, PPO],

@@ -89,7 +89,7 @@ class Slot:
         self.set(stand_in)
 
     def holds(self, value: Any = None) -> bool:
-        """Whether it holds `value`, or else its first. Reading a native field makes a new object each time."""
+        """Whether it holds `value`, or else its first. A native field gives a new object each time."""
         found, value = self.get(), self.value if value is None else value
         if found is value or type(found) is not type(value) or not self.is_field:
             return found is value

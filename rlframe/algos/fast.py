@@ -112,7 +112,11 @@ class Engine:
         model = self.model
         given = [each for each in model.policy_kwargs.values() if callable(each)]
         is_ours = all(type(each).__module__.startswith(_STOCK_PACKAGES) for each in (model, model.policy))
-        return is_ours and all(each in (th.nn.ReLU, th.nn.Tanh, th.optim.RMSprop) for each in given)
+        return (
+            is_ours
+            and not model.uses_action_masks
+            and all(each in (th.nn.ReLU, th.nn.Tanh, th.optim.RMSprop) for each in given)
+        )
 
     def describe(self) -> tuple[list[str], list[str]]:
         """Traces an update and an action on made-up data. Returns what compiles, and why the rest cannot."""
@@ -122,6 +126,8 @@ class Engine:
             "updates": model.example_update(),
             "actions": ("_predict" if model.off_policy else "forward", observations),
         }
+        if model.on_policy and model.uses_action_masks:
+            calls["actions"] = "MaskablePPO has its own loop of collection"
         for what, call in calls.items():
             if isinstance(call, str):
                 in_torch.append(f"{what} run in torch, since {call}")

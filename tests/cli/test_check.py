@@ -29,6 +29,7 @@ def check(tmp_path):
 )
 def test_a_sound_run_passes_every_check(overrides, check):
     code, verdicts, output = check(*overrides)
+    assert verdicts.pop("engine") == ("note" if "algo=maskable_ppo" in overrides else "ok"), output
     assert (code, list(verdicts.values())) == (0, ["ok"] * 6), output
 
 

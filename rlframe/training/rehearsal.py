@@ -137,6 +137,8 @@ class Rehearsal:
         if not status["exact"]:
             finding, _, fix = "; ".join(status["inexact_reasons"]).partition(". ")
             fix = re.split(r"[;.] `rlframe check`", fix)[0]
+            if fix.startswith("A snapshot "):  # more of the cause, and no fix
+                finding, fix = f"{finding}. {fix.rstrip('. ')}", ""
             return self._verdict_on_resume(method, finding, fix.rstrip(". ") + "." if fix else None)
         if _weights(self._folder(method).final) != _weights(self._folder("whole").final):
             return self._verdict_on_resume(method, "the resumed run ended with other weights", None)

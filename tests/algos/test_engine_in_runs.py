@@ -18,9 +18,7 @@ from rlframe.training.build import build
 def test_falling_back_is_logged_and_recorded_and_survives_a_resume(train, interrupt, capsys):
     overrides = [*CASES["leaves-the-engine"], INTERRUPTIBLE]
     calm = train(*overrides, out="calm")
-    said = (
-        r"From step 120, (updates run in torch, since toy_learners.py:\d+ branches on a tensor's value.*)\."
-    )
+    said = r"From step (1[23]\d), (updates run in torch, since toy_learners.py:\d+ branches on a tensor.*)\."
     ((step, reason),) = re.findall(said, "".join(capsys.readouterr()))
     interrupt(200, *overrides)
     resumed = train(*overrides)

@@ -40,6 +40,7 @@ SHORT = [
 ]
 SHORT += ["callbacks.checkpoint.every=4", "callbacks.eval.episodes=1", "callbacks.eval.max_steps=2"]
 SHORT += ["callbacks.eval.every=7", "algo.policy_kwargs.net_arch=[]", "buffer.size=3"]
+SHORT += ["engine=sb3"]  # for so few updates, tracing would take most of the time
 STRIDES = [41, pytest.param(1, marks=pytest.mark.slow)]
 
 

@@ -83,7 +83,7 @@ def _compile(text: str, file: Path) -> bytes:
 @cache
 def _announce() -> None:
     if not kernel_folder().exists():
-        log.info(f"Compiling for this processor, which takes some seconds. Later runs use {kernel_folder()}.")
+        log.info(f"Compiling for this processor. Later runs load the code from {kernel_folder()}.")
 
 
 def _new_machine() -> Any:

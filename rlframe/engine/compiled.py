@@ -161,11 +161,12 @@ class Compiled:
             is_tensor = type(now) is type(slot.value) is Tensor and now.shape == slot.value.shape
             is_number = type(now) in NUMBERS and type(slot.value) in NUMBERS
             is_read_only = is_tensor and slot.value.data_ptr() not in variant.written
-            if is_number or is_read_only or is_tuple_of_numbers(now):
+            if (is_number or is_read_only or is_tuple_of_numbers(now)) and not slot.was_known_to_change:
                 self._compiler.knowledge.expect_changes(slot.owner, slot.key)
                 variant.is_superseded = True
             else:
                 changed.append(slot)
+        changed.sort(key=lambda slot: (slot.reader.rank(slot.key), slot.describe()), reverse=True)
         fix = "Keep it as a number, or as a tensor that you change in place"
         others = [
             "{} reads {}, which changes all the time. {}".format(*each.describe(), fix) for each in changed

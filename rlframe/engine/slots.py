@@ -52,6 +52,8 @@ class Slot:
     stand_in: Any = ABSENT
     matters: bool = True
     is_input: bool = False
+    was_known_to_change: bool = False
+    """If so and it is no input, the traced code has failed to take it as one."""
 
     def get(self) -> Any:
         owner = self.owner

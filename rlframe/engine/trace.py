@@ -136,9 +136,10 @@ class Trace:
 
     def _put_stand_in(self, slot: Slot) -> None:
         value = slot.value
+        slot.was_known_to_change = (id(slot.owner), slot.key) in self._knowledge.changing
         if not self._is_running:
-            slot.is_input = (id(slot.owner), slot.key) in self._knowledge.changing and type(value) in NUMBERS
-        elif (id(slot.owner), slot.key) in self._knowledge.changing:
+            slot.is_input = slot.was_known_to_change and type(value) in NUMBERS
+        elif slot.was_known_to_change:
             if self._gives_users_symbols or not slot.reader.is_users:
                 self._make_input(slot)
         elif value is ABSENT:

@@ -264,6 +264,19 @@ def test_what_cannot_be_an_input_and_keeps_changing_goes_to_torch_for_good(monke
     assert len(traces) < 20 and len(heard) == 1 and "State.array, which changes all the time" in heard[0]
 
 
+def test_code_that_takes_only_a_real_float_is_not_traced_for_ever(monkeypatch):
+    traces, heard = count_traces(monkeypatch), []
+    assert_like_torch(
+        lambda s, x: {0: x * (2.0).__mul__(s.scale)},
+        State(),
+        X,
+        calls=30,
+        between=change_numbers,
+        on_fallback=lambda _, reason: heard.append(reason),
+    )
+    assert len(traces) < 15 and "State.scale, which changes all the time" in heard[0]
+
+
 def test_an_error_in_the_traced_code_comes_from_torch_with_its_traceback():
     def step(x):
         state.tensor += 1

@@ -15,6 +15,7 @@ preset: auto  # auto | none
 engine: fast  # fast | sb3
 continue_from: null  # a run or one of its checkpoints: carry on from its whole state under these settings
 init_from: null  # any SB3 model's .zip: start from its weights
+critic_warmup: null  # transitions after init_from in which only the critic learns; null is 5,000 for a clone, else 0
 extend: false  # go on from the longest shorter run of these settings, even where schedules differ
 
 # The keys below are outside the run's identity: a change applies on resume.

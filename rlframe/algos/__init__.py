@@ -2,6 +2,7 @@
 
 from rlframe.algos.a2c import A2C
 from rlframe.algos.ars import ARS
+from rlframe.algos.bc import BC
 from rlframe.algos.crossq import CrossQ
 from rlframe.algos.ddpg import DDPG
 from rlframe.algos.dqn import DQN
@@ -19,6 +20,7 @@ from rlframe.algos.trpo import TRPO
 __all__ = [
     "A2C",
     "ARS",
+    "BC",
     "DDPG",
     "DQN",
     "PPO",

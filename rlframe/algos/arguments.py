@@ -24,7 +24,7 @@ from rlframe.buffers.sizing import BufferPlan
 from rlframe.config.algo import PER_TRANSITION_KEYS, AlgoSettings
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
-from rlframe.envs.spaces import parts_of
+from rlframe.envs.spaces import check_action_bounds, parts_of
 from rlframe.envs.vec_wrappers import flattening_override
 from rlframe.errors import UsageError, did_you_mean
 
@@ -38,6 +38,7 @@ _SET_ELSEWHERE = {
     "verbose": "Every run logs to progress.csv; set log_every.",
 }
 _SMALLEST_IMAGE = 36
+_DEFAULT_BUFFER_SIZE = 1_000_000
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
 
@@ -194,6 +195,22 @@ def check_algorithm(
                 "algo.normalize_advantage needs at least 2 transitions. Raise algo.batch_size and "
                 "algo.rollout_size, or set algo.normalize_advantage=false."
             )
+
+
+def check_cloning(settings: Settings, env: VecEnv) -> list[str]:
+    """Refuses what behavioural cloning cannot do. Returns notes on settings that have no effect on it."""
+    buffer, callbacks, name = settings.buffer, settings.callbacks, settings.algo.name
+    if not (buffer and buffer.demonstrations):
+        raise UsageError(f"algo={name} clones demonstrations. Name them with buffer.demonstrations=SOURCE.")
+    if callbacks.best_model and callbacks.best_model.source == "train":
+        raise UsageError(f"algo={name} plays no training episodes. Set callbacks.best_model.source=eval.")
+    check_action_bounds(env.action_space, None, has_buffer=False)
+    notes = []
+    if buffer != BufferSettings(size=_DEFAULT_BUFFER_SIZE, demonstrations=buffer.demonstrations):
+        notes.append(f"{name} keeps no replay buffer, so only buffer.demonstrations has an effect.")
+    if callbacks.eval and not callbacks.eval.deterministic and isinstance(env.action_space, spaces.Box):
+        notes.append(f"callbacks.eval.deterministic has no effect: {name} samples no continuous actions.")
+    return notes
 
 
 def check_buffer(buffer: BufferSettings, settings: Settings, env: VecEnv) -> None:

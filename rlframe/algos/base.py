@@ -28,6 +28,7 @@ from rlframe.errors import UsageError
 
 if TYPE_CHECKING:
     from rlframe.algos.fast import Engine
+    from rlframe.datasets.demonstrations import Demonstrations
 
 _LINKS_TO_RUN = ("_boundary_callback", "_callback_to_add", "_envs_of_run", "_is_collecting")
 
@@ -43,6 +44,8 @@ class Algorithm(BaseAlgorithm):
     """Whether the algorithm learns from a replay buffer."""
     on_policy: ClassVar[bool] = False
     """Whether the algorithm learns from rollouts of `n_steps` steps."""
+    clones_demonstrations: ClassVar[bool] = False
+    """Whether the algorithm learns from `buffer.demonstrations` alone, and steps no env."""
     required_action_space: ClassVar[type[spaces.Space] | None] = None
     samples_actions: ClassVar[bool] = True
     """Whether `predict(deterministic=False)` draws its actions at random."""
@@ -61,6 +64,9 @@ class Algorithm(BaseAlgorithm):
     # A run sets these attributes. They stay out of model.zip, which must load without rlframe.
     update_schedule: UpdateSchedule | None = None
     fast_engine: "Engine | None" = None
+    demonstration_store: "Demonstrations | None" = None
+    critic_warmup_end = 0
+    """The last step at which only the critic learns."""
     _boundary_callback: Callable[[], None] | None = None
     _callback_to_add: BaseCallback | None = None
     _envs_of_run: Any = None
@@ -169,6 +175,10 @@ class Algorithm(BaseAlgorithm):
     def after_collection(self, first_step: int) -> None:
         """Called when the transitions since `first_step` are stored, and before the updates on them."""
 
+    def is_critic_warming_up(self) -> bool:
+        """Whether updates must leave the actor as `init_from` gave it."""
+        return self.critic_warmup_end > 0 and self.num_timesteps <= self.critic_warmup_end
+
     def get_replay_buffer(self) -> ReplayBuffer | None:
         return None
 
@@ -243,7 +253,8 @@ class Algorithm(BaseAlgorithm):
 
     def run_attribute_names(self) -> list[str]:
         """The attributes that SB3's `save` must not see: rlframe's own, and patched methods."""
-        return ["update_schedule", "fast_engine", *_LINKS_TO_RUN, *replaced_on_instance(self)]
+        of_start = ["demonstration_store", "critic_warmup_end"]
+        return ["update_schedule", "fast_engine", *of_start, *_LINKS_TO_RUN, *replaced_on_instance(self)]
 
     def _excluded_save_params(self) -> list[str]:
         return super()._excluded_save_params() + self.run_attribute_names()

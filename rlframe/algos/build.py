@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlframe.algos.arguments import (
     check_algorithm,
     check_buffer,
+    check_cloning,
     check_her_episodes,
     check_schedule_keys,
     constructor_arguments,
@@ -114,6 +115,8 @@ def build_model(
         arguments |= _buffer_arguments(settings.buffer, plan)
         if settings.buffer.her and max_episode_steps:
             notes += check_her_episodes(settings, plan, max_episode_steps)
+    elif algorithm.clones_demonstrations:
+        notes += check_cloning(settings, env)
     elif settings.buffer is not None:
         notes.append(
             f"{algorithm.__name__} keeps no replay buffer. Say so with `on_policy: true` in its config."

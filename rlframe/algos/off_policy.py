@@ -15,6 +15,7 @@ from rlframe.algos.batches import example_batch, is_basic, sample_arrays
 from rlframe.algos.collecting.choice import has_stock_loop
 from rlframe.algos.collecting.off_policy import collect_transitions, is_plain_buffer, store_transition
 from rlframe.algos.collecting.stepping import ended_envs
+from rlframe.algos.mixed_batches import with_demonstrations
 from rlframe.algos.patches import is_library_code, never_calls
 from rlframe.algos.schedule import UpdateSchedule, multiples_between, steps_per_env, updates_between
 from rlframe.algos.updates import GradientUpdates
@@ -44,14 +45,17 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
         buffer, normalizer = self.replay_buffer, self._vec_normalize_env
         assert buffer is not None
         is_direct = self.fast_engine is not None and is_basic(buffer)
+        shown = batch_size // 2 if self.demonstration_store else 0
         self._begin_training()
         for step in range(gradient_steps):
             self._n_updates += 1
             batch = (
-                sample_arrays(buffer, batch_size, normalizer)
+                sample_arrays(buffer, batch_size - shown, normalizer)
                 if is_direct
-                else buffer.sample(batch_size, env=normalizer)
+                else buffer.sample(batch_size - shown, env=normalizer)
             )
+            if shown:
+                batch = with_demonstrations(self, batch, shown)
             self._run_update("gradient_step", (batch, step), is_repeat=is_direct and step > 0)
         return self._end_training()
 

@@ -121,3 +121,22 @@ class ClippedObjective(OnPolicy):
 
 class PPO(ClippedObjective, sb3.PPO):
     """The clipped objective with SB3's usual policy and rollout buffer."""
+
+    def train_on_rollout(self) -> None:
+        if not self.is_critic_warming_up():
+            return super().train_on_rollout()
+        for _ in range(self.n_epochs):
+            for batch, is_repeat in self._minibatches(self.batch_size):
+                self._run_update("_critic_warmup_step", (batch,), is_repeat)
+            self._n_updates += 1
+        return None
+
+    def _critic_warmup_step(self, batch: RolloutBufferSamples) -> None:
+        """A features extractor that the actor shares gets no gradient."""
+        policy: Any = self.policy
+        features = policy.extract_features(batch.observations)
+        features = features.detach() if policy.share_features_extractor else features[1]
+        values = policy.value_net(policy.mlp_extractor.forward_critic(features))
+        value_loss = F.mse_loss(batch.returns, values.flatten())
+        self.record_train("value_loss", value_loss)
+        self.minimize(self.vf_coef * value_loss, policy.optimizer, self.max_grad_norm)

@@ -89,8 +89,9 @@ class TargetCritics(EntropyBonus):
         self.record_train("ent_coef", self.current_ent_coef())
         with self._drawing_actions_once(batch):
             self.minimize(self._call_loss("critic_loss", batch), self.critic.optimizer)
-            self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
-            self._update_ent_coef(batch)
+            if not self.is_critic_warming_up():
+                self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
+                self._update_ent_coef(batch)
         if self.is_target_update_due(step):
             self.update_targets()
 

@@ -31,7 +31,9 @@ _DOCUMENTED_HOOKS = (
 )
 
 _OUR_CLASSES = [Algorithm, *(getattr(algos, name) for name in algos.__all__)]
-COUNTERPARTS: dict[type, type[Algorithm]] = {cls.__bases__[-1]: cls for cls in _OUR_CLASSES}
+COUNTERPARTS: dict[type, type[Algorithm]] = {
+    cls.__bases__[-1]: cls for cls in _OUR_CLASSES if not issubclass(cls.__bases__[-1], Algorithm)
+}
 """rlframe's class for each of SB3's. Each of rlframe's classes lists SB3's as its last base."""
 
 
@@ -39,7 +41,7 @@ COUNTERPARTS: dict[type, type[Algorithm]] = {cls.__bases__[-1]: cls for cls in _
 def rlframe_class(cls: type[BaseAlgorithm]) -> type[Algorithm]:
     """The class that a run builds when `algo._target_` names `cls`."""
     ours = next(COUNTERPARTS[base] for base in cls.__mro__ if base in COUNTERPARTS)
-    if ours is Algorithm and not hasattr(cls, "collect_rollouts"):
+    if ours is Algorithm and not (hasattr(cls, "collect_rollouts") or issubclass(cls, algos.BC)):
         raise UsageError(
             f"algo._target_: {cls.__name__} has no collect_rollouts method, before which runs are saved. "
             "Derive it from SB3's OnPolicyAlgorithm or OffPolicyAlgorithm."

@@ -17,7 +17,8 @@ class TD3(OffPolicy, sb3.TD3):
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
         self.minimize(self._call_loss("critic_loss", batch), self.critic.optimizer)
         if self._n_updates % self.policy_delay == 0:
-            self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
+            if not self.is_critic_warming_up():
+                self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
             self.update_targets()
 
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:

@@ -150,7 +150,10 @@ class GradientUpdates(Algorithm):
         )
 
     def _leaves_training_to_sb3(self) -> bool:
-        if (reason := self.why_sb3_trains()) and self.fast_engine:
+        reason = self.why_sb3_trains()
+        if reason and (self.demonstration_store or self.is_critic_warming_up()):
+            raise UsageError(f"{reason}, and it knows neither buffer.demonstrations nor critic_warmup.")
+        if reason and self.fast_engine:
             self.fast_engine.on_fallback(f"updates run in torch, since {reason}")
         return reason is not None
 

@@ -69,7 +69,8 @@ def _sources_needed_by(unfinished: RunFolder) -> Iterator[str]:
         return
     with suppress(RlframeError, OSError):  # a run that cannot be read cannot start either
         settings = unfinished.read_settings()
-        sources = [settings.continue_from, *(settings.buffer.prefill if settings.buffer else ())]
+        buffer = settings.buffer
+        sources = [settings.continue_from, *(buffer.prefill + buffer.demonstrations if buffer else ())]
         yield from (source.run_id for source in sources if source and source.run_id)
         if (twin := find_twin(settings, unfinished)) and twin.is_taken_by(settings):
             yield twin.status.id

@@ -183,9 +183,10 @@ def _pin_sources(values: dict[str, Any], normalized: bool) -> None:
     """Replaces the paths of the run's starting points with {path, digest} dicts."""
     values["continue_from"] = pin_run(values.get("continue_from"))
     values["init_from"] = pin_weights(values.get("init_from"), with_statistics=normalized)
-    if (prefill := select(values, "buffer.prefill")) is not None:
-        sources = prefill if isinstance(prefill, list) else [prefill]
-        values["buffer"]["prefill"] = [pin_transitions(source) for source in sources]
+    for key in ("prefill", "demonstrations"):
+        if (given := select(values, f"buffer.{key}")) is not None:
+            sources = given if isinstance(given, list) else [given]
+            values["buffer"][key] = [pin_transitions(source, f"buffer.{key}") for source in sources]
 
 
 def _choose_step_keys(algo: dict[str, Any], chosen: dict[str, Any], typed: set[str]) -> None:
@@ -228,6 +229,11 @@ def _fill_in_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], n
         if key.startswith("buffer.") and _DEFAULT_BUFFER.get(key) != value
     }
     if algo.get("on_policy"):
+        if buffer.get("demonstrations"):
+            raise UsageError(
+                f"buffer.demonstrations: {algo.get('name')} keeps no replay buffer. Clone them with algo=bc, "
+                "and start algo=ppo from that run with init_from."
+            )
         if touched or aliased:
             notes.append(f"{algo.get('name')} keeps no replay buffer, so the buffer settings have no effect.")
         return None

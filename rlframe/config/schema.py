@@ -139,6 +139,7 @@ class BufferSettings(Section):
     target: Text | None = Field(None, alias="_target_")
     kwargs: Annotated[Kwargs, Role.ANY_KEY | Role.NULL_IS_A_VALUE] = Field(default_factory=dict)
     prefill: Annotated[OneOrMore[Source], Role.SOURCE] = Field(default_factory=list)
+    demonstrations: Annotated[OneOrMore[Source], Role.SOURCE] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_amount_and_class(self) -> Self:
@@ -263,6 +264,7 @@ class Settings(Section):
     engine: Literal["fast", "sb3"] = "fast"
     continue_from: Annotated[Source | None, Role.SOURCE] = None
     init_from: Annotated[Source | None, Role.SOURCE] = None
+    critic_warmup: CountOrZero | None = None
     extend: Annotated[bool, Role.ADDED_LATER] = False
 
     output_dir: Annotated[AbsolutePath, _ONLY_FOR_LAUNCH | Role.TEXT] = "outputs"
@@ -341,7 +343,21 @@ class Settings(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_demonstrations(self) -> Self:
+        if self.buffer and self.buffer.demonstrations:
+            if self.buffer.target:
+                raise UsageError(
+                    "buffer.demonstrations cannot be sampled in the way of a buffer._target_. Remove that, "
+                    "or put the demonstrations in your buffer with buffer.prefill."
+                )
+            if self.algo.batch_size == 1:
+                raise UsageError("buffer.demonstrations needs an algo.batch_size of at least 2. Raise it.")
+        return self
+
+    @model_validator(mode="after")
     def _check_starting_point(self) -> Self:
+        if self.critic_warmup is not None and not self.init_from:
+            raise UsageError("critic_warmup protects the actor that init_from gives. Set that, or remove it.")
         source = self.continue_from
         if source and self.init_from:
             raise UsageError("continue_from and init_from both give the first weights. Set one of them.")

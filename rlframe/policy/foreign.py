@@ -50,6 +50,7 @@ class ForeignPolicy:
         """The zip does not name its algorithm, but each saves an attribute that the later ones here lack."""
         saved, policy = self._description, str(self._description.get("policy_class"))
         matches = {
+            "bc": "ClonePolicy" in policy or "bc_policy" in policy,
             "ars": "n_delta" in saved,
             "trpo": "cg_max_steps" in saved,
             "recurrent_ppo": "sb3_contrib.common.recurrent" in policy or "Recurrent" in policy,

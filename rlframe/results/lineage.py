@@ -81,8 +81,9 @@ class Lineage:
         values = {key: value for key, value in values.items() if key not in ("seed", "extend")}
         if stored.continue_from:
             values["continue_from"] = self._source_label(stored.continue_from)
-        if stored.buffer and stored.buffer.prefill:
-            values["buffer.prefill"] = list(map(self._source_label, stored.buffer.prefill))
+        for key in ("prefill", "demonstrations"):
+            if sources := getattr(stored.buffer, key, None):
+                values[f"buffer.{key}"] = list(map(self._source_label, sources))
         return values
 
     def _source_label(self, source: Source) -> str:

@@ -131,11 +131,12 @@ def inputs_of_command(job: Job) -> list[Input]:
 def _source_inputs(job: Job) -> Iterator[Input]:
     """The code and data behind each run that this one starts from, which that run's id does not cover."""
     settings = job.settings
-    prefill = {
-        f"buffer.prefill.{n}": each
-        for n, each in enumerate(settings.buffer.prefill if settings.buffer else ())
+    transitions = {
+        f"buffer.{name}.{n}": each
+        for name in ("prefill", "demonstrations")
+        for n, each in enumerate(getattr(settings.buffer, name, ()))
     }
-    for key, source in ({"continue_from": settings.continue_from} | prefill).items():
+    for key, source in ({"continue_from": settings.continue_from} | transitions).items():
         if source and source.run_id and (run := RunFolder(run_folder_of(source.location))).exists:
             yield Input("source", key, run.read_inputs().fingerprint)
 

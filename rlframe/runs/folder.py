@@ -55,6 +55,7 @@ class RunFolder:
         self.hydra = self.path / ".hydra"
         self.checkpoints = self.path / "checkpoints"
         self.buffer = self.path / "buffer"
+        self.demonstrations = self.path / "demonstrations"
         self.blobs = self.path / "blobs"
         self.journal = self.path / "journal"
         self.digests_file = self.path / "digests.txt"

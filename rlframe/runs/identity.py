@@ -94,7 +94,8 @@ def _without_locations(settings: Settings) -> dict[str, Any]:
     for key in ("continue_from", "init_from"):
         values[key] = values[key] and values[key]["digest"]
     if settings.buffer:
-        values["buffer"]["prefill"] = [source.digest for source in settings.buffer.prefill]
+        for key in ("prefill", "demonstrations"):
+            values["buffer"][key] = [source.digest for source in getattr(settings.buffer, key)]
     return values
 
 

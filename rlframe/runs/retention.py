@@ -78,6 +78,7 @@ def freeable_bytes(folder: RunFolder) -> int:
     steps = folder.checkpoint_steps()
     leftovers = [*store.leftovers(folder.path), *store.leftovers(folder.checkpoints)]
     folders = [folder.buffer, folder.journal, *map(folder.checkpoint, steps[:-1]), *leftovers]
+    folders.append(folder.demonstrations)
     files = [file for each in folders for file in store.entries(each)]
     files += store.entries(folder.checkpoint(steps[-1]), _BUFFER_FILES) if steps else []
     files += _unneeded_blobs(folder, steps[-1:])
@@ -86,7 +87,7 @@ def freeable_bytes(folder: RunFolder) -> int:
 
 @store.retrying
 def free_disk(folder: RunFolder) -> None:
-    """Deletes a finished run's buffer, env journal, leftovers, and all checkpoints but the last."""
+    """Deletes a finished run's transitions, env journal, leftovers, and all checkpoints but the last."""
     with folder.claimed():
         folder.clean_up()
         store.verify(folder.final)  # otherwise a checkpoint may be the only good model
@@ -98,6 +99,7 @@ def free_disk(folder: RunFolder) -> None:
             folder.buffer.unlink()
         store.discard(folder.buffer)
         store.discard(folder.journal)
+        store.discard(folder.demonstrations)
 
 
 def _remove_buffer_from(checkpoint: Path) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from rlframe.algos.build import algorithm_class
 from rlframe.config.job import Job
 from rlframe.config.schema import EvalSettings, Settings
 from rlframe.envs.factory import make_recipe
@@ -27,6 +28,7 @@ from rlframe.policy.evaluate import Evaluator
 from rlframe.policy.files import SavedPolicy
 from rlframe.runs.folder import MODEL, RunFolder
 from rlframe.training.lifecycle import run_job
+from rlframe.warmstart.clone import is_clone
 
 _KILL_AT = "RLFRAME_REHEARSAL_KILL_AT"
 _PATH_ARGUMENTS = ("save_path", "best_model_save_path", "log_path", "model_save_path")  # of stock callbacks
@@ -181,6 +183,10 @@ def _shortened(settings: Settings, n: int, part: int, max_episode_steps: int) ->
     """The settings for four parts of `part` transitions in `n` envs, with few updates and a small buffer."""
     values, total = settings.to_dict(), 4 * part
     values |= {"total_timesteps": total, "continue_from": None, "restart": False, "wandb": {}}
+    if settings.init_from and (settings.critic_warmup or _starts_from_a_clone(settings)):
+        values["critic_warmup"] = min(
+            part if settings.critic_warmup is None else settings.critic_warmup, part
+        )
     algo, env, callbacks = values["algo"], values["env"], values["callbacks"]
     env |= {"n": n, "workers": env["workers"] if env["workers"] == "auto" else min(env["workers"], n)}
     callbacks |= {"early_stop": None, "rehearsal": {"_target_": f"{__name__}.KillAt"}}
@@ -199,7 +205,7 @@ def _shortened(settings: Settings, n: int, part: int, max_episode_steps: int) ->
         "learning_starts": part,
     }
     algo |= {key: min(algo[key], most) for key, most in limits.items() if key in algo}
-    if values["buffer"]:
+    if values["buffer"] and not algorithm_class(settings).clones_demonstrations:
         rows = max(total // n, 2 * max_episode_steps) + 1
         values["buffer"] |= {
             "policy": "per_env",
@@ -217,6 +223,11 @@ def _shortened(settings: Settings, n: int, part: int, max_episode_steps: int) ->
     elif "rollout_size" in algo or "n_steps" in algo:
         algo |= {"rollout_size": part // 2, "min_horizon": 1, "n_steps": None}
     return Settings.from_dict(values)
+
+
+def _starts_from_a_clone(settings: Settings) -> bool:
+    source = settings.init_from
+    return bool(source and is_clone(source.location) and not algorithm_class(settings).clones_demonstrations)
 
 
 def _with_callback_paths_in(folder: Path, settings: Settings) -> Settings:

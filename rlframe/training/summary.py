@@ -61,7 +61,8 @@ def notes_on_envs(parts: Parts) -> list[str]:
     """Remarks on settings that suit the env badly, and on how rlframe has adapted the env."""
     settings, env, notes = parts.settings, parts.pool.description, []
     n, steps = settings.env.n, (settings.total_timesteps - parts.starting_point.step) // settings.env.n
-    if n > 1 and env.max_episode_steps and steps < (needed := _FEW_EPISODES * env.max_episode_steps):
+    plays_many = n > 1 and not parts.model.clones_demonstrations
+    if plays_many and env.max_episode_steps and steps < (needed := _FEW_EPISODES * env.max_episode_steps):
         fewer = f", or lower env.n to {most}" if (most := steps * n // needed) else ""
         notes.append(
             f"env.n={n} leaves each env {steps:,} steps, and an episode may last {env.max_episode_steps:,}, "

@@ -37,6 +37,7 @@ from rlframe.system.signals import StopRequest
 from rlframe.training.boundary import Boundary, StepsAfterInterruption
 from rlframe.training.build import build
 from rlframe.training.summary import notes_on_envs, opening_summary
+from rlframe.warmstart.demonstrations import RunDemonstrations
 from rlframe.warmstart.extend import UnfitTwinError, choose_twin
 from rlframe.warmstart.start import Resume, Start, WarmStart, has_sources
 
@@ -117,9 +118,14 @@ class Trainer:
             self._undo_changes.append(parts.pool.hosts.undo_building)
         start.check(parts)
         parts = replace(parts, starting_point=start.starting_point)  # `check` has added the prefill's size
+        buffer = job.settings.buffer
+        demonstrations = RunDemonstrations(parts, folder) if buffer and buffer.demonstrations else None
 
         lock.check_still_held(folder.lock_file)  # building can take minutes
         self._announce(parts)
+        if demonstrations:
+            demonstrations.announce()
+            demonstrations.save_copy()
         history = store.retrying(History)(folder, parts.settings, start.prepare_folder(folder))
         self._resources.callback(self._close, history)
         if not start.keeps_own_logs:

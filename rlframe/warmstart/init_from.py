@@ -19,6 +19,7 @@ from rlframe.envs.spaces import check_model_suits, parts_of, spaces_of
 from rlframe.envs.vec_wrappers import AS_IN_TRAINING
 from rlframe.errors import UsageError, about
 from rlframe.policy.model_zip import find_statistics, read_description, spaces_if_readable
+from rlframe.warmstart.clone import CRITIC_WARMUP, ClonedActor, check_critic_can_learn_alone, is_clone
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,14 @@ class InitialWeights:
             source, "normalised weights" if settings.env.normalize else "weights", "init_from"
         )
         with about(f"init_from: {self._path}"):
-            self._weights = SavedWeights(self._path, model)
+            takes_a_clone = is_clone(self._path) and not model.clones_demonstrations
+            self._weights = (ClonedActor if takes_a_clone else SavedWeights)(self._path, model)
             self._statistics = self._read_statistics(model.get_vec_normalize_env())
+        given = settings.critic_warmup
+        self._critic_warmup = CRITIC_WARMUP * takes_a_clone if given is None else given
+        if self._critic_warmup:
+            with about("critic_warmup"):
+                check_critic_can_learn_alone(model)
 
     def apply(self) -> None:
         has_initial_ent_coef = str(self._settings.algo.ent_coef).startswith("auto_")
@@ -48,6 +55,15 @@ class InitialWeights:
         log.info(f"Starting from the {what} of {self._path}.")
         if normalizer is not None and self._statistics is not None:
             adopt_statistics(normalizer, self._statistics)
+
+    def start_critic_warmup(self) -> None:
+        """Call once `learning_starts` is final, since the warm-up counts from the first update."""
+        if self._critic_warmup:
+            end = getattr(self._model, "learning_starts", 0) + self._critic_warmup
+            self._model.critic_warmup_end = end
+            log.info(f"Until step {end:,}, only the critic learns (critic_warmup).")
+            if end >= self._settings.total_timesteps:
+                log.warning("The actor will not learn in this run. Lower critic_warmup, or train for longer.")
 
     def _read_statistics(self, normalizer: VecNormalize | None) -> VecNormalize | None:
         """Refuses weights that would get their observations normalised differently than in their training."""

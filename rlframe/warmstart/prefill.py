@@ -35,10 +35,10 @@ log = logging.getLogger(__name__)
 _KEY = "buffer.prefill"
 
 
-def read_source(source: Source, settings: Settings) -> Dataset:
-    """Reads one entry of `buffer.prefill`, in whichever format it has."""
-    path = source.location if source.step is not None else verify(source, "transitions", _KEY)
-    with about(f"{_KEY}: {path}"):
+def read_source(source: Source, settings: Settings, key: str = _KEY) -> Dataset:
+    """Reads one entry of the setting `key`, in whichever format it has."""
+    path = source.location if source.step is not None else verify(source, "transitions", key)
+    with about(f"{key}: {path}"):
         if source.step is not None:
             run = SourceRun(source)
             dataset = run.read_buffer()
@@ -56,6 +56,19 @@ def read_source(source: Source, settings: Settings) -> Dataset:
             dataset = read_imitations_npz(path) if is_imitations_npz(path) else read_npz(path)
         dataset.break_at_jumps()
         return dataset
+
+
+def env_spaces_of(model: Algorithm, pool: EnvPool, settings: Settings) -> EnvSpaces:
+    normalizer = model.get_vec_normalize_env()
+    return EnvSpaces(
+        pool.observation_space,
+        normalizer.venv.observation_space if normalizer else model.observation_space,
+        model.action_space,
+        settings.env.frame_stack,
+        pool.recipe.max_episode_steps or pool.description.max_episode_steps,
+        pool.description[:2],
+        codecs_in(model.get_replay_buffer()),
+    )
 
 
 def needs_whole_episodes(settings: Settings) -> bool:
@@ -108,17 +121,9 @@ class InitialBuffer:
 
     def check(self, model: Algorithm, pool: EnvPool) -> None:
         """Converts the transitions for this model and packs them, or raises if they do not fit."""
-        buffer, normalizer = model.get_replay_buffer(), model.get_vec_normalize_env()
+        buffer = model.get_replay_buffer()
         assert buffer is not None
-        env_spaces = EnvSpaces(
-            pool.observation_space,
-            normalizer.venv.observation_space if normalizer else model.observation_space,
-            model.action_space,
-            self._settings.env.frame_stack,
-            pool.recipe.max_episode_steps or pool.description.max_episode_steps,
-            pool.description[:2],
-            codecs_in(buffer),
-        )
+        env_spaces = env_spaces_of(model, pool, self._settings)
         capacity, before = buffer.buffer_size * buffer.n_envs, 0
         for source, dataset in self._prefill:
             with about(f"{_KEY}: {source.path}"):

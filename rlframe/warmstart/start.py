@@ -16,6 +16,7 @@ from rlframe.checkpoint.model import renormalize_last_observation
 from rlframe.checkpoint.run import Parts
 from rlframe.checkpoint.state import RunState
 from rlframe.config.schema import Settings
+from rlframe.datasets.vec_normalize import add_to_statistics
 from rlframe.errors import UsageError, about
 from rlframe.runs.folder import RunFolder
 from rlframe.runs.inputs.recording import current_record
@@ -95,7 +96,8 @@ class Resume(Start):
 
 
 def has_sources(settings: Settings) -> bool:
-    return bool(settings.continue_from or settings.init_from or (settings.buffer and settings.buffer.prefill))
+    has_transitions = settings.buffer and (settings.buffer.prefill or settings.buffer.demonstrations)
+    return bool(settings.continue_from or settings.init_from or has_transitions)
 
 
 class WarmStart(Start):
@@ -155,7 +157,12 @@ class WarmStart(Start):
         if buffer:
             buffer.finish(model)
             self._adjust_warm_up(model, buffer)
-        if self._initial_weights or (buffer and buffer.prefilled):
+        shown, normalizer = model.demonstration_store, model.get_vec_normalize_env()
+        if self._initial_weights:
+            self._initial_weights.start_critic_warmup()
+        elif shown and normalizer and not self._continued:  # loaded weights keep their own statistics
+            add_to_statistics(normalizer, shown.dataset)
+        if self._initial_weights or (buffer and buffer.prefilled) or (shown and not self._continued):
             renormalize_last_observation(model)
 
     def _adjust_warm_up(self, model: Any, buffer: InitialBuffer) -> None:

@@ -68,6 +68,10 @@ default_spaces:
     algo.gamma: choice(0.9, 0.95, 0.98, 0.99, 0.995)
     algo.gae_lambda: choice(0.8, 0.9, 0.95, 0.98)
     algo.target_kl: tag(log, interval(0.002, 0.05))
+  bc:
+    algo.learning_rate: tag(log, interval(1e-4, 1e-2))
+    algo.batch_size: choice(32, 64, 128, 256)
+    algo.policy_kwargs.net_arch: choice([64,64], [256,256], [400,300])
   ars:
     algo.learning_rate: tag(log, interval(2e-3, 0.1))
     algo.delta_std: tag(log, interval(0.01, 0.3))

@@ -11,6 +11,8 @@ from rlframe.algos.on_policy import OnPolicy, standardized
 
 
 class A2C(OnPolicy, sb3.A2C):
+    takes_hybrid_actions = True
+
     def train_on_rollout(self) -> None:
         for batch in self.rollout_buffer.get(batch_size=None):
             self.call_compiled("_rollout_step", batch)

@@ -19,11 +19,13 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.base import Algorithm
+from rlframe.algos.hybrid_policy import HYBRID_POLICIES, HybridPolicy
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.buffers.sizing import BufferPlan
 from rlframe.config.algo import PER_TRANSITION_KEYS, AlgoSettings
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
+from rlframe.envs.hybrid import hybrid_space_of
 from rlframe.envs.spaces import check_action_bounds, parts_of
 from rlframe.envs.vec_wrappers import flattening_override
 from rlframe.errors import UsageError, did_you_mean
@@ -67,6 +69,8 @@ def constructor_arguments(settings: Settings, algorithm: type[BaseAlgorithm], en
     if isinstance(policy, str) and "features_extractor_class" not in policy_kwargs:
         _check_image_sizes(policy, settings, env)
     check_arguments(algorithm.policy_aliases.get(policy, policy), policy_kwargs, "algo.policy_kwargs")
+    if hybrid_space_of(env.action_space):
+        policy = _hybrid_policy(algorithm.policy_aliases.get(policy, policy))
     return arguments | {"policy": policy, "policy_kwargs": policy_kwargs}
 
 
@@ -84,6 +88,16 @@ def _policy(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> 
         f"algo: {algorithm.__name__} has no {kind}Policy for observations of {space}. Choose another algo, "
         f"or flatten them with {flattening_override(settings.env, env)}"
     )
+
+
+def _hybrid_policy(policy: Any) -> Any:
+    """Any other policy would take the flat form of hybrid actions for continuous ones."""
+    policy = HYBRID_POLICIES.get(policy, policy)
+    if not (isinstance(policy, type) and issubclass(policy, HybridPolicy)):
+        raise UsageError(
+            "algo.policy: for hybrid actions, derive it from rlframe.algos.hybrid_policy.HybridPolicy."
+        )
+    return policy
 
 
 def _check_image_sizes(policy: str, settings: Settings, env: VecEnv) -> None:
@@ -165,6 +179,10 @@ def check_algorithm(
 ) -> None:
     algo, actions = settings.algo, env.action_space
     pair = f"algo={algo.name} with env.id={settings.env.id}"
+    if (hybrid := hybrid_space_of(actions)) and not algorithm.takes_hybrid_actions:
+        raise UsageError(f"{pair}: it cannot take the hybrid actions {hybrid}. Try algo=ppo or algo=a2c.")
+    if hybrid and algo.use_sde:
+        raise UsageError(f"algo.use_sde does not work with the hybrid actions {hybrid}. Set it to false.")
     continuous = isinstance(actions, spaces.Box)
     if algorithm.required_action_space is spaces.Discrete and not isinstance(actions, spaces.Discrete):
         others = "sac, td3 or ppo" if continuous else "ppo"

@@ -51,6 +51,8 @@ class Algorithm(BaseAlgorithm):
     """Whether `predict(deterministic=False)` draws its actions at random."""
     explores_in_weights: ClassVar[bool] = False
     """Whether the algorithm explores by perturbing its weights rather than its actions."""
+    takes_hybrid_actions: ClassVar[bool] = False
+    """Whether the env's actions may be a Dict or a Tuple."""
     uses_action_masks: ClassVar[bool] = False
     is_recurrent: ClassVar[bool] = False
     supports_many_envs: ClassVar[bool] = True

@@ -122,6 +122,8 @@ class ClippedObjective(OnPolicy):
 class PPO(ClippedObjective, sb3.PPO):
     """The clipped objective with SB3's usual policy and rollout buffer."""
 
+    takes_hybrid_actions = True
+
     def train_on_rollout(self) -> None:
         if not self.is_critic_warming_up():
             return super().train_on_rollout()

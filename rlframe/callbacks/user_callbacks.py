@@ -40,7 +40,8 @@ def build_user_callbacks(settings: Settings) -> dict[str, BaseCallback]:
 def keep_files_apart(callbacks: Mapping[str, BaseCallback], folder: RunFolder, settings: Settings) -> None:
     """Redirects the files that callbacks would write where the run replaces or deletes its own."""
     root = folder.path.resolve()
-    places = (folder.best, folder.final, folder.displaced, folder.buffer, folder.blobs, folder.journal)
+    places = [folder.best, folder.final, folder.displaced, folder.buffer, folder.blobs, folder.journal]
+    places.append(folder.demonstrations)
     taken = {TOP, *(place.name for place in places)}
     for name, outermost in callbacks.items():
         for _, callback in nested_callbacks(name, outermost):

@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
 def _export_policy(options: argparse.Namespace, out: Path) -> None:
     from rlframe.policy.agent import Agent
     from rlframe.policy.files import find_policy
-    from rlframe.policy.onnx import export_policy
+    from rlframe.policy.onnx import action_names, export_policy
 
     run, named = run_and_model(options.run)
     if named and options.model:
@@ -61,7 +61,8 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
     }
     fall_back_on_stored_code(run)
     with env_override(run.read_env_set()):
-        content, inputs, checked = export_policy(Agent(policy, settings, "cpu", run), metadata)
+        agent = Agent(policy, settings, "cpu", run)
+        content, inputs, checked = export_policy(agent, metadata)
     with writing_output(out) as temporary:
         temporary.write_bytes(content)
     print(f"Wrote the policy of step {policy.step:,} to {out}, and checked {checked} actions in onnxruntime.")
@@ -69,7 +70,8 @@ def _export_policy(options: argparse.Namespace, out: Path) -> None:
         state = f": zeros at an episode's start, and then the output next_{name}" if spec.is_state else ""
         shape = ", ".join(map(str, ["batch", *spec.shape]))
         print(f"  input   {printable(name)} {spec.dtype}[{shape}]{state}")
-    print("  output  action")
+    for name in action_names(agent):
+        print(f"  output  {printable(name)}")
     if settings.env.wrappers or settings.env.atari:
         wrappers = "env.wrappers" if settings.env.wrappers else "Atari's preprocessing"
         print(f"Note: the file takes observations, and gives actions, as the env has them after {wrappers}.")

@@ -36,6 +36,7 @@ from rlframe.config.values import (
 from rlframe.errors import UsageError, did_you_mean
 
 MAX_ENVS = 16_384
+CLONING = "rlframe.algos.BC"
 BUILT_IN_METRICS = ("return", "success_rate")
 # Names that the monitor file, the logs or evaluations.npz use already.
 _RESERVED_METRIC_NAMES = {
@@ -329,6 +330,11 @@ class Settings(Section):
                 "Use algo.train_every, which counts transitions."
             )
         return self
+
+    @property
+    def keeps_replay_buffer(self) -> bool:
+        """Cloning has a `buffer` section only for its demonstrations."""
+        return self.buffer is not None and self.algo.target != CLONING
 
     @property
     def deciding_metrics(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from rlframe.envs.spaces import batch, join, zero_based
+from rlframe.envs.spaces import batch, host_action_space, join, zero_based
 from rlframe.envs.workers import AnyHost, IsolatedHosts, replies
 
 
@@ -29,7 +29,9 @@ class EpisodePool(VecEnv):
         self._kept: list[AnyHost] = []
         self.description = own = hosts.warm_up(self.rows_per_host)
         self.render_mode, observation_space = own.render_mode, zero_based(own.observation_space)
-        super().__init__(rows, copy.deepcopy(observation_space), copy.deepcopy(zero_based(own.action_space)))
+        super().__init__(
+            rows, copy.deepcopy(observation_space), copy.deepcopy(host_action_space(own.action_space))
+        )
         self.metadata = own.metadata
         sampled = copy.deepcopy(observation_space)
         sampled.seed(0)

@@ -18,6 +18,7 @@ from gymnasium.envs.registration import load_env_creator
 from rlframe.envs import validation
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe, creator_of
+from rlframe.envs.hybrid import HybridActions, is_hybrid
 from rlframe.envs.journal import EpisodeJournal
 from rlframe.envs.monitor_files import read_monitor_files, restore_monitor_files
 from rlframe.envs.seeding import (
@@ -190,7 +191,8 @@ class HostedEnv:
 class Host:
     """The single envs of one process. Each public method is a request that a pool may send.
 
-    Discrete observations and actions cross this interface counted from 0, as SB3 needs them.
+    Discrete observations and actions cross this interface counted from 0, as SB3 needs them. Hybrid
+    actions cross it as flat rows.
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -207,7 +209,9 @@ class Host:
         self.env_description = description = self._build(indices, seed)
         self.rows = len(indices)
         self._first_observation = start_of(description.observation_space)
-        self._first_action = start_of(description.action_space)
+        actions = description.action_space
+        self._hybrid = HybridActions(actions) if is_hybrid(actions) else None
+        self._first_action = None if self._hybrid else start_of(actions)
         return description
 
     def warm_up(self, count: int) -> tuple[Description, bool]:
@@ -237,6 +241,8 @@ class Host:
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict], dict[int, dict]]:
         """Returns observations, rewards, dones and infos, and by row the infos of any resets."""
+        if self._hybrid:
+            validation.refuse_diverged_actions(actions)  # rounding would hide a NaN
         reply = self._step(actions if self._first_action is None else actions + self._first_action)
         if not self.recipe.may_give_nan:
             validation.refuse_nan(self.recipe.spec.id, reply[0], actions)
@@ -370,8 +376,9 @@ class Host:
             raise ValueError(f"{self.rows} envs of {self.recipe.spec.id} were given {len(actions)} actions.")
         observations, infos, reset_infos = [], [], {}
         rewards, dones = np.empty(self.rows, np.float32), np.zeros(self.rows, bool)
+        played = self._hybrid.as_list(actions) if self._hybrid else actions
         for row, env in enumerate(self._recorded_envs):
-            observation, rewards[row], done, info, reset_info = env.step(actions[row])
+            observation, rewards[row], done, info, reset_info = env.step(played[row])
             observations.append(observation)
             infos.append(info)
             if done:

@@ -356,13 +356,13 @@ def read_whole(folder: Path, whole: WholeJournal) -> Iterator[list[Call]]:
 
 def pack(method: str, args: tuple[Any, ...]) -> Any:
     """Copies a call's arguments into a form that is quick to make and small when pickled."""
-    if method == "step":
+    if method == "step" and not isinstance(args[0], dict | tuple):  # a hybrid action is no array
         return args[0].tobytes(), args[0].dtype, args[0].shape
     return cloudpickle.dumps(args)
 
 
 def unpack(method: str, packed: Any) -> tuple[Any, ...]:
-    if method == "step":
+    if method == "step" and not isinstance(packed, bytes):
         data, dtype, shape = packed
         return (np.frombuffer(data, dtype).reshape(shape).copy()[()],)
     return tuple(pickle.loads(packed))

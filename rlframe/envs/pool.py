@@ -17,7 +17,7 @@ from rlframe.envs.host import Description, code_of
 from rlframe.envs.journal import Journal
 from rlframe.envs.monitor_files import read_monitor_files, restore_monitor_files
 from rlframe.envs.seeding import GeneratorWatch
-from rlframe.envs.spaces import join, zero_based
+from rlframe.envs.spaces import host_action_space, join, zero_based
 from rlframe.envs.workers import AnyHost, InProcess, Worker, replies
 from rlframe.errors import RunError, UsageError
 from rlframe.runs import migrations
@@ -54,7 +54,8 @@ class EnvPool(VecEnv):
         try:
             self.description = own = self.hosts.build()
             # The spaces are copied, so that sampling random actions never moves an env's own generator.
-            super().__init__(n, *(copy.deepcopy(zero_based(space)) for space in own[:2]))
+            seen = zero_based(own.observation_space), host_action_space(own.action_space)
+            super().__init__(n, *map(copy.deepcopy, seen))
         except BaseException:
             self.close()
             raise

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from rlframe.envs.hybrid import flat_space, hybrid_parts, hybrid_space_of, is_hybrid
 from rlframe.errors import RunError, UsageError
 
 # An attribute of a model's action space, holding the env's own where the two differ. It is pickled with the
@@ -46,7 +47,7 @@ def check_env_suits(trained: Spaces, given: Spaces, fix: str) -> None:
     """Refuses an env whose spaces differ from those of the env that a model was trained in."""
     check_model_suits(trained, given, fix)
     for kind, theirs, ours in zip(Spaces._fields, trained, given, strict=True):
-        for key, part in parts_of(theirs).items():
+        for key, part in () if kind == "actions" and is_hybrid(theirs) else parts_of(theirs).items():
             if not np.array_equal(start_of(part), start_of(parts_of(ours)[key])):
                 raise _mismatch(kind, theirs, ours, fix)
 
@@ -65,8 +66,10 @@ def check_model_suits(model: Spaces, env: Spaces, fix: str, *, is_normalized: bo
         for key, part in theirs.items()
     ):
         raise _mismatch("observations", model.observations, env.observations, fix)
-    trained, given = env_action_space(model.actions), env_action_space(env.actions)
-    if _layout(trained) != _layout(given) or not _have_same_range(trained, given):
+    trained, given = (
+        hybrid_space_of(each) or env_action_space(each) for each in (model.actions, env.actions)
+    )
+    if not _mean_the_same(trained, given):
         raise _mismatch("actions", trained, given, fix)
 
 
@@ -159,6 +162,10 @@ def to_env_actions(actions: np.ndarray, model_space: spaces.Space) -> np.ndarray
 
 def check_action_bounds(space: spaces.Space, initial_std: float | None, *, has_buffer: bool) -> None:
     """Refuses bounds that SB3 cannot learn with. `initial_std` is None for a policy that squashes actions."""
+    if hybrid := hybrid_space_of(space):
+        for part in hybrid_parts(hybrid):
+            check_action_bounds(part.space, None, has_buffer=False)
+        return
     if not isinstance(space, spaces.Box):
         return
     low, high = _bounds(space)
@@ -210,6 +217,17 @@ def check_mask(mask: Any, space: spaces.Space, source: str) -> None:
 
 def _mismatch(kind: str, trained: spaces.Space, given: spaces.Space, fix: str) -> UsageError:
     return UsageError(f"the model's {kind} are {trained}, and this env's are {given}.\n{fix}")
+
+
+def _mean_the_same(trained: spaces.Space, given: spaces.Space) -> bool:
+    """Compares two of the envs' action spaces. The parts of a hybrid one must be in the same order."""
+    if not (is_hybrid(trained) and is_hybrid(given)):
+        return _layout(trained) == _layout(given) and _have_same_range(trained, given)
+    theirs, ours = hybrid_parts(trained), hybrid_parts(given)
+    return [part.path for part in theirs] == [part.path for part in ours] and all(
+        _mean_the_same(old.space, new.space) and np.array_equal(start_of(old.space), start_of(new.space))
+        for old, new in zip(theirs, ours, strict=True)
+    )
 
 
 def _layout(space: spaces.Space) -> tuple[Any, ...]:
@@ -340,6 +358,11 @@ def zero_based(space: spaces.Space) -> spaces.Space:
     if isinstance(space, spaces.MultiDiscrete):
         return spaces.MultiDiscrete(space.nvec)
     return spaces.Discrete(space.n)  # type: ignore[attr-defined]
+
+
+def host_action_space(own: spaces.Space) -> spaces.Space:
+    """The actions as the host of an env takes them: counted from 0, and flat if they are hybrid."""
+    return flat_space(own) if is_hybrid(own) else zero_based(own)
 
 
 def from_zero(observations: Any, start: Any) -> Any:

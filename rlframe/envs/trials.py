@@ -23,7 +23,7 @@ from rlframe.envs.factory import Recipe
 from rlframe.envs.host import Host
 from rlframe.envs.journal import digest
 from rlframe.envs.seeding import preserving_globals, seed_globals
-from rlframe.envs.spaces import join, row_of, select_rows, zero_based
+from rlframe.envs.spaces import host_action_space, join, row_of, select_rows, zero_based
 from rlframe.envs.validation import EnvError
 from rlframe.envs.vector.base import RESET_STEP
 from rlframe.envs.workers import IsolatedHosts, Worker
@@ -126,7 +126,7 @@ class EnvGenerators:
 
 def random_actions(host: Host, seed: int = 0) -> Iterator[np.ndarray]:
     """Yields batches of random actions, which respect the env's action masks if it has any."""
-    space, rows = copy.deepcopy(zero_based(host.env_description.action_space)), range(host.rows)
+    space, rows = copy.deepcopy(host_action_space(host.env_description.action_space)), range(host.rows)
     space.seed(seed)
     is_masked = isinstance(space, spaces.Discrete) and host.call_envs("has_attr", [0], ("action_masks",))[0]
     while True:
@@ -265,7 +265,7 @@ def random_episodes(recipe: Recipe, n: int) -> list[Any]:
     rows = range(n if recipe.is_vector else 1)
     episodes: list[Any] = []
     with closing(Worker.spawn(recipe, recipe.spec.id, {})) as worker:
-        actions = zero_based(worker.ask("build", rows, 0).action_space)
+        actions = host_action_space(worker.ask("build", rows, 0).action_space)
         actions.seed(0)
         deadline = time.monotonic() + _SAMPLE_SECONDS
         while len(episodes) < _SAMPLE_EPISODES and time.monotonic() < deadline:

@@ -274,7 +274,8 @@ def _is_updating(layer: Any, wrapper: str) -> bool:
 
 
 def refuse_reward(env_id: str, reward: float, action: Any) -> None:
-    refuse_diverged_actions(action)
+    if not isinstance(action, dict | tuple):  # a hybrid action was checked before it was played
+        refuse_diverged_actions(action)
     raise RunError(f"{env_id} returned the reward {reward} for the action {action}. Rewards must be finite.")
 
 

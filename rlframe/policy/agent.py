@@ -10,8 +10,17 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rlframe.config.schema import Settings
 from rlframe.envs.factory import make_recipe
+from rlframe.envs.hybrid import HybridActions, is_hybrid
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.envs.spaces import check_mask, choices_of, from_zero, parts_of, start_of, zero_based
+from rlframe.envs.spaces import (
+    check_mask,
+    choices_of,
+    from_zero,
+    host_action_space,
+    parts_of,
+    start_of,
+    zero_based,
+)
 from rlframe.envs.vec_wrappers import wrap_frozen
 from rlframe.errors import UsageError
 from rlframe.policy.files import SavedPolicy, find_policy
@@ -36,7 +45,8 @@ class Agent:
         self.model, self.vec_normalize = policy.load(settings, device)
         self._settings = settings
         self.raw_spaces = observations, actions = policy.raw_spaces()
-        self._spaces = zero_based(observations), zero_based(actions)
+        self._spaces = zero_based(observations), host_action_space(actions)
+        self.hybrid = HybridActions(actions) if is_hybrid(actions) else None
         self._first_observation = start_of(observations)
         self._first_action = start_of(actions) if start_of(self.model.action_space) is None else None
         self.reset()
@@ -54,7 +64,7 @@ class Agent:
         episode_start: Any = None,
         deterministic: bool = True,
         **kwargs: Any,
-    ) -> tuple[np.ndarray, Any]:
+    ) -> tuple[Any, Any]:
         """Like SB3's `predict`, for one raw observation or a batch. MaskablePPO also takes `action_masks`."""
         observations, is_batch = self._split(from_zero(observation, self._first_observation))
         if (masks := kwargs.get("action_masks")) is not None:
@@ -72,6 +82,8 @@ class Agent:
         )
         self._wrapped.step_async(self._actions.copy())  # a vector wrapper may change the actions
         actions = np.array(self._envs.actions)
+        if self.hybrid:
+            return self.hybrid.as_batch(actions) if is_batch else self.hybrid.as_list(actions)[0], self._state
         actions = actions if self._first_action is None else actions + self._first_action
         return actions if is_batch else actions[0], self._state
 

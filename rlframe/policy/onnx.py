@@ -15,6 +15,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
+from rlframe.envs.hybrid import Part, leaves_of
 from rlframe.envs.spaces import action_scaling, choices_of, is_integer_box, parts_of, start_of
 from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.errors import RunError, UsageError
@@ -41,12 +42,24 @@ class GraphInput:
         return np.zeros((rows, *self.shape), self.dtype)
 
 
+def action_names(agent: Agent) -> list[str]:
+    """The outputs that hold the action. A hybrid action has one for each part, such as action_gear."""
+    return (
+        ["_".join(map(str, (ACTION, *part.path))) for part in agent.hybrid.parts]
+        if agent.hybrid
+        else [ACTION]
+    )
+
+
 def export_policy(agent: Agent, metadata: dict[str, str]) -> tuple[bytes, dict[str, GraphInput], int]:
     """Returns the file's content, its inputs, and the number of actions that were checked against `agent`."""
     import onnx
 
     graph = _Graph(agent).eval()
-    outputs = [ACTION, *(f"next_{name}" for name, spec in graph.input_specs.items() if spec.is_state)]
+    outputs = [
+        *action_names(agent),
+        *(f"next_{name}" for name, spec in graph.input_specs.items() if spec.is_state),
+    ]
     first_values = {part.name: start_of(part.space) for part in graph.parts.values()} | {MASKS: True}
     example = tuple(
         torch.from_numpy(
@@ -86,6 +99,7 @@ class _Graph(torch.nn.Module):
         super().__init__()
         self.policy, self._model = agent.model.policy, agent.model
         self.observation_space, self._action_space = agent.raw_spaces
+        self._hybrid = agent.hybrid
         layers = reversed(list(vec_wrappers(agent.wrappers_for(1))))
         wrappers = {base: each for each in layers for base in type(each).__mro__}
         self.parts = {
@@ -101,10 +115,11 @@ class _Graph(torch.nn.Module):
         if agent.model.uses_action_masks:
             specs.append((MASKS, GraphInput((policy.action_net.out_features,), np.dtype(bool))))
         self.input_specs = dict(specs)
-        if len(self.input_specs) < len(specs) or ACTION in self.input_specs:
+        names = [*(name for name, _ in specs), *action_names(agent)]
+        if len(set(names)) < len(names):
             raise UsageError(
-                "A key of the observations has the same name as another input or output of the ONNX file, "
-                f"such as {ACTION}. Rename the key."
+                "A key of the observations or actions has the same name as another input or output of the "
+                f"ONNX file, such as {ACTION}. Rename the key."
             )
 
     def observe(self, inputs: dict[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -124,7 +139,11 @@ class _Graph(torch.nn.Module):
         else:
             masks = {"action_masks": inputs[MASKS]} if MASKS in inputs else {}
             actions = policy._predict(seen, deterministic=True, **masks)
-        return self._to_env_actions(actions), *(state[name] for name in self.input_specs if name in state)
+        if self._hybrid:
+            played = [_part_of_hybrid(actions, part) for part in self._hybrid.parts]
+        else:
+            played = [self._to_env_actions(actions)]
+        return *played, *(state[name] for name in self.input_specs if name in state)
 
     def _to_env_actions(self, actions: torch.Tensor) -> torch.Tensor:
         space = self._action_space
@@ -147,6 +166,17 @@ class _Graph(torch.nn.Module):
         low, high = (torch.from_numpy(np.asarray(bound, np.float32)) for bound in (own.low, own.high))
         actions = torch.minimum(torch.maximum(actions, low), high)
         return actions.round().to(getattr(torch, own.dtype.name)) if is_integer_box(own) else actions
+
+
+def _part_of_hybrid(rows: torch.Tensor, part: Part) -> torch.Tensor:
+    """As `Part.env_actions`."""
+    space = part.space
+    values = rows[:, part.columns].reshape(-1, *space.shape)
+    if part.choices:
+        return values.long() + torch.as_tensor(space.start)
+    low, high = (torch.from_numpy(np.asarray(bound, np.float32)) for bound in (space.low, space.high))
+    values = torch.minimum(torch.maximum(low + (values + 1) / 2 * (high - low), low), high)
+    return values.round().to(getattr(torch, space.dtype.name)) if is_integer_box(space) else values
 
 
 class _ObservationPart:
@@ -213,6 +243,7 @@ def _check_against_agent(content: bytes, graph: _Graph, agent: Agent) -> int:
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     generator, space, errors = np.random.default_rng(0), agent.raw_spaces[1], []
+    parts = agent.hybrid.parts if agent.hybrid else [Part((), space, slice(None))]
     for rows in _BATCHES:
         inputs = {name: spec.zeros(rows) for name, spec in graph.input_specs.items()}
         agent.reset()
@@ -223,15 +254,14 @@ def _check_against_agent(content: bytes, graph: _Graph, agent: Agent) -> int:
             expected, _ = agent.predict(copy.deepcopy(raw.get(None, raw)), **masks)
             inputs |= masks
             _check_observations(graph, inputs, agent)
-            actions, *state = session.run(
-                None, {each.name: inputs[each.name] for each in session.get_inputs()}
-            )
-            inputs |= zip(
-                (each.name.removeprefix("next_") for each in session.get_outputs()[1:]), state, strict=True
-            )
-            errors += list(_errors(actions, expected, space))
-    wrong = np.mean(~(np.array(errors) <= _TOLERANCE))
-    if wrong > (0 if _is_continuous(space) else _MOST_TIES):
+            outputs = session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})
+            names = [each.name.removeprefix("next_") for each in session.get_outputs()]
+            inputs |= list(zip(names, outputs, strict=True))[len(parts) :]
+            compared = zip(outputs, leaves_of(expected, parts), (part.space for part in parts), strict=False)
+            errors += list(np.transpose([_errors(*each) for each in compared]))
+    shares = np.mean(~(np.array(errors) <= _TOLERANCE), axis=0)
+    wrong = shares.max()
+    if (shares > [0 if _is_continuous(part.space) else _MOST_TIES for part in parts]).any():
         raise RunError(
             f"The ONNX file gave other actions than rlframe.load for {wrong:.0%} of the trials, so "
             "it was not written. A network that branches on its input in Python, computes in NumPy, keeps "

@@ -9,6 +9,7 @@ from rlframe.buffers.sizing import BufferPlan, StartingPoint
 from rlframe.checkpoint.run import Parts
 from rlframe.config.schema import BestModelSettings, EvalSettings, Settings
 from rlframe.config.values import format_bytes
+from rlframe.envs.hybrid import hybrid_space_of
 from rlframe.envs.spaces import env_action_space, is_integer_box
 from rlframe.runs.folder import RunFolder
 from rlframe.system.resources import usable_cpus
@@ -83,7 +84,12 @@ def notes_on_envs(parts: Parts) -> list[str]:
             "avoids that."
         )
     seen = parts.model.action_space
-    if (own := env_action_space(seen)) is not seen:
+    if hybrid := hybrid_space_of(seen):
+        notes.append(
+            f"the model gives flat rows, which are converted to the env's {hybrid}. rlframe.load and export "
+            "convert too, and the model does not load without rlframe."
+        )
+    elif (own := env_action_space(seen)) is not seen:
         notes.append(
             f"the model acts in {seen}, which is converted to the env's {own}. rlframe.load and export "
             "convert too, and stock SB3 does not."

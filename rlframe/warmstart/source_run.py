@@ -92,7 +92,7 @@ class SourceRun:
 
     def read_buffer(self, newest: int | None = None) -> Dataset:
         """The buffer's transitions, or only the `newest` so many."""
-        if self.settings.buffer is None:
+        if self.settings.buffer is None or not self.settings.keeps_replay_buffer:
             raise UsageError(f"it is a run of {self.settings.algo.name}, which keeps no replay buffer.")
         if not self.has_buffer:
             saving = self.settings.callbacks.checkpoint

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rlframe.config.algo import Linear
 from rlframe.config.roles import Role
-from rlframe.config.schema import Settings, keys_with
+from rlframe.config.schema import CLONING, Settings, keys_with
 from rlframe.errors import RlframeError
 from rlframe.runs import store
 from rlframe.runs.folder import STATISTICS, RunFolder
@@ -85,7 +85,7 @@ def dependence_on_total(settings: Settings) -> list[str]:
         reasons.append("algo.exploration_fraction is a share of total_timesteps")
     if settings.buffer and settings.buffer.policy == "fraction":
         reasons.append("buffer=fraction is a share of total_timesteps")
-    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.")):
+    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.")) and algo.target != CLONING:
         reasons.append(f"{algo.target} may read total_timesteps")
     return reasons + [f"callbacks.{name} may read total_timesteps" for name in settings.callbacks.own]
 
@@ -126,7 +126,8 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
         "it was extended itself": status.extended_from,
         "its best model was chosen by `eval --promote`": _was_promoted(folder),
         "it was not resumed exactly": not status.exact,
-        "its replay buffer was not saved, or was pruned": settings.buffer and not has_buffer(checkpoint),
+        "its replay buffer was not saved, or was pruned": settings.keeps_replay_buffer
+        and not has_buffer(checkpoint),
         "its statistics were not saved": settings.env.normalize and STATISTICS not in manifest["files"],
         "env.restore=reset cannot bring its envs back": "reset" in (stored.env.restore, settings.env.restore),
     }

@@ -3,8 +3,9 @@
 import signal
 
 import pytest
-from cases import CASES
+from cases import CASES, DEMOS
 from comparing import differences, only_run, status
+from recording import record
 
 QUICK = ("sac-her", "class-state")
 
@@ -14,6 +15,8 @@ QUICK = ("sac-her", "class-state")
 )
 def test_sigkill_leaves_no_trace(case, start, tmp_path):
     """The first resume replays from the start, and the second takes a snapshot where that can be exact."""
+    if DEMOS in CASES[case]:
+        record().save("demos.npz")
     last = "auto" if case == "beyond-snapshots" else "snapshot"
     for step, restore in ((170, "auto"), (350, "auto"), (None, last)):
         command = start(*CASES[case], f"env.restore={restore}", kill_at=step and ("step", step))

@@ -23,6 +23,9 @@ SDE = ["algo.use_sde=true", "algo.sde_sample_freq=5"]
 STOCHASTIC = "callbacks.eval.deterministic=false"
 INTERRUPTIBLE = "+callbacks.signal._target_=toy_learners.SignalAt"
 SMALL_CNN = "algo.policy_kwargs.features_extractor_kwargs.features_dim=8"
+DEMOS = "buffer.demonstrations=demos.npz"  # the test records the file
+BC = ["algo=bc", "algo.batch_size=8", DEMOS]
+GEARS = "env.id=hybrid_toys.Gears"
 FILM = ["env.id=toys.Film", "env.kwargs.discrete=true", "algo.policy=MlpPolicy"]
 
 ALGORITHMS = {
@@ -63,6 +66,8 @@ ALGORITHMS = {
     "trpo": ["algo=trpo", *ON, "algo.batch_size=24", "algo.n_critic_updates=1", "algo.cg_max_steps=2", *WALK],
     "recurrent_ppo": [*PPO, "algo=recurrent_ppo", *WALK, "algo.policy_kwargs.lstm_hidden_size=4"],
     "maskable_ppo": [*PPO, "algo=maskable_ppo", "env.id=toys.MaskedWalk"],
+    "demonstrations": [*SAC, *WALK, DEMOS, "algo.n_steps=2", NORMALIZED],
+    "bc": [*BC, *WALK, NORMALIZED, LINEAR],
     "ars": ["algo=ars", *WALK, "env.n=1", "algo.n_delta=2", NORMALIZED],
     "own-algorithm": [*SAC, *WALK, "algo._target_=toy_learners.AnnealedSAC", "+algo.decay=0.9"],
     "own-callback": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.ShrinkGamma"],
@@ -84,6 +89,7 @@ ENVS = {
     "hopper": [*PPO, "env.id=Hopper-v5"],
     "ant": [*SAC, "env.id=Ant-v5", "env.n=2", "env.eval_kwargs.max_episode_steps=40"],
     "lunar-lander": [*DQN, "env.id=LunarLander-v3", "env.kwargs.enable_wind=true"],
+    "hybrid-box2d": [*PPO, "env.id=LunarLanderContinuous-v3", "env.wrappers=[hybrid_toys.OneEngine]"],
     "bipedal-walker": [*PPO, "env.id=BipedalWalker-v3", "env.kwargs.max_episode_steps=31"],
     "atari": [
         *DQN,

@@ -1,5 +1,6 @@
 """Running rlframe in real processes that can be killed."""
 
+import functools
 import itertools
 import multiprocessing.forkserver
 import os
@@ -83,6 +84,7 @@ def _arm(kind, number):
 
     No callback is involved, since the run would then collect in SB3's loop.
     """
+    from rlframe.algos import BC
     from rlframe.algos.base import Algorithm
     from rlframe.envs.pool import EnvPool
 
@@ -106,7 +108,12 @@ def _arm(kind, number):
         die_at(models[-1].num_timesteps + pool.num_envs if models else 0)
         return reply
 
+    def counting_train(model, train=BC.train):  # cloning steps no env
+        die_at(model.num_timesteps)
+        train(model)
+
     if kind == "step":
+        BC.train = functools.wraps(BC.train)(counting_train)
         Algorithm.learn_in_run, EnvPool.step_wait = noting_the_model, counting_step_wait
     else:
         os.fsync = counting_fsync

@@ -2,6 +2,7 @@
 
 import pytest
 from cases import CASES, PPO, WALK
+from recording import record
 from sweeping import finish, planner_for
 
 from rlframe.config.overrides import normalize_override
@@ -18,6 +19,7 @@ def planned(overrides):
     "case", [case if case == "sac-her" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )
 def test_every_run_that_trains_passes(case):
+    record().save("demos.npz")
     assert preflight._build(planned(CASES[case]).job.settings, check_device=True) is None
 
 

@@ -8,7 +8,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cases import CASES, DISCRETE, DQN, FILM, INTERRUPTIBLE, NORMALIZED, OFF, PPO, SAC, STACKED, WALK
+from cases import (
+    BC,
+    CASES,
+    DEMOS,
+    DISCRETE,
+    DQN,
+    FILM,
+    INTERRUPTIBLE,
+    NORMALIZED,
+    OFF,
+    PPO,
+    SAC,
+    STACKED,
+    WALK,
+)
 from comparing import differences, status
 from recording import record
 from stable_baselines3 import SAC as StockSAC
@@ -26,8 +40,6 @@ from rlframe.runs.folder import RunFolder
 from rlframe.runs.identity import run_id
 from rlframe.training.lifecycle import run_job
 
-DEMOS = "buffer.demonstrations=demos.npz"
-BC = ["algo=bc", "algo.batch_size=8", DEMOS]
 TD3 = ["algo=td3", *OFF]
 RELU = "algo.policy_kwargs.activation_fn=relu"
 POINTS = np.random.default_rng(0).normal(size=(50, 2)).astype(np.float32)
@@ -154,6 +166,15 @@ def test_a_clone_and_its_statistics_are_the_same_for_any_number_of_envs(train, d
     torch.testing.assert_close(*map(weights, runs), rtol=0, atol=0)
     moments = pickle.loads((runs[1] / "final/vecnormalize.pkl").read_bytes()).obs_rms
     np.testing.assert_allclose(moments.mean, demos["observations"].mean(0), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_longer_clone_goes_on_from_its_twin(train):
+    train(*BC, *WALK, NORMALIZED, "total_timesteps=20")
+    runs = [train(*BC, *WALK, NORMALIZED, "total_timesteps=40", out=out) for out in ("outputs", "whole")]
+
+    assert status(runs[0])["twin"]["step"] == 20
+    torch.testing.assert_close(*map(weights, runs), rtol=0, atol=0)
 
 
 STARTED = {

@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rlframe.envs.factory import Recipe
+from rlframe.envs.hybrid import HybridActions, is_hybrid
 from rlframe.envs.spaces import batch, row_of, select_rows
 from rlframe.envs.validation import FIVE_VALUES, EnvError, describe_value
 from rlframe.envs.vector.base import RESET_STEP, HostedVector, Step, as_numpy
@@ -146,7 +147,12 @@ class GymnasiumVector(HostedVector):
         return reply
 
     def _step(self, actions: np.ndarray) -> Any:
-        if self._device:
+        if is_hybrid(self.action_space):
+            if self._device:
+                finding = f"{self.id} takes tensors, and hybrid actions are given as NumPy arrays"
+                raise EnvError(finding, "Wrap it so that it takes and gives NumPy arrays.")
+            actions = HybridActions(self.action_space).as_batch(actions)
+        elif self._device:
             actions = sys.modules["torch"].tensor(actions, device=self._device)
         reply = self.env.step(actions)
         if not (isinstance(reply, tuple) and len(reply) == 5):

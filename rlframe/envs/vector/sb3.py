@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import (
 
 from rlframe.envs.episodes import episode_info
 from rlframe.envs.factory import Recipe
+from rlframe.envs.hybrid import HybridActions, is_hybrid
 from rlframe.envs.validation import EnvError, describe_value
 from rlframe.envs.vector.base import HostedVector, Step, as_numpy
 from rlframe.errors import UsageError
@@ -54,7 +55,8 @@ class Sb3Vector(HostedVector):
         return observations, [self._reset_info(row) for row in range(self.num_envs)]
 
     def step(self, actions: np.ndarray) -> Step:
-        reply = self.env.step(actions)
+        space = self.action_space
+        reply = self.env.step(HybridActions(space).as_list(actions) if is_hybrid(space) else actions)
         if not (isinstance(reply, tuple) and len(reply) == 4):
             finding = (
                 f"{self.id}: a VecEnv's step must return four values, and returned {describe_value(reply)}"

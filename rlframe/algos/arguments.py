@@ -224,7 +224,9 @@ def check_cloning(settings: Settings, env: VecEnv) -> list[str]:
         raise UsageError(f"algo={name} plays no training episodes. Set callbacks.best_model.source=eval.")
     check_action_bounds(env.action_space, None, has_buffer=False)
     notes = []
-    if buffer != BufferSettings(size=_DEFAULT_BUFFER_SIZE, demonstrations=buffer.demonstrations):
+    if buffer != BufferSettings(
+        _target_=None, size=_DEFAULT_BUFFER_SIZE, demonstrations=buffer.demonstrations
+    ):
         notes.append(f"{name} keeps no replay buffer, so only buffer.demonstrations has an effect.")
     if callbacks.eval and not callbacks.eval.deterministic and isinstance(env.action_space, spaces.Box):
         notes.append(f"callbacks.eval.deterministic has no effect: {name} samples no continuous actions.")

@@ -54,8 +54,9 @@ class ClonePolicy(BasePolicy):
             self.action_net = nn.Linear(widths[-1], get_action_dim(action_space))
             self.unsquashed_net = nn.Linear(widths[-1], get_action_dim(action_space))
         else:
-            self.action_dist: Any = make_proba_distribution(action_space)
-            self.action_net = self.action_dist.proba_distribution_net(widths[-1])
+            distribution: Any = make_proba_distribution(action_space)
+            self.action_dist = distribution
+            self.action_net = distribution.proba_distribution_net(widths[-1])
         self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)
 
     def latent(self, observations: PyTorchObs) -> th.Tensor:

@@ -91,8 +91,8 @@ class ClonedActor:
             if with_variables and model.ent_coef_optimizer is not None:
                 model.log_ent_coef.fill_(math.log(_FIRST_ENT_COEF))
         for name in ("actor", "critic"):  # the critic may share the actor's features extractor
-            if (target := getattr(policy, f"{name}_target", None)) is not None:
-                target.load_state_dict(getattr(policy, name).state_dict())
+            if (follower := getattr(policy, f"{name}_target", None)) is not None:
+                follower.load_state_dict(getattr(policy, name).state_dict())
         model.after_loading_weights()
 
 

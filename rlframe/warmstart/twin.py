@@ -121,13 +121,13 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
         return Twin(folder, status, [why], has_checkpoint=False)
     stored, manifest = folder.read_settings(), store.read_manifest(checkpoint)
     changed = list(settings.changes_since(stored, *keys_with(Role.CHANGES_LOGS)))
+    lacks_buffer = settings.keeps_replay_buffer and not has_buffer(checkpoint)
     applying = {
         f"its {', '.join(changed[:3])} differed": changed,
         "it was extended itself": status.extended_from,
         "its best model was chosen by `eval --promote`": _was_promoted(folder),
         "it was not resumed exactly": not status.exact,
-        "its replay buffer was not saved, or was pruned": settings.keeps_replay_buffer
-        and not has_buffer(checkpoint),
+        "its replay buffer was not saved, or was pruned": lacks_buffer,
         "its statistics were not saved": settings.env.normalize and STATISTICS not in manifest["files"],
         "env.restore=reset cannot bring its envs back": "reset" in (stored.env.restore, settings.env.restore),
     }

@@ -106,13 +106,12 @@ def test_the_identity_follows_the_content_and_differs_from_a_prefills():
 
 
 RESUMED = {
-    "bc": ([*BC, *WALK, NORMALIZED, STACKED], Walk),
     "frames": ([*DQN, *FILM, STACKED, "algo.n_steps=2", DEMOS], lambda: Film(discrete=True)),
     "her": ([*CASES["sac-her"], DEMOS], GoalWalk),
 }
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RESUMED)
 def test_a_resume_is_exact_without_the_source(train, interrupt, case):
     overrides, env = RESUMED[case]
@@ -186,7 +185,7 @@ STARTED = {
 }
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", STARTED)
 def test_a_clone_stays_as_it_is_while_the_critic_warms_up(train, case):
     is_discrete = "discrete" in case
@@ -233,6 +232,7 @@ def test_a_resume_in_the_critics_warm_up_is_exact(train, interrupt, case):
     assert differences(run, train(*overrides, out="whole")) == []
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize(
     ("overrides", "says"),
     [

@@ -250,6 +250,7 @@ def test_what_is_not_supported_is_refused(train, overrides, says):
     assert not list(Path().glob("outputs/*/*/*"))
 
 
+@pytest.mark.slow
 def test_a_clone_is_refused_by_another_network_or_algorithm(train):
     start = f"init_from={train(*BC, *WALK, 'total_timesteps=2')}"
     with pytest.raises(RlframeError, match=r"net_arch=\[8\]' algo.policy_kwargs.activation_fn=ReLU"):

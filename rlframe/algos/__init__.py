@@ -5,6 +5,7 @@ from rlframe.algos.ars import ARS
 from rlframe.algos.crossq import CrossQ
 from rlframe.algos.ddpg import DDPG
 from rlframe.algos.dqn import DQN
+from rlframe.algos.flashsac import FlashSAC
 from rlframe.algos.maskable_ppo import MaskablePPO
 from rlframe.algos.off_policy import OffPolicy
 from rlframe.algos.on_policy import OnPolicy
@@ -28,6 +29,7 @@ __all__ = [
     "TQC",
     "TRPO",
     "CrossQ",
+    "FlashSAC",
     "MaskablePPO",
     "OffPolicy",
     "OnPolicy",

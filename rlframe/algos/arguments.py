@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.base import Algorithm
+from rlframe.algos.policies import policy_with_options
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.buffers.sizing import BufferPlan
 from rlframe.config.algo import PER_TRANSITION_KEYS, AlgoSettings
@@ -65,7 +66,8 @@ def constructor_arguments(settings: Settings, algorithm: type[BaseAlgorithm], en
     policy_kwargs = _policy_kwargs(arguments["policy_kwargs"], env)
     if isinstance(policy, str) and "features_extractor_class" not in policy_kwargs:
         _check_image_sizes(policy, settings, env)
-    check_arguments(algorithm.policy_aliases.get(policy, policy), policy_kwargs, "algo.policy_kwargs")
+    built = policy_with_options(algorithm.policy_aliases.get(policy, policy), policy_kwargs)
+    check_arguments(*built, "algo.policy_kwargs")
     return arguments | {"policy": policy, "policy_kwargs": policy_kwargs}
 
 

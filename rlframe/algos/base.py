@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from rlframe.algos import linked
 from rlframe.algos.collecting.choice import IdleCallback, is_idle
 from rlframe.algos.patches import replaced_on_instance
+from rlframe.algos.policies import policy_with_options
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
 from rlframe.errors import UsageError
@@ -191,6 +192,9 @@ class Algorithm(BaseAlgorithm):
     def after_loading_weights(self) -> None:
         """Called once `init_from` or `continue_from` has loaded weights into the policy."""
 
+    def after_loading_transitions(self, rewards: np.ndarray, ends: np.ndarray) -> None:
+        """Called once with the rewards of `buffer.prefill`, in order. `ends` marks each episode's last."""
+
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         self._refuse_other_envs(env, "model.set_env")
         super().set_env(env, force_reset)
@@ -205,6 +209,7 @@ class Algorithm(BaseAlgorithm):
             )
 
     def _setup_model(self) -> None:
+        self.policy_class, self.policy_kwargs = policy_with_options(self.policy_class, self.policy_kwargs)
         with _without_importing_dynamo():
             super()._setup_model()  # type: ignore[safe-super]
 

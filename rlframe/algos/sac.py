@@ -1,11 +1,11 @@
 """Soft Actor-Critic (Haarnoja et al., 2018), in three layers that its relatives share.
 
 `SAC` has the two losses. `TargetCritics` orders the steps of an update, for TQC too. `EntropyBonus` learns
-the entropy coefficient, for TQC and CrossQ too.
+the entropy coefficient, for TQC, CrossQ and FlashSAC too.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import stable_baselines3 as sb3
@@ -16,6 +16,9 @@ from stable_baselines3.common.utils import polyak_update
 from torch.nn import functional as F
 
 from rlframe.algos.off_policy import OffPolicy, min_over_critics
+from rlframe.algos.signatures import adds_arguments
+from rlframe.algos.updates import stock_subclass
+from rlframe.errors import UsageError
 
 
 class EntropyBonus(OffPolicy):
@@ -54,8 +57,11 @@ class EntropyBonus(OffPolicy):
         """The actor's actions for the batch's observations, and a column of their log-probabilities."""
         if self._drawn and self._drawn[0] is batch.observations:
             return self._drawn[1:]
-        actions, log_prob = self.actor.action_log_prob(batch.observations)
+        actions, log_prob = self._draw_actions(batch)
         return actions, log_prob.reshape(-1, 1)
+
+    def _draw_actions(self, batch: ReplayBufferSamples) -> tuple[th.Tensor, th.Tensor]:
+        return self.actor.action_log_prob(batch.observations)
 
     @contextmanager
     def _drawing_actions_once(self, batch: ReplayBufferSamples) -> Iterator[None]:
@@ -81,16 +87,39 @@ class TargetCritics(EntropyBonus):
     target_update_interval: int
     batch_norm_stats: list[th.Tensor]
     batch_norm_stats_target: list[th.Tensor]
+    policy_delay = 1
+    """The critics' updates for each one of the actor and the entropy coefficient."""
+
+    def __init__(self, *args: Any, policy_delay: int = 1, **kwargs: Any) -> None:
+        if policy_delay != 1:  # a model without a delay saves the same attributes as SB3's
+            if stock := stock_subclass(type(self)):
+                raise UsageError(
+                    f"algo.policy_delay is rlframe's own, and {stock.__name__} derives from SB3's class. "
+                    "Derive it from the class of the same name in rlframe.algos."
+                )
+            self.policy_delay = policy_delay
+        super().__init__(*args, **kwargs)
+
+    def why_sb3_trains(self) -> str | None:
+        reason = super().why_sb3_trains()
+        if reason and self.policy_delay != 1 and not stock_subclass(type(self)):
+            raise UsageError(
+                f"algo.policy_delay would be ignored: {reason}, and SB3 has no such delay. "
+                "Set algo.policy_delay=null, or make your change in an override of gradient_step."
+            )
+        return reason
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
         """SB3 steps the entropy coefficient first but uses its old value, which equals stepping it last."""
         if self.use_sde:
             self.actor.reset_noise()
         self.record_train("ent_coef", self.current_ent_coef())
-        with self._drawing_actions_once(batch):
+        updates_actor = self.policy_delay == 1 or self._n_updates % self.policy_delay == 0
+        with self._drawing_actions_once(batch) if updates_actor else nullcontext():
             self.minimize(self._call_loss("critic_loss", batch), self.critic.optimizer)
-            self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
-            self._update_ent_coef(batch)
+            if updates_actor:
+                self.minimize(self._call_loss("actor_loss", batch), self.actor.optimizer)
+                self._update_ent_coef(batch)
         if self.is_target_update_due(step):
             self.update_targets()
 
@@ -107,6 +136,7 @@ class TargetCritics(EntropyBonus):
         polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
 
+@adds_arguments
 class SAC(TargetCritics, sb3.SAC):
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         with th.no_grad():

@@ -6,8 +6,10 @@ from sb3_contrib.common.utils import quantile_huber_loss
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from rlframe.algos.sac import TargetCritics
+from rlframe.algos.signatures import adds_arguments
 
 
+@adds_arguments
 class TQC(TargetCritics, sb3_contrib.TQC):
     """The critic's outputs have the shape (batch, critics, quantiles)."""
 

@@ -21,6 +21,7 @@ from rlframe.snapshot.contents import CONTENT, tensor_memory
 _NEVER_CARRIED = {"seed", "buffer_size", "learning_starts", "_total_timesteps", "_num_timesteps_at_start"}
 _NEVER_CARRIED |= {"_first_scheduled_rate", "replay_buffer"}
 _OPEN_EPISODE_ATTRIBUTES = {"_last_obs", "_last_original_obs", "_last_episode_starts", "_last_lstm_states"}
+_OPEN_EPISODE_ATTRIBUTES |= {"_running_returns", "_held_noise", "_held_noise_steps"}  # FlashSAC's
 
 
 def carried_attributes(

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from rlframe.config.roles import Role
 from rlframe.config.values import (
@@ -62,6 +62,12 @@ class PolicyKwargs(Section):
     ] = None
     activation_fn: Text | None = None
     optimizer_class: Text | None = None
+    layer_norm: bool | None = None
+    dropout_rate: Annotated[Share, Field(lt=1)] | None = None
+    actor_keys: Annotated[
+        Annotated[list[Text], Field(min_length=1), AfterValidator(lambda keys: sorted(set(keys)))] | None,
+        expecting("one or more keys of a Dict observation, such as [joints,goal]"),
+    ] = None
 
 
 class AlgoSettings(Section):
@@ -104,6 +110,8 @@ class AlgoSettings(Section):
     n_epochs: Count | None = None
     target_update_interval: Count | None = None
     policy_delay: Count | None = None
+    max_noise_steps: Annotated[Count, Field(le=10**6)] | None = None
+    final_learning_rate: NonNegative | None = None
     stats_window_size: Annotated[Count | None, Role.OUTSIDE_IDENTITY | Role.CHANGES_LOGS] = None
     sde_sample_freq: Integer | None = None
     top_quantiles_to_drop_per_net: CountOrZero | None = None

@@ -39,6 +39,10 @@ class Agent:
         self._spaces = zero_based(observations), zero_based(actions)
         self._first_observation = start_of(observations)
         self._first_action = start_of(actions) if start_of(self.model.action_space) is None else None
+        keys = getattr(self.model.policy, "actor_keys", None)
+        is_from_env = keys is not None and set(keys) <= parts_of(observations).keys()
+        self.critic_only_keys = [key for key in parts_of(observations) if is_from_env and key not in keys]
+        """The parts of a Dict observation that `actor_keys` leaves out, and `predict` does not need."""
         self.reset()
 
     def reset(self) -> None:
@@ -64,7 +68,7 @@ class Agent:
         if len(observations) != len(self._echo_envs):
             self._build_wrappers(len(observations))
         for env, row, starts_now in zip(self._echo_envs, observations, starts, strict=True):
-            env.observation, env.starts_episode = row, bool(starts_now)
+            env.observation, env.starts_episode = self._completed(row), bool(starts_now)
         seen: Any = self._wrapped.reset() if self._actions is None else self._wrapped.step_wait()[0]
         self.last_seen = seen
         self._actions, self._state = self.model.predict(
@@ -99,9 +103,20 @@ class Agent:
         self._wrapped: VecEnv = wrap_frozen(self._envs, self._settings.env, self.vec_normalize, self.model)
         self._state = self._actions = None
 
+    def _completed(self, observation: Any) -> Any:
+        """Puts in zeros for the missing parts that only the critic reads, since the wrappers expect all."""
+        missing = [key for key in self.critic_only_keys if key not in observation]
+        if not missing:
+            return observation
+        if self._settings.env.vec_wrappers:
+            raise ValueError(f"The observation lacks {missing[0]!r}, which env.vec_wrappers may read.")
+        parts: Any = parts_of(self._spaces[0])
+        return observation | {key: np.zeros(parts[key].shape, parts[key].dtype) for key in missing}
+
     def _split(self, observation: Any) -> tuple[list[Any], bool]:
         """Returns the observations as a list, and whether they came as a batch."""
-        key, space = next(iter(parts_of(self._spaces[0]).items()))
+        parts = parts_of(self._spaces[0])
+        key, space = next(pair for pair in parts.items() if pair[0] not in self.critic_only_keys)
         shape = np.shape(observation if key is None else observation[key])
         if shape == space.shape:
             return [observation], False

@@ -59,7 +59,9 @@ class ForeignPolicy:
             "qrdqn": "n_quantiles" in saved,
             "dqn": "exploration_fraction" in saved,
             "tqc": "top_quantiles_to_drop_per_net" in saved,
-            "crossq": {"target_entropy", "policy_delay"} <= saved.keys(),
+            "flashsac": "max_noise_steps" in saved,
+            "crossq": {"target_entropy", "policy_delay"} <= saved.keys()
+            and "target_update_interval" not in saved,
             "sac": "target_entropy" in saved,
             "td3": "policy_delay" in saved,
         }

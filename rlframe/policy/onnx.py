@@ -88,10 +88,11 @@ class _Graph(torch.nn.Module):
         self.observation_space, self._action_space = agent.raw_spaces
         layers = reversed(list(vec_wrappers(agent.wrappers_for(1))))
         wrappers = {base: each for each in layers for base in type(each).__mro__}
-        self.parts = {
+        self.all_parts = {
             key: _ObservationPart(key, space, wrappers)
             for key, space in parts_of(self.observation_space).items()
         }
+        self.parts = {key: part for key, part in self.all_parts.items() if key not in agent.critic_only_keys}
         specs = [pair for part in self.parts.values() for pair in part.input_specs.items()]
         policy: Any = self.policy
         if agent.model.is_recurrent:
@@ -217,7 +218,7 @@ def _check_against_agent(content: bytes, graph: _Graph, agent: Agent) -> int:
         inputs = {name: spec.zeros(rows) for name, spec in graph.input_specs.items()}
         agent.reset()
         for _ in range(_STEPS):
-            raw = {key: part.sample(rows, generator) for key, part in graph.parts.items()}
+            raw = {key: part.sample(rows, generator) for key, part in graph.all_parts.items()}
             inputs |= {part.name: raw[key] for key, part in graph.parts.items()}
             masks: Any = {MASKS: _random_masks(rows, space, generator)} if MASKS in inputs else {}
             expected, _ = agent.predict(copy.deepcopy(raw.get(None, raw)), **masks)
@@ -270,7 +271,7 @@ def _check_observations(graph: _Graph, inputs: dict[str, np.ndarray], agent: Age
     """Compares the network's inputs, since a policy may take the same action for all test observations."""
     seen, _ = graph.observe({name: torch.from_numpy(each) for name, each in inputs.items()})
     ours, theirs = (each if isinstance(each, dict) else {None: each} for each in (seen, agent.last_seen))
-    for key in ours.keys() | theirs.keys():
+    for key in (ours.keys() | theirs.keys()).difference(agent.critic_only_keys):
         is_alike = key in ours and key in theirs and ours[key].shape == theirs[key].shape
         if not (is_alike and np.allclose(ours[key].numpy(), theirs[key], rtol=1e-4, atol=1e-4)):
             raise UsageError(

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _SAME_NETWORK = "Give the algo, algo.policy_kwargs and algo.use_sde that it was trained with."
 # With another value of these policy options, the weights would load without error and give wrong outputs.
-_OPTIONS_THAT_KEEP_SHAPES = ("activation_fn", "squash_output", "normalize_images")
+_OPTIONS_THAT_KEEP_SHAPES = ("activation_fn", "squash_output", "normalize_images", "actor_keys")
 _FROM_SETTINGS = ("ent_coef_tensor",)  # SB3 saves it as a variable, but it is a hyperparameter
 
 

@@ -154,11 +154,12 @@ class InitialBuffer:
 
     def finish(self, model: Algorithm) -> None:
         """Adds the prefill to the run's normalisation statistics, and frees the dataset."""
-        normalizer = model.get_vec_normalize_env()
-        if self._packed and self.prefilled and normalizer is not None:
+        if self._packed and self.prefilled:
             dataset, rows = self._packed[0], slice(-self.prefilled, None)
-            columns = {name: rows_of(column, rows) for name, column in dataset.columns.items()}
-            add_to_statistics(normalizer, Dataset(columns, dataset.breaks[rows]))
+            model.after_loading_transitions(dataset.columns["rewards"][rows], dataset.breaks[rows])
+            if (normalizer := model.get_vec_normalize_env()) is not None:
+                columns = {name: rows_of(column, rows) for name, column in dataset.columns.items()}
+                add_to_statistics(normalizer, Dataset(columns, dataset.breaks[rows]))
         self._packed = None
 
     @property

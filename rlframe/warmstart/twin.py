@@ -85,7 +85,9 @@ def dependence_on_total(settings: Settings) -> list[str]:
         reasons.append("algo.exploration_fraction is a share of total_timesteps")
     if settings.buffer and settings.buffer.policy == "fraction":
         reasons.append("buffer=fraction is a share of total_timesteps")
-    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.")):
+    if algo.final_learning_rate is not None:
+        reasons.append("algo.final_learning_rate sets a schedule over total_timesteps")
+    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.", "rlframe.algos.FlashSAC")):
         reasons.append(f"{algo.target} may read total_timesteps")
     return reasons + [f"callbacks.{name} may read total_timesteps" for name in settings.callbacks.own]
 

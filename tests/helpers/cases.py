@@ -24,6 +24,7 @@ STOCHASTIC = "callbacks.eval.deterministic=false"
 INTERRUPTIBLE = "+callbacks.signal._target_=toy_learners.SignalAt"
 SMALL_CNN = "algo.policy_kwargs.features_extractor_kwargs.features_dim=8"
 FILM = ["env.id=toys.Film", "env.kwargs.discrete=true", "algo.policy=MlpPolicy"]
+ACTOR_KEYS = "algo.policy_kwargs.actor_keys=[observation]"
 
 ALGORITHMS = {
     "sac": [*SAC, *WALK, NORMALIZED, STACKED, LINEAR],
@@ -50,6 +51,9 @@ ALGORITHMS = {
     "qrdqn": [*DQN, "algo=qrdqn", *DISCRETE, "algo.policy_kwargs.n_quantiles=5"],
     "tqc": ["algo=tqc", *OFF, *WALK, NORMALIZED],
     "crossq": ["algo=crossq", *OFF, *WALK],
+    "flashsac": ["algo=flashsac", *OFF, *WALK, STOCHASTIC, "algo.final_learning_rate=1e-4", "algo.n_steps=2"],
+    "droq": ["experiment=droq", *OFF, *WALK, "algo.policy_delay=3", "algo.policy_kwargs.dropout_rate=0.2"],
+    "actor-keys": [*PPO, "env.id=toys:GoalWalk-v0", ACTOR_KEYS, NORMALIZED, STACKED],
     "ppo": [*PPO, *WALK, NORMALIZED, STACKED, LINEAR, "algo.clip_range=lin_0.2"],
     "ppo-sde": [*PPO, *WALK, *SDE, STOCHASTIC],
     "a2c": [

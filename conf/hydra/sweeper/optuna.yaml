@@ -37,6 +37,12 @@ default_spaces:
     algo.learning_rate: tag(log, interval(1e-4, 1e-2))
     algo.gamma: choice(0.95, 0.98, 0.99, 0.995)
     algo.batch_size: choice(64, 128, 256, 512)
+  flashsac:
+    algo.learning_rate: tag(log, interval(1e-4, 3e-3))
+    algo.gamma: choice(0.95, 0.97, 0.99, 0.995)
+    algo.tau: tag(log, interval(0.002, 0.05))
+    algo.batch_size: choice(128, 256, 512)
+    algo.max_noise_steps: choice(1, 4, 16)
   dqn: &q_learning
     algo.learning_rate: tag(log, interval(3e-5, 5e-3))
     algo.gamma: choice(0.95, 0.98, 0.99, 0.995)

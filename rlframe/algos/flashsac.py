@@ -35,6 +35,12 @@ class FlashSAC(EntropyBonus):
         "MultiInputPolicy": FlashSACPolicy,
     }
 
+    _running_returns: np.ndarray
+    """Each env's discounted sum of rewards so far, from which the reward scale is estimated."""
+    _held_noise: th.Tensor
+    _held_noise_steps: int
+    """The steps that are left until all envs draw new noise."""
+
     def __init__(
         self,
         policy: str | type[FlashSACPolicy],

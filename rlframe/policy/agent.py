@@ -39,9 +39,9 @@ class Agent:
         self._spaces = zero_based(observations), zero_based(actions)
         self._first_observation = start_of(observations)
         self._first_action = start_of(actions) if start_of(self.model.action_space) is None else None
-        keys = getattr(self.model.policy, "actor_keys", None)
-        is_from_env = keys is not None and set(keys) <= parts_of(observations).keys()
-        self.critic_only_keys = [key for key in parts_of(observations) if is_from_env and key not in keys]
+        keys, parts = set(getattr(self.model.policy, "actor_keys", None) or ()), parts_of(observations)
+        is_from_env = keys and keys <= parts.keys()  # a vector wrapper may have added one
+        self.critic_only_keys = [key for key in parts if is_from_env and key not in keys]
         """The parts of a Dict observation that `actor_keys` leaves out, and `predict` does not need."""
         self.reset()
 

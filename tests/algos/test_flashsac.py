@@ -6,7 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch as th
-from cases import ALGORITHMS, OFF, WALK
+from cases import OFF, WALK
+from compiling import count_traces
 from gymnasium import spaces
 from small_models import GOALS, MIXED, assert_same, build, build_fast, learn, outcome
 from stable_baselines3 import HerReplayBuffer
@@ -165,6 +166,23 @@ def test_the_fast_engine_learns_the_same(options):
     assert_same(outcome(learn(build_fast(FlashSAC, **options))), outcome(learn(small(**options))), 1e-3)
 
 
+class Penalised(FlashSAC):
+    def actor_loss(self, batch):
+        return super().actor_loss(batch) + self.actor(batch.observations).square().mean()
+
+    def critic_loss(self, batch):
+        return self.critic_losses(batch).square().mean()
+
+
+@pytest.mark.slow
+def test_overridden_losses_compile_and_both_loops_collect_the_same(monkeypatch):
+    traces = count_traces(monkeypatch)
+    own_loop = outcome(learn(build_fast(FlashSAC, Penalised, net_arch=[8]), 60))
+    assert len(traces) <= 4
+    sb3s_loop = outcome(learn(build_fast(FlashSAC, Penalised, net_arch=[8]), 60, callback=lambda *_: True))
+    assert_same(own_loop, sb3s_loop, tolerance=0)
+
+
 def returns_in(rewards, ends):
     running, returns = 0, []
     for reward, end in zip(rewards.astype(float), ends.astype(float), strict=True):
@@ -237,7 +255,7 @@ def test_the_reward_scale_goes_with_weights_and_takes_in_a_prefill(train):
 
 @pytest.mark.slow
 def test_the_number_of_updates_does_not_depend_on_the_number_of_envs(train):
-    runs = [train(*ALGORITHMS["flashsac"], "algo.learning_starts=48", f"env.n={n}") for n in (1, 6)]
+    runs = [train(*RUN, "algo.learning_starts=48", "algo.replay_ratio=0.5", f"env.n={n}") for n in (1, 6)]
     for model in (rlframe.load(run, "final").model for run in runs):
         steps = [next(iter(net.optimizer.state.values()))["step"] for net in (model.critic, model.actor)]
-        assert steps == [48, 24]
+        assert steps == [21, 11]

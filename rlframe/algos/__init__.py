@@ -6,6 +6,7 @@ from rlframe.algos.bc import BC
 from rlframe.algos.crossq import CrossQ
 from rlframe.algos.ddpg import DDPG
 from rlframe.algos.dqn import DQN
+from rlframe.algos.flashsac import FlashSAC
 from rlframe.algos.maskable_ppo import MaskablePPO
 from rlframe.algos.off_policy import OffPolicy
 from rlframe.algos.on_policy import OnPolicy
@@ -30,6 +31,7 @@ __all__ = [
     "TQC",
     "TRPO",
     "CrossQ",
+    "FlashSAC",
     "MaskablePPO",
     "OffPolicy",
     "OnPolicy",

@@ -158,6 +158,8 @@ class WarmStart(Start):
             buffer.finish(model)
             self._adjust_warm_up(model, buffer)
         shown, normalizer = model.demonstration_store, model.get_vec_normalize_env()
+        if shown and not self._continued:
+            model.after_loading_transitions(shown.dataset.columns["rewards"], shown.dataset.breaks)
         if self._initial_weights:
             self._initial_weights.start_critic_warmup()
         elif shown and normalizer and not self._continued:  # loaded weights keep their own statistics

@@ -10,6 +10,7 @@ from rlframe.algos.off_policy import OffPolicy
 from rlframe.algos.on_policy import OnPolicy
 from rlframe.algos.ppo import PPO
 from rlframe.algos.qrdqn import QRDQN
+from rlframe.algos.rainbow import Rainbow
 from rlframe.algos.recurrent_ppo import RecurrentPPO
 from rlframe.algos.sac import SAC
 from rlframe.algos.td3 import TD3
@@ -31,5 +32,6 @@ __all__ = [
     "MaskablePPO",
     "OffPolicy",
     "OnPolicy",
+    "Rainbow",
     "RecurrentPPO",
 ]

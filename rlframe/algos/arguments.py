@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.base import Algorithm
+from rlframe.algos.dqn import QLearning
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.buffers.sizing import BufferPlan
 from rlframe.config.algo import PER_TRANSITION_KEYS, AlgoSettings
@@ -177,6 +178,10 @@ def check_algorithm(
         raise UsageError(f"algo.use_sde needs continuous actions, not {actions}. Set algo.use_sde=false.")
     if algorithm.uses_action_masks and (continuous or not env.has_attr("action_masks")):
         raise UsageError(f"{pair}: it needs discrete actions and an action_masks() method. Try algo=ppo.")
+    if algo.action_masks is not None and not issubclass(algorithm, QLearning):
+        raise UsageError(f"algo.action_masks is for DQN, QR-DQN and Rainbow, not {algo.name}. Remove it.")
+    if algo.action_masks and not env.has_attr("action_masks"):
+        raise UsageError(f"{pair}: the env has no action_masks() method. Remove algo.action_masks=true.")
     if settings.device == "mps" and any(
         part.dtype == np.float64 for part in parts_of(env.observation_space).values()
     ):

@@ -48,7 +48,8 @@ class Algorithm(BaseAlgorithm):
     """Whether `predict(deterministic=False)` draws its actions at random."""
     explores_in_weights: ClassVar[bool] = False
     """Whether the algorithm explores by perturbing its weights rather than its actions."""
-    uses_action_masks: ClassVar[bool] = False
+    uses_action_masks: bool = False
+    """Whether `predict` is given the env's `action_masks()`. For Q-learning, a run decides by the env."""
     is_recurrent: ClassVar[bool] = False
     supports_many_envs: ClassVar[bool] = True
     tracks_success: ClassVar[bool] = True
@@ -70,6 +71,11 @@ class Algorithm(BaseAlgorithm):
     def plan_schedule(cls, algo: AlgoSettings, n_envs: int) -> UpdateSchedule:
         """Works out the SB3 arguments under which the settings mean the same for any number of envs."""
         return UpdateSchedule()
+
+    @classmethod
+    def takes_action_masks(cls, algo: AlgoSettings) -> bool:
+        """Whether a model with these settings uses `action_masks()`, if the env has that method."""
+        return cls.uses_action_masks
 
     def learn_in_run(
         self,

@@ -24,8 +24,11 @@ from rlframe.algos.arguments import (
 from rlframe.algos.base import Algorithm
 from rlframe.algos.devices import check_device, choose_device, is_wide, prepare_device
 from rlframe.algos.fast import Engine, why_not_fast
+from rlframe.algos.masks import start_using_masks
+from rlframe.algos.replay import refuse_other_sampling
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.algos.subclasses import refuse_clashing_names, rlframe_class
+from rlframe.buffers.priorities import BYTES_PER_PRIORITY, Priorities
 from rlframe.buffers.rows import (
     SMALLEST_FRAME,
     STOCK_CLASSES,
@@ -159,6 +162,8 @@ def build_model(
         if device != "cpu":
             model, reason_for_torch = construct(device)
     model.update_schedule = schedule
+    if algorithm.off_policy:
+        notes += _add_priorities_and_masks(model, settings, env)
     engine = None
     if not reason_for_torch:
         engine = model.fast_engine = Engine(model, _engine_threads(settings, model))
@@ -167,6 +172,18 @@ def build_model(
         check_row_attributes(buffer)
         plan = _with_frames(plan, codecs_in(buffer), settings)
     return BuiltModel(model, schedule, plan, engine, reason_for_torch, notes, why_this_device)
+
+
+def _add_priorities_and_masks(model: Any, settings: Settings, env: VecEnv) -> list[str]:
+    """Returns a note if the model uses the env's action masks."""
+    buffer = settings.buffer
+    if buffer and buffer.prioritized:
+        model._priorities = Priorities(model.replay_buffer, buffer.alpha, buffer.beta, buffer.final_beta)
+    if has_masks := model.takes_action_masks(settings.algo) and env.has_attr("action_masks"):
+        start_using_masks(model)
+    if has_masks or model._priorities:
+        refuse_other_sampling(model)
+    return ["Actions and targets respect the env's action_masks()."] if has_masks else []
 
 
 def _engine_threads(settings: Settings, model: Algorithm) -> int:
@@ -195,6 +212,7 @@ def _plan_buffer(
     check_buffer(buffer, settings, env)
     stores_next = not settings.algo.optimize_memory_usage
     size = transition_bytes(env.observation_space, env.action_space, stores_next=stores_next, her=buffer.her)
+    size += buffer.prioritized * BYTES_PER_PRIORITY
     return plan_buffer(buffer, env.num_envs, run_length, size, room)
 
 

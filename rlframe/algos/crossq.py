@@ -6,6 +6,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.nn import functional as F
 
 from rlframe.algos.off_policy import min_over_critics
+from rlframe.algos.replay import is_prioritized
 from rlframe.algos.sac import EntropyBonus
 
 
@@ -38,6 +39,9 @@ class CrossQ(EntropyBonus, sb3_contrib.CrossQ):
             next_values = next_values.min(dim=1, keepdim=True).values
             next_values = next_values - self.current_ent_coef() * next_log_prob.reshape(-1, 1)
             targets = self.td_target(batch, next_values)
+        if is_prioritized(batch):
+            errors = values - targets
+            return self.weighted_mean(batch, 0.5 * errors.square().sum(dim=1), errors)
         return 0.5 * sum(F.mse_loss(each, targets) for each in values.T[..., None])  # type: ignore[return-value]
 
     def actor_loss(self, batch: ReplayBufferSamples) -> th.Tensor:

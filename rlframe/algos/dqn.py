@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import numpy as np
 import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
@@ -10,9 +11,13 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.utils import polyak_update
 from torch.nn import functional as F
 
+from rlframe.algos import masks
+from rlframe.algos.collecting.choice import is_stock
 from rlframe.algos.off_policy import OffPolicy
 from rlframe.algos.patches import is_patched
+from rlframe.algos.replay import is_prioritized
 from rlframe.algos.schedule import multiples_between, updates_between
+from rlframe.config.algo import AlgoSettings
 
 
 class QLearning(OffPolicy):
@@ -30,6 +35,7 @@ class QLearning(OffPolicy):
     target_update_interval: int
     max_grad_norm: Any
     exploration_schedule: Any
+    exploration_rate: float
     batch_norm_stats: list[th.Tensor]
     batch_norm_stats_target: list[th.Tensor]
     _n_calls: int
@@ -78,6 +84,62 @@ class QLearning(OffPolicy):
         if gradient_steps > done:
             yield gradient_steps - done
 
+    # Action masks
+
+    @classmethod
+    def takes_action_masks(cls, algo: AlgoSettings) -> bool:
+        return algo.action_masks is not False
+
+    def legal_values(self, batch: Any, next_values: th.Tensor) -> th.Tensor:
+        """The Q-values at the batch's next observations, with minus infinity for each masked action."""
+        return masks.without_illegal(next_values, getattr(batch, "next_action_masks", None))
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """As SB3's. With `action_masks`, both the best and the random actions are among the legal ones."""
+        if action_masks is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        legal, is_batch = masks.as_masks(action_masks, self), True
+        is_collecting = observation is self._last_obs and not deterministic
+        if self.fast_engine and is_collecting and is_stock(self.policy, "obs_to_tensor"):
+            actions = self.fast_engine.function("_predict")(observation, legal)["actions"]
+        else:
+            self.policy.set_training_mode(False)
+            seen, is_batch = self.policy.obs_to_tensor(observation)
+            with th.no_grad():
+                allowed = th.as_tensor(legal, device=self.device)
+                actions = masks.best_legal_actions(self, seen, allowed, deterministic).numpy(force=True)
+        if not deterministic:
+            explores = np.random.random(len(actions)) < self.exploration_rate
+            actions = np.where(explores, masks.random_legal_actions(legal), actions)
+        return actions if is_batch else actions.squeeze(axis=0), state
+
+    def _action_values(self, observations: Any, deterministic: bool) -> th.Tensor:
+        return getattr(self, self._network_attribute)(observations)
+
+    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> Any:
+        if not self.uses_action_masks:
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        legal = masks.current_masks(self)
+        if self.num_timesteps < learning_starts:
+            actions = masks.random_legal_actions(legal)
+        else:
+            actions, _ = self.predict(self._last_obs, deterministic=False, action_masks=legal)
+        return actions, actions
+
+    def _store_transition(
+        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> None:
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if self.uses_action_masks:
+            masks.store_next_masks(self, replay_buffer, dones, infos)
+
     def run_attribute_names(self) -> list[str]:
         return [*super().run_attribute_names(), "_target_updates_due"]
 
@@ -94,7 +156,10 @@ class DQN(QLearning, sb3.DQN):
 
     def loss(self, batch: ReplayBufferSamples) -> th.Tensor:
         with th.no_grad():
-            next_values = self.q_net_target(batch.next_observations).max(dim=1, keepdim=True).values
-            targets = self.td_target(batch, next_values)
+            next_values = self.legal_values(batch, self.q_net_target(batch.next_observations))
+            targets = self.td_target(batch, next_values.max(dim=1, keepdim=True).values)
         values = self.q_net(batch.observations).gather(1, batch.actions.long())
+        if is_prioritized(batch):
+            losses = F.smooth_l1_loss(values, targets, reduction="none")
+            return self.weighted_mean(batch, losses, errors=values - targets)
         return F.smooth_l1_loss(values, targets)

@@ -11,6 +11,7 @@ from stable_baselines3.common.distributions import Distribution
 
 from rlframe.algos.batches import example_observations
 from rlframe.algos.collecting.choice import is_stock
+from rlframe.algos.masks import best_legal_actions
 from rlframe.algos.patches import GLOBAL_MODULE_HOOKS, is_library_code
 from rlframe.algos.updates import GradientUpdates
 from rlframe.engine.compiled import Compiled, Compiler
@@ -156,8 +157,10 @@ class Engine:
             actions = policy.unscale_action(actions) if is_squashed else actions.clip(space.low, space.high)
         return actions, state
 
-    def _predict_in_torch(self, observations: Any) -> dict[str, th.Tensor]:
+    def _predict_in_torch(self, observations: Any, masks: Any = None) -> dict[str, th.Tensor]:
         self.model.policy.set_training_mode(False)
+        if masks is not None:
+            return {"actions": best_legal_actions(self.model, observations, masks, deterministic=False)}
         return {"actions": self.model.policy._predict(observations, deterministic=False)}
 
     # Choosing actions for a rollout

@@ -16,11 +16,23 @@ from rlframe.algos.collecting.choice import has_stock_loop
 from rlframe.algos.collecting.off_policy import collect_transitions, is_plain_buffer, store_transition
 from rlframe.algos.collecting.stepping import ended_envs
 from rlframe.algos.patches import is_library_code, never_calls
+from rlframe.algos.replay import (
+    ReplayBatch,
+    as_tensors,
+    batch_at,
+    is_prioritized,
+    refuse_other_sampling,
+    uniform_cells,
+)
 from rlframe.algos.schedule import UpdateSchedule, multiples_between, steps_per_env, updates_between
 from rlframe.algos.updates import GradientUpdates
+from rlframe.buffers.priorities import Priorities
 from rlframe.config.algo import AlgoSettings
+from rlframe.engine.context import emit
+from rlframe.errors import UsageError
 
 EPISODES_BETWEEN_DUMPS = 4  # the default `log_interval` of SB3's off-policy algorithms
+_ERRORS = "errors for priorities"  # leaves an update with its `train/*` values, but is never logged
 
 
 class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
@@ -36,9 +48,13 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
 
     _updates_due: int | None = None
     """The updates that the last collection earned, where that differs from SB3's fixed number."""
+    _priorities: Priorities | None = None
+    """Set by a run that has `buffer.prioritized`."""
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Makes exactly `gradient_steps` updates."""
+        if self._priorities or self.uses_action_masks:
+            return self._train_on_chosen_transitions(gradient_steps, batch_size)
         if self._leaves_training_to_sb3():
             return super().train(gradient_steps=gradient_steps, batch_size=batch_size)
         buffer, normalizer = self.replay_buffer, self._vec_normalize_env
@@ -55,6 +71,61 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
             self._run_update("gradient_step", (batch, step), is_repeat=is_direct and step > 0)
         return self._end_training()
 
+    def _train_on_chosen_transitions(self, gradient_steps: int, batch_size: int) -> None:
+        """`train` for batches that SB3's buffers cannot give. See `replay.py`."""
+        refuse_other_sampling(self)
+        buffer, priorities, weights = self.replay_buffer, self._priorities, None
+        assert buffer is not None
+        if priorities:
+            priorities.add_new_rows(buffer, self.num_timesteps)
+        self._begin_training()
+        for step in range(gradient_steps):
+            self._n_updates += 1
+            if priorities:
+                cells, weights = priorities.draw(batch_size, 1 - self._current_progress_remaining)
+            else:
+                cells = uniform_cells(buffer, batch_size)
+            batch = batch_at(buffer, cells, self._vec_normalize_env, weights)
+            batch = batch if self.fast_engine else as_tensors(batch, self.device)
+            self._run_update("gradient_step", (batch, step), is_repeat=step > 0)
+            if priorities:
+                priorities.update(cells, self._take_errors(batch_size))
+        self._end_training()
+
+    def weighted_mean(self, batch: Any, losses: th.Tensor, errors: th.Tensor | None = None) -> th.Tensor:
+        """The mean of `losses`, which has a row for each transition, under the batch's importance weights.
+
+        The mean size of each row of `errors`, or else of `losses`, sets that transition's new priority.
+        Without prioritised replay, this is `losses.mean()`.
+        """
+        if not is_prioritized(batch):
+            return losses.mean()
+        size, errors = batch.weights.shape[0], losses if errors is None else errors
+        if losses.shape[:1] != (size,) or errors.shape[:1] != (size,):
+            raise UsageError(
+                f"weighted_mean needs a row for each of the batch's {size} transitions, and got the shapes "
+                f"{tuple(losses.shape)} and {tuple(errors.shape)}. Compute the loss with reduction='none'."
+            )
+        sizes = errors.detach().abs().reshape(size, -1).mean(dim=1)
+        if not emit(_ERRORS, sizes):
+            self._keep_errors(sizes)
+        return (batch.weights * losses.reshape(size, -1)).mean()
+
+    def _keep_errors(self, errors: Any) -> None:
+        if self._recorded is not None:
+            self._recorded[_ERRORS].append(errors.numpy(force=True))
+
+    def _take_errors(self, batch_size: int) -> np.ndarray:
+        """The errors that the last update has reported, averaged if it called `weighted_mean` again."""
+        reported: Any = (self._recorded or {}).pop(_ERRORS, [])
+        if not reported or any(len(each) != batch_size for each in reported):
+            raise UsageError(
+                "buffer.prioritized needs an error for each transition of the batch, and the loss of "
+                f"{type(self).__name__} gives none. Return self.weighted_mean(batch, losses) in place of "
+                "losses.mean(), or set buffer.prioritized=false."
+            )
+        return reported[0] if len(reported) == 1 else np.mean(reported, axis=0)
+
     def example_update(self) -> tuple[Any, ...] | str:
         if getattr(self.gradient_step, "__func__", None) is OffPolicy.gradient_step or never_calls(
             self, "train"
@@ -65,7 +136,13 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
             if isinstance(self.observation_space, spaces.Dict)
             else ReplayBufferSamples
         )
-        return "gradient_step", example_batch(samples, self, self.batch_size, (self.batch_size, 1)), 0
+        batch = example_batch(samples, self, self.batch_size, (self.batch_size, 1))
+        if self._priorities:
+            batch = ReplayBatch(*batch)._replace(weights=batch.rewards + 1)
+        if self.uses_action_masks:
+            masks: Any = np.ones((self.batch_size, vars(self.action_space)["n"]), bool)
+            batch = ReplayBatch(*batch)._replace(next_action_masks=masks)
+        return "gradient_step", batch, 0
 
     def gradient_step(self, batch: ReplayBufferSamples, step: int) -> None:
         """Makes one update on `batch`. `step` counts from 0 in each call of `train`."""
@@ -164,7 +241,7 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
             self._clear_logged_values()
 
     def run_attribute_names(self) -> list[str]:
-        return [*super().run_attribute_names(), "_updates_due"]
+        return [*super().run_attribute_names(), "_updates_due", "_priorities"]
 
 
 def min_over_critics(values: tuple[th.Tensor, ...]) -> th.Tensor:

@@ -16,6 +16,7 @@ from stable_baselines3.common.utils import polyak_update
 from torch.nn import functional as F
 
 from rlframe.algos.off_policy import OffPolicy, min_over_critics
+from rlframe.algos.replay import is_prioritized
 
 
 class EntropyBonus(OffPolicy):
@@ -115,6 +116,9 @@ class SAC(TargetCritics, sb3.SAC):
             next_values = next_values - self.current_ent_coef() * next_log_prob.reshape(-1, 1)
             targets = self.td_target(batch, next_values)
         values = self.critic(batch.observations, batch.actions)
+        if is_prioritized(batch):
+            errors = th.cat(values, dim=1) - targets
+            return self.weighted_mean(batch, 0.5 * errors.square().sum(dim=1), errors)
         return 0.5 * sum(F.mse_loss(each, targets) for each in values)  # type: ignore[return-value]
 
     def actor_loss(self, batch: ReplayBufferSamples) -> th.Tensor:

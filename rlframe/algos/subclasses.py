@@ -31,8 +31,10 @@ _DOCUMENTED_HOOKS = (
 )
 
 _OUR_CLASSES = [Algorithm, *(getattr(algos, name) for name in algos.__all__)]
-COUNTERPARTS: dict[type, type[Algorithm]] = {cls.__bases__[-1]: cls for cls in _OUR_CLASSES}
-"""rlframe's class for each of SB3's. Each of rlframe's classes lists SB3's as its last base."""
+COUNTERPARTS: dict[type, type[Algorithm]] = {
+    cls.__bases__[-1]: cls for cls in _OUR_CLASSES if not issubclass(cls.__bases__[-1], Algorithm)
+}
+"""rlframe's class for each of SB3's. Each lists SB3's as its last base, unless SB3 lacks the algorithm."""
 
 
 @cache

@@ -8,6 +8,7 @@ from stable_baselines3.common.utils import polyak_update
 from torch.nn import functional as F
 
 from rlframe.algos.off_policy import OffPolicy, min_over_critics
+from rlframe.algos.replay import is_prioritized
 
 
 class TD3(OffPolicy, sb3.TD3):
@@ -28,6 +29,9 @@ class TD3(OffPolicy, sb3.TD3):
             next_values = min_over_critics(self.critic_target(batch.next_observations, next_actions))
             targets = self.td_target(batch, next_values)
         values = self.critic(batch.observations, batch.actions)
+        if is_prioritized(batch):
+            errors = th.cat(values, dim=1) - targets
+            return self.weighted_mean(batch, errors.square().sum(dim=1), errors)
         return sum(F.mse_loss(each, targets) for each in values)  # type: ignore[return-value]
 
     def actor_loss(self, batch: ReplayBufferSamples) -> th.Tensor:

@@ -5,6 +5,8 @@ import torch as th
 from sb3_contrib.common.utils import quantile_huber_loss
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
+from rlframe.algos.qrdqn import quantile_losses
+from rlframe.algos.replay import is_prioritized
 from rlframe.algos.sac import TargetCritics
 
 
@@ -20,6 +22,8 @@ class TQC(TargetCritics, sb3_contrib.TQC):
             next_quantiles = next_quantiles - self.current_ent_coef() * next_log_prob.reshape(-1, 1)
             targets = self.td_target(batch, next_quantiles).unsqueeze(1)
         quantiles = self.critic(batch.observations, batch.actions)
+        if is_prioritized(batch):
+            return self.weighted_mean(batch, quantile_losses(quantiles, targets))
         return quantile_huber_loss(quantiles, targets, sum_over_quantiles=False)
 
     def actor_loss(self, batch: ReplayBufferSamples) -> th.Tensor:

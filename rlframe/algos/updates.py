@@ -25,6 +25,8 @@ _SCHEDULING_NAMES = {
     "_target_updates_due",
     "_split_at_target_updates",
     "_network_attribute",
+    "_action_values",
+    "_priorities",
     "why_sb3_trains",
     "_leaves_training_to_sb3",
 }

@@ -26,7 +26,15 @@ from rlframe.errors import UsageError
 STOCK_CLASSES = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
 SMALLEST_FRAME = 256  # bytes; below that, the references to a frame may take more than they save
 
-_STOCK_ATTRIBUTES = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts", "ep_start")
+_STOCK_ATTRIBUTES = (
+    *OBSERVATIONS,
+    "actions",
+    "rewards",
+    "dones",
+    "timeouts",
+    "ep_start",
+    "next_action_masks",
+)
 _MOST_CHANNELS = 32
 _SAMPLED_CELLS = 512
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # sampling at its multiples never aligns with an episode length

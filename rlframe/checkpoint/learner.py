@@ -41,6 +41,7 @@ _PARTS = ("model", "policy", "optimizer", "wrappers", "statistics", "callbacks",
 _REBUILT = {"device", "observation_space", "action_space"}
 _SKIPPED_IN_MODEL = _REBUILT | {"policy_class", "policy_kwargs", "start_time", "_stats_window_size"}
 _SKIPPED_IN_MODEL |= {"replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "_logger"}
+_SKIPPED_IN_MODEL |= {"uses_action_masks", "_priorities"}  # BufferState saves the priorities
 _SKIPPED_IN_WRAPPER = _REBUILT | {"class_attributes", "obs_spaces", "render_mode"}
 _ROW_TYPES = (np.ndarray, dict)
 _BUFFER_POSITION = ("pos", "full", "generator_ready")

@@ -191,6 +191,9 @@ class BufferState:
             lengths = buffer.ep_length.T.ravel()  # run-length encoded: one run for each episode
             starts = np.flatnonzero(np.diff(lengths, prepend=-1))
             extras |= {"run_starts": starts, "run_values": lengths[starts], "open": buffer._current_ep_start}
+        if priorities := getattr(self._model, "_priorities", None):
+            priorities.add_new_rows(buffer, self._model.num_timesteps)
+            extras |= priorities.state_dict()
         return extras
 
     def _load_extras(self, extras: Any) -> None:
@@ -201,6 +204,8 @@ class BufferState:
             counts = np.diff(extras["run_starts"], append=buffer.ep_length.size)
             buffer.ep_length[:] = np.repeat(extras["run_values"], counts).reshape(buffer.n_envs, -1).T
             buffer._current_ep_start[:] = extras["open"]
+        if priorities := getattr(self._model, "_priorities", None):
+            priorities.load_state_dict(buffer, extras)
 
     def _sample_checksum(self) -> int:
         """A checksum of a few rows from all over the buffer, which shows whether it was loaded as it was."""

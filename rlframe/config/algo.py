@@ -75,6 +75,9 @@ class AlgoSettings(Section):
     target: Text = Field(alias="_target_")
     name: Text
     on_policy: Annotated[bool, Role.OUTSIDE_IDENTITY | Role.USED_AT_LAUNCH] = False
+    prioritized_by_default: Annotated[bool | None, Role.OUTSIDE_IDENTITY | Role.USED_AT_LAUNCH] = None
+    """What `buffer.prioritized=null` stands for."""
+    action_masks: bool | None = None
     policy: Text = "auto"
 
     replay_ratio: Annotated[Positive, Field(le=10_000)] | None = None
@@ -166,7 +169,7 @@ class AlgoSettings(Section):
 
     def class_arguments(self) -> dict[str, Any]:
         """The arguments for the algorithm's constructor. Schedules and import paths are not yet built."""
-        not_arguments = {"target", "name", "on_policy", "policy"}
+        not_arguments = {"target", "name", "on_policy", "policy", "prioritized_by_default", "action_masks"}
         arguments = self.model_dump(exclude=not_arguments | set(PER_TRANSITION_KEYS), exclude_none=True)
         own_target = (self.model_extra or {}).get("target")  # a key of the class's, as opposed to `_target_`
         return arguments if own_target is None else arguments | {"target": own_target}

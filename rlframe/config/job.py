@@ -25,7 +25,7 @@ from rlframe.config.interpolation import (
 from rlframe.config.nested import flatten, is_under, map_text, select
 from rlframe.config.overrides import key_of
 from rlframe.config.presets import PresetLayer, hydra_node, is_atari, user_config_dirs, with_current_preset
-from rlframe.config.schema import BUFFER_AMOUNT, EnvSettings, Settings
+from rlframe.config.schema import BUFFER_AMOUNT, BufferSettings, EnvSettings, Settings
 from rlframe.config.sources import pin_run, pin_transitions, pin_weights
 from rlframe.errors import UsageError
 
@@ -41,6 +41,9 @@ _PER_TRANSITION_KEYS = {
 # SB3's buffer arguments, which `algo` accepts too, and the keys of `buffer` that they stand for.
 _BUFFER_ALIASES = {"buffer_size": "size", "replay_buffer_class": "_target_", "replay_buffer_kwargs": "kwargs"}
 _DEFAULT_BUFFER = {"buffer.policy": "total", "buffer.storage": "auto", "buffer.her": False}
+_PRIORITY_OPTIONS = ("alpha", "beta", "final_beta")
+_DEFAULT_BUFFER |= {f"buffer.{name}": BufferSettings.model_fields[name].default for name in _PRIORITY_OPTIONS}
+_EPSILON_OPTIONS = ["exploration_fraction", "exploration_initial_eps", "exploration_final_eps"]
 
 
 NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith(("norm_", "clip_"))]
@@ -48,6 +51,9 @@ NORMALIZE_OPTIONS = [key for key in EnvSettings.model_fields if key.startswith((
 _SWITCHES: list[tuple[str, Any, str, list[str]]] = [
     ("env.normalize", False, "=true", NORMALIZE_OPTIONS),
     ("algo.use_sde", False, "=true", ["sde_sample_freq", "use_sde_at_warmup", "policy_kwargs.use_expln"]),
+    ("algo.noisy", True, "=false", _EPSILON_OPTIONS),
+    ("algo.noisy", False, "=true", ["policy_kwargs.noise_std_init"]),
+    ("algo.categorical", False, "=true", [f"policy_kwargs.{name}" for name in ("n_atoms", "v_min", "v_max")]),
     ("algo.rollout_size", None, "", ["min_horizon"]),
     ("callbacks.best_model.source", "eval", "=train", ["window", "every"]),
     ("callbacks.early_stop.patience", None, "", ["min_delta", "min_evaluations"]),
@@ -240,6 +246,12 @@ def _fill_in_buffer(algo: dict[str, Any], buffer: Any, chosen: dict[str, Any], n
         buffer[name] = value
     if str(buffer.get("_target_")).removeprefix("stable_baselines3.") == "HerReplayBuffer":
         buffer |= {"_target_": None, "her": True}
+    if buffer.get("prioritized") is None:
+        buffer["prioritized"] = algo.get("prioritized_by_default") or False
+    for name in _PRIORITY_OPTIONS if buffer["prioritized"] is False else ():
+        buffer.pop(name, None)  # so that a setting with no effect does not name another run
+        if f"buffer.{name}" in touched:
+            notes.append(f"buffer.{name} has no effect without buffer.prioritized=true.")
 
     amount = BUFFER_AMOUNT.get(str(buffer.get("policy")))
     for key in sorted(set(BUFFER_AMOUNT.values()) - {amount}):

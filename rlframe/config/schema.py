@@ -136,6 +136,10 @@ class BufferSettings(Section):
     limit: Bytes | None = None
     storage: Annotated[Literal["auto", "plain", "frames"], Role.OUTSIDE_IDENTITY] = "auto"
     her: bool = False
+    prioritized: Annotated[bool, Role.ADDED_LATER] = False
+    alpha: Annotated[Share, Role.ADDED_LATER] = 0.5
+    beta: Annotated[Share, Role.ADDED_LATER] = 0.4
+    final_beta: Annotated[Share, Role.ADDED_LATER] = 1.0
     target: Text | None = Field(None, alias="_target_")
     kwargs: Annotated[Kwargs, Role.ANY_KEY | Role.NULL_IS_A_VALUE] = Field(default_factory=dict)
     prefill: Annotated[OneOrMore[Source], Role.SOURCE] = Field(default_factory=list)
@@ -146,6 +150,12 @@ class BufferSettings(Section):
             raise UsageError(f"buffer={self.policy} needs buffer.{BUFFER_AMOUNT[self.policy]}.")
         if self.her and self.target:
             raise UsageError("buffer.her and buffer._target_ both choose the buffer class. Set one of them.")
+        if self.prioritized and (self.her or self.target):
+            other = "buffer.her" if self.her else "buffer._target_"
+            raise UsageError(
+                f"buffer.prioritized cannot be combined with {other}, whose class draws its own batches. "
+                "Set buffer.prioritized=false."
+            )
         return self
 
 

@@ -79,7 +79,8 @@ class Dataset:
 
     def in_env_units(self) -> dict[str, np.ndarray]:
         """The columns of the .npz format. An episode that breaks off is truncated."""
-        columns = {name: column for name, column in self.columns.items() if name != "infos"}
+        left_out = ("infos", "next_action_masks")
+        columns = {name: column for name, column in self.columns.items() if name not in left_out}
         cut_short = self.breaks & ~columns["terminations"]
         return columns | {"actions": self.env_actions(), "truncations": columns["truncations"] | cut_short}
 

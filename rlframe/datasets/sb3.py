@@ -23,7 +23,7 @@ from rlframe.system.resources import refuse_beyond_memory
 if TYPE_CHECKING:
     from rlframe.datasets.filling import Packing
 
-_COLUMNS = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts")
+_COLUMNS = (*OBSERVATIONS, "actions", "rewards", "dones", "timeouts", "next_action_masks")
 _REQUIRED = ("observations", "actions", "rewards", "dones", "pos", "full")
 
 

@@ -62,6 +62,8 @@ class Recipe:
     no_recording: bool = False
     """Whether Monitors and video recorders must write no files, as in evaluation and in trials."""
     step_timeout: float | None = None
+    reports_terminal_mask: bool = False
+    """Whether a truncated episode's last info gets the env's `action_masks()`, from before the reset."""
 
     def make(self) -> gym.Env:
         """Makes a single env, without `wrappers`."""

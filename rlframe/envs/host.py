@@ -42,6 +42,8 @@ from rlframe.snapshot import Baseline, blobs
 
 log = logging.getLogger(__name__)
 
+TERMINAL_MASK = "terminal_action_masks"  # the key in an info
+
 _NUMBERS = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 _REWARDS = frozenset({int, float, np.float32, np.float64})
 
@@ -149,6 +151,8 @@ class HostedEnv:
         if not is_done:
             return observation, reward, False, info, None
         info["terminal_observation"] = _deep_copy(observation)
+        if self._recipe.reports_terminal_mask and not terminated and self.has_attr("action_masks"):
+            info[TERMINAL_MASK] = np.array(self.env_method("action_masks", (), {}), bool)
         theirs = info.pop("episode", None)  # from the user's own Monitor, which may add info_keywords
         episode = episode_info(self.score.score, self.score.length, self.score.added_by_wrappers)
         resets = self.score.resets

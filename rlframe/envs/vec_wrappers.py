@@ -87,7 +87,7 @@ class VecModelSpaces(VecEnvWrapper):
 
 
 class VecCheckMasks(VecEnvWrapper):
-    """Fails when MaskablePPO is given a mask that allows no action."""
+    """Fails when the model is given a mask that allows no action."""
 
     def __init__(self, venv: VecEnv, env_id: str) -> None:
         super().__init__(venv)
@@ -146,7 +146,8 @@ def wrap_for_training(
     actions = model_action_space(env.action_space, saved and saved.actions, initial_std)
     if saved and is_resumed and has_buffer and is_integer_box(saved.actions):
         actions = saved.actions  # the saved buffer holds actions of this dtype
-    env = _adapt(env, settings.env, algorithm, saved, actions)
+    uses_masks = algorithm.takes_action_masks(settings.algo) and env.has_attr("action_masks")
+    env = _adapt(env, settings.env, uses_masks, saved, actions)
     return _normalize(env, settings) if settings.env.normalize else env
 
 
@@ -169,18 +170,19 @@ def wrap_frozen(
         statistics = None
     with about(settings.id):
         check_model_suits(saved, spaces_of(env), AS_IN_TRAINING, is_normalized=is_normalized)
-    env = _adapt(env, settings, type(model), saved, model_action_space(env.action_space, saved.actions))
+    uses_masks = getattr(model, "uses_action_masks", False)
+    env = _adapt(env, settings, uses_masks, saved, model_action_space(env.action_space, saved.actions))
     return env if statistics is None else _frozen(statistics, env)
 
 
 def _adapt(
-    env: VecEnv, settings: EnvSettings, algorithm: Any, saved: Spaces | None, actions: spaces.Space
+    env: VecEnv, settings: EnvSettings, uses_masks: bool, saved: Spaces | None, actions: spaces.Space
 ) -> VecEnv:
     """Adds VecModelSpaces and VecCheckMasks, each only if the model needs it."""
     observations = in_order_of(saved.observations, env.observation_space) if saved else env.observation_space
     if observations is not env.observation_space or actions is not env.action_space:
         env = VecModelSpaces(env, observations, actions)
-    return VecCheckMasks(env, settings.id) if algorithm.uses_action_masks else env
+    return VecCheckMasks(env, settings.id) if uses_masks else env
 
 
 def _initial_std(algorithm: Any, settings: Settings) -> float | None:

@@ -55,7 +55,7 @@ class Agent:
         deterministic: bool = True,
         **kwargs: Any,
     ) -> tuple[np.ndarray, Any]:
-        """Like SB3's `predict`, for one raw observation or a batch. MaskablePPO also takes `action_masks`."""
+        """Like SB3's `predict`, for one raw observation or a batch. A masked model takes `action_masks`."""
         observations, is_batch = self._split(from_zero(observation, self._first_observation))
         if (masks := kwargs.get("action_masks")) is not None:
             for mask in np.reshape(masks, (-1, choices_of(self.model.action_space).sum())):

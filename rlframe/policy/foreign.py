@@ -57,6 +57,7 @@ class ForeignPolicy:
             "ppo": "n_epochs" in saved,
             "a2c": "gae_lambda" in saved,
             "qrdqn": "n_quantiles" in saved,
+            "rainbow": {"dueling", "noisy", "categorical"} <= saved.keys(),
             "dqn": "exploration_fraction" in saved,
             "tqc": "top_quantiles_to_drop_per_net" in saved,
             "crossq": {"target_entropy", "policy_delay"} <= saved.keys(),

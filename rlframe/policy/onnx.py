@@ -15,6 +15,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
+from rlframe.algos.masks import best_legal_actions
 from rlframe.envs.spaces import action_scaling, choices_of, is_integer_box, parts_of, start_of
 from rlframe.envs.vec_wrappers import vec_wrappers
 from rlframe.errors import RunError, UsageError
@@ -99,7 +100,7 @@ class _Graph(torch.nn.Module):
             memory = GraphInput((depth, width), np.dtype(np.float32), is_state=True)
             specs += [(name, memory) for name in _LSTM]
         if agent.model.uses_action_masks:
-            specs.append((MASKS, GraphInput((policy.action_net.out_features,), np.dtype(bool))))
+            specs.append((MASKS, GraphInput((int(choices_of(self._action_space).sum()),), np.dtype(bool))))
         self.input_specs = dict(specs)
         if len(self.input_specs) < len(specs) or ACTION in self.input_specs:
             raise UsageError(
@@ -121,6 +122,8 @@ class _Graph(torch.nn.Module):
             starts = torch.zeros_like(memory[0][0, :, 0])
             actions, memory = policy._predict(seen, memory, starts, deterministic=True)  # type: ignore[misc,call-arg,arg-type]
             state |= {name: each.transpose(0, 1) for name, each in zip(_LSTM, memory, strict=True)}
+        elif MASKS in inputs and self._model.off_policy:
+            actions = best_legal_actions(self._model, seen, inputs[MASKS], deterministic=True)
         else:
             masks = {"action_masks": inputs[MASKS]} if MASKS in inputs else {}
             actions = policy._predict(seen, deterministic=True, **masks)

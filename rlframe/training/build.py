@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -66,13 +67,16 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
             evaluator = Evaluator(eval_env, evaluation, first_seed(settings.seed, Stream.EVAL), workers)
             stack.callback(evaluator.close)
             evaluator.check_fits_beside_training(is_resumed=bool(resumed))
+        algorithm = algorithm_class(settings)
+        if algorithm.off_policy and algorithm.takes_action_masks(settings.algo):
+            recipe = replace(recipe, reports_terminal_mask=True)
         pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
         if settings.env.metrics:
             pool.metrics = EpisodeMetrics(settings.env.metrics, settings.env.n)
         if not resumed:
             refuse_unsaved_statistics(pool.description.warnings)
         saved = _saved_spaces(settings, resumed)
-        env = wrap_for_training(pool, settings, algorithm_class(settings), saved, is_resumed=bool(resumed))
+        env = wrap_for_training(pool, settings, algorithm, saved, is_resumed=bool(resumed))
         stack.callback(env.close)
         pool.hosts.vec_wrappers = list(vec_wrappers(env))
         if evaluator:

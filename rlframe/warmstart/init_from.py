@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _SAME_NETWORK = "Give the algo, algo.policy_kwargs and algo.use_sde that it was trained with."
 # With another value of these policy options, the weights would load without error and give wrong outputs.
-_OPTIONS_THAT_KEEP_SHAPES = ("activation_fn", "squash_output", "normalize_images")
+_OPTIONS_THAT_KEEP_SHAPES = ("activation_fn", "squash_output", "normalize_images", "v_min", "v_max")
 _FROM_SETTINGS = ("ent_coef_tensor",)  # SB3 saves it as a variable, but it is a hyperparameter
 
 
@@ -156,6 +156,11 @@ def _check_layers(saved: Any, own: Any, description: dict[str, Any]) -> None:
             )
 
 
+def _short(option: Any) -> str:
+    """A number, or the name of a class, which a zip's description has as text."""
+    return str(float(option)) if type(option) in (int, float) else str(option).rpartition(".")[2].rstrip("'>")
+
+
 def _check_options(saved_kwargs: dict[str, Any], model: Algorithm) -> None:
     arguments = inspect.signature(type(model.policy)).parameters
     has_images = any(map(is_image_space, parts_of(model.observation_space).values()))
@@ -163,7 +168,7 @@ def _check_options(saved_kwargs: dict[str, Any], model: Algorithm) -> None:
         if name not in arguments or (name == "normalize_images" and not has_images):
             continue
         theirs, ours = (
-            str(kwargs.get(name, arguments[name].default)).rpartition(".")[2].rstrip("'>")
+            _short(kwargs.get(name, arguments[name].default))
             for kwargs in (saved_kwargs, model.policy_kwargs)
         )
         if theirs != ours:

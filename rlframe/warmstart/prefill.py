@@ -134,6 +134,11 @@ class InitialBuffer:
             episodes = sum(int(dataset.breaks.sum()) for _, dataset in self._prefill)
             self._messages.append(f"Prefilled {self.prefilled:,} transitions in {episodes:,} episodes.")
         if datasets := datasets + [dataset for _, dataset in self._prefill]:
+            if model.uses_action_masks and any("next_action_masks" not in each.columns for each in datasets):
+                raise UsageError(
+                    "The transitions of buffer.prefill or continue_from have no action masks, which the "
+                    "targets need. Take them from a run that used masks, or set algo.action_masks=false."
+                )
             dataset, whole = joined(datasets), needs_whole_episodes(self._settings)
             packing = pack(dataset.breaks, buffer.n_envs, buffer.buffer_size, whole_episodes=whole)
             self._packed, self.held = (dataset, packing), packing.rows.size
@@ -235,4 +240,5 @@ def _buffer_class(settings: Settings) -> tuple[object, ...]:
     """The settings that decide the buffer's class and layout, for comparing two runs."""
     buffer = settings.buffer
     assert buffer is not None
-    return buffer.her, buffer.target, buffer.kwargs, bool(settings.algo.optimize_memory_usage)
+    layout = bool(settings.algo.optimize_memory_usage), settings.algo.action_masks is False
+    return buffer.her, buffer.target, buffer.kwargs, *layout

@@ -81,11 +81,14 @@ def dependence_on_total(settings: Settings) -> list[str]:
             is_flat = isinstance(value, Linear) and value.start == value.end
             reasons += [] if is_flat else [f"algo.{key} follows a schedule over total_timesteps"]
     first, last = algo.exploration_initial_eps, algo.exploration_final_eps
-    if algo.target.endswith("DQN") and (first is None or first != last):
+    has_epsilon = algo.target.endswith("DQN") or getattr(algo, "noisy", None) is False
+    if has_epsilon and (first is None or first != last):
         reasons.append("algo.exploration_fraction is a share of total_timesteps")
     if settings.buffer and settings.buffer.policy == "fraction":
         reasons.append("buffer=fraction is a share of total_timesteps")
-    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.")):
+    if settings.buffer and settings.buffer.prioritized and settings.buffer.beta != settings.buffer.final_beta:
+        reasons.append("buffer.beta moves to buffer.final_beta over total_timesteps")
+    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.", "rlframe.algos.Rainbow")):
         reasons.append(f"{algo.target} may read total_timesteps")
     return reasons + [f"callbacks.{name} may read total_timesteps" for name in settings.callbacks.own]
 

@@ -18,6 +18,7 @@ ON = ["algo.rollout_size=48"]
 CLIPPED = [*ON, "algo.batch_size=24", "algo.n_epochs=2"]
 SAC, PPO = ["algo=sac", *OFF], ["algo=ppo", *CLIPPED]
 DQN = ["algo=dqn", *OFF, "algo.target_update_interval=29", "algo.exploration_fraction=0.7"]
+RAINBOW = ["algo=rainbow", *OFF, "algo.target_update_interval=29", "algo.policy_kwargs.n_atoms=7"]
 NORMALIZED, STACKED, LINEAR = "env.normalize=true", "env.frame_stack=3", "algo.learning_rate=lin_1e-3"
 SDE = ["algo.use_sde=true", "algo.sde_sample_freq=5"]
 STOCHASTIC = "callbacks.eval.deterministic=false"
@@ -48,6 +49,9 @@ ALGORITHMS = {
         "buffer.kwargs.handle_timeout_termination=false",
     ],
     "qrdqn": [*DQN, "algo=qrdqn", *DISCRETE, "algo.policy_kwargs.n_quantiles=5"],
+    "rainbow": [*RAINBOW, *DISCRETE, STOCHASTIC, NORMALIZED],
+    "rainbow-masked": [*RAINBOW, "env.id=toys.MaskedWalk", "algo.noisy=false", "env.workers=2"],
+    "sac-prioritized": [*SAC, *WALK, "buffer.prioritized=true", "engine=sb3"],
     "tqc": ["algo=tqc", *OFF, *WALK, NORMALIZED],
     "crossq": ["algo=crossq", *OFF, *WALK],
     "ppo": [*PPO, *WALK, NORMALIZED, STACKED, LINEAR, "algo.clip_range=lin_0.2"],
@@ -96,6 +100,7 @@ ENVS = {
     ],
     "pictures": [*PPO, "env.id=toys.PictureWalk", NORMALIZED, "env.frame_stack=2", SMALL_CNN],
     "frames": [*DQN, *FILM, STACKED, "algo.n_steps=2"],
+    "frames-prioritized": [*RAINBOW, *FILM, STACKED],
     "dict": [*SAC, "env.id=toys.PictureWalk", "env.kwargs.with_vector=true", NORMALIZED, "env.frame_stack=2"],
     "global-generators": [*SAC, "env.id=toys.GlobalWalk"],
     "global-generators-workers": [*SAC, "env.id=toys.GlobalWalk", "env.workers=2"],

@@ -18,6 +18,8 @@ CASES = {
     "dice": [*PPO, "env.id=toys.Dice", NORMALIZED],
     **{name: ALGORITHMS[name] for name in ("recurrent_ppo", "maskable_ppo", "sac-sde", "ppo-sde", "td3")},
     **{name: ALGORITHMS[name] for name in ("qrdqn", "tqc", "crossq", "trpo", "ars", "sac-her")},
+    **{name: ALGORITHMS[name] for name in ("rainbow", "rainbow-masked")},
+    "dqn-masked": [*DQN, "env.id=toys.MaskedWalk"],
     "film": [*DQN, *FILM, "env.kwargs.shape=[36,36,3]", "algo.policy=auto", STACKED],
     "pictures": ENVS["pictures"],
     "doubles": [*SAC, "env.id=Hopper-v5", NORMALIZED],

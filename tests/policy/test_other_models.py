@@ -85,6 +85,7 @@ def test_every_algorithm_is_told_from_its_zip(train, score):
         "td3",
         "dqn",
         "qrdqn",
+        "rainbow",
         "tqc",
         "crossq",
         "ppo",

@@ -46,6 +46,14 @@ default_spaces:
     algo.exploration_final_eps: interval(0.0, 0.15)
     algo.policy_kwargs.net_arch: choice([64,64], [256,256])
   qrdqn: *q_learning
+  rainbow:
+    algo.learning_rate: tag(log, interval(3e-5, 3e-3))
+    algo.gamma: choice(0.95, 0.98, 0.99, 0.995)
+    algo.batch_size: choice(32, 64, 128)
+    algo.n_steps: choice(1, 3, 5, 10)
+    algo.target_update_interval: choice(100, 300, 1000, 8000)
+    algo.policy_kwargs.noise_std_init: choice(0.1, 0.25, 0.5)
+    algo.policy_kwargs.net_arch: choice([128,128], [256,256])
   ppo: &clipped
     algo.learning_rate: tag(log, interval(3e-5, 3e-3))
     algo.gamma: choice(0.9, 0.95, 0.98, 0.99, 0.995)

@@ -34,7 +34,7 @@ def collect_transitions(
         model.policy.set_training_mode(False)
     if model.use_sde:
         model.actor.reset_noise(n_envs)
-    step, is_plain = step_function(env), is_plain_buffer(replay_buffer)
+    step, is_plain = step_function(env), is_plain_buffer(replay_buffer) and not model.uses_action_masks
     steps = episodes = 0
     while (steps if unit is _STEP else episodes) < count:
         if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:

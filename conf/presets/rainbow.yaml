@@ -1,0 +1,46 @@
+# Classic control starts from Revisiting Rainbow (Obando-Ceron and Castro, 2021), with narrower networks.
+CartPole-v1: &cartpole
+  total_timesteps: 50_000
+  buffer: {size: 50_000, beta: 0.5, final_beta: 0.5}
+  replay_ratio: 0.5
+  train_every: 2
+  learning_starts: 500
+  batch_size: 128
+  learning_rate: 5e-4
+  target_update_interval: 100
+  policy_kwargs: &network
+    net_arch: [128, 128]
+    v_min: 0
+    v_max: 100
+    optimizer_kwargs: {eps: 3.125e-4}
+  callbacks: {eval: {every: 2_000, episodes: 20}}
+
+Acrobot-v1: &acrobot
+  <<: *cartpole
+  env: {normalize: true, norm_reward: false}
+  policy_kwargs: {<<: *network, v_min: -100, v_max: 0}
+  callbacks: {eval: {every: 5_000}}
+
+MountainCar-v0:
+  <<: *acrobot
+  total_timesteps: 60_000
+
+LunarLander-v3:
+  <<: *cartpole
+  total_timesteps: 120_000
+  replay_ratio: 0.25
+  train_every: 4
+  learning_rate: 1e-3
+  target_update_interval: 300
+  policy_kwargs: {<<: *network, v_min: -300, v_max: 300}
+  callbacks: {eval: {every: 5_000}}
+
+# The values of Hessel et al. (2018), as CleanRL counts them.
+atari:
+  total_timesteps: 10_000_000
+  buffer: {size: 1_000_000}
+  learning_starts: 80_000
+  learning_rate: 6.25e-5
+  target_update_interval: 8_000
+  exploration_final_eps: 0.01
+  callbacks: {eval: {every: 250_000, episodes: 5, deterministic: false}, checkpoint: {every: 250_000}}

@@ -1,0 +1,100 @@
+"""Q-learning in envs with `action_masks()`. The toy envs fail on a masked action, also in evaluation."""
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch as th
+from cases import DISCRETE, DQN, RAINBOW, SAC, WALK
+from small_models import build, learn
+
+import rlframe
+from rlframe import algos
+from rlframe.algos.masks import start_using_masks
+from rlframe.algos.replay import as_tensors, batch_at
+from rlframe.cli import export
+from rlframe.config.sources import Source, pin_run
+from rlframe.errors import RunError, UsageError
+from rlframe.warmstart.source_run import SourceRun
+
+CORRIDOR = ["env.id=q_toys.Corridor", "total_timesteps=150", "callbacks.eval.deterministic=false"]
+
+
+def assert_masks_match_observations(run):
+    columns = SourceRun(Source(**pin_run(str(run)))).read_buffer().columns
+    goes_on = ~columns["terminations"]
+    expected = np.arange(3) != columns["next_observations"] % 3
+    assert columns["truncations"].any()
+    assert np.array_equal(columns["next_action_masks"][goes_on], expected[goes_on])
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        DQN,
+        [*DQN, "algo=qrdqn", "algo.policy_kwargs.n_quantiles=5", "engine=sb3"],
+        RAINBOW,
+        [*DQN, "env.id=q_toys.corridors", "env.vector=true"],
+        [*DQN, "algo._target_=q_toys.OwnRows"],
+    ],
+)
+def test_only_legal_actions_are_played_and_the_next_masks_are_stored(overrides, train):
+    run = train(*overrides, *CORRIDOR)
+    assert_masks_match_observations(run)
+    agent = rlframe.load(run)
+    for action, mask in enumerate(np.eye(3, dtype=bool)):
+        assert agent.predict(np.float32([1]), action_masks=mask)[0] == action
+    if overrides is DQN:
+        sb3.DQN.load(run / "final/model.zip").predict(np.float32([1]))
+
+
+@pytest.mark.parametrize("algo", [algos.DQN, algos.QRDQN])
+def test_the_value_of_an_illegal_action_never_enters_a_target(algo):
+    model = build(algo, cls=algo, learning_starts=999, n_steps=2)
+    start_using_masks(model)
+    batch = as_tensors(batch_at(learn(model).replay_buffer, np.arange(36), None), "cpu")
+    masked = batch._replace(next_action_masks=th.tensor([[True, False, True]] * 36))
+    before = model.loss(masked), model.loss(batch)
+    *_, bias = getattr(model, f"{model._network_attribute}_target").parameters()
+    bias.data.view(-1, 3)[:, 1] += 100
+    assert model.loss(masked) == before[0] and model.loss(batch) > 5 * before[1]
+
+
+def test_exploration_is_uniform_over_the_legal_actions():
+    model = build(algos.DQN, cls=algos.DQN)
+    model.exploration_rate = 1.0
+    actions, _ = model.predict(np.zeros((2_000, 5), np.float32), action_masks=[[1, 0, 1]] * 2_000)
+    assert np.bincount(actions) / 2_000 == pytest.approx([0.5, 0, 0.5], abs=0.04)
+
+
+@pytest.mark.slow
+def test_masks_go_with_the_transitions_into_another_run(train):
+    first = train(*DQN, *CORRIDOR)
+    assert_masks_match_observations(train(*DQN, *CORRIDOR, f"buffer.prefill={first}", "total_timesteps=30"))
+    assert_masks_match_observations(
+        train(*DQN, *CORRIDOR, f"continue_from={first}", "env.n=2", "total_timesteps=180")
+    )
+    export.main([str(first), "--out", "data.npz"])
+    with pytest.raises(UsageError, match="have no action masks"):
+        train(*DQN, *CORRIDOR, "buffer.prefill=data.npz")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "error", "says"),
+    [
+        (["algo._target_=q_toys.OwnMean"], UsageError, "would count illegal actions"),
+        (["algo._target_=q_toys.OwnTrain"], UsageError, "cannot reach the targets"),
+        (["algo._target_=q_toys.OwnPredict"], UsageError, "predict does not take them"),
+        (["env.kwargs.has_dead_end=true"], RunError, "no action is legal"),
+        (["algo.action_masks=false"], AssertionError, "a masked action"),
+        ([*DISCRETE, "algo.action_masks=true"], UsageError, "has no action_masks"),
+    ],
+)
+def test_masks_are_ignored_only_on_request(overrides, error, says):
+    with pytest.raises(error, match=says):
+        rlframe.train(["preset=none", "callbacks=[checkpoint]", *DQN, *CORRIDOR[:2], *overrides])
+
+
+def test_other_algorithms_refuse_the_setting(train):
+    with pytest.raises(UsageError, match="is for DQN, QR-DQN and Rainbow"):
+        train(*SAC, *WALK, "+algo.action_masks=false")

@@ -1,0 +1,80 @@
+"""Envs and subclasses for prioritised replay and action masks."""
+
+import numpy as np
+import stable_baselines3 as sb3
+import torch as th
+from gymnasium import Env, spaces
+from gymnasium.vector import SyncVectorEnv
+
+from rlframe.algos import DQN
+
+
+class Corridor(Env):
+    """The observation is the step, which decides the mask. Episodes are truncated or end after four."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(3)
+
+    def __init__(self, has_dead_end=False):
+        self.has_dead_end = has_dead_end
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.has_ended = 0, False
+        return np.float32([0]), {}
+
+    def action_masks(self):
+        is_stuck = self.has_ended or (self.has_dead_end and self.steps == 2)
+        return [action != self.steps % 3 and not is_stuck for action in range(3)]
+
+    def step(self, action):
+        assert self.action_masks()[action], "a masked action"
+        self.steps += 1
+        self.has_ended = self.steps == 4 and self.np_random.random() < 0.5
+        return np.float32([self.steps]), float(action), self.has_ended, self.steps == 4, {}
+
+
+class AddsATerm(DQN):
+    def loss(self, batch):
+        return super().loss(batch) + 0.01 * self.q_net(batch.observations).square().mean()
+
+
+class OwnMean(DQN):
+    def loss(self, batch):
+        return (
+            (self.q_net(batch.observations).gather(1, batch.actions.long()) - batch.rewards).square().mean()
+        )
+
+
+class OwnRows(DQN):
+    def loss(self, batch):
+        with th.no_grad():
+            next_values = self.legal_values(batch, self.q_net_target(batch.next_observations))
+            targets = self.td_target(batch, next_values.amax(dim=1, keepdim=True))
+        errors = self.q_net(batch.observations).gather(1, batch.actions.long()) - targets
+        return self.weighted_mean(batch, errors.square(), errors)
+
+
+class AveragesFirst(DQN):
+    def loss(self, batch):
+        return self.weighted_mean(batch, self.q_net(batch.observations).mean())
+
+
+class OwnTrain(sb3.DQN):
+    def train(self, gradient_steps, batch_size=100):
+        self.policy.train()
+        self.replay_buffer.sample(batch_size)
+
+
+class OwnPredict(sb3.DQN):
+    def predict(self, observation, state=None, episode_start=None, deterministic=False):
+        return super().predict(observation, state, episode_start, deterministic)
+
+
+class Corridors(SyncVectorEnv):
+    def action_masks(self):
+        return self.call("action_masks")
+
+
+def corridors(num_envs):
+    """A vector env that spends a step on each reset."""
+    return Corridors([Corridor] * num_envs)

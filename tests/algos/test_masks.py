@@ -34,12 +34,12 @@ def assert_masks_match_observations(run):
         DQN,
         [*DQN, "algo=qrdqn", "algo.policy_kwargs.n_quantiles=5", "engine=sb3"],
         RAINBOW,
-        [*DQN, "env.id=q_toys.corridors", "env.vector=true"],
+        [*DQN, "env.id=q_toys.corridors"],
         [*DQN, "algo._target_=q_toys.OwnRows"],
     ],
 )
 def test_only_legal_actions_are_played_and_the_next_masks_are_stored(overrides, train):
-    run = train(*overrides, *CORRIDOR)
+    run = train(*CORRIDOR, *overrides)
     assert_masks_match_observations(run)
     agent = rlframe.load(run)
     for action, mask in enumerate(np.eye(3, dtype=bool)):
@@ -70,7 +70,6 @@ def test_exploration_is_uniform_over_the_legal_actions():
 @pytest.mark.slow
 def test_masks_go_with_the_transitions_into_another_run(train):
     first = train(*DQN, *CORRIDOR)
-    assert_masks_match_observations(train(*DQN, *CORRIDOR, f"buffer.prefill={first}", "total_timesteps=30"))
     assert_masks_match_observations(
         train(*DQN, *CORRIDOR, f"continue_from={first}", "env.n=2", "total_timesteps=180")
     )

@@ -54,11 +54,9 @@ def _add_mask_rows(buffer: Any) -> None:
 def store_next_masks(model: Any, buffer: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
     """Completes the buffer's newest row."""
     masks = current_masks(model)
-    description = getattr(model.env.unwrapped, "description", None)
-    if not (description and description.has_reset_steps):  # an ended env is in its next episode by now
-        for index in np.flatnonzero(dones):
-            last = infos[index].get(TERMINAL_MASK)
-            masks[index] = True if last is None else as_masks(last, model)[0]
+    for index in np.flatnonzero(dones):  # these envs may be in their next episodes by now
+        last = infos[index].get(TERMINAL_MASK)
+        masks[index] = True if last is None else as_masks(last, model)[0]
     _add_mask_rows(buffer)  # a callback may have replaced the buffer
     buffer.next_action_masks[buffer.pos - 1] = masks
 

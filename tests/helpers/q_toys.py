@@ -70,11 +70,5 @@ class OwnPredict(sb3.DQN):
         return super().predict(observation, state, episode_start, deterministic)
 
 
-class Corridors(SyncVectorEnv):
-    def action_masks(self):
-        return self.call("action_masks")
-
-
 def corridors(num_envs):
-    """A vector env that spends a step on each reset."""
-    return Corridors([Corridor] * num_envs)
+    return SyncVectorEnv([Corridor] * num_envs)

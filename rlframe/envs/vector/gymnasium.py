@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rlframe.envs.factory import Recipe
+from rlframe.envs.host import TERMINAL_MASK
 from rlframe.envs.spaces import batch, row_of, select_rows
 from rlframe.envs.validation import FIVE_VALUES, EnvError, describe_value
 from rlframe.envs.vector.base import RESET_STEP, HostedVector, Step, as_numpy
@@ -59,6 +60,7 @@ class GymnasiumVector(HostedVector):
         self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP and not self._can_reset_rows()
         self._resetting: np.ndarray | None = None
         self._device: str | None = None
+        self._reports_terminal_mask = recipe.reports_terminal_mask and self.has_attr([0], "action_masks")[0]
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, list[dict[str, Any]]]:
         given, info = self._reset(seed=None if self._is_seeded_for_good else seed, options=options or None)
@@ -177,6 +179,9 @@ class GymnasiumVector(HostedVector):
             info["episode"] = theirs | episode if type(theirs := info.get("episode")) is dict else episode
         if has_reset:
             return reset_infos
+        if self._reports_terminal_mask and (cut := ended[~terminated[ended]].tolist()):
+            for row, mask in zip(cut, self.env_method(cut, "action_masks", (), {}), strict=True):
+                infos[row][TERMINAL_MASK] = np.array(mask, bool)
         if not self.has_reset_steps:
             return self._reset_rows(ended, observations)
         if len(rows) < self.num_envs:

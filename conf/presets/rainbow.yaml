@@ -18,12 +18,18 @@ CartPole-v1: &cartpole
 Acrobot-v1: &acrobot
   <<: *cartpole
   env: {normalize: true, norm_reward: false}
+  batch_size: 64
   policy_kwargs: {<<: *network, v_min: -100, v_max: 0}
   callbacks: {eval: {every: 5_000}}
 
 MountainCar-v0:
   <<: *acrobot
   total_timesteps: 60_000
+  learning_rate: 2e-3
+  gamma: 0.98
+  n_steps: 5
+  target_update_interval: 600
+  policy_kwargs: {<<: *network, net_arch: [64, 64], v_min: -60, v_max: 60, noise_std_init: 0.1}
 
 LunarLander-v3:
   <<: *cartpole

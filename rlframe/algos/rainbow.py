@@ -6,8 +6,9 @@ Two of them are the buffer's: n-step returns and prioritised replay. The network
 from typing import Any, ClassVar
 
 import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from stable_baselines3.common.type_aliases import ReplayBufferSamples, Schedule
 from torch.nn import functional as F
 
 from rlframe.algos import rainbow_policy
@@ -22,27 +23,76 @@ class Rainbow(DQN):
         "CnnPolicy": rainbow_policy.CnnPolicy,
         "MultiInputPolicy": rainbow_policy.MultiInputPolicy,
     }
-    q_net: rainbow_policy.RainbowNetwork
-    q_net_target: rainbow_policy.RainbowNetwork
+    q_net: rainbow_policy.RainbowNetwork  # type: ignore[assignment]
+    q_net_target: rainbow_policy.RainbowNetwork  # type: ignore[assignment]
 
     def __init__(
         self,
         policy: Any,
         env: Any,
+        learning_rate: float | Schedule = 5e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1_000,
+        batch_size: int = 32,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 3,
+        target_update_interval: int = 1_000,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
         double: bool = True,
         dueling: bool = True,
         noisy: bool = True,
         categorical: bool = True,
-        n_steps: int = 3,
-        **kwargs: Any,
     ) -> None:
         self.double, self.dueling, self.noisy, self.categorical = double, dueling, noisy, categorical
         for name in ("double", "dueling", "noisy", "categorical"):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         if noisy:
-            kwargs |= {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
-        super().__init__(policy, env, n_steps=n_steps, **kwargs)
+            exploration_initial_eps = exploration_final_eps = 0.0
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+        )
 
     def _setup_model(self) -> None:
         switches = {"dueling": self.dueling, "noisy": self.noisy, "categorical": self.categorical}

@@ -5,7 +5,7 @@ CartPole-v1: &cartpole
   replay_ratio: 0.5
   train_every: 2
   learning_starts: 500
-  batch_size: 128
+  batch_size: 64
   learning_rate: 5e-4
   target_update_interval: 100
   policy_kwargs: &network
@@ -18,7 +18,6 @@ CartPole-v1: &cartpole
 Acrobot-v1: &acrobot
   <<: *cartpole
   env: {normalize: true, norm_reward: false}
-  batch_size: 64
   policy_kwargs: {<<: *network, v_min: -100, v_max: 0}
   callbacks: {eval: {every: 5_000}}
 
@@ -36,6 +35,7 @@ LunarLander-v3:
   total_timesteps: 120_000
   replay_ratio: 0.25
   train_every: 4
+  batch_size: 128
   learning_rate: 1e-3
   target_update_interval: 300
   policy_kwargs: {<<: *network, v_min: -300, v_max: 300}

@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples, Schedule
 from stable_baselines3.common.utils import polyak_update, update_learning_rate
 
 from rlframe.algos.flashsac_policy import MAX_VALUE, FlashSACPolicy, project_weights
-from rlframe.algos.off_policy import min_over_critics
+from rlframe.algos.off_policy import min_over_critics, onto_atoms
 from rlframe.algos.reward_scale import RewardScale
 from rlframe.algos.sac import EntropyBonus
 from rlframe.errors import UsageError
@@ -127,7 +127,7 @@ class FlashSAC(EntropyBonus):
         return -(self.log_ent_coef.exp() * (log_prob + self.target_entropy).detach()).mean()
 
     def critic_loss(self, batch: ReplayBufferSamples) -> th.Tensor:
-        return self.critic_losses(batch).mean()
+        return self.weighted_mean(batch, self.critic_losses(batch))
 
     def critic_losses(self, batch: ReplayBufferSamples) -> th.Tensor:
         """Each transition's cross-entropy, averaged over the critics, as a column."""
@@ -138,7 +138,9 @@ class FlashSAC(EntropyBonus):
             both = _both_observations(batch), th.cat([batch.actions, next_actions])
             next_logits = self.critic_target.logits(*both, batch_stats=True, rows=following)
             next_atoms = self.critic.atoms - self.current_ent_coef() * next_log_prob.reshape(-1, 1)
-            labels = self._spread_over_atoms(self.td_target(batch, next_atoms), self._lowest(next_logits))
+            labels = onto_atoms(
+                self._lowest(next_logits), self.td_target(batch, next_atoms), self.critic.atoms
+            )
         logits = self.critic.logits(*both, batch_stats=True, rows=current)
         losses = [-(labels * each.log_softmax(dim=1)).sum(dim=1, keepdim=True) for each in logits]
         return th.cat(losses, dim=1).mean(dim=1, keepdim=True)
@@ -162,13 +164,6 @@ class FlashSAC(EntropyBonus):
             is_lower = self.critic.expected_value(other) < self.critic.expected_value(lowest)
             lowest = th.where(is_lower, other, lowest)
         return lowest
-
-    def _spread_over_atoms(self, values: th.Tensor, probabilities: th.Tensor) -> th.Tensor:
-        """Shares each value's probability between the two atoms around it, by how near they are."""
-        atoms = self.critic.atoms
-        spacing = 2 * MAX_VALUE / (len(atoms) - 1)
-        distances = (values.clamp(-MAX_VALUE, MAX_VALUE).unsqueeze(1) - atoms.unsqueeze(1)).abs()
-        return (probabilities.unsqueeze(1) * (1 - distances * (1 / spacing)).clamp(min=0)).sum(dim=2)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         """Each optimiser follows the cosine by its own steps, so the delayed ones get only part way."""

@@ -251,3 +251,13 @@ class OffPolicy(GradientUpdates, OffPolicyAlgorithm):
 def min_over_critics(values: tuple[th.Tensor, ...]) -> th.Tensor:
     """The lowest of the critics' values for each transition, as a column."""
     return th.cat(values, dim=1).min(dim=1, keepdim=True).values
+
+
+def onto_atoms(probabilities: th.Tensor, returns: th.Tensor, atoms: th.Tensor) -> th.Tensor:
+    """Shares the probability of each return between the two nearest of the evenly spaced `atoms`.
+
+    Weights by distance keep the mass that lands exactly on an atom, which rounding up and down would lose.
+    """
+    distances = (returns.clamp(atoms[0], atoms[-1])[:, :, None] - atoms).abs()
+    spacing = (atoms[-1] - atoms[0]) / (atoms.shape[0] - 1)
+    return (probabilities[:, :, None] * (1 - distances * (1 / spacing)).clamp(min=0)).sum(dim=1)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from rlframe.algos import rainbow_policy
 from rlframe.algos.dqn import DQN
+from rlframe.algos.off_policy import onto_atoms
 
 
 class Rainbow(DQN):
@@ -128,13 +129,3 @@ class Rainbow(DQN):
 def _of_actions(outputs: th.Tensor, actions: th.Tensor) -> th.Tensor:
     """Selects each transition's outputs for its action. `actions` has the shape (batch, 1)."""
     return outputs.gather(1, actions[..., None].expand(-1, 1, outputs.shape[2])).squeeze(1)
-
-
-def onto_atoms(probabilities: th.Tensor, returns: th.Tensor, atoms: th.Tensor) -> th.Tensor:
-    """Shares the probability of each return between the two nearest of the evenly spaced `atoms`.
-
-    Weights by distance keep the mass that lands exactly on an atom, which rounding up and down would lose.
-    """
-    distances = (returns.clamp(atoms[0], atoms[-1])[:, :, None] - atoms).abs()
-    spacing = (atoms[-1] - atoms[0]) / (atoms.shape[0] - 1)
-    return (probabilities[:, :, None] * (1 - distances / spacing).clamp(min=0)).sum(dim=1)

@@ -93,6 +93,11 @@ def check_takes_demonstrations(model: Algorithm) -> None:
     name = type(model).__name__
     if not (model.off_policy or model.clones_demonstrations):
         raise UsageError(f"{_KEY}: {name} keeps no replay buffer. Clone them with algo=bc instead.")
+    if model.off_policy and model.uses_action_masks:
+        raise UsageError(
+            f"{_KEY} hold no action masks, which {name}'s targets need in this env. Use buffer.prefill "
+            "with a source that has them, or set algo.action_masks=false."
+        )
     if model.off_policy and (model.why_sb3_trains() or never_calls(model, "train")):  # type: ignore[attr-defined]
         raise UsageError(
             f"{_KEY}: {name} draws its own batches in train, and would never see the demonstrations. Derive "

@@ -17,6 +17,7 @@ from stable_baselines3.common.utils import LinearSchedule
 import rlframe
 from rlframe.algos import FlashSAC, OffPolicy
 from rlframe.algos.flashsac_policy import FlashSACPolicy
+from rlframe.algos.off_policy import onto_atoms
 from rlframe.algos.subclasses import rlframe_class
 from rlframe.errors import UsageError
 
@@ -139,7 +140,7 @@ def test_updates_follow_the_specification():
 def test_labels_keep_the_mass_that_lands_on_an_atom_or_beyond_the_range():
     model = small()
     values = th.stack([model.critic.atoms, model.critic.atoms + 20, th.zeros(101)])
-    labels = model._spread_over_atoms(values, th.full((3, 101), 1 / 101))
+    labels = onto_atoms(th.full((3, 101), 1 / 101), values, model.critic.atoms)
     np.testing.assert_allclose(labels.sum(1), 1, atol=1e-5)
     np.testing.assert_allclose([labels[1, 100], labels[2, 50]], 1, atol=1e-5)
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import rlframe
 from rlframe.algos import DQN, Rainbow
 from rlframe.algos.masks import start_using_masks
-from rlframe.algos.rainbow import onto_atoms
+from rlframe.algos.off_policy import onto_atoms
 from rlframe.algos.rainbow_policy import NoisyLinear
 from rlframe.algos.replay import as_tensors, batch_at
 from rlframe.algos.subclasses import rlframe_class

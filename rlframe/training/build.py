@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,9 +27,9 @@ from rlframe.envs.seeding import Stream, first_seed
 from rlframe.envs.spaces import Spaces, check_env_suits, spaces_of
 from rlframe.envs.validation import refuse_unsaved_statistics
 from rlframe.envs.vec_wrappers import has_images, vec_wrappers, wrap_for_training
-from rlframe.errors import about
+from rlframe.errors import UsageError, about
 from rlframe.policy.evaluate import Evaluator
-from rlframe.policy.model_zip import spaces_if_readable
+from rlframe.policy.model_zip import read_description, spaces_if_readable
 from rlframe.runs.folder import MODEL, RunFolder
 from rlframe.system.resources import MAX_DEFAULT_THREADS, usable_cpus
 from rlframe.warmstart.start import Start
@@ -69,7 +69,11 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
             evaluator.check_fits_beside_training(is_resumed=bool(resumed))
         algorithm = algorithm_class(settings)
         if algorithm.off_policy and algorithm.takes_action_masks(settings.algo):
-            recipe = replace(recipe, reports_terminal_mask=True)
+            if resumed and _ignores_masks(resumed / MODEL):  # its buffer has none, so it goes on without
+                unmasked = settings.algo.model_copy(update={"action_masks": False})
+                settings = settings.model_copy(update={"algo": unmasked})
+            else:
+                recipe = replace(recipe, reports_terminal_mask=True)
         pool = stack.enter_context(closing(EnvPool(recipe, settings.env.n, workers, env_seed)))
         if settings.env.metrics:
             pool.metrics = EpisodeMetrics(settings.env.metrics, settings.env.n)
@@ -104,6 +108,13 @@ def build(settings: Settings, start: Start | None = None) -> Iterator[Parts]:
         callbacks = {} if settings.wandb.project else build_user_callbacks(settings)
         conditions = current_conditions(built, pool)
         yield Parts(stored, built, pool, evaluator, callbacks, conditions, start.starting_point)
+
+
+def _ignores_masks(zip_file: Path) -> bool:
+    """True for a model whose env has no masks, and for one of a version that did not use them."""
+    with suppress(UsageError):  # loading the weights will show more
+        return not read_description(zip_file).get("uses_action_masks")
+    return False
 
 
 def _saved_spaces(settings: Settings, resumed: Path | None) -> Spaces | None:

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch as th
-from cases import DISCRETE, DQN, RAINBOW, SAC, WALK
+from cases import DISCRETE, DQN, INTERRUPTIBLE, RAINBOW, SAC, WALK
+from comparing import differences
 from small_models import build, learn
 
 import rlframe
 from rlframe import algos
+from rlframe.algos.dqn import QLearning
 from rlframe.algos.masks import start_using_masks
 from rlframe.algos.replay import as_tensors, batch_at
 from rlframe.cli import export
@@ -97,3 +99,13 @@ def test_masks_are_ignored_only_on_request(overrides, error, says):
 def test_other_algorithms_refuse_the_setting(train):
     with pytest.raises(UsageError, match="is for DQN, QR-DQN and Rainbow"):
         train(*SAC, *WALK, "+algo.action_masks=false")
+
+
+@pytest.mark.slow
+def test_a_run_that_began_before_masks_were_used_resumes_exactly_without_them(train, interrupt, monkeypatch):
+    overrides = [*DQN, *DISCRETE, "env.wrappers=[q_toys.ForbidsTheFirst]", INTERRUPTIBLE]
+    with monkeypatch.context() as earlier_version:
+        earlier_version.setattr(QLearning, "takes_action_masks", classmethod(lambda cls, algo: False))
+        calm = train(*overrides, out="calm")
+        interrupt(200, *overrides)
+    assert not differences(train(*overrides), calm)

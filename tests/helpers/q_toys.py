@@ -72,3 +72,8 @@ class OwnPredict(sb3.DQN):
 
 def corridors(num_envs):
     return SyncVectorEnv([Corridor] * num_envs)
+
+
+class ForbidsTheFirst(gym.Wrapper):
+    def action_masks(self):
+        return np.arange(self.action_space.n) > 0

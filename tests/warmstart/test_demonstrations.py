@@ -241,6 +241,8 @@ def test_a_resume_in_the_critics_warm_up_is_exact(train, interrupt, case):
         ([*BC, *WALK, "buffer.prefill=demos.npz"], "keeps no replay buffer"),
         ([*SAC, *WALK, DEMOS, "buffer._target_=toy_learners.FadingBuffer"], "buffer.prefill"),
         ([*SAC, "env=pendulum", DEMOS], r"buffer.demonstrations: .*demos.npz"),
+        ([*SAC, *WALK, DEMOS, "buffer.prioritized=true"], "no priorities"),
+        (["algo=dqn", "env.id=toys.MaskedWalk", DEMOS], "hold no action masks"),
         ([*SAC, *WALK, "critic_warmup=5"], "init_from"),
     ],
 )

@@ -3,7 +3,7 @@
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
-from gymnasium import Env, spaces
+from gymnasium import Env, Wrapper, spaces
 from gymnasium.vector import SyncVectorEnv
 
 from rlframe.algos import DQN
@@ -74,6 +74,6 @@ def corridors(num_envs):
     return SyncVectorEnv([Corridor] * num_envs)
 
 
-class ForbidsTheFirst(gym.Wrapper):
+class ForbidsTheFirst(Wrapper):
     def action_masks(self):
         return np.arange(self.action_space.n) > 0

@@ -19,12 +19,16 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlframe.algos.base import Algorithm
+from rlframe.algos.dqn import QLearning
+from rlframe.algos.hybrid_policy import HYBRID_POLICIES, HybridPolicy
+from rlframe.algos.policies import policy_with_options
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.buffers.sizing import BufferPlan
 from rlframe.config.algo import PER_TRANSITION_KEYS, AlgoSettings
 from rlframe.config.schema import BufferSettings, Settings
 from rlframe.config.targets import check_arguments, instantiate_within, locate
-from rlframe.envs.spaces import parts_of
+from rlframe.envs.hybrid import hybrid_space_of
+from rlframe.envs.spaces import check_action_bounds, parts_of
 from rlframe.envs.vec_wrappers import flattening_override
 from rlframe.errors import UsageError, did_you_mean
 
@@ -38,6 +42,7 @@ _SET_ELSEWHERE = {
     "verbose": "Every run logs to progress.csv; set log_every.",
 }
 _SMALLEST_IMAGE = 36
+_DEFAULT_BUFFER_SIZE = 1_000_000
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
 
@@ -65,7 +70,10 @@ def constructor_arguments(settings: Settings, algorithm: type[BaseAlgorithm], en
     policy_kwargs = _policy_kwargs(arguments["policy_kwargs"], env)
     if isinstance(policy, str) and "features_extractor_class" not in policy_kwargs:
         _check_image_sizes(policy, settings, env)
-    check_arguments(algorithm.policy_aliases.get(policy, policy), policy_kwargs, "algo.policy_kwargs")
+    if hybrid_space_of(env.action_space):
+        policy = _hybrid_policy(algorithm.policy_aliases.get(policy, policy))
+    built = policy_with_options(algorithm.policy_aliases.get(policy, policy), policy_kwargs)
+    check_arguments(*built, "algo.policy_kwargs")
     return arguments | {"policy": policy, "policy_kwargs": policy_kwargs}
 
 
@@ -83,6 +91,16 @@ def _policy(settings: Settings, algorithm: type[BaseAlgorithm], env: VecEnv) -> 
         f"algo: {algorithm.__name__} has no {kind}Policy for observations of {space}. Choose another algo, "
         f"or flatten them with {flattening_override(settings.env, env)}"
     )
+
+
+def _hybrid_policy(policy: Any) -> Any:
+    """Any other policy would take the flat form of hybrid actions for continuous ones."""
+    policy = HYBRID_POLICIES.get(policy, policy)
+    if not (isinstance(policy, type) and issubclass(policy, HybridPolicy)):
+        raise UsageError(
+            "algo.policy: for hybrid actions, derive it from rlframe.algos.hybrid_policy.HybridPolicy."
+        )
+    return policy
 
 
 def _check_image_sizes(policy: str, settings: Settings, env: VecEnv) -> None:
@@ -164,6 +182,10 @@ def check_algorithm(
 ) -> None:
     algo, actions = settings.algo, env.action_space
     pair = f"algo={algo.name} with env.id={settings.env.id}"
+    if (hybrid := hybrid_space_of(actions)) and not algorithm.takes_hybrid_actions:
+        raise UsageError(f"{pair}: it cannot take the hybrid actions {hybrid}. Try algo=ppo or algo=a2c.")
+    if hybrid and algo.use_sde:
+        raise UsageError(f"algo.use_sde does not work with the hybrid actions {hybrid}. Set it to false.")
     continuous = isinstance(actions, spaces.Box)
     if algorithm.required_action_space is spaces.Discrete and not isinstance(actions, spaces.Discrete):
         others = "sac, td3 or ppo" if continuous else "ppo"
@@ -177,6 +199,10 @@ def check_algorithm(
         raise UsageError(f"algo.use_sde needs continuous actions, not {actions}. Set algo.use_sde=false.")
     if algorithm.uses_action_masks and (continuous or not env.has_attr("action_masks")):
         raise UsageError(f"{pair}: it needs discrete actions and an action_masks() method. Try algo=ppo.")
+    if algo.action_masks is not None and not issubclass(algorithm, QLearning):
+        raise UsageError(f"algo.action_masks is for DQN, QR-DQN and Rainbow, not {algo.name}. Remove it.")
+    if algo.action_masks and not env.has_attr("action_masks"):
+        raise UsageError(f"{pair}: the env has no action_masks() method. Remove algo.action_masks=true.")
     if settings.device == "mps" and any(
         part.dtype == np.float64 for part in parts_of(env.observation_space).values()
     ):
@@ -194,6 +220,24 @@ def check_algorithm(
                 "algo.normalize_advantage needs at least 2 transitions. Raise algo.batch_size and "
                 "algo.rollout_size, or set algo.normalize_advantage=false."
             )
+
+
+def check_cloning(settings: Settings, env: VecEnv) -> list[str]:
+    """Refuses what behavioural cloning cannot do. Returns notes on settings that have no effect on it."""
+    buffer, callbacks, name = settings.buffer, settings.callbacks, settings.algo.name
+    if not (buffer and buffer.demonstrations):
+        raise UsageError(f"algo={name} clones demonstrations. Name them with buffer.demonstrations=SOURCE.")
+    if callbacks.best_model and callbacks.best_model.source == "train":
+        raise UsageError(f"algo={name} plays no training episodes. Set callbacks.best_model.source=eval.")
+    check_action_bounds(env.action_space, None, has_buffer=False)
+    notes = []
+    if buffer != BufferSettings(
+        _target_=None, size=_DEFAULT_BUFFER_SIZE, demonstrations=buffer.demonstrations
+    ):
+        notes.append(f"{name} keeps no replay buffer, so only buffer.demonstrations has an effect.")
+    if callbacks.eval and not callbacks.eval.deterministic and isinstance(env.action_space, spaces.Box):
+        notes.append(f"callbacks.eval.deterministic has no effect: {name} samples no continuous actions.")
+    return notes
 
 
 def check_buffer(buffer: BufferSettings, settings: Settings, env: VecEnv) -> None:

@@ -22,12 +22,14 @@ from torch.optim import Optimizer
 from rlframe.algos import linked
 from rlframe.algos.collecting.choice import IdleCallback, is_idle
 from rlframe.algos.patches import replaced_on_instance
+from rlframe.algos.policies import policy_with_options
 from rlframe.algos.schedule import UpdateSchedule
 from rlframe.config.algo import AlgoSettings
 from rlframe.errors import UsageError
 
 if TYPE_CHECKING:
     from rlframe.algos.fast import Engine
+    from rlframe.datasets.demonstrations import Demonstrations
 
 _LINKS_TO_RUN = ("_boundary_callback", "_callback_to_add", "_envs_of_run", "_is_collecting")
 
@@ -43,12 +45,17 @@ class Algorithm(BaseAlgorithm):
     """Whether the algorithm learns from a replay buffer."""
     on_policy: ClassVar[bool] = False
     """Whether the algorithm learns from rollouts of `n_steps` steps."""
+    clones_demonstrations: ClassVar[bool] = False
+    """Whether the algorithm learns from `buffer.demonstrations` alone, and steps no env."""
     required_action_space: ClassVar[type[spaces.Space] | None] = None
     samples_actions: ClassVar[bool] = True
     """Whether `predict(deterministic=False)` draws its actions at random."""
     explores_in_weights: ClassVar[bool] = False
     """Whether the algorithm explores by perturbing its weights rather than its actions."""
-    uses_action_masks: ClassVar[bool] = False
+    takes_hybrid_actions: ClassVar[bool] = False
+    """Whether the env's actions may be a Dict or a Tuple."""
+    uses_action_masks: bool = False
+    """Whether `predict` is given the env's `action_masks()`. For Q-learning, a run decides by the env."""
     is_recurrent: ClassVar[bool] = False
     supports_many_envs: ClassVar[bool] = True
     tracks_success: ClassVar[bool] = True
@@ -61,6 +68,9 @@ class Algorithm(BaseAlgorithm):
     # A run sets these attributes. They stay out of model.zip, which must load without rlframe.
     update_schedule: UpdateSchedule | None = None
     fast_engine: "Engine | None" = None
+    demonstration_store: "Demonstrations | None" = None
+    critic_warmup_end = 0
+    """The last step at which only the critic learns."""
     _boundary_callback: Callable[[], None] | None = None
     _callback_to_add: BaseCallback | None = None
     _envs_of_run: Any = None
@@ -70,6 +80,11 @@ class Algorithm(BaseAlgorithm):
     def plan_schedule(cls, algo: AlgoSettings, n_envs: int) -> UpdateSchedule:
         """Works out the SB3 arguments under which the settings mean the same for any number of envs."""
         return UpdateSchedule()
+
+    @classmethod
+    def takes_action_masks(cls, algo: AlgoSettings) -> bool:
+        """Whether a model with these settings uses `action_masks()`, if the env has that method."""
+        return cls.uses_action_masks
 
     def learn_in_run(
         self,
@@ -169,6 +184,10 @@ class Algorithm(BaseAlgorithm):
     def after_collection(self, first_step: int) -> None:
         """Called when the transitions since `first_step` are stored, and before the updates on them."""
 
+    def is_critic_warming_up(self) -> bool:
+        """Whether updates must leave the actor as `init_from` gave it."""
+        return self.critic_warmup_end > 0 and self.num_timesteps <= self.critic_warmup_end
+
     def get_replay_buffer(self) -> ReplayBuffer | None:
         return None
 
@@ -191,6 +210,9 @@ class Algorithm(BaseAlgorithm):
     def after_loading_weights(self) -> None:
         """Called once `init_from` or `continue_from` has loaded weights into the policy."""
 
+    def after_loading_transitions(self, rewards: np.ndarray, ends: np.ndarray) -> None:
+        """Called once with the rewards of `buffer.prefill`, in order. `ends` marks each episode's last."""
+
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         self._refuse_other_envs(env, "model.set_env")
         super().set_env(env, force_reset)
@@ -205,6 +227,7 @@ class Algorithm(BaseAlgorithm):
             )
 
     def _setup_model(self) -> None:
+        self.policy_class, self.policy_kwargs = policy_with_options(self.policy_class, self.policy_kwargs)
         with _without_importing_dynamo():
             super()._setup_model()  # type: ignore[safe-super]
 
@@ -243,7 +266,8 @@ class Algorithm(BaseAlgorithm):
 
     def run_attribute_names(self) -> list[str]:
         """The attributes that SB3's `save` must not see: rlframe's own, and patched methods."""
-        return ["update_schedule", "fast_engine", *_LINKS_TO_RUN, *replaced_on_instance(self)]
+        of_start = ["demonstration_store", "critic_warmup_end"]
+        return ["update_schedule", "fast_engine", *of_start, *_LINKS_TO_RUN, *replaced_on_instance(self)]
 
     def _excluded_save_params(self) -> list[str]:
         return super()._excluded_save_params() + self.run_attribute_names()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from rlframe.config.roles import Role
 from rlframe.config.values import (
@@ -62,6 +62,12 @@ class PolicyKwargs(Section):
     ] = None
     activation_fn: Text | None = None
     optimizer_class: Text | None = None
+    layer_norm: bool | None = None
+    dropout_rate: Annotated[Share, Field(lt=1)] | None = None
+    actor_keys: Annotated[
+        Annotated[list[Text], Field(min_length=1), AfterValidator(lambda keys: sorted(set(keys)))] | None,
+        expecting("one or more keys of a Dict observation, such as [joints,goal]"),
+    ] = None
 
 
 class AlgoSettings(Section):
@@ -75,6 +81,9 @@ class AlgoSettings(Section):
     target: Text = Field(alias="_target_")
     name: Text
     on_policy: Annotated[bool, Role.OUTSIDE_IDENTITY | Role.USED_AT_LAUNCH] = False
+    prioritized_by_default: Annotated[bool | None, Role.OUTSIDE_IDENTITY | Role.USED_AT_LAUNCH] = None
+    """What `buffer.prioritized=null` stands for."""
+    action_masks: bool | None = None
     policy: Text = "auto"
 
     replay_ratio: Annotated[Positive, Field(le=10_000)] | None = None
@@ -104,6 +113,8 @@ class AlgoSettings(Section):
     n_epochs: Count | None = None
     target_update_interval: Count | None = None
     policy_delay: Count | None = None
+    max_noise_steps: Annotated[Count, Field(le=10**6)] | None = None
+    final_learning_rate: NonNegative | None = None
     stats_window_size: Annotated[Count | None, Role.OUTSIDE_IDENTITY | Role.CHANGES_LOGS] = None
     sde_sample_freq: Integer | None = None
     top_quantiles_to_drop_per_net: CountOrZero | None = None
@@ -166,7 +177,7 @@ class AlgoSettings(Section):
 
     def class_arguments(self) -> dict[str, Any]:
         """The arguments for the algorithm's constructor. Schedules and import paths are not yet built."""
-        not_arguments = {"target", "name", "on_policy", "policy"}
+        not_arguments = {"target", "name", "on_policy", "policy", "prioritized_by_default", "action_masks"}
         arguments = self.model_dump(exclude=not_arguments | set(PER_TRANSITION_KEYS), exclude_none=True)
         own_target = (self.model_extra or {}).get("target")  # a key of the class's, as opposed to `_target_`
         return arguments if own_target is None else arguments | {"target": own_target}

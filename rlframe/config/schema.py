@@ -36,6 +36,7 @@ from rlframe.config.values import (
 from rlframe.errors import UsageError, did_you_mean
 
 MAX_ENVS = 16_384
+CLONING = "rlframe.algos.BC"
 BUILT_IN_METRICS = ("return", "success_rate")
 # Names that the monitor file, the logs or evaluations.npz use already.
 _RESERVED_METRIC_NAMES = {
@@ -136,9 +137,14 @@ class BufferSettings(Section):
     limit: Bytes | None = None
     storage: Annotated[Literal["auto", "plain", "frames"], Role.OUTSIDE_IDENTITY] = "auto"
     her: bool = False
+    prioritized: Annotated[bool, Role.ADDED_LATER] = False
+    alpha: Annotated[Share, Role.ADDED_LATER] = 0.5
+    beta: Annotated[Share, Role.ADDED_LATER] = 0.4
+    final_beta: Annotated[Share, Role.ADDED_LATER] = 1.0
     target: Text | None = Field(None, alias="_target_")
     kwargs: Annotated[Kwargs, Role.ANY_KEY | Role.NULL_IS_A_VALUE] = Field(default_factory=dict)
     prefill: Annotated[OneOrMore[Source], Role.SOURCE] = Field(default_factory=list)
+    demonstrations: Annotated[OneOrMore[Source], Role.SOURCE] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_amount_and_class(self) -> Self:
@@ -146,6 +152,12 @@ class BufferSettings(Section):
             raise UsageError(f"buffer={self.policy} needs buffer.{BUFFER_AMOUNT[self.policy]}.")
         if self.her and self.target:
             raise UsageError("buffer.her and buffer._target_ both choose the buffer class. Set one of them.")
+        if self.prioritized and (self.her or self.target):
+            other = "buffer.her" if self.her else "buffer._target_"
+            raise UsageError(
+                f"buffer.prioritized cannot be combined with {other}, whose class draws its own batches. "
+                "Set buffer.prioritized=false."
+            )
         return self
 
 
@@ -263,6 +275,7 @@ class Settings(Section):
     engine: Literal["fast", "sb3"] = "fast"
     continue_from: Annotated[Source | None, Role.SOURCE] = None
     init_from: Annotated[Source | None, Role.SOURCE] = None
+    critic_warmup: CountOrZero | None = None
     extend: Annotated[bool, Role.ADDED_LATER] = False
 
     output_dir: Annotated[AbsolutePath, _ONLY_FOR_LAUNCH | Role.TEXT] = "outputs"
@@ -329,6 +342,11 @@ class Settings(Section):
         return self
 
     @property
+    def keeps_replay_buffer(self) -> bool:
+        """Cloning has a `buffer` section only for its demonstrations."""
+        return self.buffer is not None and self.algo.target != CLONING
+
+    @property
     def deciding_metrics(self) -> dict[str, str]:
         """The metrics that choose the best model and stop training, by the key that names each."""
         sections = {"best_model": self.callbacks.best_model, "early_stop": self.callbacks.early_stop}
@@ -341,7 +359,26 @@ class Settings(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_demonstrations(self) -> Self:
+        if self.buffer and self.buffer.demonstrations:
+            if self.buffer.target:
+                raise UsageError(
+                    "buffer.demonstrations cannot be sampled in the way of a buffer._target_. Remove that, "
+                    "or put the demonstrations in your buffer with buffer.prefill."
+                )
+            if self.buffer.prioritized:
+                raise UsageError(
+                    "buffer.demonstrations are drawn uniformly, and have no priorities. Set "
+                    "buffer.prioritized=false, or put them in the buffer with buffer.prefill."
+                )
+            if self.algo.batch_size == 1:
+                raise UsageError("buffer.demonstrations needs an algo.batch_size of at least 2. Raise it.")
+        return self
+
+    @model_validator(mode="after")
     def _check_starting_point(self) -> Self:
+        if self.critic_warmup is not None and not self.init_from:
+            raise UsageError("critic_warmup protects the actor that init_from gives. Set that, or remove it.")
         source = self.continue_from
         if source and self.init_from:
             raise UsageError("continue_from and init_from both give the first weights. Set one of them.")

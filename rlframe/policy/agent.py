@@ -10,8 +10,17 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rlframe.config.schema import Settings
 from rlframe.envs.factory import make_recipe
+from rlframe.envs.hybrid import HybridActions, is_hybrid
 from rlframe.envs.seeding import Stream, first_seed
-from rlframe.envs.spaces import check_mask, choices_of, from_zero, parts_of, start_of, zero_based
+from rlframe.envs.spaces import (
+    check_mask,
+    choices_of,
+    from_zero,
+    host_action_space,
+    parts_of,
+    start_of,
+    zero_based,
+)
 from rlframe.envs.vec_wrappers import wrap_frozen
 from rlframe.errors import UsageError
 from rlframe.policy.files import SavedPolicy, find_policy
@@ -36,9 +45,14 @@ class Agent:
         self.model, self.vec_normalize = policy.load(settings, device)
         self._settings = settings
         self.raw_spaces = observations, actions = policy.raw_spaces()
-        self._spaces = zero_based(observations), zero_based(actions)
+        self._spaces = zero_based(observations), host_action_space(actions)
+        self.hybrid = HybridActions(actions) if is_hybrid(actions) else None
         self._first_observation = start_of(observations)
         self._first_action = start_of(actions) if start_of(self.model.action_space) is None else None
+        keys, parts = set(getattr(self.model.policy, "actor_keys", None) or ()), parts_of(observations)
+        is_from_env = keys and keys <= parts.keys()  # a vector wrapper may have added one
+        self.critic_only_keys = [key for key in parts if is_from_env and key not in keys]
+        """The parts of a Dict observation that `actor_keys` leaves out, and `predict` does not need."""
         self.reset()
 
     def reset(self) -> None:
@@ -54,8 +68,8 @@ class Agent:
         episode_start: Any = None,
         deterministic: bool = True,
         **kwargs: Any,
-    ) -> tuple[np.ndarray, Any]:
-        """Like SB3's `predict`, for one raw observation or a batch. MaskablePPO also takes `action_masks`."""
+    ) -> tuple[Any, Any]:
+        """Like SB3's `predict`, for one raw observation or a batch. A masked model takes `action_masks`."""
         observations, is_batch = self._split(from_zero(observation, self._first_observation))
         if (masks := kwargs.get("action_masks")) is not None:
             for mask in np.reshape(masks, (-1, choices_of(self.model.action_space).sum())):
@@ -64,7 +78,7 @@ class Agent:
         if len(observations) != len(self._echo_envs):
             self._build_wrappers(len(observations))
         for env, row, starts_now in zip(self._echo_envs, observations, starts, strict=True):
-            env.observation, env.starts_episode = row, bool(starts_now)
+            env.observation, env.starts_episode = self._completed(row), bool(starts_now)
         seen: Any = self._wrapped.reset() if self._actions is None else self._wrapped.step_wait()[0]
         self.last_seen = seen
         self._actions, self._state = self.model.predict(
@@ -72,6 +86,8 @@ class Agent:
         )
         self._wrapped.step_async(self._actions.copy())  # a vector wrapper may change the actions
         actions = np.array(self._envs.actions)
+        if self.hybrid:
+            return self.hybrid.as_batch(actions) if is_batch else self.hybrid.as_list(actions)[0], self._state
         actions = actions if self._first_action is None else actions + self._first_action
         return actions if is_batch else actions[0], self._state
 
@@ -99,9 +115,20 @@ class Agent:
         self._wrapped: VecEnv = wrap_frozen(self._envs, self._settings.env, self.vec_normalize, self.model)
         self._state = self._actions = None
 
+    def _completed(self, observation: Any) -> Any:
+        """Puts in zeros for the missing parts that only the critic reads, since the wrappers expect all."""
+        missing = [key for key in self.critic_only_keys if key not in observation]
+        if not missing:
+            return observation
+        if self._settings.env.vec_wrappers:
+            raise ValueError(f"The observation lacks {missing[0]!r}, which env.vec_wrappers may read.")
+        parts: Any = parts_of(self._spaces[0])
+        return observation | {key: np.zeros(parts[key].shape, parts[key].dtype) for key in missing}
+
     def _split(self, observation: Any) -> tuple[list[Any], bool]:
         """Returns the observations as a list, and whether they came as a batch."""
-        key, space = next(iter(parts_of(self._spaces[0]).items()))
+        parts = parts_of(self._spaces[0])
+        key, space = next(pair for pair in parts.items() if pair[0] not in self.critic_only_keys)
         shape = np.shape(observation if key is None else observation[key])
         if shape == space.shape:
             return [observation], False

@@ -50,6 +50,7 @@ class ForeignPolicy:
         """The zip does not name its algorithm, but each saves an attribute that the later ones here lack."""
         saved, policy = self._description, str(self._description.get("policy_class"))
         matches = {
+            "bc": "ClonePolicy" in policy or "bc_policy" in policy,
             "ars": "n_delta" in saved,
             "trpo": "cg_max_steps" in saved,
             "recurrent_ppo": "sb3_contrib.common.recurrent" in policy or "Recurrent" in policy,
@@ -57,9 +58,12 @@ class ForeignPolicy:
             "ppo": "n_epochs" in saved,
             "a2c": "gae_lambda" in saved,
             "qrdqn": "n_quantiles" in saved,
+            "rainbow": {"dueling", "noisy", "categorical"} <= saved.keys(),
             "dqn": "exploration_fraction" in saved,
             "tqc": "top_quantiles_to_drop_per_net" in saved,
-            "crossq": {"target_entropy", "policy_delay"} <= saved.keys(),
+            "flashsac": "max_noise_steps" in saved,
+            "crossq": {"target_entropy", "policy_delay"} <= saved.keys()
+            and "target_update_interval" not in saved,
             "sac": "target_entropy" in saved,
             "td3": "policy_delay" in saved,
         }

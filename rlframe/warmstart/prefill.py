@@ -35,10 +35,10 @@ log = logging.getLogger(__name__)
 _KEY = "buffer.prefill"
 
 
-def read_source(source: Source, settings: Settings) -> Dataset:
-    """Reads one entry of `buffer.prefill`, in whichever format it has."""
-    path = source.location if source.step is not None else verify(source, "transitions", _KEY)
-    with about(f"{_KEY}: {path}"):
+def read_source(source: Source, settings: Settings, key: str = _KEY) -> Dataset:
+    """Reads one entry of the setting `key`, in whichever format it has."""
+    path = source.location if source.step is not None else verify(source, "transitions", key)
+    with about(f"{key}: {path}"):
         if source.step is not None:
             run = SourceRun(source)
             dataset = run.read_buffer()
@@ -56,6 +56,19 @@ def read_source(source: Source, settings: Settings) -> Dataset:
             dataset = read_imitations_npz(path) if is_imitations_npz(path) else read_npz(path)
         dataset.break_at_jumps()
         return dataset
+
+
+def env_spaces_of(model: Algorithm, pool: EnvPool, settings: Settings) -> EnvSpaces:
+    normalizer = model.get_vec_normalize_env()
+    return EnvSpaces(
+        pool.observation_space,
+        normalizer.venv.observation_space if normalizer else model.observation_space,
+        model.action_space,
+        settings.env.frame_stack,
+        pool.recipe.max_episode_steps or pool.description.max_episode_steps,
+        pool.description[:2],
+        codecs_in(model.get_replay_buffer()),
+    )
 
 
 def needs_whole_episodes(settings: Settings) -> bool:
@@ -108,17 +121,9 @@ class InitialBuffer:
 
     def check(self, model: Algorithm, pool: EnvPool) -> None:
         """Converts the transitions for this model and packs them, or raises if they do not fit."""
-        buffer, normalizer = model.get_replay_buffer(), model.get_vec_normalize_env()
+        buffer = model.get_replay_buffer()
         assert buffer is not None
-        env_spaces = EnvSpaces(
-            pool.observation_space,
-            normalizer.venv.observation_space if normalizer else model.observation_space,
-            model.action_space,
-            self._settings.env.frame_stack,
-            pool.recipe.max_episode_steps or pool.description.max_episode_steps,
-            pool.description[:2],
-            codecs_in(buffer),
-        )
+        env_spaces = env_spaces_of(model, pool, self._settings)
         capacity, before = buffer.buffer_size * buffer.n_envs, 0
         for source, dataset in self._prefill:
             with about(f"{_KEY}: {source.path}"):
@@ -134,6 +139,11 @@ class InitialBuffer:
             episodes = sum(int(dataset.breaks.sum()) for _, dataset in self._prefill)
             self._messages.append(f"Prefilled {self.prefilled:,} transitions in {episodes:,} episodes.")
         if datasets := datasets + [dataset for _, dataset in self._prefill]:
+            if model.uses_action_masks and any("next_action_masks" not in each.columns for each in datasets):
+                raise UsageError(
+                    "The transitions of buffer.prefill or continue_from have no action masks, which the "
+                    "targets need. Take them from a run that used masks, or set algo.action_masks=false."
+                )
             dataset, whole = joined(datasets), needs_whole_episodes(self._settings)
             packing = pack(dataset.breaks, buffer.n_envs, buffer.buffer_size, whole_episodes=whole)
             self._packed, self.held = (dataset, packing), packing.rows.size
@@ -154,11 +164,12 @@ class InitialBuffer:
 
     def finish(self, model: Algorithm) -> None:
         """Adds the prefill to the run's normalisation statistics, and frees the dataset."""
-        normalizer = model.get_vec_normalize_env()
-        if self._packed and self.prefilled and normalizer is not None:
+        if self._packed and self.prefilled:
             dataset, rows = self._packed[0], slice(-self.prefilled, None)
-            columns = {name: rows_of(column, rows) for name, column in dataset.columns.items()}
-            add_to_statistics(normalizer, Dataset(columns, dataset.breaks[rows]))
+            model.after_loading_transitions(dataset.columns["rewards"][rows], dataset.breaks[rows])
+            if (normalizer := model.get_vec_normalize_env()) is not None:
+                columns = {name: rows_of(column, rows) for name, column in dataset.columns.items()}
+                add_to_statistics(normalizer, Dataset(columns, dataset.breaks[rows]))
         self._packed = None
 
     @property
@@ -235,4 +246,5 @@ def _buffer_class(settings: Settings) -> tuple[object, ...]:
     """The settings that decide the buffer's class and layout, for comparing two runs."""
     buffer = settings.buffer
     assert buffer is not None
-    return buffer.her, buffer.target, buffer.kwargs, bool(settings.algo.optimize_memory_usage)
+    layout = bool(settings.algo.optimize_memory_usage), settings.algo.action_masks is False
+    return buffer.her, buffer.target, buffer.kwargs, *layout

@@ -81,11 +81,16 @@ def dependence_on_total(settings: Settings) -> list[str]:
             is_flat = isinstance(value, Linear) and value.start == value.end
             reasons += [] if is_flat else [f"algo.{key} follows a schedule over total_timesteps"]
     first, last = algo.exploration_initial_eps, algo.exploration_final_eps
-    if algo.target.endswith("DQN") and (first is None or first != last):
+    has_epsilon = algo.target.endswith("DQN") or getattr(algo, "noisy", None) is False
+    if has_epsilon and (first is None or first != last):
         reasons.append("algo.exploration_fraction is a share of total_timesteps")
     if settings.buffer and settings.buffer.policy == "fraction":
         reasons.append("buffer=fraction is a share of total_timesteps")
-    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.")):
+    if algo.final_learning_rate is not None:
+        reasons.append("algo.final_learning_rate sets a schedule over total_timesteps")
+    if settings.buffer and settings.buffer.prioritized and settings.buffer.beta != settings.buffer.final_beta:
+        reasons.append("buffer.beta moves to buffer.final_beta over total_timesteps")
+    if not algo.target.startswith(("stable_baselines3.", "sb3_contrib.", "rlframe.algos.")):
         reasons.append(f"{algo.target} may read total_timesteps")
     return reasons + [f"callbacks.{name} may read total_timesteps" for name in settings.callbacks.own]
 
@@ -121,12 +126,13 @@ def _assessed(folder: RunFolder, status: Status, settings: Settings) -> Twin:
         return Twin(folder, status, [why], has_checkpoint=False)
     stored, manifest = folder.read_settings(), store.read_manifest(checkpoint)
     changed = list(settings.changes_since(stored, *keys_with(Role.CHANGES_LOGS)))
+    lacks_buffer = settings.keeps_replay_buffer and not has_buffer(checkpoint)
     applying = {
         f"its {', '.join(changed[:3])} differed": changed,
         "it was extended itself": status.extended_from,
         "its best model was chosen by `eval --promote`": _was_promoted(folder),
         "it was not resumed exactly": not status.exact,
-        "its replay buffer was not saved, or was pruned": settings.buffer and not has_buffer(checkpoint),
+        "its replay buffer was not saved, or was pruned": lacks_buffer,
         "its statistics were not saved": settings.env.normalize and STATISTICS not in manifest["files"],
         "env.restore=reset cannot bring its envs back": "reset" in (stored.env.restore, settings.env.restore),
     }

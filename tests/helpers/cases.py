@@ -18,12 +18,17 @@ ON = ["algo.rollout_size=48"]
 CLIPPED = [*ON, "algo.batch_size=24", "algo.n_epochs=2"]
 SAC, PPO = ["algo=sac", *OFF], ["algo=ppo", *CLIPPED]
 DQN = ["algo=dqn", *OFF, "algo.target_update_interval=29", "algo.exploration_fraction=0.7"]
+RAINBOW = ["algo=rainbow", *OFF, "algo.target_update_interval=29", "algo.policy_kwargs.n_atoms=7"]
 NORMALIZED, STACKED, LINEAR = "env.normalize=true", "env.frame_stack=3", "algo.learning_rate=lin_1e-3"
 SDE = ["algo.use_sde=true", "algo.sde_sample_freq=5"]
 STOCHASTIC = "callbacks.eval.deterministic=false"
 INTERRUPTIBLE = "+callbacks.signal._target_=toy_learners.SignalAt"
 SMALL_CNN = "algo.policy_kwargs.features_extractor_kwargs.features_dim=8"
+DEMOS = "buffer.demonstrations=demos.npz"  # the test records the file
+BC = ["algo=bc", "algo.batch_size=8", DEMOS]
+GEARS = "env.id=hybrid_toys.Gears"
 FILM = ["env.id=toys.Film", "env.kwargs.discrete=true", "algo.policy=MlpPolicy"]
+ACTOR_KEYS = "algo.policy_kwargs.actor_keys=[observation]"
 
 ALGORITHMS = {
     "sac": [*SAC, *WALK, NORMALIZED, STACKED, LINEAR],
@@ -48,8 +53,14 @@ ALGORITHMS = {
         "buffer.kwargs.handle_timeout_termination=false",
     ],
     "qrdqn": [*DQN, "algo=qrdqn", *DISCRETE, "algo.policy_kwargs.n_quantiles=5"],
+    "rainbow": [*RAINBOW, *DISCRETE, STOCHASTIC, NORMALIZED],
+    "rainbow-masked": [*RAINBOW, "env.id=toys.MaskedWalk", "algo.noisy=false", "env.workers=2"],
+    "sac-prioritized": [*SAC, *WALK, "buffer.prioritized=true", "engine=sb3"],
     "tqc": ["algo=tqc", *OFF, *WALK, NORMALIZED],
     "crossq": ["algo=crossq", *OFF, *WALK],
+    "flashsac": ["algo=flashsac", *OFF, *WALK, STOCHASTIC, "algo.final_learning_rate=1e-4", "algo.n_steps=2"],
+    "droq": ["experiment=droq", *OFF, *WALK, "algo.policy_delay=3", "algo.policy_kwargs.dropout_rate=0.2"],
+    "actor-keys": [*PPO, "env.id=toys:GoalWalk-v0", ACTOR_KEYS, NORMALIZED, STACKED],
     "ppo": [*PPO, *WALK, NORMALIZED, STACKED, LINEAR, "algo.clip_range=lin_0.2"],
     "ppo-sde": [*PPO, *WALK, *SDE, STOCHASTIC],
     "a2c": [
@@ -63,6 +74,8 @@ ALGORITHMS = {
     "trpo": ["algo=trpo", *ON, "algo.batch_size=24", "algo.n_critic_updates=1", "algo.cg_max_steps=2", *WALK],
     "recurrent_ppo": [*PPO, "algo=recurrent_ppo", *WALK, "algo.policy_kwargs.lstm_hidden_size=4"],
     "maskable_ppo": [*PPO, "algo=maskable_ppo", "env.id=toys.MaskedWalk"],
+    "demonstrations": [*SAC, *WALK, DEMOS, "algo.n_steps=2", NORMALIZED],
+    "bc": [*BC, *WALK, NORMALIZED, LINEAR],
     "ars": ["algo=ars", *WALK, "env.n=1", "algo.n_delta=2", NORMALIZED],
     "own-algorithm": [*SAC, *WALK, "algo._target_=toy_learners.AnnealedSAC", "+algo.decay=0.9"],
     "own-callback": [*SAC, *WALK, "+callbacks.mine._target_=toy_learners.ShrinkGamma"],
@@ -84,6 +97,7 @@ ENVS = {
     "hopper": [*PPO, "env.id=Hopper-v5"],
     "ant": [*SAC, "env.id=Ant-v5", "env.n=2", "env.eval_kwargs.max_episode_steps=40"],
     "lunar-lander": [*DQN, "env.id=LunarLander-v3", "env.kwargs.enable_wind=true"],
+    "hybrid-box2d": [*PPO, "env.id=LunarLanderContinuous-v3", "env.wrappers=[hybrid_toys.OneEngine]"],
     "bipedal-walker": [*PPO, "env.id=BipedalWalker-v3", "env.kwargs.max_episode_steps=31"],
     "atari": [
         *DQN,
@@ -96,6 +110,7 @@ ENVS = {
     ],
     "pictures": [*PPO, "env.id=toys.PictureWalk", NORMALIZED, "env.frame_stack=2", SMALL_CNN],
     "frames": [*DQN, *FILM, STACKED, "algo.n_steps=2"],
+    "frames-prioritized": [*RAINBOW, *FILM, STACKED],
     "dict": [*SAC, "env.id=toys.PictureWalk", "env.kwargs.with_vector=true", NORMALIZED, "env.frame_stack=2"],
     "global-generators": [*SAC, "env.id=toys.GlobalWalk"],
     "global-generators-workers": [*SAC, "env.id=toys.GlobalWalk", "env.workers=2"],

@@ -37,6 +37,12 @@ default_spaces:
     algo.learning_rate: tag(log, interval(1e-4, 1e-2))
     algo.gamma: choice(0.95, 0.98, 0.99, 0.995)
     algo.batch_size: choice(64, 128, 256, 512)
+  flashsac:
+    algo.learning_rate: tag(log, interval(1e-4, 3e-3))
+    algo.gamma: choice(0.95, 0.97, 0.99, 0.995)
+    algo.tau: tag(log, interval(0.002, 0.05))
+    algo.batch_size: choice(128, 256, 512)
+    algo.max_noise_steps: choice(1, 4, 16)
   dqn: &q_learning
     algo.learning_rate: tag(log, interval(3e-5, 5e-3))
     algo.gamma: choice(0.95, 0.98, 0.99, 0.995)
@@ -46,6 +52,14 @@ default_spaces:
     algo.exploration_final_eps: interval(0.0, 0.15)
     algo.policy_kwargs.net_arch: choice([64,64], [256,256])
   qrdqn: *q_learning
+  rainbow:
+    algo.learning_rate: tag(log, interval(3e-5, 3e-3))
+    algo.gamma: choice(0.95, 0.98, 0.99, 0.995)
+    algo.batch_size: choice(32, 64, 128)
+    algo.n_steps: choice(1, 3, 5, 10)
+    algo.target_update_interval: choice(100, 300, 1000, 8000)
+    algo.policy_kwargs.noise_std_init: choice(0.1, 0.25, 0.5)
+    algo.policy_kwargs.net_arch: choice([128,128], [256,256])
   ppo: &clipped
     algo.learning_rate: tag(log, interval(3e-5, 3e-3))
     algo.gamma: choice(0.9, 0.95, 0.98, 0.99, 0.995)
@@ -68,6 +82,10 @@ default_spaces:
     algo.gamma: choice(0.9, 0.95, 0.98, 0.99, 0.995)
     algo.gae_lambda: choice(0.8, 0.9, 0.95, 0.98)
     algo.target_kl: tag(log, interval(0.002, 0.05))
+  bc:
+    algo.learning_rate: tag(log, interval(1e-4, 1e-2))
+    algo.batch_size: choice(32, 64, 128, 256)
+    algo.policy_kwargs.net_arch: choice([64,64], [256,256], [400,300])
   ars:
     algo.learning_rate: tag(log, interval(2e-3, 0.1))
     algo.delta_std: tag(log, interval(0.01, 0.3))

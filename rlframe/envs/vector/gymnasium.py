@@ -15,6 +15,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rlframe.envs.factory import Recipe
+from rlframe.envs.host import TERMINAL_MASK
+from rlframe.envs.hybrid import HybridActions, is_hybrid
 from rlframe.envs.spaces import batch, row_of, select_rows
 from rlframe.envs.validation import FIVE_VALUES, EnvError, describe_value
 from rlframe.envs.vector.base import RESET_STEP, HostedVector, Step, as_numpy
@@ -59,6 +61,7 @@ class GymnasiumVector(HostedVector):
         self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP and not self._can_reset_rows()
         self._resetting: np.ndarray | None = None
         self._device: str | None = None
+        self._reports_terminal_mask = recipe.reports_terminal_mask and self.has_attr([0], "action_masks")[0]
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, list[dict[str, Any]]]:
         given, info = self._reset(seed=None if self._is_seeded_for_good else seed, options=options or None)
@@ -146,7 +149,12 @@ class GymnasiumVector(HostedVector):
         return reply
 
     def _step(self, actions: np.ndarray) -> Any:
-        if self._device:
+        if is_hybrid(self.action_space):
+            if self._device:
+                finding = f"{self.id} takes tensors, and hybrid actions are given as NumPy arrays"
+                raise EnvError(finding, "Wrap it so that it takes and gives NumPy arrays.")
+            actions = HybridActions(self.action_space).as_batch(actions)
+        elif self._device:
             actions = sys.modules["torch"].tensor(actions, device=self._device)
         reply = self.env.step(actions)
         if not (isinstance(reply, tuple) and len(reply) == 5):
@@ -177,6 +185,9 @@ class GymnasiumVector(HostedVector):
             info["episode"] = theirs | episode if type(theirs := info.get("episode")) is dict else episode
         if has_reset:
             return reset_infos
+        if self._reports_terminal_mask and (cut := ended[~terminated[ended]].tolist()):
+            for row, mask in zip(cut, self.env_method(cut, "action_masks", (), {}), strict=True):
+                infos[row][TERMINAL_MASK] = np.array(mask, bool)
         if not self.has_reset_steps:
             return self._reset_rows(ended, observations)
         if len(rows) < self.num_envs:

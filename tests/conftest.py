@@ -37,6 +37,14 @@ def in_empty_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def train(tmp_path):
     """Trains a tiny run in this process, and returns its folder."""
 

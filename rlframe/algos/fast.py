@@ -73,11 +73,8 @@ class Engine:
         """The compiled form of a method of the model, or of one of the policy's in `_ACTING`."""
         if name not in self._functions:
             self._compiler.knowledge.expect_changes(vars(self.model), *_COUNTERS)
-            method = (
-                getattr(self, f"_{name.lstrip('_')}_in_torch")
-                if name in _ACTING
-                else partial(self._update, name)
-            )
+            acting = (self._predict_in_torch, self._forward_in_torch, self._predict_values_in_torch)
+            method: Any = dict(zip(_ACTING, acting, strict=True)).get(name) or partial(self._update, name)
             self._functions[name] = Compiled(self._compiler, name, method, with_gradients=name not in _ACTING)
         return self._functions[name]
 

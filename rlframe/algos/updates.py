@@ -37,6 +37,7 @@ class GradientUpdates(Algorithm):
 
     _recorded: dict[str, list[float]] | None = None
     _owes_training_mode = False
+    """Whether `train` has left it to the fast engine to put the policy in training mode."""
 
     def minimize(
         self, loss: th.Tensor, optimizer: th.optim.Optimizer, max_grad_norm: float | None = None
@@ -68,7 +69,7 @@ class GradientUpdates(Algorithm):
     def _run_update(self, name: str, args: tuple[Any, ...], is_repeat: bool) -> dict[str, Any]:
         """`is_repeat` says that no code of a user's has run since the last call, which spares the guard."""
         if not self.fast_engine or current_trace.get():
-            return {key: for_python(each) for key, each in (getattr(self, name)(*args) or {}).items()}
+            return for_python(getattr(self, name)(*args) or {})
         results = self.fast_engine.function(name)(*args, is_repeat=is_repeat)
         if (recorded := self._recorded) is not None:
             for key, value in results.items():

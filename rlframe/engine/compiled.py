@@ -108,7 +108,7 @@ class Compiled:
     def _in_torch(self, args: tuple) -> dict[Any, Any]:
         self._guarded.clear()
         with torch.set_grad_enabled(self._with_gradients):
-            return {key: for_python(each) for key, each in self._function(*args).items()}
+            return for_python(self._function(*args))
 
     def preview(self, *args: Any) -> tuple[str | None, list[str]]:
         """Why a call would run in torch, or else the parts of it that would. Nothing is kept.

@@ -31,12 +31,11 @@ class Program:
         self._outside = [
             each for step in plan.steps for each in step.writes + step.reads if not self._is_placed(each)
         ]
-        """The tables hold bare addresses of these."""
+        """Kept alive here, since the kernels' arguments hold only their addresses."""
         self.is_shared = False
         self._rows = {id(step): self._row(step) for step in plan.steps if step.kernel}
         self._calls = self._bind(plan.steps)
         self._steps_to_check = [self._replayed(step) for step in plan.steps if not step.is_outside]
-        self.calls_torch = any(step.bind and not step.drawn for step in plan.steps)
 
     def run(self) -> None:
         if self.is_shared:

@@ -52,7 +52,7 @@ def describe_engine(built: BuiltModel) -> str:
     """What runs as compiled code, and a line with the cause and the fix for each thing that does not."""
     if not built.engine:
         return f"sb3 ({built.why_not_fast})"
-    is_known = built.engine.has_only_stock_parts()  # which saves a tenth of a second
+    is_known = built.engine.has_only_stock_parts()  # tracing would delay the start
     compiled, in_torch = (["updates", "actions"], list[str]()) if is_known else built.engine.describe()
     first = f"fast ({' and '.join(compiled)} are compiled)" if compiled else "fast, but nothing is compiled"
     return "\n".join([first, *(f"{each[0].upper()}{each[1:]}." for each in in_torch)])

@@ -41,13 +41,7 @@ from torch import nn
 from rlframe.algos import A2C, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO
 from rlframe.algos.fast import why_not_fast
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = th.get_num_threads()
-    th.set_num_threads(1)
-    yield
-    th.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.mark.slow_after(9)

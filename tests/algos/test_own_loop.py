@@ -55,13 +55,7 @@ from rlframe.algos.collecting.choice import has_stock_loop
 from rlframe.algos.subclasses import rlframe_class
 from rlframe.engine.context import for_python
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = th.get_num_threads()
-    th.set_num_threads(1)
-    yield
-    th.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 class InTorch:
